@@ -1,0 +1,48 @@
+"""Images are decoded once, into files that every process maps into memory."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from filelock import FileLock
+
+from fade_flower.files import cache_home
+
+LAYOUT = 1
+
+
+def cache_root() -> Path:
+    return cache_home() / "fade-flower"
+
+
+def digest(items: Iterable[object]) -> str:
+    hasher = hashlib.sha256()
+    for item in items:
+        hasher.update(ascii(item).encode())
+    return hasher.hexdigest()[:20]
+
+
+def stamp(path: Path) -> tuple[str, int, int, int]:
+    """Changes when the file does, also if a tool then restores its modification time."""
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def cached(source: object, version: str, fill: Callable[[Path], None]) -> Path:
+    """The folder that `fill` wrote for this version of `source`. Other versions are deleted.
+
+    When several processes start together, one fills it and the others wait.
+    """
+    home = cache_root() / "decoded" / digest([LAYOUT, source])
+    entry = home / version
+    if not entry.is_dir():
+        home.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(home.with_suffix(".lock")):
+            if not entry.is_dir():
+                shutil.rmtree(home, ignore_errors=True)
+                draft = home / "draft"
+                draft.mkdir(parents=True)
+                fill(draft)
+                draft.rename(entry)
+    return entry

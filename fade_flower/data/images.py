@@ -1,0 +1,61 @@
+"""Labelled images, and what a model must know about them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    shape: tuple[int, int, int]
+    """Channels, height, width."""
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Images:
+    """Some rows of a shared store, which may be a file mapped into memory. Subsets copy no pixels."""
+
+    store: NDArray[np.uint8]
+    """Image, height, width, channel."""
+    rows: Rows
+    labels: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, store: NDArray[np.uint8], labels: NDArray[np.integer]) -> Self:
+        with_channels = store if store.ndim == 4 else store[..., None]
+        return cls(with_channels, np.arange(len(store)), labels.astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: Rows | slice) -> Self:
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+
+    def pixels(self) -> NDArray[np.uint8]:
+        return np.asarray(self.store[self.rows])
+
+    def sample(self, count: int) -> Self:
+        """At most `count` images (0: all), the same in every run, whatever the order of classes."""
+        if not 0 < count < len(self):
+            return self
+        return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
+
+
+def as_tensor(pixels: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+    """A batch as models take it: image, channel, height, width, in [0, 1]."""
+    planes = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2)
+    # Not `contiguous()`: for one channel it keeps strides that convolutions read as channels-last.
+    return torch.empty(planes.shape, device=device).copy_(planes).div_(255)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    spec: ImageSpec
+    train: Images
+    test: Images

@@ -1,0 +1,1 @@
+"""How work travels between the server and the nodes that host its clients."""

@@ -1,0 +1,115 @@
+"""What travels between server and nodes: a JSON header, and named arrays. Never a pickle."""
+
+import io
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Annotated, TypeVar
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.federation.sums import BadUpdate
+from fade_flower.models.architecture import Tensors
+from fade_flower.settings import Settings
+from fade_flower.training.local import Job
+
+HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
+MAX_TEXT = 2000
+WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
+
+# Tensors are views of a message's immutable bytes, and are copied before anything writes to them.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+
+
+def tidy(text: str) -> str:
+    """Text from a node, made safe for a log: one line, without terminal escapes."""
+    printable = "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
+    return " ".join(printable.split())
+
+
+Text = Annotated[str, AfterValidator(tidy)]
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Hello(Header):
+    """A node's answer to a query."""
+
+    partition_id: int = Field(ge=0)
+    simulated_nodes: int | None = Field(ge=1)
+    """How many nodes the simulation has. None for a device, which hosts only its own client."""
+    device: Text
+
+
+class Order(Header):
+    """A node's work in one round."""
+
+    settings: Settings
+    spec: ImageSpec
+    jobs: list[Job]
+
+
+class Report(Header):
+    """How one client's job went."""
+
+    samples: int = Field(gt=0, lt=2**32)
+    loss: float = Field(ge=0, lt=1e39)
+
+
+class Receipt(Header):
+    """Goes back with a node's sums."""
+
+    server_round: int
+    trained: dict[int, Report]
+    failed: dict[int, Text]
+    factors: dict[str, tuple[float, float]]
+    """Each sum's scale and weight."""
+
+
+H = TypeVar("H", bound=Header)
+
+
+def pack(header: Header, **arrays: Mapping[str, Array]) -> RecordDict:
+    content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
+    for name, record in arrays.items():
+        content[name] = ArrayRecord(dict(record))
+    return content
+
+
+def read_header(content: RecordDict, kind: type[H]) -> H:
+    text = content.config_records.get(HEADER, ConfigRecord()).get("json")
+    try:
+        return kind.model_validate_json(text if isinstance(text, str) else "")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadUpdate(f"its header is wrong at {first['loc']}: {first['msg']}") from None
+
+
+def encode(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    return {
+        name: Array(tensor.detach().cpu().contiguous().numpy()) for name, tensor in tensors.items()
+    }
+
+
+def decode(arrays: Mapping[str, Array]) -> Tensors:
+    """Read-only views of the arrays' bytes. `Array.numpy` would copy, and trust a claimed size."""
+    return {name: _view(name, array.data) for name, array in arrays.items()}
+
+
+def _view(name: str, data: bytes) -> torch.Tensor:
+    file = io.BytesIO(data)
+    try:
+        np.lib.format.read_magic(file)
+        shape, column_major, dtype = np.lib.format.read_array_header_1_0(file)
+        if dtype not in WIRE_TYPES:
+            raise ValueError(f"type {dtype}")
+        flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+        return torch.from_numpy(flat.reshape(shape, order="F" if column_major else "C"))
+    except Exception as error:  # numpy's parser of headers raises many kinds.
+        raise BadUpdate(f"{name} is not a plain array: {error}") from None

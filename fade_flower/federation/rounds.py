@@ -1,0 +1,58 @@
+"""The round loop. Flower's `Strategy.start` can neither resume, nor stop when all clients fail."""
+
+import logging
+import time
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fade_flower.evaluation.accuracy import standard_attack
+from fade_flower.experiment import Experiment
+from fade_flower.federation.dispatch import round_timeout
+from fade_flower.federation.examiner import Examiner
+from fade_flower.federation.messages import decode, encode
+from fade_flower.models.architecture import names_of
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.progress import RoundLines, accuracy_lines
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    strategy: Strategy, grid: Grid, examiner: Examiner, experiment: Experiment, folder: RunFolder
+) -> None:
+    settings = experiment.settings
+    done, last = folder.rounds_done(), settings.num_server_rounds
+    start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
+    arrays = ArrayRecord(encode(start))
+    del start
+    backbone, lines = names_of(experiment.architecture.layers), RoundLines(last)
+    strategy.summary()
+    log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
+
+    for server_round in range(done + 1, last + 1):
+        began = time.monotonic()
+        messages = strategy.configure_train(server_round, arrays, ConfigRecord(), grid)
+        replies = grid.send_and_receive(messages, timeout=round_timeout(examiner.roster))
+        updated, metrics = strategy.aggregate_train(server_round, replies)
+        arrays = updated or arrays
+
+        line: dict[str, Any] = {"round": server_round, **(metrics or {})}
+        every = settings.evaluate_every
+        if server_round == last or (every and server_round % every == 0):
+            score = examiner.score(arrays, "validation")
+            line["validation_clean_accuracy"] = score.clean / score.samples
+            line["validation_robust_accuracy"] = score.robust / score.samples
+            line["validation_samples"] = score.samples
+        line["seconds"] = round(time.monotonic() - began, 3)
+        tensors = decode(arrays)
+        folder.save_round(line, tensors, {name: tensors[name] for name in backbone})
+        lines.log(line)
+
+    report = examiner.score(arrays, "test").report(standard_attack(settings.radius))
+    folder.update_summary(status="finished", **report)
+    for text in accuracy_lines(folder.read_summary()):
+        log.info(text)
+    log.info("Run folder: %s", folder.path)

@@ -1,0 +1,37 @@
+"""Living inside Flower's runtime: where a ServerApp finds its settings, and how it fails."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flwr.app import Context
+from flwr.serverapp import Grid
+
+from fade_flower.errors import FadeError
+from fade_flower.runs.progress import log_to_stdout
+from fade_flower.runs.resuming import settle
+from fade_flower.settings import Settings
+from fade_flower.settings.schema import DEFAULTS
+
+
+def settings_of(grid: Grid, context: Context) -> Settings:
+    """Only what the user chose is held against a resumed run: overrides, and edited defaults."""
+    edited = {key: value for key, value in context.run_config.items() if DEFAULTS.get(key) != value}
+    return settle(edited | grid.run.override_config)
+
+
+def _drop_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(error := record.exc_info[1], FadeError):
+        record.msg, record.args, record.exc_info = "%s", (error,), None
+    return True
+
+
+@contextmanager
+def plain_output() -> Iterator[None]:
+    """Show our log. A FadeError still fails the run, but Flower prints only its message."""
+    log_to_stdout()
+    try:
+        yield
+    except FadeError:
+        logging.getLogger("flwr").addFilter(_drop_traceback)
+        raise

@@ -1,0 +1,71 @@
+"""Weighted sums of named tensors: begun on each node, merged and finished on the server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`scale * values` is the sum of `weight * tensor` over clients; `weight` is its denominator.
+
+    One client's tensor travels as it is, with its weight as the scale. Several are added in
+    float64, where float32 values add up all but exactly. So the way that clients are grouped on
+    nodes does not show in the model.
+    """
+
+    values: torch.Tensor
+    scale: float
+    weight: float
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, weight: float) -> "Sum":
+        return cls(tensor, weight, weight)
+
+    def total(self) -> torch.Tensor:
+        return self.values.to(torch.float64, copy=True).mul_(self.scale)
+
+    def __add__(self, other: "Sum") -> "Sum":
+        total = self.total().add_(other.values, alpha=other.scale)
+        return Sum(total, 1, self.weight + other.weight)
+
+    def mean(self, dtype: torch.dtype) -> torch.Tensor:
+        mean = self.total().div_(self.weight)
+        return (mean if dtype.is_floating_point else mean.round_()).to(dtype).contiguous()
+
+
+Sums = dict[str, Sum]
+
+
+def add_into(sums: Sums, more: Mapping[str, Sum]) -> None:
+    for name, addend in more.items():
+        sums[name] = sums[name] + addend if name in sums else addend
+
+
+class BadUpdate(Exception):
+    """An update that must not reach the model."""
+
+
+def check_sums(sums: Mapping[str, Sum], blanks: Mapping[str, torch.Tensor]) -> None:
+    """Raise BadUpdate unless these are the expected tensors, and their means are sound."""
+    if extra := sums.keys() - blanks.keys():
+        raise BadUpdate(f"it holds {min(extra)!r}, which was not assigned")
+    if missing := blanks.keys() - sums.keys():
+        raise BadUpdate(f"it lacks {min(missing)!r}")
+    for name, part in sums.items():
+        blank = blanks[name]
+        if part.values.shape != blank.shape:
+            raise BadUpdate(
+                f"{name} has shape {tuple(part.values.shape)}, not {tuple(blank.shape)}"
+            )
+        if not 0 < part.scale < 2**53 or not 0 < part.weight < 2**53:
+            raise BadUpdate(f"{name} has a weight that is not a positive count")
+        if part.values.numel() == 0:
+            continue
+        low, high = (float(end) * part.scale / part.weight for end in part.values.aminmax())
+        limit = torch.finfo(blank.dtype).max if blank.is_floating_point() else 2.0**62
+        if not -limit <= low <= high <= limit:
+            raise BadUpdate(f"{name} is not finite; if training diverged, lower learning-rate")
+        if name.rpartition(".")[2] == "running_var" and low < 0:
+            raise BadUpdate(f"{name} is negative")

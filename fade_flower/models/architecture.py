@@ -1,0 +1,101 @@
+"""A model as a list of layers without weights, from which any part can be built alone."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.models.backbones import build_backbone
+from fade_flower.models.heads import build_head
+
+Tensors = dict[str, torch.Tensor]
+META = torch.device("meta")
+
+
+class Span(NamedTuple):
+    """A module: the layers from `start` up to, but without, `stop`."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """A layer or a head: the unit that is sent, trained and averaged whole."""
+
+    name: str
+    skeleton: nn.Sequential
+    """On the meta device. Its children are named as in the whole model, and so are its tensors."""
+
+    @cached_property
+    def blanks(self) -> Tensors:
+        """The names, shapes and types of the tensors that this part owns."""
+        return dict(self.skeleton.state_dict())
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(blank.nbytes for blank in self.blanks.values())
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+
+def names_of(parts: Iterable[Part]) -> list[str]:
+    return [name for part in parts for name in part.blanks]
+
+
+def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
+    """A working model of these parts alone. It holds the given tensors, not copies."""
+    parts = list(parts)
+    children = (child for part in parts for child in copy.deepcopy(part.skeleton).named_children())
+    model = nn.Sequential(OrderedDict(children))
+    model.load_state_dict({name: tensors[name] for name in names_of(parts)}, assign=True)
+    return model
+
+
+def head_name(cut: str) -> str:
+    return f"head@{cut}"
+
+
+class Architecture:
+    def __init__(self, model: str, spec: ImageSpec, norm: str) -> None:
+        self.model, self.spec, self.norm = model, spec, norm
+        with META:
+            skeleton = self.build()
+        self.layers = tuple(
+            Part(name, nn.Sequential(OrderedDict({name: child})))
+            for name, child in skeleton.named_children()
+        )
+
+    def build(self) -> nn.Sequential:
+        """The whole backbone, with fresh weights. Clients never call this."""
+        return build_backbone(self.model, self.spec, self.norm)
+
+    def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:
+        """The head for modules that end at `stop`, with fresh weights."""
+        head = build_head(features, len(self.spec.classes))
+        return nn.Sequential(OrderedDict({head_name(self.cut_name(stop)): head}))
+
+    def cut_name(self, place: int) -> str:
+        """A cut is named for the layer before it."""
+        return self.layers[place - 1].name
+
+    def module(self, span: Span, features: tuple[int, ...]) -> tuple[Part, ...]:
+        """All that a client trains: the layers and, unless they end the model, a head."""
+        layers = self.layers[span.start : span.stop]
+        if span.stop == len(self.layers):
+            return layers
+        with META:
+            head = self.build_head(span.stop, features)
+        return (*layers, Part(head_name(layers[-1].name), head))
+
+    def label(self, span: Span) -> str:
+        first, last = self.layers[span.start].name, self.layers[span.stop - 1].name
+        return first if first == last else f"{first}..{last}"

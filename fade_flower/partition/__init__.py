@@ -1,0 +1,1 @@
+"""What a module costs, and the cuts that fit a budget."""

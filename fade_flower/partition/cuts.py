@@ -1,0 +1,30 @@
+"""Choosing where to cut, given what each possible module costs."""
+
+from collections.abc import Callable, Iterator
+
+from fade_flower.models.architecture import Span
+
+Partition = tuple[Span, ...]
+
+
+def most_even(layers: int, memory: Callable[[Span], int]) -> Iterator[Partition]:
+    """The most even cut into one module, then into two, and so on up to one for each layer.
+
+    Most even means the smallest largest module; on a tie the smallest second largest, and so on.
+    Adding a module to two cuts keeps that order between them, so the best cut of the first
+    layers is all that needs remembering.
+    """
+    best: dict[int, tuple[list[int], Partition]] = {0: ([], ())}
+    for modules in range(1, layers + 1):
+        best = {
+            stop: min(
+                (
+                    sorted([*sizes, memory(Span(start, stop))], reverse=True),
+                    (*cut, Span(start, stop)),
+                )
+                for start, (sizes, cut) in best.items()
+                if start < stop
+            )
+            for stop in range(modules, layers + 1)
+        }
+        yield best[layers][1]

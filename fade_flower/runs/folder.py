@@ -1,0 +1,140 @@
+"""The run folder. `docs/run-folder.md` describes the format.
+
+The checkpoint is a round's commit: a line of metrics beyond it is dropped on resuming.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import count, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from fade_flower.errors import FadeError
+from fade_flower.files import DRAFT_SUFFIX, write_whole
+from fade_flower.settings import Settings
+from fade_flower.settings.sources import read_config
+
+if TYPE_CHECKING:
+    from fade_flower.models.architecture import Tensors
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")
+# Says where and how to run, not what: left out of config.toml, so that it can be run again.
+NOT_STORED = ("output-dir", "resume")
+SECONDS_FOR_LOCK = 3
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.config = self.path / "config.toml"
+        self.summary = self.path / "summary.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.model = self.path / "model.safetensors"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.lock = self.path / ".lock"
+
+    @classmethod
+    def fresh(cls, strategy: str) -> "RunFolder":
+        """A new, empty folder under `runs/`. Making it keeps it from runs that start with us."""
+        stem = f"{strategy}-{datetime.now():%Y%m%d-%H%M%S}"
+        for number in count(1):
+            path = RUNS / (stem if number == 1 else f"{stem}-{number}")
+            with suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+        return cls(path)
+
+    def is_empty(self) -> bool:
+        if not self.path.is_dir():
+            return not self.path.exists()
+        return all(p == self.lock or p.suffix == DRAFT_SUFFIX for p in self.path.iterdir())
+
+    def read_summary(self) -> dict[str, Any]:
+        try:
+            summary: dict[str, Any] = json.loads(self.summary.read_bytes())
+            is_newer = summary["format_version"] > FORMAT_VERSION
+        except (OSError, ValueError, KeyError, TypeError):
+            raise FadeError(
+                f"{self.path} is not a run folder: it has no run's summary.json."
+            ) from None
+        if is_newer:
+            raise FadeError(f"{self.path} was written by a later version. Upgrade fade-flower.")
+        return summary
+
+    def read_settings(self) -> Settings:
+        self.read_summary()
+        return Settings.read(read_config(self.config))
+
+    def rounds_done(self) -> int:
+        if not self.checkpoint.exists():
+            return 0
+        with self._tensor_file(self.checkpoint) as file:
+            return int(file.metadata()["round"])
+
+    def read_tensors(self, path: Path) -> "Tensors":
+        with self._tensor_file(path) as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
+
+    @contextmanager
+    def _tensor_file(self, path: Path) -> Iterator[Any]:
+        try:
+            with safe_open(path, "pt") as file:
+                yield file
+        except FileNotFoundError:
+            raise FadeError(f"{self.path} has no {path.name}: no round has finished.") from None
+        except SafetensorError as error:
+            raise FadeError(f"{path} is damaged: {error}") from None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Be the only writer. The lock dies with its process, so a kill leaves none behind."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.lock).acquire(timeout=SECONDS_FOR_LOCK)
+        except Timeout:
+            raise FadeError(f"Another run is writing to {self.path}. Stop it first.") from None
+        with lock:
+            yield
+
+    def begin(self, settings: Settings, facts: Mapping[str, object]) -> None:
+        """Mark the run as going, and go back to the last checkpoint."""
+        rounds = self.rounds_done()
+        # First, since it is what marks the folder as ours.
+        self._write_summary(
+            {"format_version": FORMAT_VERSION, "status": "running", "rounds": rounds, **facts}
+        )
+        stored = {key: value for key, value in settings.written().items() if key not in NOT_STORED}
+        write_whole(self.config, tomli_w.dumps(stored).encode())
+        with self.metrics.open("ab+") as file:
+            file.seek(0)
+            file.truncate(sum(map(len, islice(file, rounds))))
+
+    def save_round(self, line: Mapping[str, Any], tensors: "Tensors", backbone: "Tensors") -> None:
+        with self.metrics.open("ab") as file:
+            file.write(json.dumps(line).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        # The model goes first, so that it is never older than the checkpoint.
+        _write_tensors(self.model, backbone, line["round"])
+        _write_tensors(self.checkpoint, tensors, line["round"])
+        self.update_summary(rounds=line["round"])
+
+    def update_summary(self, **changes: object) -> None:
+        self._write_summary(self.read_summary() | changes)
+
+    def _write_summary(self, summary: Mapping[str, object]) -> None:
+        write_whole(self.summary, json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def _write_tensors(path: Path, tensors: "Tensors", server_round: int) -> None:
+    from safetensors.torch import save  # Imports torch, which checking settings does not need.
+
+    write_whole(path, save(tensors, {"round": str(server_round)}))

@@ -1,0 +1,67 @@
+"""Progress as lines of a log, which is all that Flower carries from a ServerApp to its user."""
+
+import logging
+import re
+import sys
+from collections import deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+TAG = "[fade] "
+ROUND_LINE = re.compile(r"round (?P<done>\d+)/(?P<total>\d+)  (?P<details>.*)")
+VALIDATION = "validation"
+
+logger = logging.getLogger("fade_flower")
+
+
+class LineFormatter(logging.Formatter):
+    def __init__(self, tag: str = "") -> None:
+        super().__init__()
+        self.tag = tag
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+        return "\n".join(self.tag + line for line in (level + record.getMessage()).splitlines())
+
+
+def log_to_stdout() -> None:
+    """Tagged, to stand out among Flower's lines. Not if a launcher in this process listens."""
+    if not logger.handlers:
+        handler = logging.StreamHandler(sys.stdout)
+        handler.setFormatter(LineFormatter(TAG))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+    )
+
+
+class RoundLines:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.recent = deque[float](maxlen=30)
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        self.recent.append(line["seconds"])
+        left = clock(fmean(self.recent) * (self.total - line["round"]))
+        parts = [f"round {line['round']}/{self.total}", f"loss {line['loss']:.3f}", f"{left} left"]
+        if "validation_clean_accuracy" in line:
+            clean, robust = line["validation_clean_accuracy"], line["validation_robust_accuracy"]
+            parts.append(f"{VALIDATION}: clean {clean:.1%}, robust {robust:.1%}")
+        logger.info("  ".join(parts))
+
+
+def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
+    return [
+        f"Tested on {report['samples']:,} images of {report['dataset']}",
+        f"  clean accuracy   {report['clean_accuracy']:.1%}",
+        f"  robust accuracy  {report['robust_accuracy']:.1%}  "
+        f"({report['attack'].upper()}, radius {report['epsilon']:.4g})",
+        *(f"Warning: {warning}" for warning in report["warnings"]),
+    ]

@@ -1,0 +1,58 @@
+"""A run's life in its folder: claiming it, and saying how the run ended."""
+
+import logging
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+
+from fade_flower import hardware
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.resuming import settle
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def recording(experiment: Experiment) -> Iterator[RunFolder]:
+    settings = experiment.settings
+    folder = (
+        RunFolder(settings.output_dir)
+        if settings.output_dir
+        else RunFolder.fresh(settings.strategy)
+    )
+    with folder.held():
+        # Another run may have taken the folder since the settings were checked.
+        settle({**settings.written(), "output-dir": str(folder.path)})
+        folder.begin(settings, _facts(experiment))
+        try:
+            yield folder
+        except KeyboardInterrupt:
+            folder.update_summary(status="interrupted")
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, FadeError) else repr(error)
+            folder.update_summary(status="failed", error=reason)
+            raise
+
+
+def _facts(experiment: Experiment) -> dict[str, object]:
+    settings, architecture = experiment.settings, experiment.architecture
+    packages = ("fade-flower", "flwr", "torch", "numpy")
+    return {
+        "strategy": settings.strategy,
+        "model": settings.model,
+        "dataset": settings.dataset,
+        "seed": settings.seed,
+        "images": asdict(architecture.spec),
+        "layers": [layer.name for layer in architecture.layers],
+        "partitions": {
+            str(plan.budget): [architecture.label(module) for module in plan.modules]
+            for plan in experiment.plans
+        },
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
+        "hardware": hardware.describe(experiment.device),
+    }

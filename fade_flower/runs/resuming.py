@@ -1,0 +1,71 @@
+"""Which settings a run goes by, given what was asked for and what its folder already holds."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from fade_flower.errors import FadeError
+from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
+from fade_flower.settings import Settings, values
+
+# These leave the trained weights as they are, so a resumed run may change them.
+FREE_ON_RESUME = {
+    *NOT_STORED,
+    *("num-server-rounds", "data-dir", "device", "client-timeout"),
+    *("evaluate-every", "evaluate-samples", "test-samples"),
+}
+
+
+def settle(given: Mapping[str, object]) -> Settings:
+    """Settings for a new run, or for carrying one on. Nothing is written."""
+    place = Settings.read({key: given[key] for key in NOT_STORED if key in given})
+    if place.resume and not place.output_dir:
+        place = place.model_copy(update={"output_dir": _latest_run()})
+    given = {**given, "output-dir": place.output_dir}
+    folder = RunFolder(place.output_dir)
+    if not place.output_dir or folder.is_empty():
+        return Settings.read(given).resolved()
+    if not place.resume:
+        raise FadeError(
+            f"output-dir: {folder.path} is not empty, and is never overwritten. "
+            "Choose another folder, or carry on its run with --resume."
+        )
+    folder.read_summary()
+    if not folder.config.exists():  # Killed between its first two files.
+        return Settings.read(given).resolved()
+    return _continued(folder, given)
+
+
+def _continued(folder: RunFolder, given: Mapping[str, object]) -> Settings:
+    stored = folder.read_settings()
+    settings = Settings.read({**stored.written(), **given})
+    settings = settings.model_copy(
+        update={"schedule_rounds": settings.schedule_rounds or stored.schedule_rounds}
+    ).resolved()
+    before, after = stored.written(), settings.written()
+    clashes = [
+        f"  {key} is {before[key]!r} in the run, not {after[key]!r}"
+        for key in before
+        if before[key] != after[key] and key not in FREE_ON_RESUME
+    ]
+    if (done := folder.rounds_done()) > settings.num_server_rounds:
+        clashes.append(f"  num-server-rounds is {settings.num_server_rounds}, but {done} are done")
+    if clashes:
+        advice = "Leave these out to resume, or choose a new folder."
+        raise FadeError(
+            "\n".join([f"The settings contradict the run in {folder.path}:", *clashes, advice])
+        )
+    return settings
+
+
+def _latest_run() -> str:
+    summaries = list(RUNS.glob("*/summary.json"))
+    if not summaries:
+        raise FadeError(
+            f"resume: there is no run under {RUNS.resolve()}. Name its folder with --out."
+        )
+    return values.path(max(summaries, key=lambda path: path.stat().st_mtime_ns).parent)
+
+
+def resume_command(folder: Path) -> str:
+    return f"fade run --resume --out {shlex.quote(str(folder))}"

@@ -1,0 +1,37 @@
+"""All randomness is a function of the run's seed, a purpose, and numbers such as round and client.
+
+So nothing depends on which node does the work, and resuming needs no saved generator.
+"""
+
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_GLOBAL_GENERATOR = threading.RLock()
+
+
+def rng(seed: int, purpose: str, *numbers: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *numbers])
+
+
+def draw_seed(source: np.random.Generator) -> int:
+    return int(source.integers(2**63))
+
+
+@contextmanager
+def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Borrow torch's global generator, the only one that initialisers and dropout can use."""
+    generator = torch.default_generator
+    if device is not None and device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index or 0]
+    with _GLOBAL_GENERATOR:
+        state = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            generator.set_state(state)

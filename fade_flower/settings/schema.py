@@ -1,0 +1,184 @@
+"""The settings model. `pyproject.toml` and `docs/settings.md` are tested against it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from fade_flower.errors import FadeError, nearest
+from fade_flower.settings import values
+from fade_flower.settings.budgets import Budgets
+from fade_flower.settings.values import AUTO, PerCut, one_of
+
+STRATEGIES = ("fade",)
+GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
+DATASETS = (*GREY_DATASETS, "cifar10", "cifar100")
+SPLITS = ("skew", "iid", "dirichlet")
+MODELS = ("cnn7-small", "cnn7", "vgg11")
+NORMS = ("batch", "group", "none")
+DEVICES = ("auto", "cpu", "cuda")
+
+Scalar = bool | int | float | str
+
+Count = Annotated[int, BeforeValidator(values.whole_number)]
+Number = Annotated[float, BeforeValidator(values.number)]
+PathText = Annotated[str, BeforeValidator(values.path)]
+Radius = Annotated[
+    Annotated[float, Field(ge=0, le=1)] | None,
+    BeforeValidator(values.number_or_auto),
+    PlainSerializer(lambda value: AUTO if value is None else value),
+]
+ByCut = Annotated[PerCut, PlainValidator(PerCut.parse), PlainSerializer(PerCut.written)]
+BudgetShares = Annotated[Budgets, PlainValidator(Budgets.parse), PlainSerializer(str)]
+
+
+def setting(default: Scalar, meaning: str, **limits: Any) -> Any:
+    """A field whose default is written as a user would write it."""
+    return Field(default, description=meaning, validate_default=True, **limits)
+
+
+def listed(names: tuple[str, ...]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"), extra="forbid", frozen=True
+    )
+
+    strategy: Annotated[str, BeforeValidator(one_of(STRATEGIES))] = setting(
+        "fade", f"The strategy: {listed(STRATEGIES)}."
+    )
+    budgets: BudgetShares = setting(
+        "20%:full, 80%:2-modules", "Shares of the clients, and what each can afford."
+    )
+    num_clients: Count = setting(100, "Clients in the federation.", ge=1, le=1_000_000)
+    clients_per_round: Count = setting(10, "Clients sampled each round.", ge=1)
+    num_server_rounds: Count = setting(60, "Rounds in all.", ge=1, le=1_000_000)
+    seed: Count = setting(0, "Decides the split, the weights and every draw.", ge=0, lt=2**32)
+
+    dataset: Annotated[str, BeforeValidator(one_of(DATASETS))] = setting(
+        "fashion-mnist-sample", f"{listed(DATASETS)}."
+    )
+    data_dir: PathText = setting("", "Where the data lies. Empty: download to the user's cache.")
+    split: Annotated[str, BeforeValidator(one_of(SPLITS))] = setting(
+        "skew", f"How images are dealt to clients: {listed(SPLITS)}."
+    )
+    dirichlet_alpha: Number = setting(
+        0.5, "For `dirichlet`: smaller is more uneven.", ge=0.001, le=1_000_000
+    )
+    validation_share: Number = setting(
+        0.1, "Share of the training images that is held out for validation.", gt=0, le=0.5
+    )
+
+    model: Annotated[str, BeforeValidator(one_of(MODELS))] = setting(
+        "cnn7-small", f"{listed(MODELS)}."
+    )
+    norm: Annotated[str, BeforeValidator(one_of(NORMS))] = setting(
+        "batch", f"Normalisation after each convolution: {listed(NORMS)}."
+    )
+
+    local_steps: Count = setting(3, "SGD steps of a client in a round.", ge=1, le=100_000)
+    batch_size: Count = setting(50, "Images in a step.", ge=2, le=65_536)
+    learning_rate: Number = setting(0.05, "SGD's rate, before it decays.", gt=0)
+    momentum: Number = setting(0.9, "SGD's momentum. It starts afresh each round.", ge=0, lt=1)
+    weight_decay: Number = setting(0.0001, "SGD's weight decay on the backbone.", ge=0)
+    schedule_rounds: Count = setting(
+        0, "Length of the two schedules below. 0: `num-server-rounds` when the run starts.", ge=0
+    )
+    learning_rate_decay: Number = setting(
+        0.4, "Last share of the schedule, over which the rate falls to a tenth.", ge=0, le=1
+    )
+    epsilon_ramp: Number = setting(
+        0.15, "First share of the schedule, over which all radii grow to full size.", ge=0, le=1
+    )
+
+    epsilon: Radius = setting(
+        AUTO, "L-inf radius, for pixels in [0, 1]. `auto`: 0.15 for the MNIST family, else 8/255."
+    )
+    attack_steps: Count = setting(10, "PGD steps in training.", ge=1, le=10_000)
+    attack_step_size: Radius = setting(
+        AUTO, "PGD's step on pixels in training. `auto`: 2.5 radii over all steps."
+    )
+    feature_epsilon: ByCut = setting(AUTO, "Per cut: radius on features. `auto`: 0.4 `epsilon`.")
+    feature_step_size: ByCut = setting(
+        AUTO, "Per cut: PGD's step on features. `auto`: 2.5 radii over all steps."
+    )
+    head_decay: ByCut = setting(AUTO, "Per cut: lambda, the penalty on the head. `auto`: 0.003.")
+
+    evaluate_every: Count = setting(10, "Rounds between validations. 0: only at the end.", ge=0)
+    evaluate_samples: Count = setting(500, "Most images in a validation. 0: all.", ge=0)
+    test_samples: Count = setting(0, "Most images in the final test. 0: all.", ge=0)
+
+    device: Annotated[str, BeforeValidator(one_of(DEVICES))] = setting(
+        "auto", f"{listed(DEVICES)}. `auto` takes a GPU if there is one."
+    )
+    fast_path: bool = setting(True, "False trains with the plain reference update.")
+    client_timeout: Number = setting(
+        1800, "Seconds that a client may take before the round goes on without it.", gt=0, le=86_400
+    )
+    output_dir: PathText = setting("", "The run folder. Empty: a new one under `runs/`.")
+    resume: bool = setting(False, "Carry on the run in `output-dir`.")
+
+    @model_validator(mode="after")
+    def _cohort_exists(self) -> Self:
+        if self.clients_per_round > self.num_clients:
+            raise ValueError(
+                f"clients-per-round: {self.clients_per_round} is more than num-clients. "
+                f"Choose {self.num_clients} or fewer"
+            )
+        return self
+
+    @classmethod
+    def read(cls, given: Mapping[str, object]) -> Self:
+        """Validate, or raise one FadeError that names every wrong setting."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise FadeError("\n".join(map(_explain, error.errors()))) from None
+
+    def written(self) -> dict[str, Scalar]:
+        """The settings as Flower's run config and TOML hold them."""
+        return self.model_dump(by_alias=True)
+
+    @property
+    def radius(self) -> float:
+        if self.epsilon is not None:
+            return self.epsilon
+        return 0.15 if self.dataset in GREY_DATASETS else 8 / 255
+
+    @property
+    def schedule_length(self) -> int:
+        return self.schedule_rounds or self.num_server_rounds
+
+    def resolved(self) -> Self:
+        """Pin what depends on other settings, so that extending the run cannot move it."""
+        pinned = {"epsilon": self.radius, "schedule_rounds": self.schedule_length}
+        return self.model_copy(update=pinned)
+
+
+FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}
+DEFAULTS: dict[str, Scalar] = {key: field.default for key, field in FIELDS.items()}
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = str(error["loc"][0]) if error["loc"] else ""
+    if error["type"] == "extra_forbidden":
+        return f"{key}: no such setting. Did you mean {nearest(key, FIELDS)!r}?"
+    if error["type"] == "value_error":
+        reason = str(error["ctx"]["error"])
+    else:
+        reason = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+    if key == "epsilon" and error["type"] == "less_than_equal":
+        reason += f". Pixels lie in [0, 1]: did you mean {error['input']}/255?"
+    return (f"{key}: {reason}" if key else reason) + ("" if reason.endswith("?") else ".")

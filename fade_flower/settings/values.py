@@ -1,0 +1,98 @@
+"""Numbers and names as people type them. Each parser raises ValueError with the remedy."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fade_flower.errors import unknown_choice
+
+AUTO = "auto"
+
+
+def number(value: object) -> float:
+    """Read `0.15`, `"0.15"`, `"8/255"` or `"15%"`."""
+    text = str(value).strip()
+    top, slash, bottom = (f"{text[:-1]}/100" if text.endswith("%") else text).partition("/")
+    try:
+        result = float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{value!r} is not a number. Write it like 0.05, 8/255 or 15%") from None
+    if not math.isfinite(result):
+        raise ValueError(f"{value!r} is not a finite number")
+    return result
+
+
+def whole_number(value: object) -> int:
+    text = str(value).strip()
+    if len(text.partition(".")[2]) == 3 and isinstance(value, str):
+        raise ValueError(f"{value!r} is ambiguous. Write whole numbers without separators")
+    try:
+        result = number(value)
+    except ValueError:
+        result = math.nan
+    if not result.is_integer():
+        raise ValueError(f"{value!r} is not a whole number. Write it in plain digits, like 1000")
+    return int(result)
+
+
+def is_auto(value: object) -> bool:
+    return value is None or str(value).strip().lower() == AUTO
+
+
+def number_or_auto(value: object) -> float | None:
+    return None if is_auto(value) else number(value)
+
+
+def one_of(names: Sequence[str]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        name = str(value).strip().lower().replace("_", "-")
+        if name not in names:
+            raise ValueError(unknown_choice(str(value), names))
+        return name
+
+    return parse
+
+
+def path(value: object) -> str:
+    """An absolute path, since the apps may run in another directory. Empty stays empty."""
+    text = str(value).strip()
+    if not text.isprintable() and any(ord(character) < 32 for character in text):
+        raise ValueError(
+            f"{text!r} holds a control character. In TOML, put a path in 'single quotes'"
+        )
+    return str(Path(text).expanduser().resolve()) if text else ""
+
+
+@dataclass(frozen=True)
+class PerCut:
+    """A value for every cut, with exceptions: `"4/255, conv6: 3/255"`. None stands for auto."""
+
+    default: float | None = None
+    named: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def parse(cls, value: object) -> "PerCut":
+        if isinstance(value, PerCut):
+            return value
+        values: dict[str, float | None] = {}
+        for item in filter(str.strip, str(value).split(",")):
+            cut, _, text = (part.strip() for part in item.rpartition(":"))
+            if cut in values:
+                raise ValueError(
+                    f"{value!r} gives {cut or 'the default'} twice. "
+                    "Write it like '0.06, conv3: 0.04', with a point for decimals"
+                )
+            values[cut] = amount = number(text) if cut else number_or_auto(text)
+            if amount is not None and amount < 0:
+                raise ValueError(f"{text} is negative")
+        default = values.pop("", None)
+        return cls(default, tuple(sorted((c, v) for c, v in values.items() if v is not None)))
+
+    def at(self, cut: str, auto: float) -> float:
+        return dict(self.named).get(cut, auto if self.default is None else self.default)
+
+    def written(self) -> float | str:
+        default = AUTO if self.default is None else self.default
+        named = [f"{cut}: {value}" for cut, value in self.named]
+        return ", ".join([str(default), *named]) if named else default

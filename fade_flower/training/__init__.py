@@ -1,0 +1,1 @@
+"""PGD, and a client's local update."""

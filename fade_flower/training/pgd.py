@@ -1,0 +1,88 @@
+"""Projected gradient descent in the L-inf norm (Madry et al., 2018), for pixels and features."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Attack:
+    radius: float
+    step_size: float
+    steps: int
+    bounds: tuple[float, float] = (0.0, 1.0)
+    """The range of valid inputs: pixels by default, `(0, inf)` after a ReLU."""
+
+
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    # A sum, so that a sample's gradient does not depend on how many are attacked with it.
+    return F.cross_entropy(logits, labels, reduction="sum")
+
+
+@contextmanager
+def held_still(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients for the weights; afterwards every flag is as it was."""
+    training = [module for module in model.modules() if module.training]
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def switch(on: bool) -> None:
+        for module in training:
+            module.training = on
+        for parameter in learning:
+            parameter.requires_grad_(on)
+
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def input_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> Tensor:
+    with torch.enable_grad():
+        inputs = inputs.detach().requires_grad_()
+        return torch.autograd.grad(loss(model(inputs), labels), inputs)[0]
+
+
+def pgd(
+    model: nn.Module,
+    inputs: Tensor,
+    labels: Tensor,
+    attack: Attack,
+    *,
+    seed: int,
+    chunk: int | None = None,
+    loss: Loss = summed_cross_entropy,
+) -> Tensor:
+    """Adversarial inputs, from a random start. `chunk` samples at a time give the same result."""
+    if attack.radius == 0:
+        return inputs
+    # Drawn on the CPU and in the default layout, so that a seed means the same everywhere.
+    noise = torch.rand(inputs.shape, generator=torch.Generator().manual_seed(seed))
+    adversarial = torch.empty_like(inputs).copy_(noise)
+    del noise
+    adversarial.sub_(0.5).mul_(2 * attack.radius).add_(inputs)
+
+    pieces = (tensor.split(chunk or len(inputs)) for tensor in (adversarial, inputs, labels))
+    with held_still(model):
+        for point, clean, truth in zip(*pieces, strict=True):
+            low = (clean - attack.radius).clamp_(*attack.bounds)
+            high = (clean + attack.radius).clamp_(*attack.bounds)
+            point.clamp_(low, high)
+            for _ in range(attack.steps):
+                point.add_(
+                    input_gradient(model, point, truth, loss).sign_(), alpha=attack.step_size
+                )
+                point.clamp_(low, high)
+            del low, high
+    return adversarial

@@ -1,0 +1,79 @@
+"""Other forms of a model that compute the same function. They share its weights."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
+"""Given the steps still to come: what replaces the first few, and how many those are."""
+
+
+def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
+    """Apply a rule along the model's steps. Classes that we do not know are left whole."""
+    steps, result = list(_steps(model)), []
+    while steps:
+        step, used = rule(steps) or (steps[0], 1)
+        result.append(step)
+        del steps[:used]
+    return nn.Sequential(*result)
+
+
+def _steps(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        for child in module:
+            yield from _steps(child)
+    else:
+        yield module
+
+
+def is_plain_conv(step: nn.Module) -> TypeGuard[nn.Conv2d]:
+    return type(step) is nn.Conv2d and step.padding_mode == "zeros" and not step._forward_pre_hooks
+
+
+def is_plain_batch_norm(step: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
+    return type(step) is nn.BatchNorm2d and step.affine and step.track_running_stats
+
+
+class FoldedConv(nn.Module):
+    """A convolution and the BatchNorm after it, in eval mode, as one convolution."""
+
+    @torch.no_grad()
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
+        self.weight = conv.weight * scale.view(-1, 1, 1, 1)
+        self.bias = norm.bias + shift * scale
+        self.options = conv.stride, conv.padding, conv.dilation, conv.groups
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.conv2d(inputs, self.weight, self.bias, *self.options)
+
+
+def _fold(steps: list[nn.Module]) -> tuple[nn.Module, int] | None:
+    match steps[:2]:
+        case [conv, norm] if is_plain_conv(conv) and is_plain_batch_norm(norm):
+            return FoldedConv(conv, norm), 2
+        case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
+            return nn.Sequential(pool, relu), 2
+    return None
+
+
+def folded(model: nn.Module) -> nn.Module:
+    """The model as it is now, in eval mode, made quick to attack."""
+    return rewritten(model, _fold)
+
+
+def takes_channels_last(model: nn.Module) -> bool:
+    """A user's own class may call `view`, which fails on channels-last tensors."""
+    homes = ("torch.nn.", "torchvision.", "fade_flower.")
+    return all(type(module).__module__.startswith(homes) for module in model.modules())
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor

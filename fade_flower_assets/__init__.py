@@ -1,0 +1,1 @@
+"""Files that Flower's bundle cannot carry, and so must live outside `fade_flower`."""

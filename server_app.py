@@ -1,0 +1,26 @@
+"""The ServerApp: settings, then a strategy, then rounds."""
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fade_flower import strategies
+from fade_flower.experiment import Experiment
+from fade_flower.federation import rounds
+from fade_flower.federation.examiner import Examiner
+from fade_flower.federation.roster import Roster
+from fade_flower.federation.serving import plain_output, settings_of
+from fade_flower.runs.recording import recording
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    with plain_output():
+        settings = settings_of(grid, context)
+        roster = Roster(grid, settings)
+        experiment = Experiment(settings)
+        strategy = strategies.BY_NAME[settings.strategy](experiment, roster)
+        with recording(experiment) as folder:
+            roster.gather()
+            rounds.train(strategy, grid, Examiner(experiment, roster), experiment, folder)
