@@ -15,4 +15,5 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def unknown_choice(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
-    return f"{word!r} is unknown. Did you mean {nearest(word, known)!r}? Choose from {', '.join(known)}"
+    guess = nearest(word, known)
+    return f"{word!r} is unknown. Did you mean {guess!r}? Choose from {', '.join(known)}"

@@ -1,6 +1,7 @@
 """Draw the class-balanced sample of Fashion-MNIST that ships with the package.
 
-    python scripts/draw_sample.py /usr/share/datasets/fashion-mnist fade_flower_assets/fashion-mnist-sample.npz
+    python scripts/draw_sample.py /usr/share/datasets/fashion-mnist \\
+        fade_flower_assets/fashion-mnist-sample.npz
 
 The first argument holds the four original `.gz` files. The draw is seeded, and the archive
 records each image's row in the original, so that anyone can check it.

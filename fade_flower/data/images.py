@@ -19,7 +19,7 @@ class ImageSpec:
 
 @dataclass(frozen=True)
 class Images:
-    """Some rows of a shared store, which may be a file mapped into memory. Subsets copy no pixels."""
+    """Some rows of a shared store, often a file mapped into memory. Subsets copy no pixels."""
 
     store: NDArray[np.uint8]
     """Image, height, width, channel."""

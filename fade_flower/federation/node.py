@@ -50,7 +50,7 @@ class Node:
         )
 
     def train(self, order: Order, content: RecordDict, contribute: Contribute) -> RecordDict:
-        """Run the jobs, and add up the updates. Each is checked first, so one NaN costs one client."""
+        """Run the jobs and add up the updates, checking each, so one NaN costs one client."""
         settings = order.settings
         architecture = Architecture(settings.model, order.spec, settings.norm)
         trainer = Trainer(settings, architecture, hardware.pick_device(settings.device))

@@ -67,7 +67,8 @@ class Roster:
         ):
             log.warning(
                 "This machine has a GPU, but Flower gave the nodes none. Add "
-                "--federation-config 'client-resources-num-gpus=1' to `flwr run`, or use `fade run`."
+                "--federation-config 'client-resources-num-gpus=1' to `flwr run`, "
+                "or use `fade run`."
             )
 
     def refresh(self) -> bool:

@@ -11,13 +11,12 @@ from fade_flower.errors import FadeError
 from fade_flower.runs.progress import log_to_stdout
 from fade_flower.runs.resuming import settle
 from fade_flower.settings import Settings
-from fade_flower.settings.schema import DEFAULTS
+from fade_flower.settings.schema import edited
 
 
 def settings_of(grid: Grid, context: Context) -> Settings:
     """Only what the user chose is held against a resumed run: overrides, and edited defaults."""
-    edited = {key: value for key, value in context.run_config.items() if DEFAULTS.get(key) != value}
-    return settle(edited | grid.run.override_config)
+    return settle(edited(context.run_config) | grid.run.override_config)
 
 
 def _drop_traceback(record: logging.LogRecord) -> bool:

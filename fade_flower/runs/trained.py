@@ -21,7 +21,7 @@ def read_spec(folder: RunFolder) -> ImageSpec:
 
 
 def load_model(run_dir: str | PathLike[str]) -> nn.Module:
-    """The run's backbone, on the CPU and in eval mode. It takes pixels in [0, 1] and gives logits."""
+    """The run's backbone, on the CPU and in eval mode: pixels in [0, 1] to logits."""
     folder = RunFolder(fspath(run_dir))
     settings = folder.read_settings()
     tensors = folder.read_tensors(folder.model)

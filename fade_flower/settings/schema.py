@@ -171,6 +171,11 @@ FIELDS = {str(field.alias): field for field in Settings.model_fields.values()}
 DEFAULTS: dict[str, Scalar] = {key: field.default for key, field in FIELDS.items()}
 
 
+def edited(config: Mapping[str, object]) -> dict[str, object]:
+    """What an app's `pyproject.toml` has changed from the defaults."""
+    return {key: value for key, value in config.items() if DEFAULTS.get(key) != value}
+
+
 def _explain(error: ErrorDetails) -> str:
     key = str(error["loc"][0]) if error["loc"] else ""
     if error["type"] == "extra_forbidden":

@@ -21,10 +21,12 @@ def plain_update(module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe
     backbone = module if recipe.head_decay is None else module[:-1]
     head = [] if recipe.head_decay is None else list(module[-1].parameters())
     optimiser = torch.optim.SGD(
-        [{"params": backbone.parameters(), "weight_decay": recipe.weight_decay}, {"params": head}],
+        backbone.parameters(),
         lr=recipe.learning_rate,
         momentum=recipe.momentum,
+        weight_decay=recipe.weight_decay,
     )
+    optimiser.add_param_group({"params": head, "weight_decay": 0})
     module.train()
     losses = []
     for features, labels, seed in batches:

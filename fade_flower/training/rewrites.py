@@ -1,7 +1,7 @@
 """Other forms of a model that compute the same function. They share its weights."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,7 @@ class FoldedConv(nn.Module):
         shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
         self.weight = conv.weight * scale.view(-1, 1, 1, 1)
         self.bias = norm.bias + shift * scale
-        self.options = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.options: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, *self.options)

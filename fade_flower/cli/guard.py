@@ -1,0 +1,79 @@
+"""Runs `flwr run` against a SuperLink of its own, and leaves nothing behind.
+
+    python -m fade_flower.cli.guard WORKSPACE [arguments of flwr run]
+
+It is a process apart so that it outlives a launcher that is killed. Its standard input then
+closes, and it ends all that it started.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+HOST = "127.0.0.1"
+
+
+def guard(workspace: Path, arguments: list[str]) -> None:
+    done = threading.Event()
+    threading.Thread(target=_watch_launcher, args=(done,), daemon=True).start()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: done.set())
+    port = _free_port()
+    flower_home = Path(os.environ["FLWR_HOME"])
+    flower_home.mkdir()
+    (flower_home / "config.toml").write_text(
+        '[superlink]\ndefault = "own"\n'
+        f'[superlink.own]\naddress = "{HOST}:{port}"\ninsecure = true\n'
+    )
+    log = workspace / "superlink.log"
+    with log.open("wb") as output:
+        link = subprocess.Popen(
+            ["flower-superlink", "--insecure", "--simulation", "--host", HOST, "--port", str(port)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+        )
+    try:
+        while link.poll() is None and not _listens(port) and not done.wait(0.05):
+            pass
+        if link.poll() is not None:
+            print(log.read_text(errors="replace"))
+        elif not done.is_set():
+            command = ["flwr", "run", *arguments]
+            run = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=link.pid)
+            while run.poll() is None and link.poll() is None and not done.wait(0.05):
+                pass
+    finally:
+        # No grace: the run folder survives any kill, and Ray's workers end with their raylet.
+        with suppress(ProcessLookupError):
+            os.killpg(link.pid, signal.SIGKILL)
+        link.wait()
+        time.sleep(0.2)
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _watch_launcher(gone: threading.Event) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    gone.set()
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+if __name__ == "__main__":
+    guard(Path(sys.argv[1]), sys.argv[2:])

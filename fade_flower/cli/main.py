@@ -1,0 +1,112 @@
+"""The `fade` command. Each verb imports what it needs, so that `--help` and errors are quick."""
+
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fade_flower.cli import launch
+from fade_flower.cli.app_folder import lay_out, shipped_app
+from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.progress import accuracy_lines
+from fade_flower.settings import Settings
+from fade_flower.settings.sources import read_pairs
+
+app = typer.Typer(
+    help="Federated adversarial training for devices too small to train a model whole.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Configs = Annotated[
+    list[str] | None,
+    Argument(metavar="[CONFIG]...", help="TOML files, or names from strategies/. Later ones win."),
+]
+Pairs = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. May be repeated.")
+]
+RunDir = Annotated[Path, Argument(help="A run folder.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def run(
+    configs: Configs = None,
+    pairs: Pairs = None,
+    out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Carry on the run in --out, or the latest in runs/.")
+    ] = False,
+    nodes: Annotated[
+        int | None, Option(help="Simulated nodes. Default: suits the machine.")
+    ] = None,
+    runtime: Annotated[str, Option(help="ray, or local for this process alone.")] = "ray",
+) -> None:
+    """Train a model."""
+    given = (*(configs or ()), read_pairs(pairs or ()))
+    launch.run(*given, out=out, resume=resume, nodes=nodes, runtime=runtime)
+
+
+@app.command()
+def evaluate(
+    run_dir: RunDir,
+    attack: Annotated[str, Option(help="pgd.")] = "pgd",
+    samples: Annotated[int | None, Option(min=0, help="Most test images. 0: all.")] = None,
+    steps: Annotated[int, Option(min=1, max=10_000, help="Steps of PGD.")] = 20,
+    epsilon: Annotated[str | None, Option(help="The radius. Default: the run's.")] = None,
+    data_dir: Annotated[Path | None, Option(help="Where the data lies now.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a run's clean and robust accuracy on the test set."""
+    if attack.lower() != "pgd":
+        raise FadeError(f"--attack: {unknown_choice(attack, ['pgd'])}.")
+    folder = RunFolder(run_dir)
+    changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
+    given = {key: value for key, value in changes.items() if value is not None}
+    settings = Settings.read({**folder.read_settings().written(), **given})
+
+    from fade_flower.runs.trained import evaluate_run
+
+    report = evaluate_run(folder, settings, steps)
+    print(json.dumps(report, indent=2) if as_json else "\n".join(accuracy_lines(report)))
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    out: Annotated[
+        Path, Argument(help="NAME.pt2 (torch.export), NAME.pt (TorchScript) or NAME.onnx.")
+    ],
+) -> None:
+    """Write a run's model as a file that needs nothing from this package."""
+    from fade_flower.runs import export
+
+    how_to_load = export.export(RunFolder(run_dir), out)
+    print(f"Wrote {out}. It takes pixels in [0, 1] and gives logits. To load it:\n  {how_to_load}")
+
+
+@app.command()
+def new(directory: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+    """Make an app folder of your own, for `fade run` or `flwr run`."""
+    lay_out(directory, shipped_app())
+    print(f"Made {directory}. Its settings are in pyproject.toml. To train:")
+    print(f"  cd {shlex.quote(str(directory))} && fade run")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except FadeError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}"
+        )
