@@ -4,19 +4,27 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fade_flower import strategies
-from fade_flower.federation.messages import Order, read_header
-from fade_flower.federation.node import Node
+from fade_flower.federation import node
+from fade_flower.federation.hosting import Host
+from fade_flower.federation.messages import Exam, Order, pack, read_header
 
 app = ClientApp()
 
 
 @app.query()
 def query(message: Message, context: Context) -> Message:
-    return Message(Node(context).hello(), reply_to=message)
+    return Message(pack(Host.of(context).hello()), reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
     order = read_header(message.content, Order)
     contribute = strategies.BY_NAME[order.settings.strategy].contribute
-    return Message(Node(context).train(order, message.content, contribute), reply_to=message)
+    reply = node.train(Host.of(context), order, message.content, contribute)
+    return Message(reply, reply_to=message)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    exam = read_header(message.content, Exam)
+    return Message(node.examine(Host.of(context), exam, message.content), reply_to=message)

@@ -1,11 +1,14 @@
 """The ServerApp: settings, then a strategy, then rounds."""
 
+from functools import partial
+
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fade_flower import strategies
 from fade_flower.experiment import Experiment
 from fade_flower.federation import rounds
+from fade_flower.federation.admission import agree_on_images, check_node
 from fade_flower.federation.examiner import Examiner
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.serving import plain_output, settings_of
@@ -19,8 +22,8 @@ def main(grid: Grid, context: Context) -> None:
     with plain_output():
         settings = settings_of(grid, context)
         roster = Roster(grid, settings)
-        experiment = Experiment(settings)
+        experiment = Experiment(settings, ask_devices=partial(agree_on_images, roster))
+        roster.admit_only(partial(check_node, experiment))
         strategy = strategies.BY_NAME[settings.strategy](experiment, roster)
         with recording(experiment) as folder:
-            roster.gather()
             rounds.train(strategy, grid, Examiner(experiment, roster), experiment, folder)

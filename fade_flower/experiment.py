@@ -1,50 +1,92 @@
 """All that follows from the settings before the first round. Bad input fails here, not later."""
 
-from fade_flower.data.federated import load_data
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from fade_flower.data.federated import FederatedData, load_data
+from fade_flower.data.images import ImageSpec
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture, Span, Tensors
+from fade_flower.models.start_weights import StartWeights, read_start_weights
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.planner import Plan, check_cut_names, deal_budgets, plan
 from fade_flower.seeds import draw_seed, rng, seeded_torch
 from fade_flower.settings import Settings
+from fade_flower.settings.budgets import Bytes
 from fade_flower.training.local import Job
 from fade_flower.training.recipe import recipe
 
+log = logging.getLogger(__name__)
+
 
 class Experiment:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, ask_devices: Callable[[], ImageSpec] | None = None
+    ) -> None:
+        """`ask_devices` is called only if the server has no images of its own."""
         self.settings = settings
         self.device = pick_device(settings.device)
-        self.data = load_data(settings)
-        self.architecture = Architecture(settings.model, self.data.spec, settings.norm)
+        self.data: FederatedData | None = None
+        if settings.data_is_on_devices and ask_devices:
+            spec = ask_devices()
+        else:
+            self.data = load_data(settings)
+            spec = self.data.spec
+        self.architecture = Architecture(settings.model, spec, settings.norm)
         self.costs = Costs(self.architecture, settings)
         check_cut_names(self.costs)
-        self.plans = [plan(budget, self.costs) for _, budget in settings.budgets.shares]
+        self._plan = cache(lambda budget: plan(budget, self.costs))
+        self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
         self._plan_of_client = deal_budgets(settings)
+        if settings.start_weights and not settings.resume:
+            self._given_weights()
 
-    def plan_of(self, client: int) -> Plan:
+    def plan_of(self, client: int, own_budget: int | None = None) -> Plan:
+        """What a device says of itself overrides the share that the client was dealt."""
+        if own_budget is not None:
+            return self._plan(Bytes(own_budget))
         return self.plans[int(self._plan_of_client[client])]
 
-    def job(self, server_round: int, client: int, module: Span) -> Job:
+    def job(self, server_round: int, client: int, plan: Plan, module: Span) -> Job:
         architecture, features = self.architecture, self.costs.features
         has_head = module.stop < len(architecture.layers)
-        numbers = recipe(
-            self.settings,
-            server_round,
-            input_cut=architecture.cut_name(module.start) if module.start else None,
-            output_cut=architecture.cut_name(module.stop) if has_head else None,
-            bounds=features[module.start].bounds,
+        return Job(
+            client=client,
+            server_round=server_round,
+            module=module,
+            output_shape=features[module.stop].shape,
+            recipe=recipe(
+                self.settings,
+                server_round,
+                input_cut=architecture.cut_name(module.start) if module.start else None,
+                output_cut=architecture.cut_name(module.stop) if has_head else None,
+                bounds=features[module.start].bounds,
+            ),
+            tactics=plan.tactics[module],
+            budget=str(plan.budget),
         )
-        budget = str(self.plan_of(client).budget)
-        return Job(client, server_round, module, features[module.stop].shape, numbers, budget)
 
     def start_tensors(self) -> Tensors:
         """The backbone, and a head at every cut, so that any partition finds its heads."""
-        architecture = self.architecture
+        architecture, features = self.architecture, self.costs.features
         with seeded_torch(draw_seed(rng(self.settings.seed, "weights"))):
             tensors = dict(architecture.build().state_dict())
             for stop in range(1, len(architecture.layers)):
-                tensors |= architecture.build_head(
-                    stop, self.costs.features[stop].shape
-                ).state_dict()
+                tensors |= architecture.build_head(stop, features[stop].shape).state_dict()
+        if self.settings.start_weights:
+            given = self._given_weights()
+            log.info("Took %d tensors from %s", len(given.tensors), self.settings.start_weights)
+            for line in given.left_out:
+                log.info("  %s", line)
+            tensors |= {name: t.to(tensors[name].dtype) for name, t in given.tensors.items()}
         return tensors
+
+    def _given_weights(self) -> StartWeights:
+        fresh = [name for name in self.settings.fresh_layers.split(", ") if name]
+        stops = range(1, len(self.architecture.layers))
+        heads = [self.costs.parts(Span(0, stop))[-1] for stop in stops]
+        return read_start_weights(
+            Path(self.settings.start_weights), self.architecture, heads, fresh
+        )

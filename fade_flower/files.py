@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fade_flower.errors import FadeError
+
 DRAFT_SUFFIX = ".draft"
 
 
@@ -24,6 +26,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content)
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FadeError(f"{folder} is not empty, and is never overwritten. Choose another name.")
 
 
 def cache_home() -> Path:

@@ -1,6 +1,8 @@
 """The machine that this process runs on."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -24,7 +26,15 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} CPU ({capability}), threads: {torch.get_num_threads()}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    from_allocator = "DefaultCPUAllocator" in str(error)
-    return from_allocator or isinstance(error, MemoryError | torch.OutOfMemoryError)
+@contextmanager
+def threads_limited_to(count: int) -> Iterator[None]:
+    """Holds for this thread, and for threads that first use torch meanwhile."""
+    before = torch.get_num_threads()
+    if count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,16 +1,23 @@
 """App folders: what `flwr run` bundles. A clone is one, and `fade new` makes others."""
 
+import runpy
 import shutil
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tomli_w
 
 import fade_flower_assets
 from fade_flower.errors import FadeError, nearest
+from fade_flower.files import check_unused
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
 from fade_flower.settings.sources import read_config, read_toml, with_plain_keys
+
+if TYPE_CHECKING:
+    from flwr.clientapp import ClientApp
+    from flwr.serverapp import ServerApp
 
 Config = str | PathLike[str] | Mapping[str, object]
 
@@ -51,9 +58,13 @@ def current_app() -> Path:
     return shipped_app()
 
 
+def load_apps() -> tuple["ServerApp", "ClientApp"]:
+    server, client = (runpy.run_path(str(current_app() / name))["app"] for name in APP_FILES)
+    return server, client
+
+
 def lay_out(target: Path, source: Path) -> None:
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise FadeError(f"{target} is not empty, and is never overwritten. Choose another name.")
+    check_unused(target)
     junk = shutil.ignore_patterns("__pycache__")
     shutil.copytree(shipped_app() / "strategies", target / "strategies", ignore=junk)
     for name in APP_FILES:

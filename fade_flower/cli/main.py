@@ -11,10 +11,13 @@ import typer
 from typer import Argument, Option
 
 from fade_flower.cli import launch
-from fade_flower.cli.app_folder import lay_out, shipped_app
+from fade_flower.cli.app_folder import lay_out, merged, shipped_app
+from fade_flower.cli.display import displayed
 from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.files import check_unused
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import accuracy_lines
+from fade_flower.runs.resuming import new_settings
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_pairs
 
@@ -52,6 +55,39 @@ def run(
     """Train a model."""
     given = (*(configs or ()), read_pairs(pairs or ()))
     launch.run(*given, out=out, resume=resume, nodes=nodes, runtime=runtime)
+
+
+@app.command()
+def plan(configs: Configs = None, pairs: Pairs = None, as_json: AsJson = False) -> None:
+    """Show each budget's cuts, memory and compute."""
+    settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
+
+    from fade_flower.cli.plan_view import describe_plans, show_plans
+
+    plans = describe_plans(settings)
+    if as_json:
+        print(json.dumps(plans, indent=2))
+    else:
+        show_plans(plans)
+
+
+@app.command()
+def split(
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    configs: Configs = None,
+    pairs: Pairs = None,
+) -> None:
+    """Write a folder of images for each device, as the simulation would deal them."""
+    settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
+    check_unused(out)
+
+    from fade_flower.data.device_folders import write_device_folders
+    from fade_flower.data.federated import load_data
+
+    with displayed():
+        folders = write_device_folders(load_data(settings), out.resolve())
+    print(f"Wrote {len(folders)} folders to {out}. Give each to its device, as in:")
+    print(f"  --node-config \"partition-id=0 data-dir='{folders[0]}'\"")
 
 
 @app.command()

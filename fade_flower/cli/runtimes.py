@@ -2,7 +2,6 @@
 
 import math
 import os
-import runpy
 import site
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 import tomli_w
 import torch
 
-from fade_flower.cli.app_folder import APP_FILES, current_app, lay_out
+from fade_flower.cli.app_folder import current_app, lay_out, load_apps
 from fade_flower.cli.display import Display
 from fade_flower.errors import FadeError
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
@@ -35,7 +34,7 @@ LINES_SHOWN_ON_CRASH = 30
 
 
 def run_here(settings: Settings, nodes: int | None) -> None:
-    server, client = (runpy.run_path(str(current_app() / name))["app"] for name in APP_FILES)
+    server, client = load_apps()
     grid = LocalGrid(client, simulated_nodes(nodes or 1), settings.written())
     server(grid, grid.server_context)
 

@@ -1,6 +1,7 @@
 """Images are decoded once, into files that every process maps into memory."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -23,9 +24,9 @@ def digest(items: Iterable[object]) -> str:
     return hasher.hexdigest()[:20]
 
 
-def stamp(path: Path) -> tuple[str, int, int, int]:
+def stamp(path: str | Path) -> tuple[str, int, int, int]:
     """Changes when the file does, also if a tool then restores its modification time."""
-    status = path.stat()
+    status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files is slow.
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -43,6 +44,9 @@ def cached(source: object, version: str, fill: Callable[[Path], None]) -> Path:
                 shutil.rmtree(home, ignore_errors=True)
                 draft = home / "draft"
                 draft.mkdir(parents=True)
-                fill(draft)
-                draft.rename(entry)
+                try:
+                    fill(draft)
+                    draft.rename(entry)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
     return entry

@@ -58,4 +58,10 @@ def as_tensor(pixels: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
 class Dataset:
     spec: ImageSpec
     train: Images
-    test: Images
+    test: Images | None
+    validation: Images | None = None
+    """None, as for `test`: to be held out from the training images."""
+    owners: NDArray[np.int64] | None = None
+    """The client of each training image, where the data itself says so."""
+    fingerprint: str = ""
+    """Of a user's own images: changes with their pixels and labels, not with their place."""

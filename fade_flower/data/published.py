@@ -134,6 +134,7 @@ def _decode_archives(name: str, root: Path) -> Dataset:
 
 
 def _save(dataset: Dataset, folder: Path) -> None:
+    assert dataset.test is not None
     for part, images in zip(PARTS, (dataset.train, dataset.test), strict=True):
         np.save(folder / f"x_{part}.npy", np.ascontiguousarray(images.store))
         np.save(folder / f"y_{part}.npy", images.labels)

@@ -20,13 +20,13 @@ def grouped(numbers: NDArray[np.int64], groups: int = 0) -> list[Rows]:
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts)[:-1])
 
 
-def hold_out(labels: Labels, share: float, rng: Generator) -> tuple[Rows, Rows]:
-    """Rows to keep, and rows to hold out: the same share of each class, and at least one in all."""
-    shuffled = np.concatenate([rng.permutation(rows) for rows in grouped(labels)])
+def hold_out(labels: Labels, owners: Owners, share: float, rng: Generator) -> NDArray[np.bool_]:
+    """Marks the same share of each owner's classes, but never an owner's last image."""
+    in_order = np.lexsort((rng.random(len(labels)), labels, owners))
     count = max(1, round(share * len(labels)))
     held = np.zeros(len(labels), dtype=bool)
-    held[shuffled[np.arange(count) * len(labels) // count]] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    held[in_order[np.arange(count) * len(labels) // count]] = True
+    return held & np.isin(owners, owners[~held])
 
 
 def iid(labels: Labels, clients: int, rng: Generator) -> Owners:

@@ -66,12 +66,14 @@ def summed_margin(logits: Tensor, labels: Tensor) -> Tensor:
     return (wrong - logits.gather(1, labels[:, None])[:, 0]).sum()
 
 
-def evaluate(model: nn.Module, images: Images, attack: Attack, device: torch.device) -> Score:
+def evaluate(
+    model: nn.Module, images: Images, attack: Attack, device: torch.device, batch_size: int = BATCH
+) -> Score:
     """The attack's starts are the same for every model, whatever seed it was trained with."""
     score = Score()
     with held_still(model):
-        for start in range(0, len(images), BATCH):
-            batch = images[start : start + BATCH]
+        for start in range(0, len(images), batch_size):
+            batch = images[start : start + batch_size]
             pixels, labels = (
                 as_tensor(batch.pixels(), device),
                 torch.tensor(batch.labels).to(device),

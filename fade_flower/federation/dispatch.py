@@ -13,10 +13,10 @@ from fade_flower.federation.messages import (
     Report,
     decode,
     pack,
-    read_header,
+    read_reply,
     tidy,
 )
-from fade_flower.federation.roster import Roster, error_of
+from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import BadUpdate, Sum, Sums, add_into, check_sums
 from fade_flower.models.architecture import Architecture, names_of
 from fade_flower.training.local import Job
@@ -100,11 +100,8 @@ class Dispatch:
         return lost
 
     def _open(self, reply: Message | None, jobs: list[Job]) -> tuple[Receipt, Sums]:
-        if reply is None:
-            raise BadUpdate("no reply in time")
-        if reply.has_error():
-            raise BadUpdate(error_of(reply))
-        receipt = read_header(reply.content, Receipt)
+        receipt = read_reply(reply, Receipt)
+        assert reply is not None
         if receipt.server_round != jobs[0].server_round:
             raise BadUpdate(f"its reply is for round {receipt.server_round}")
         if sorted([*receipt.trained, *receipt.failed]) != sorted(job.client for job in jobs):

@@ -3,10 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Generic, TypeVar
-
-import torch
 
 T = TypeVar("T")
 Task = Callable[[threading.Event], T]
@@ -41,13 +39,11 @@ class _Lane(threading.Thread, Generic[T]):
 
 
 def side_by_side(
-    tasks: Sequence[Task[T]], *, lanes: int, threads: int, timeout: float
-) -> Iterator[T | Exception]:
-    """Each task's result or error, in order. `lanes` run at once, on `threads` threads each."""
+    tasks: Sequence[Task[T]], *, lanes: int, timeout: float
+) -> Generator[T | Exception]:
+    """Each task's result or error, in order. `lanes` of them run at once."""
     waiting, started = deque(tasks), deque[_Lane[T]]()
     wake = threading.Event()
-    threads_before = torch.get_num_threads()
-    torch.set_num_threads(threads)
     try:
         while waiting or started:
             wake.clear()
@@ -65,4 +61,3 @@ def side_by_side(
         # Python aborts if it exits while a thread is inside torch.
         for lane in filter(_Lane.is_busy, started):
             lane.join(SECONDS_TO_STOP)
-        torch.set_num_threads(threads_before)

@@ -4,20 +4,25 @@ import io
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fade_flower.data.images import ImageSpec
+from fade_flower.data.names import MAX_CLASSES
+from fade_flower.data.pictures import MAX_PIXELS
+from fade_flower.data.source import MAX_IMAGES
+from fade_flower.evaluation.accuracy import Score
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
+from fade_flower.settings.values import MAX_CHANNELS
 from fade_flower.training.local import Job
 
-HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
+HEADER, ARRAYS = "fade", "arrays"
 MAX_TEXT = 2000
 WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
 
@@ -38,6 +43,18 @@ class Header(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
+Side = Annotated[int, Field(ge=1, le=MAX_PIXELS)]
+
+
+class Holdings(Header):
+    """A device's own images."""
+
+    shape: tuple[Annotated[int, Field(ge=1, le=MAX_CHANNELS)], Side, Side]
+    classes: tuple[Annotated[Text, Field(max_length=255)], ...] = Field(
+        min_length=1, max_length=MAX_CLASSES
+    )
+
+
 class Hello(Header):
     """A node's answer to a query."""
 
@@ -45,6 +62,8 @@ class Hello(Header):
     simulated_nodes: int | None = Field(ge=1)
     """How many nodes the simulation has. None for a device, which hosts only its own client."""
     device: Text
+    memory_budget: int | None = Field(gt=0, lt=2**50)
+    holdings: Holdings | None
 
 
 class Order(Header):
@@ -72,6 +91,32 @@ class Receipt(Header):
     """Each sum's scale and weight."""
 
 
+HeldOut = Literal["validation", "test"]
+
+
+class Exam(Header):
+    """Asks a device to score the model on its own held-out images."""
+
+    settings: Settings
+    spec: ImageSpec
+    part: HeldOut
+    samples: int
+    batch: int
+    lean: bool
+
+
+class Marks(Header):
+    score: Score
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        score = self.score
+        is_ordered = 0 <= score.robust <= score.clean <= score.samples <= MAX_IMAGES
+        if not (is_ordered and 0 <= score.masked <= score.saturated <= score.clean):
+            raise ValueError("its counts do not add up")
+        return self
+
+
 H = TypeVar("H", bound=Header)
 
 
@@ -89,6 +134,25 @@ def read_header(content: RecordDict, kind: type[H]) -> H:
     except ValidationError as error:
         first = error.errors()[0]
         raise BadUpdate(f"its header is wrong at {first['loc']}: {first['msg']}") from None
+
+
+def read_reply(reply: Message | None, kind: type[H]) -> H:
+    if reply is None:
+        raise BadUpdate("no reply in time")
+    if reply.has_error():
+        # Flower wraps the cause in Ray's traceback, and that in the name of its type.
+        reason = (reply.error.reason or "no reason given").strip().removesuffix("'>")
+        raise BadUpdate(tidy(reason.rpartition("occurred. Message: ")[2][-MAX_TEXT:]))
+    return read_header(reply.content, kind)
+
+
+def take_tensors(content: RecordDict) -> Tensors:
+    """Empty the message, so that its bytes live only as long as their tensors do."""
+    tensors: Tensors = {}
+    for record in content.array_records.values():
+        tensors |= decode(record)
+        record.clear()
+    return tensors
 
 
 def encode(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:

@@ -1,98 +1,92 @@
-"""A node: it hosts one client on a device, or any of them in a simulation."""
+"""A node's work: it trains one client on a device, or many in a simulation."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
 from threading import Event
 
 import torch
-from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.app import RecordDict
+from torch import nn
 
-from fade_flower import hardware
-from fade_flower.data.federated import FederatedData, load_data
+from fade_flower import memory
+from fade_flower.evaluation.accuracy import evaluate, standard_attack
+from fade_flower.federation.hosting import Host
 from fade_flower.federation.lanes import side_by_side
 from fade_flower.federation.messages import (
-    ARRAYS,
-    PREFIX,
-    Hello,
+    Exam,
+    Marks,
     Order,
     Receipt,
     Report,
-    decode,
     encode,
     pack,
+    take_tensors,
 )
 from fade_flower.federation.sums import BadUpdate, Sums, add_into, check_sums
-from fade_flower.models.architecture import Architecture, Tensors
-from fade_flower.settings import Settings
+from fade_flower.hardware import pick_device, threads_limited_to
+from fade_flower.models.architecture import Architecture, Tensors, names_of
 from fade_flower.training.local import Job, Trained, Trainer
+from fade_flower.training.prefix import frozen
 
 Contribute = Callable[[Trained], Sums]
 """A strategy's client half."""
+Result = tuple[Report, Sums]
 
 
-@lru_cache(maxsize=1)
-def _data(run_id: int, settings: Settings) -> FederatedData:
-    """Kept between messages, and shared by all the nodes that one process serves."""
-    return load_data(settings)
+def train(host: Host, order: Order, content: RecordDict, contribute: Contribute) -> RecordDict:
+    """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
+    (memory.keep_freed_memory if host.simulated_nodes else memory.return_freed_memory)()
+    settings = order.settings
+    architecture = Architecture(settings.model, order.spec, settings.norm)
+    trainer = Trainer(settings, architecture, pick_device(settings.device))
+    data = host.data(settings, order.spec)
+
+    def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
+        trained = trainer.train(job, data.shard(job.client), tensors, stop)
+        update = contribute(trained)
+        check_sums(update, trained.tensors)
+        return Report(samples=trained.samples, loss=trained.loss), update
+
+    # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
+    sent = take_tensors(content)
+    tasks = [
+        partial(serve, job, {name: sent[name] for name in names_of(job.parts(architecture))})
+        for job in order.jobs
+    ]
+    sent.clear()
+
+    # One thread for each simulated client is the quickest, and rounds alike on any node.
+    cores = torch.get_num_threads()
+    threads = 1 if host.simulated_nodes else cores
+    lanes = 1 if trainer.device.type == "cuda" else cores // threads
+    results = side_by_side(tasks, lanes=lanes, timeout=settings.client_timeout)
+    with threads_limited_to(threads), closing(results):
+        return _reply(order.jobs, results, architecture)
 
 
-class Node:
-    def __init__(self, context: Context) -> None:
-        self.run_id = context.run_id
-        self.client = int(context.node_config["partition-id"])
-        nodes = context.node_config.get("num-partitions")
-        self.simulated_nodes = None if nodes is None else int(nodes)
-
-    def hello(self) -> RecordDict:
-        device = hardware.pick_device("auto").type
-        return pack(
-            Hello(partition_id=self.client, simulated_nodes=self.simulated_nodes, device=device)
-        )
-
-    def train(self, order: Order, content: RecordDict, contribute: Contribute) -> RecordDict:
-        """Run the jobs and add up the updates, checking each, so one NaN costs one client."""
-        settings = order.settings
-        architecture = Architecture(settings.model, order.spec, settings.norm)
-        trainer = Trainer(settings, architecture, hardware.pick_device(settings.device))
-        data = _data(self.run_id, settings)
-        records = content.array_records
-        tensors = decode(records.get(PREFIX, ArrayRecord())) | decode(records[ARRAYS])
-
-        def serve(job: Job, tensors: Tensors, stop: Event) -> tuple[Report, Sums]:
-            trained = trainer.train(job, data.shard(job.client), tensors, stop)
-            update = contribute(trained)
-            check_sums(update, trained.tensors)
-            return Report(samples=trained.samples, loss=trained.loss), update
-
-        # One thread for each simulated client is the quickest, and rounds alike on any node.
-        cores = torch.get_num_threads()
-        threads = 1 if self.simulated_nodes else cores
-        results = side_by_side(
-            [partial(serve, job, tensors) for job in order.jobs],
-            lanes=1 if trainer.device.type == "cuda" else cores // threads,
-            threads=threads,
-            timeout=settings.client_timeout,
-        )
-        sums: Sums = {}
-        reports, failures = {}, {}
-        for job, result in zip(order.jobs, results, strict=True):
-            if isinstance(result, Exception):
-                failures[job.client] = _explain(result, job, architecture)
-            else:
-                reports[job.client], update = result
-                add_into(sums, update)
-
-        receipt = Receipt(
-            server_round=order.jobs[0].server_round,
-            trained=reports,
-            failed=failures,
-            factors={name: (part.scale, part.weight) for name, part in sums.items()},
-        )
-        return pack(receipt, arrays=encode({name: part.values for name, part in sums.items()}))
+def _reply(
+    jobs: list[Job], results: Iterable[Result | Exception], architecture: Architecture
+) -> RecordDict:
+    sums: Sums = {}
+    reports, failures = {}, {}
+    for job, result in zip(jobs, results, strict=True):
+        if isinstance(result, Exception):
+            failures[job.client] = _explain(result, job, architecture)
+        else:
+            reports[job.client], update = result
+            add_into(sums, update)
+    receipt = Receipt(
+        server_round=jobs[0].server_round,
+        trained=reports,
+        failed=failures,
+        factors={name: (part.scale, part.weight) for name, part in sums.items()},
+    )
+    return pack(receipt, arrays=encode({name: part.values for name, part in sums.items()}))
 
 
 def _explain(error: Exception, job: Job, architecture: Architecture) -> str:
-    if hardware.is_out_of_memory(error):
+    if memory.is_out_of_memory(error):
         return (
             f"out of memory in module {architecture.label(job.module)}, on the budget "
             f"{job.budget}. Lower batch-size, or give this client a smaller budget"
@@ -100,3 +94,17 @@ def _explain(error: Exception, job: Job, architecture: Architecture) -> str:
     if isinstance(error, BadUpdate):
         return f"its update was dropped: {error}"
     return f"{type(error).__name__}: {error}"
+
+
+def examine(host: Host, exam: Exam, content: RecordDict) -> RecordDict:
+    """Score the whole model on a device's held-out images, reading it in place from the message."""
+    memory.return_freed_memory()
+    settings = exam.settings
+    device, tensors = pick_device(settings.device), take_tensors(content)
+    layers = Architecture(settings.model, exam.spec, settings.norm).layers
+    model = nn.Sequential(*(frozen(layer, tensors, device, lean=exam.lean) for layer in layers))
+    del tensors
+    data = host.data(settings, exam.spec)
+    images = (data.test if exam.part == "test" else data.validation).sample(exam.samples)
+    score = evaluate(model, images, standard_attack(settings.radius), device, exam.batch)
+    return pack(Marks(score=score))

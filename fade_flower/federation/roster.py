@@ -2,13 +2,14 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 import torch
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fade_flower.errors import FadeError
-from fade_flower.federation.messages import Hello, read_header, tidy
+from fade_flower.federation.messages import Hello, read_reply, tidy
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.settings import Settings
 
@@ -18,17 +19,14 @@ SECONDS_TO_ANSWER = 120
 SECONDS_BETWEEN_LOOKS = 0.1
 
 
-def error_of(reply: Message) -> str:
-    """The end of an error's text, where Ray's traceback has the cause."""
-    lines = (reply.error.reason or "no reason given").strip().splitlines()
-    return tidy(lines[-1].removesuffix("'>").rpartition("occurred. Message: ")[2])
-
-
 class Roster:
     def __init__(self, grid: Grid, settings: Settings) -> None:
         self.grid, self.settings = grid, settings
         self.nodes: dict[int, Hello] = {}
+        self.devices: dict[int, int] = {}
+        """The node of each client that has its own. The latest to arrive counts."""
         self._refused: dict[int, str] = {}
+        self._check: Callable[[Hello], None] = lambda hello: None
 
     @property
     def simulated(self) -> list[int]:
@@ -36,13 +34,24 @@ class Roster:
         ids = [node for node, hello in self.nodes.items() if hello.simulated_nodes]
         return sorted(ids, key=lambda node: self.nodes[node].partition_id)
 
-    @property
-    def devices(self) -> dict[int, int]:
-        """The node of each client that has its own. The latest to arrive counts."""
-        return {h.partition_id: node for node, h in self.nodes.items() if not h.simulated_nodes}
-
     def clients(self) -> range | list[int]:
         return range(self.settings.num_clients) if self.simulated else sorted(self.devices)
+
+    def own_budget(self, client: int) -> int | None:
+        """What the client's device says that it can afford, in bytes."""
+        node = self.devices.get(client)
+        return None if node is None else self.nodes[node].memory_budget
+
+    def admit_only(self, check: Callable[[Hello], None]) -> None:
+        """A node that fails the check stops the run from starting; a latecomer is left out."""
+        self.gather()
+        for hello in self.nodes.values():
+            try:
+                check(hello)
+            except FadeError as error:
+                raise FadeError(f"Client {hello.partition_id} cannot take part: {error}") from None
+        self._check = check
+        self._warn_of_idle_gpu()
 
     def gather(self) -> None:
         """Wait until every node is here, or none has arrived for a while."""
@@ -58,6 +67,8 @@ class Roster:
         if not self.nodes:
             reason = next(iter(self._refused.values()), "none connected")
             raise FadeError(f"No node can take part: {reason}")
+
+    def _warn_of_idle_gpu(self) -> None:
         on_cpu = all(self.nodes[node].device == "cpu" for node in self.simulated)
         if (
             self.simulated
@@ -81,21 +92,21 @@ class Roster:
             node = reply.metadata.src_node_id
             try:
                 self.nodes[node] = self._admit(reply)
-            except BadUpdate as error:
+            except (BadUpdate, FadeError) as error:
                 self._refused[node] = tidy(str(error))
                 log.warning("Node %d cannot take part: %s", node, self._refused[node])
+        self.devices = {h.partition_id: n for n, h in self.nodes.items() if not h.simulated_nodes}
         return not present or not present <= self._refused.keys()
 
     def _admit(self, reply: Message) -> Hello:
-        if reply.has_error():
-            raise BadUpdate(error_of(reply))
-        hello = read_header(reply.content, Hello)
+        hello = read_reply(reply, Hello)
         if not hello.simulated_nodes and hello.partition_id >= self.settings.num_clients:
             raise BadUpdate(f"its partition-id, {hello.partition_id}, is not below num-clients")
+        self._check(hello)
         return hello
 
     def _is_complete(self) -> bool:
         if simulated := self.simulated:
             expected = self.nodes[simulated[0]].simulated_nodes or 0
             return len(simulated) + len(self._refused) >= expected
-        return len(self.devices) == self.settings.num_clients
+        return len(self.devices) + len(self._refused) >= self.settings.num_clients

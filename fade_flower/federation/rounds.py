@@ -41,8 +41,8 @@ def train(
 
         line: dict[str, Any] = {"round": server_round, **(metrics or {})}
         every = settings.evaluate_every
-        if server_round == last or (every and server_round % every == 0):
-            score = examiner.score(arrays, "validation")
+        is_due = server_round == last or (every and server_round % every == 0)
+        if is_due and (score := examiner.score(arrays, "validation")).samples:
             line["validation_clean_accuracy"] = score.clean / score.samples
             line["validation_robust_accuracy"] = score.robust / score.samples
             line["validation_samples"] = score.samples

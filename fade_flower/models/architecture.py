@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 from fade_flower.data.images import ImageSpec
-from fade_flower.models.backbones import build_backbone
+from fade_flower.errors import FadeError
+from fade_flower.models.backbones import backbone_builder
 from fade_flower.models.heads import build_head
 
 Tensors = dict[str, torch.Tensor]
 META = torch.device("meta")
+MAX_LAYERS = 128
 
 
 class Span(NamedTuple):
@@ -43,6 +45,10 @@ class Part:
         return sum(blank.nbytes for blank in self.blanks.values())
 
     @cached_property
+    def largest(self) -> int:
+        return max(blank.nbytes for blank in self.blanks.values())
+
+    @cached_property
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
@@ -54,10 +60,28 @@ def names_of(parts: Iterable[Part]) -> list[str]:
 def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
     """A working model of these parts alone. It holds the given tensors, not copies."""
     parts = list(parts)
-    children = (child for part in parts for child in copy.deepcopy(part.skeleton).named_children())
+    children = (child for part in parts for child in _children(copy.deepcopy(part.skeleton)))
     model = nn.Sequential(OrderedDict(children))
     model.load_state_dict({name: tensors[name] for name in names_of(parts)}, assign=True)
     return model
+
+
+def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this repeats a child that is used twice, such as one ReLU."""
+    return list(zip(model._modules, model, strict=True))
+
+
+def _layers(skeleton: nn.Sequential) -> tuple[Part, ...]:
+    """A layer starts at each child with weights to train, and takes the norms and such after it."""
+    groups: list[OrderedDict[str, nn.Module]] = [OrderedDict()]
+    names: list[str] = []
+    for name, child in _children(skeleton):
+        is_norm = type(child).__name__.endswith(("Norm", "Norm1d", "Norm2d", "PReLU"))
+        if any(weights.requires_grad for weights in child.parameters()) and not (is_norm and names):
+            groups += [OrderedDict()] if names else []
+            names.append(name)
+        groups[-1][name] = child
+    return tuple(Part(name, nn.Sequential(g)) for name, g in zip(names, groups, strict=True))
 
 
 def head_name(cut: str) -> str:
@@ -67,16 +91,18 @@ def head_name(cut: str) -> str:
 class Architecture:
     def __init__(self, model: str, spec: ImageSpec, norm: str) -> None:
         self.model, self.spec, self.norm = model, spec, norm
+        self._builder = backbone_builder(model)
         with META:
-            skeleton = self.build()
-        self.layers = tuple(
-            Part(name, nn.Sequential(OrderedDict({name: child})))
-            for name, child in skeleton.named_children()
-        )
+            self.layers = _layers(self.build())
+        if len(self.layers) > MAX_LAYERS:
+            raise FadeError(
+                f"model: {model} has {len(self.layers)} layers, over the limit of {MAX_LAYERS}. "
+                "Put neighbours together in an nn.Sequential, which counts as one."
+            )
 
     def build(self) -> nn.Sequential:
-        """The whole backbone, with fresh weights. Clients never call this."""
-        return build_backbone(self.model, self.spec, self.norm)
+        """The whole backbone, with fresh weights. A client only ever does this without memory."""
+        return self._builder(self.spec, self.norm)
 
     def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:
         """The head for modules that end at `stop`, with fresh weights."""
@@ -87,14 +113,16 @@ class Architecture:
         """A cut is named for the layer before it."""
         return self.layers[place - 1].name
 
+    def head(self, stop: int, features: tuple[int, ...]) -> Part:
+        with META:
+            return Part(head_name(self.cut_name(stop)), self.build_head(stop, features))
+
     def module(self, span: Span, features: tuple[int, ...]) -> tuple[Part, ...]:
         """All that a client trains: the layers and, unless they end the model, a head."""
         layers = self.layers[span.start : span.stop]
-        if span.stop == len(self.layers):
-            return layers
-        with META:
-            head = self.build_head(span.stop, features)
-        return (*layers, Part(head_name(layers[-1].name), head))
+        return (
+            layers if span.stop == len(self.layers) else (*layers, self.head(span.stop, features))
+        )
 
     def label(self, span: Span) -> str:
         first, last = self.layers[span.start].name, self.layers[span.stop - 1].name

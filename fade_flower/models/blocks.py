@@ -28,6 +28,21 @@ class Standardise(nn.Module):
         return (pixels - self.mean).div_(self.std)
 
 
+class Residual(nn.Module):
+    def __init__(self, body: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.body, self.shortcut = body, shortcut
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.body(inputs) + self.shortcut(inputs)
+        return outputs
+
+
+class MeanOverTokens(nn.Module):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens.flatten(1, -2).mean(dim=1)
+
+
 def chain(**steps: nn.Module | None) -> nn.Sequential:
     """The named steps in order, without those that are None."""
     return nn.Sequential(OrderedDict((n, s) for n, s in steps.items() if s is not None))
@@ -37,7 +52,7 @@ def conv(inputs: int, outputs: int, norm: str, *, kernel: int = 3, stride: int =
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=norm == "none")
     if norm == "none":
         # With torch's default scale, the signal of a deep stack dies out when nothing rescales it.
-        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return layer
 
 

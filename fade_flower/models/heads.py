@@ -2,18 +2,12 @@
 
 import math
 
-import torch
 from torch import nn
 
-from fade_flower.models.blocks import chain
+from fade_flower.models.blocks import MeanOverTokens, chain
 
 # Feature maps keep as much of their layout as this many weights allow.
 HEAD_WEIGHTS = 8192
-
-
-class MeanOverTokens(nn.Module):
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return tokens.flatten(1, -2).mean(dim=1)
 
 
 def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:

@@ -1,37 +1,139 @@
-"""What training a module costs, from shapes alone."""
+"""What a module costs in memory and compute, from shapes alone. `docs/budgets.md` has the method.
+
+Each layer is traced once in each form that it can run in; a module's cost is composed from those.
+"""
 
 import copy
+import math
+from dataclasses import replace
 from functools import cache, reduce
 
 import torch
+from torch import nn
 
 from fade_flower.models.architecture import META, Architecture, Part, Span
 from fade_flower.partition.features import trace_features
-from fade_flower.partition.tracing import Pass, trace_pass
+from fade_flower.partition.tracing import Pass, Trace, trace_pass
 from fade_flower.settings import Settings
+from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
+from fade_flower.training.slices import sliced
+from fade_flower.training.tactics import Tactics
+
+FLOAT = 4
+# A ClientApp's process without its job, as `benchmarks/memory.py` measures it.
+FIXED_COST_BYTES = 700 * 2**20
+# For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
+MARGIN_SHARE, MARGIN_BYTES, MARGIN_BYTES_A_LAYER = 0.04, 300_000, 90_000
+
+
+def with_margin(size: int, layers: int) -> int:
+    return math.ceil(size * (1 + MARGIN_SHARE)) + MARGIN_BYTES + MARGIN_BYTES_A_LAYER * layers
 
 
 class Costs:
     def __init__(self, architecture: Architecture, settings: Settings) -> None:
         self.architecture, self.settings = architecture, settings
         self.features = trace_features(architecture)
-        self._pass = cache(self._trace)
+        self.whole = Span(0, len(architecture.layers))
+        self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
+        self._trace = cache(self._trace_part)
+        self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
 
     def parts(self, span: Span) -> tuple[Part, ...]:
-        return self.architecture.module(span, self.features[span.stop].shape)
+        layers = self.architecture.layers[span.start : span.stop]
+        return layers if span.stop == self.whole.stop else (*layers, self._head(span.stop))
 
-    def _trace(self, place: int, is_head: bool) -> Pass:
-        part = (
-            self.parts(Span(place - 1, place))[-1] if is_head else self.architecture.layers[place]
-        )
-        shape = self.settings.batch_size, *self.features[place].shape
-        inputs = torch.empty(shape, device=META, requires_grad=place > 0)
-        return trace_pass(copy.deepcopy(part.skeleton), inputs)
+    def parameters(self, span: Span) -> int:
+        """With the head."""
+        return sum(part.parameters for part in self.parts(span))
 
-    def memory(self, span: Span) -> int:
-        passes = [self._pass(place, False) for place in range(*span)]
-        if span.stop < len(self.architecture.layers):
-            passes.append(self._pass(span.stop, True))
+    def memory(self, span: Span, tactics: Tactics) -> int:
+        """Peak bytes, from the message's arrival to the reply."""
+        batch, steps = self.settings.batch_size, self.settings.local_steps
+        piece = math.ceil(batch / tactics.pieces)
         weights = sum(part.bytes for part in self.parts(span))
+        momentum = FLOAT * self.parameters(span)
+        inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
         prefix = sum(layer.bytes for layer in self.architecture.layers[: span.start])
-        return prefix + 2 * weights + reduce(Pass.then, passes).peak
+
+        # Pixels are cropped as bytes, converted, and laid out anew; pieces of features are joined.
+        making_features = (
+            2 * images + inputs + max(inputs, self._prefix_peak(span.start, piece, tactics))
+        )
+        if tactics.features_first:
+            before = prefix + weights + (steps - 1) * inputs + making_features
+            held = steps * inputs
+        else:
+            before = prefix + weights + momentum + making_features
+            held = prefix + inputs + (images if span.start else 0)
+        # The attack's result, and for a first module the pixels in their other layout.
+        resident = weights + momentum + held + inputs + (0 if span.start else images)
+
+        attack = self._module_pass(span, "attack", piece, tactics.lean)
+        ball = 2 * self._bytes(span.start, piece)
+        attacking = attack.copies + max(inputs, ball + attack.peak)
+        training = self._module_pass(span, "train", batch, tactics.lean).peak
+        replying = 2 * weights + max(part.largest for part in self.parts(span))
+        peak = max(before, resident + attacking, resident + training, replying)
+        return with_margin(peak, span.stop)
+
+    def best(self, span: Span, tactics: Tactics) -> Tactics:
+        """These tactics, keeping the prefix or the features, whichever is smaller."""
+        options = (replace(tactics, features_first=first) for first in (False, span.start > 0))
+        return min(options, key=lambda option: self.memory(span, option))
+
+    def evaluation_memory(self, batch: int, *, lean: bool) -> int:
+        """Peak bytes of PGD through the whole model, read in place from its message."""
+        passes = (self._trace(at, False, "examine", batch, lean) for at in range(*self.whole))
+        weights = sum(layer.bytes for layer in self.architecture.layers)
+        peak = weights + 7 * self._bytes(0, batch) + reduce(Pass.then, passes).peak
+        return with_margin(peak, self.whole.stop)
+
+    def flops(self, span: Span, tactics: Tactics) -> int:
+        """Of one local step: the prefix, the attack, and the update."""
+        batch, settings = self.settings.batch_size, self.settings
+        prefix = sum(
+            self._trace(at, False, "frozen", batch, False).flops for at in range(span.start)
+        )
+        attack = self._module_pass(span, "attack", batch, False).flops if settings.radius else 0
+        update = self._module_pass(span, "train", batch, tactics.lean).flops
+        return prefix + settings.attack_steps * attack + update
+
+    def _bytes(self, place: int, batch: int) -> int:
+        return FLOAT * batch * math.prod(self.features[place].shape)
+
+    def _prefix_peak(self, stop: int, batch: int, tactics: Tactics) -> int:
+        peaks = (
+            self._bytes(at, batch) + self._trace(at, False, "frozen", batch, tactics.lean).peak
+            for at in range(stop)
+        )
+        return max(peaks, default=0)
+
+    def _module_pass(self, span: Span, use: str, batch: int, lean: bool) -> Pass:
+        # Training needs no gradient for the module's input, and that can be its largest tensor.
+        first = "train first" if use == "train" else use
+        passes = [self._trace(span.start, False, first, batch, lean)]
+        passes += [
+            self._trace(at, False, use, batch, lean) for at in range(span.start + 1, span.stop)
+        ]
+        if span.stop < self.whole.stop:
+            passes.append(self._trace(span.stop, True, use, batch, lean))
+        return reduce(Pass.then, passes)
+
+    def _trace_part(self, place: int, is_head: bool, use: str, batch: int, lean: bool) -> Pass:
+        part = self._head(place) if is_head else self.architecture.layers[place]
+        layer: nn.Module = copy.deepcopy(part.skeleton)
+        trains = use.startswith("train")
+        if not trains:
+            layer.eval().requires_grad_(False)
+        with Trace() as preparing:
+            if use == "attack":
+                layer = layer if lean else folded(layer)
+            elif lean:
+                layer = sliced(layer)
+        inputs = torch.empty(batch, *self.features[place].shape, device=META)
+        inputs = channels_last(inputs) if self._relayout else inputs
+        inputs.requires_grad_(use not in ("frozen", "train first"))
+        # Layers that are read in place from a message have their weights laid out at each use.
+        layout = {"channels_last": self._relayout, "in_place": use in ("frozen", "examine")}
+        return replace(trace_pass(layer, inputs, **layout), copies=preparing.live)

@@ -28,3 +28,18 @@ def most_even(layers: int, memory: Callable[[Span], int]) -> Iterator[Partition]
             for stop in range(modules, layers + 1)
         }
         yield best[layers][1]
+
+
+def fewest_that_fit(layers: int, memory: Callable[[Span], int], budget: int) -> Partition | None:
+    """The most even of the cuts that fit with the fewest modules."""
+    if least_budget(layers, memory) > budget:
+        return None
+    return next(cut for cut in most_even(layers, memory) if max(map(memory, cut)) <= budget)
+
+
+def least_budget(layers: int, memory: Callable[[Span], int]) -> int:
+    """Not always that of one layer to a module: a head or a cut can cost more than it saves."""
+    least = [0]
+    for stop in range(1, layers + 1):
+        least.append(min(max(least[start], memory(Span(start, stop))) for start in range(stop)))
+    return least[layers]

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from fade_flower.models.architecture import META, Architecture
+from fade_flower.errors import FadeError
+from fade_flower.models.architecture import META, Architecture, Part
+from fade_flower.models.own import cannot_cut
 from fade_flower.partition.tracing import Bounds, Trace
+
+PROBE_BATCH = 3
 
 
 @dataclass(frozen=True)
@@ -17,13 +21,36 @@ class Features:
 
 
 def trace_features(architecture: Architecture) -> list[Features]:
-    """What enters each layer, and last the logits."""
-    found = [Features(architecture.spec.shape, (0.0, 1.0))]
+    """What enters each layer, and last the logits. Refuses a model that is no plain chain."""
+    model, spec = architecture.model, architecture.spec
+    found = [Features(spec.shape, (0.0, 1.0))]
     for layer in architecture.layers:
-        inputs = torch.empty(2, *found[-1].shape, device=META)
-        model = copy.deepcopy(layer.skeleton).eval()
-        with Trace() as trace, torch.no_grad():
-            trace.bounds[inputs.untyped_storage()] = found[-1].bounds
-            outputs = model(inputs)
-        found.append(Features(tuple(outputs.shape[1:]), trace.bounds_of(outputs)))
+        try:
+            found.append(_after(layer, found[-1]))
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            given = "x".join(map(str, found[-1].shape))
+            raise cannot_cut(
+                model, f"layer {layer.name} fails on {given} inputs: {reason}"
+            ) from None
+    if found[-1].shape != (classes := len(spec.classes),):
+        raise FadeError(
+            f"model: {model} gives outputs of shape {found[-1].shape}, but the data has {classes} "
+            "classes. Let its function take `classes`, and end in that many logits."
+        )
     return found
+
+
+def _after(layer: Part, features: Features) -> Features:
+    inputs = torch.empty(PROBE_BATCH, *features.shape, device=META)
+    model = copy.deepcopy(layer.skeleton).eval()
+    with Trace() as trace, torch.no_grad():
+        trace.bounds[inputs.untyped_storage()] = features.bounds
+        outputs = model(inputs)
+    if not isinstance(outputs, torch.Tensor):
+        raise TypeError(f"it gives a {type(outputs).__name__}, not one tensor")
+    if outputs.ndim < 2 or len(outputs) != PROBE_BATCH:
+        raise TypeError("its output does not have the batch as the first of its dimensions")
+    if inputs._version:
+        raise TypeError("it overwrites its input. Remove inplace=True from its first step")
+    return Features(tuple(outputs.shape[1:]), trace.bounds_of(outputs))

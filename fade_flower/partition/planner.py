@@ -1,44 +1,144 @@
 """From budgets to partitions, and from clients to budgets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
-from fade_flower.partition.cuts import Partition, most_even
+from fade_flower.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Budget
+from fade_flower.settings.budgets import Budget, Bytes, Cuts, Modules, size_text
+from fade_flower.training.tactics import Tactics
+
+PIECES = (1, 2, 4, 8)
+EVALUATION_BATCHES = (100, 50, 20, 10, 5, 2, 1)
 
 
 @dataclass(frozen=True)
 class Plan:
     budget: Budget
-    modules: Partition
+    budget_bytes: int
+    tactics: dict[Span, Tactics]
+
+    @property
+    def modules(self) -> Partition:
+        return tuple(self.tactics)
 
 
 def plan(budget: Budget, costs: Costs) -> Plan:
-    layers = len(costs.architecture.layers)
+    """Only a budget in bytes makes clients trade time for memory."""
+    if isinstance(budget, Bytes):
+        return _plan_for_bytes(budget, costs)
+    plain = _memory_under(costs, [Tactics()])
+    modules = (
+        _even_cut(budget, costs, plain) if isinstance(budget, Modules) else _named(budget, costs)
+    )
+    tactics = {module: costs.best(module, Tactics()) for module in modules}
+    return Plan(budget, max(map(plain, modules)), tactics)
+
+
+def _memory_under(costs: Costs, choices: list[Tactics]) -> Callable[[Span], int]:
+    return cache(lambda span: min(costs.memory(span, costs.best(span, t)) for t in choices))
+
+
+def _quickest_first(costs: Costs) -> list[Tactics]:
+    # Pieces keep two samples or more: for one, torch switches to a hungrier convolution.
+    counts = [count for count in PIECES if 2 * count <= costs.settings.batch_size]
+    return [Tactics(count, lean) for lean in (False, True) for count in counts]
+
+
+def least_memory(costs: Costs) -> Callable[[Span], int]:
+    choices = _quickest_first(costs)
+    return _memory_under(costs, [choices[0], choices[-1]])
+
+
+def _even_cut(budget: Modules, costs: Costs, memory: Callable[[Span], int]) -> Partition:
+    layers = costs.whole.stop
     if budget.count > layers:
         raise FadeError(
             f"budgets: {costs.architecture.model} has {layers} layers, too few for {budget}. "
-            f"Choose {layers}-modules or fewer."
+            f"Choose {Modules(layers)} or fewer."
         )
-    return Plan(
-        budget, next(islice(most_even(layers, cache(costs.memory)), budget.count - 1, None))
+    return next(islice(most_even(layers, memory), budget.count - 1, None))
+
+
+def _named(budget: Cuts, costs: Costs) -> Partition:
+    places = sorted({_place_of(cut, costs, "budgets") for cut in budget.names})
+    return tuple(Span(*ends) for ends in pairwise([0, *places, costs.whole.stop]))
+
+
+def _place_of(cut: str, costs: Costs, setting: str) -> int:
+    cuts = [layer.name for layer in costs.architecture.layers[:-1]]
+    if not cuts:
+        raise FadeError(f"{setting}: {costs.architecture.model} is one layer, and has no cuts.")
+    if cut not in cuts:
+        raise FadeError(f"{setting}: the cut {unknown_choice(cut, cuts)}.")
+    return cuts.index(cut) + 1
+
+
+def _plan_for_bytes(budget: Bytes, costs: Costs) -> Plan:
+    plain = costs.best(costs.whole, Tactics())
+    if costs.memory(costs.whole, plain) <= budget.size:
+        return Plan(budget, budget.size, {costs.whole: plain})
+    modules = fewest_that_fit(costs.whole.stop, least_memory(costs), budget.size)
+    if modules is None:
+        raise FadeError(_too_small(budget, costs))
+
+    def quickest_fit(module: Span) -> Tactics:
+        options = (costs.best(module, tactics) for tactics in _quickest_first(costs))
+        return next(option for option in options if costs.memory(module, option) <= budget.size)
+
+    return Plan(budget, budget.size, {module: quickest_fit(module) for module in modules})
+
+
+def _too_small(budget: Bytes, costs: Costs) -> str:
+    architecture, settings, layers = costs.architecture, costs.settings, costs.whole.stop
+    memory = least_memory(costs)
+    alone = [Span(place, place + 1) for place in range(layers)]
+    hungriest = max(alone, key=memory)
+
+    def fits(batch: int) -> bool:
+        smaller = Costs(architecture, settings.model_copy(update={"batch_size": batch}))
+        return least_budget(layers, least_memory(smaller)) <= budget.size
+
+    remedy = "No batch-size would fit: the weights alone are too large. Choose a smaller model."
+    if fits(2):
+        low, high = 2, settings.batch_size
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        remedy = f"Or set batch-size to {low}, which would fit."
+    return (
+        f"budgets: no cut of {architecture.model} fits {budget}. At batch-size "
+        f"{settings.batch_size}, layer {architecture.label(hungriest)} alone needs "
+        f"{size_text(memory(hungriest))}. The least budget that works is "
+        f"{size_text(least_budget(layers, memory))}. {remedy}"
+    )
+
+
+def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, bool]:
+    """How many images at a time a client can attack through the whole model, and if leanly."""
+    for batch in EVALUATION_BATCHES:
+        for lean in (False, True):
+            if (needed := costs.evaluation_memory(batch, lean=lean)) <= budget_bytes:
+                return batch, lean
+    raise FadeError(
+        f"budgets: with no data on the server, clients evaluate the whole model. That needs "
+        f"{size_text(needed)}, more than {size_text(budget_bytes)}."
     )
 
 
 def check_cut_names(costs: Costs) -> None:
-    cuts = [layer.name for layer in costs.architecture.layers[:-1]]
     for key in ("feature_epsilon", "feature_step_size", "head_decay"):
         for cut, _ in getattr(costs.settings, key).named:
-            if cut not in cuts:
-                raise FadeError(f"{key.replace('_', '-')}: the cut {unknown_choice(cut, cuts)}.")
+            _place_of(cut, costs, key.replace("_", "-"))
 
 
 def deal_budgets(settings: Settings) -> NDArray[np.int64]:

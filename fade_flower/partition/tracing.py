@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,35 +13,38 @@ from torch.utils.flop_counter import flop_registry
 
 from fade_flower.training.pgd import UNBOUNDED
 
-aten = torch.ops.aten
 Bounds = tuple[float, float]
 
-BOUNDED_BY: dict[str, Callable[..., Bounds]] = {
-    "relu": lambda: (0.0, math.inf),
-    "sigmoid": lambda: (0.0, 1.0),
-    "tanh": lambda: (-1.0, 1.0),
-    "hardtanh": lambda low=-1.0, high=1.0: (low, high),
-}
+BOUNDED_BY = {"relu": (0.0, math.inf), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 KEEPS_BOUNDS = {
     *("max_pool2d_with_indices", "adaptive_max_pool2d", "avg_pool2d", "_adaptive_avg_pool2d"),
     *("mean", "amax", "clone", "_unsafe_view"),
 }
 
 
-def workspace(name: str, args: tuple[Any, ...]) -> int:
-    """Bytes that an operator takes for itself, beside its inputs and outputs."""
+def conv_workspace(
+    name: str, args: tuple[Any, ...], result: Any, *, channels_last: bool, in_place: bool
+) -> int:
+    """Bytes that oneDNN takes to put a convolution's tensors in its own layouts."""
     if name == "convolution":
-        return int(args[1].nbytes)
-    if name == "convolution_backward":
-        return int(args[2].nbytes)
-    return 0
+        inputs, weights, outputs, copies = args[0], args[1], result, 1
+    elif name == "convolution_backward":
+        wants_weights = args[-1][1]
+        outputs, inputs, weights, copies = *args[:3], 2 if wants_weights else 1
+    else:
+        return 0
+    size: int = weights.nbytes * (copies + in_place)
+    if not channels_last:
+        size += max(inputs.nbytes, outputs.nbytes) * (1 if name == "convolution" else 2)
+    return size
 
 
 class Trace(TorchDispatchMode):
     """Follows the bytes held by tensors made inside it, the FLOPs, and the range of values."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, channels_last: bool = False, in_place: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.layout = {"channels_last": channels_last, "in_place": in_place}
         self.live = self.peak = self.flops = 0
         self.bounds = weakref.WeakKeyDictionary[torch.UntypedStorage, Bounds]()
 
@@ -61,7 +63,8 @@ class Trace(TorchDispatchMode):
         for storage in made:
             self.live += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.live + workspace(operator.__name__, args))
+        workspace = conv_workspace(operator.__name__, args, result, **self.layout)
+        self.peak = max(self.peak, self.live + workspace)
         if operator in flop_registry:
             self.flops += flop_registry[operator](*args, **kwargs, out_val=result)
         if outputs and not func.is_view:
@@ -69,9 +72,10 @@ class Trace(TorchDispatchMode):
         return result
 
     def _bounds_after(self, name: str, args: tuple[Any, ...]) -> Bounds:
-        if name in BOUNDED_BY:
-            return BOUNDED_BY[name](*args[1:])
-        return self.bounds_of(args[0]) if name in KEEPS_BOUNDS else UNBOUNDED
+        if name == "hardtanh":  # ReLU6 among others.
+            low, high = *args[1:], *(-1.0, 1.0)[len(args) - 1 :]
+            return low, high
+        return self.bounds_of(args[0]) if name in KEEPS_BOUNDS else BOUNDED_BY.get(name, UNBOUNDED)
 
     def _free(self, size: int) -> None:
         self.live -= size
@@ -88,6 +92,8 @@ class Pass:
     """Bytes held from the forward pass until the backward one, the output among them."""
     gradients: int = 0
     flops: int = 0
+    copies: int = 0
+    """Bytes of weights that were copied beforehand. They are not in the peak."""
 
     def then(self, later: "Pass") -> "Pass":
         """Later layers run on top of what we keep; we run backward on top of their gradients."""
@@ -98,6 +104,7 @@ class Pass:
             kept=self.kept + later.kept,
             gradients=self.gradients + later.gradients,
             flops=self.flops + later.flops,
+            copies=self.copies + later.copies,
         )
 
 
@@ -114,15 +121,16 @@ class _RestOfModel(torch.autograd.Function):
         return gradients[0].new_empty_strided(*ctx.layout)
 
 
-def trace_pass(layer: nn.Module, inputs: Tensor) -> Pass:
+def trace_pass(layer: nn.Module, inputs: Tensor, **layout: bool) -> Pass:
     """Gradients are traced for whichever of the inputs and weights ask for them."""
-    with Trace() as trace:
+    weights = [p for p in layer.parameters() if p.requires_grad]
+    with Trace(**layout) as trace:
         output = layer(inputs)
         kept, forward_peak = trace.live, trace.peak
         trace.peak = 0
         if output.requires_grad:
-            loss = _RestOfModel.apply(output)  # type: ignore[no-untyped-call]
+            loss = _RestOfModel.apply(output)
             del output
-            loss.backward()
-    gradients = sum(p.grad.nbytes for p in layer.parameters() if p.grad is not None)
+            torch.autograd.grad(loss, weights + [inputs] * inputs.requires_grad, allow_unused=True)
+    gradients = sum(p.nbytes for p in weights)
     return Pass(max(forward_peak, trace.peak), trace.peak, kept, gradients, trace.flops)

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
+from typing import Any
 
 from fade_flower import hardware
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.resuming import settle
+from fade_flower.runs.trained import check_tensors, read_spec
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,10 @@ def recording(experiment: Experiment) -> Iterator[RunFolder]:
     with folder.held():
         # Another run may have taken the folder since the settings were checked.
         settle({**settings.written(), "output-dir": str(folder.path)})
-        folder.begin(settings, _facts(experiment))
+        facts = _facts(experiment)
+        if folder.rounds_done():
+            _check_same_run(folder, facts, experiment)
+        folder.begin(settings, facts)
         try:
             yield folder
         except KeyboardInterrupt:
@@ -39,7 +44,21 @@ def recording(experiment: Experiment) -> Iterator[RunFolder]:
             raise
 
 
-def _facts(experiment: Experiment) -> dict[str, object]:
+def _check_same_run(folder: RunFolder, facts: dict[str, Any], experiment: Experiment) -> None:
+    """Equal settings are not enough when they name files, which may have changed."""
+    stored = folder.read_summary()
+    if (
+        read_spec(folder) != experiment.architecture.spec
+        or stored["data_fingerprint"] != facts["data_fingerprint"]
+    ):
+        raise FadeError(
+            f"data-dir: the images have changed since the run in {folder.path} began. "
+            "Restore them, or begin a new run with that folder as its start-weights."
+        )
+    check_tensors(folder, folder.read_tensors(folder.model), experiment.architecture)
+
+
+def _facts(experiment: Experiment) -> dict[str, Any]:
     settings, architecture = experiment.settings, experiment.architecture
     packages = ("fade-flower", "flwr", "torch", "numpy")
     return {
@@ -48,6 +67,8 @@ def _facts(experiment: Experiment) -> dict[str, object]:
         "dataset": settings.dataset,
         "seed": settings.seed,
         "images": asdict(architecture.spec),
+        "data_fingerprint": experiment.data.fingerprint if experiment.data else "",
+        "tested_on": "server" if experiment.data else "devices",
         "layers": [layer.name for layer in architecture.layers],
         "partitions": {
             str(plan.budget): [architecture.label(module) for module in plan.modules]

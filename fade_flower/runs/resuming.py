@@ -7,6 +7,7 @@ from pathlib import Path
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
 from fade_flower.settings import Settings, values
+from fade_flower.settings.schema import DEFAULTS
 
 # These leave the trained weights as they are, so a resumed run may change them.
 FREE_ON_RESUME = {
@@ -24,7 +25,7 @@ def settle(given: Mapping[str, object]) -> Settings:
     given = {**given, "output-dir": place.output_dir}
     folder = RunFolder(place.output_dir)
     if not place.output_dir or folder.is_empty():
-        return Settings.read(given).resolved()
+        return new_settings(given)
     if not place.resume:
         raise FadeError(
             f"output-dir: {folder.path} is not empty, and is never overwritten. "
@@ -32,8 +33,25 @@ def settle(given: Mapping[str, object]) -> Settings:
         )
     folder.read_summary()
     if not folder.config.exists():  # Killed between its first two files.
-        return Settings.read(given).resolved()
+        return new_settings(given)
     return _continued(folder, given)
+
+
+def new_settings(given: Mapping[str, object]) -> Settings:
+    """With `by-folder`, the folders say how many clients there are."""
+    settings = Settings.read({**given, "clients-per-round": 1})
+    if settings.split == "by-folder" and settings.data_dir:
+        from fade_flower.data.tree import client_folders
+
+        found = len(client_folders(Path(settings.data_dir)))
+        if not found or ("num-clients" in given and settings.num_clients != found):
+            raise FadeError(
+                f"num-clients: {settings.data_dir} has {found} clients' folders with images, "
+                f"not {settings.num_clients}. With split = 'by-folder', leave the setting out."
+            )
+        cohort = min(found, int(DEFAULTS["clients-per-round"]))
+        given = {"clients-per-round": cohort, **given, "num-clients": found}
+    return Settings.read(given).resolved()
 
 
 def _continued(folder: RunFolder, given: Mapping[str, object]) -> Settings:

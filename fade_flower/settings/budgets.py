@@ -1,7 +1,11 @@
 """The `budgets` setting: which share of the clients can afford what."""
 
+import math
 import re
 from dataclasses import dataclass
+from decimal import Decimal
+
+from pydantic import ByteSize, TypeAdapter
 
 from fade_flower.errors import nearest
 from fade_flower.settings.values import number
@@ -9,6 +13,7 @@ from fade_flower.settings.values import number
 EXAMPLE = "'20%:full, 80%:2-modules'"
 # Three shares of 33.3% are meant to add up.
 SHARE_TOLERANCE = 0.0011
+UNITS = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "kB": 10**3, "B": 1}
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,44 @@ class Modules:
         return "full" if self.count == 1 else f"{self.count}-modules"
 
 
-Budget = Modules
+@dataclass(frozen=True)
+class Bytes:
+    """Training memory, beside the runtime's fixed cost."""
+
+    size: int
+
+    def __str__(self) -> str:
+        """Exact, in the unit that writes it shortest."""
+        forms = (f"{Decimal(self.size) / factor:f}{unit}" for unit, factor in UNITS.items())
+        return min((form for form in forms if not form.startswith("0")), key=len)
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Room for one module of the partition that is cut after these layers."""
+
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "cuts=" + "+".join(self.names)
+
+
+Budget = Modules | Bytes | Cuts
+
+
+def size_text(size: int) -> str:
+    """Rounded up, so that a need can be typed back as a budget."""
+    unit = "GiB" if size >= 10 * 2**30 else "MiB"
+    return f"{math.ceil(10 * size / UNITS[unit]) / 10:g}{unit}"
+
+
+def parse_size(text: str) -> Bytes:
+    if not re.fullmatch(r"\d*\.?\d+\s*([kmgt]i?b?|b)", text.strip(), re.IGNORECASE):
+        raise ValueError(f"{text.strip()!r} is not a size. Write it like 64MiB, 64 MB or 1.5g")
+    size = TypeAdapter(ByteSize).validate_python(text.strip().lower().removesuffix("b") + "b")
+    if not 0 < size < 2**50:
+        raise ValueError(f"{text.strip()!r} is no machine's memory")
+    return Bytes(int(size))
 
 
 def parse_budget(text: str) -> Budget:
@@ -30,7 +72,13 @@ def parse_budget(text: str) -> Budget:
         return Modules(1)
     if match := re.fullmatch(r"([1-9]\d{0,3})[-_ ]?modules?", word):
         return Modules(int(match[1]))
-    guess = nearest(word, ["full", "2-modules", "3-modules"])
+    if match := re.fullmatch(r"cuts?\s*=(.+)", text.strip(), re.IGNORECASE):
+        return Cuts(tuple(name.strip() for name in match[1].split("+")))
+    if word == "auto":
+        raise ValueError("'auto' is for a device to say: --node-config \"memory-budget='auto'\"")
+    if re.fullmatch(r"[-\d.]+\s*\w{0,3}", word):
+        return parse_size(text)
+    guess = nearest(word, ["full", "2-modules", "3-modules", "64MiB", "cuts=conv2+conv4"])
     raise ValueError(f"{text.strip()!r} is not a budget. Did you mean {guess!r}?")
 
 

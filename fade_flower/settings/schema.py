@@ -22,9 +22,9 @@ from fade_flower.settings.values import AUTO, PerCut, one_of
 
 STRATEGIES = ("fade",)
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
-DATASETS = (*GREY_DATASETS, "cifar10", "cifar100")
-SPLITS = ("skew", "iid", "dirichlet")
-MODELS = ("cnn7-small", "cnn7", "vgg11")
+DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", "folder")
+SPLITS = ("skew", "iid", "dirichlet", "by-folder")
+MODELS = ("cnn7-small", "cnn7", "vgg11", "vgg16", "resnet18", "resnet34", "vit-small")
 NORMS = ("batch", "group", "none")
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -33,10 +33,20 @@ Scalar = bool | int | float | str
 Count = Annotated[int, BeforeValidator(values.whole_number)]
 Number = Annotated[float, BeforeValidator(values.number)]
 PathText = Annotated[str, BeforeValidator(values.path)]
+NoneIsAuto = PlainSerializer(lambda value: AUTO if value is None else value)
 Radius = Annotated[
-    Annotated[float, Field(ge=0, le=1)] | None,
-    BeforeValidator(values.number_or_auto),
-    PlainSerializer(lambda value: AUTO if value is None else value),
+    Annotated[float, Field(ge=0, le=1)] | None, BeforeValidator(values.number_or_auto), NoneIsAuto
+]
+Channels = Annotated[
+    Annotated[Count, Field(ge=1, le=values.MAX_CHANNELS)] | None,
+    BeforeValidator(values.none_if_auto),
+    NoneIsAuto,
+]
+Switch = Annotated[bool | None, BeforeValidator(values.none_if_auto), NoneIsAuto]
+Size = Annotated[
+    tuple[int, int] | None,
+    PlainValidator(values.image_size),
+    PlainSerializer(lambda size: AUTO if size is None else f"{size[0]}x{size[1]}"),
 ]
 ByCut = Annotated[PerCut, PlainValidator(PerCut.parse), PlainSerializer(PerCut.written)]
 BudgetShares = Annotated[Budgets, PlainValidator(Budgets.parse), PlainSerializer(str)]
@@ -71,6 +81,9 @@ class Settings(BaseModel):
         "fashion-mnist-sample", f"{listed(DATASETS)}."
     )
     data_dir: PathText = setting("", "Where the data lies. Empty: download to the user's cache.")
+    image_size: Size = setting(AUTO, "For `folder`: `32`, or `48x64` (height x width).")
+    channels: Channels = setting(AUTO, "For `folder`: 1 for grey, 3 for colour.")
+    augment: Switch = setting(AUTO, "Random crops and flips. `auto`: for `cifar10` and `cifar100`.")
     split: Annotated[str, BeforeValidator(one_of(SPLITS))] = setting(
         "skew", f"How images are dealt to clients: {listed(SPLITS)}."
     )
@@ -81,11 +94,16 @@ class Settings(BaseModel):
         0.1, "Share of the training images that is held out for validation.", gt=0, le=0.5
     )
 
-    model: Annotated[str, BeforeValidator(one_of(MODELS))] = setting(
-        "cnn7-small", f"{listed(MODELS)}."
+    model: Annotated[str, BeforeValidator(values.model_name(MODELS))] = setting(
+        "cnn7-small", f"{listed(MODELS)}, or `package.module:function`."
     )
     norm: Annotated[str, BeforeValidator(one_of(NORMS))] = setting(
         "batch", f"Normalisation after each convolution: {listed(NORMS)}."
+    )
+
+    start_weights: PathText = setting("", "A run folder or a safetensors file to start from.")
+    fresh_layers: Annotated[str, BeforeValidator(values.names)] = setting(
+        "", "Layers that do not take `start-weights`, such as `stem, fc`."
     )
 
     local_steps: Count = setting(3, "SGD steps of a client in a round.", ge=1, le=100_000)
@@ -131,12 +149,23 @@ class Settings(BaseModel):
     resume: bool = setting(False, "Carry on the run in `output-dir`.")
 
     @model_validator(mode="after")
-    def _cohort_exists(self) -> Self:
+    def _agree(self) -> Self:
         if self.clients_per_round > self.num_clients:
             raise ValueError(
                 f"clients-per-round: {self.clients_per_round} is more than num-clients. "
                 f"Choose {self.num_clients} or fewer"
             )
+        if self.dataset != "folder":
+            if self.split == "by-folder" or self.image_size or self.channels:
+                key = "image-size" if self.image_size else "channels" if self.channels else "split"
+                raise ValueError(f"{key}: this choice needs dataset = 'folder'")
+            if self.data_dir and self.dataset == "fashion-mnist-sample":
+                raise ValueError(
+                    "data-dir: the shipped sample would not use it. Set dataset to 'folder' for "
+                    "your own images, or to the name of the dataset that lies there"
+                )
+        if self.fresh_layers and not self.start_weights:
+            raise ValueError("fresh-layers: it has no meaning without start-weights")
         return self
 
     @classmethod
@@ -156,6 +185,14 @@ class Settings(BaseModel):
         if self.epsilon is not None:
             return self.epsilon
         return 0.15 if self.dataset in GREY_DATASETS else 8 / 255
+
+    @property
+    def augments(self) -> bool:
+        return self.dataset.startswith("cifar") if self.augment is None else self.augment
+
+    @property
+    def data_is_on_devices(self) -> bool:
+        return self.dataset == "folder" and not self.data_dir
 
     @property
     def schedule_length(self) -> int:

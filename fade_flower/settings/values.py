@@ -1,6 +1,7 @@
 """Numbers and names as people type them. Each parser raises ValueError with the remedy."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from fade_flower.errors import unknown_choice
 
 AUTO = "auto"
+MAX_SIDE, MAX_CHANNELS = 1024, 64
 
 
 def number(value: object) -> float:
@@ -54,10 +56,46 @@ def one_of(names: Sequence[str]) -> Callable[[object], str]:
     return parse
 
 
+def none_if_auto(value: object) -> object:
+    return None if is_auto(value) else value
+
+
+def model_name(names: Sequence[str]) -> Callable[[object], str]:
+    """A shipped model, or `package.module:function`. `folder/file.py` is read as a module."""
+
+    def parse(value: object) -> str:
+        module, colon, function = str(value).strip().rpartition(":")
+        if not colon and not function.endswith(".py"):
+            return one_of(names)(value)
+        module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
+        if not all(word.isidentifier() for word in (*module.split("."), function)):
+            raise ValueError(
+                f"{value!r} does not name a function. For build() in my_model.py in the app "
+                "folder, write 'my_model:build'"
+            )
+        return f"{module}:{function}"
+
+    return parse
+
+
+def image_size(value: object) -> tuple[int, int] | None:
+    """`32`, or height by width as `48x64`."""
+    if is_auto(value):
+        return None
+    sides = [whole_number(side) for side in re.split("[x\u00d7*]", str(value).lower(), maxsplit=1)]
+    if not all(1 <= side <= MAX_SIDE for side in sides):
+        raise ValueError(f"each side must be from 1 to {MAX_SIDE} pixels, not {value!r}")
+    return sides[0], sides[-1]
+
+
+def names(value: object) -> str:
+    return ", ".join(str(value).replace(",", " ").split())
+
+
 def path(value: object) -> str:
     """An absolute path, since the apps may run in another directory. Empty stays empty."""
     text = str(value).strip()
-    if not text.isprintable() and any(ord(character) < 32 for character in text):
+    if any(ord(character) < 32 for character in text):
         raise ValueError(
             f"{text!r} holds a control character. In TOML, put a path in 'single quotes'"
         )

@@ -14,9 +14,9 @@ from fade_flower.training.local import Job, Trained
 
 class Fade(ModularStrategy):
     def assign(self, server_round: int, client: int) -> Job:
-        modules = self.experiment.plan_of(client).modules
-        drawn = rng(self.settings.seed, "module", server_round, client).integers(len(modules))
-        return self.experiment.job(server_round, client, modules[drawn])
+        plan = self.experiment.plan_of(client, self.roster.own_budget(client))
+        drawn = rng(self.settings.seed, "module", server_round, client).integers(len(plan.modules))
+        return self.experiment.job(server_round, client, plan, plan.modules[drawn])
 
     @staticmethod
     def contribute(trained: Trained) -> Sums:

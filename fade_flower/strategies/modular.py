@@ -17,6 +17,7 @@ from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import Sums
 from fade_flower.models.architecture import Tensors
 from fade_flower.seeds import rng
+from fade_flower.settings.budgets import size_text
 from fade_flower.training.local import Job, Trained
 
 log = logging.getLogger(__name__)
@@ -99,8 +100,9 @@ class ModularStrategy(Strategy):
     def summary(self) -> None:
         settings, architecture = self.settings, self.experiment.architecture
         log.info(
-            "%s trains %s on %s: %d clients, %d a round",
+            "%s trains %s on %s (%d classes, %s): %d clients, %d a round",
             *(type(self).__name__, settings.model, settings.dataset),
+            *(len(architecture.spec.classes), "x".join(map(str, architecture.spec.shape))),
             *(settings.num_clients, settings.clients_per_round),
         )
         for (share, budget), plan in zip(
@@ -108,3 +110,7 @@ class ModularStrategy(Strategy):
         ):
             modules = " | ".join(architecture.label(module) for module in plan.modules)
             log.info("  %.0f%% on %s: %s", share * 100, budget, modules)
+        for client in sorted(self.roster.devices):
+            if (size := self.roster.own_budget(client)) is not None:
+                labels = map(architecture.label, self.experiment.plan_of(client, size).modules)
+                log.info("  client %d has %s: %s", client, size_text(size), " | ".join(labels))

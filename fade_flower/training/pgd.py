@@ -48,6 +48,10 @@ def held_still(model: nn.Module) -> Iterator[None]:
         switch(True)
 
 
+def in_pieces(batch: Tensor, pieces: int) -> tuple[Tensor, ...]:
+    return torch.tensor_split(batch, min(pieces, len(batch)))
+
+
 def input_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> Tensor:
     with torch.enable_grad():
         inputs = inputs.detach().requires_grad_()
@@ -61,10 +65,10 @@ def pgd(
     attack: Attack,
     *,
     seed: int,
-    chunk: int | None = None,
+    pieces: int = 1,
     loss: Loss = summed_cross_entropy,
 ) -> Tensor:
-    """Adversarial inputs, from a random start. `chunk` samples at a time give the same result."""
+    """Adversarial inputs, from a random start. In `pieces`, they are the same."""
     if attack.radius == 0:
         return inputs
     # Drawn on the CPU and in the default layout, so that a seed means the same everywhere.
@@ -73,9 +77,9 @@ def pgd(
     del noise
     adversarial.sub_(0.5).mul_(2 * attack.radius).add_(inputs)
 
-    pieces = (tensor.split(chunk or len(inputs)) for tensor in (adversarial, inputs, labels))
+    split = (in_pieces(tensor, pieces) for tensor in (adversarial, inputs, labels))
     with held_still(model):
-        for point, clean, truth in zip(*pieces, strict=True):
+        for point, clean, truth in zip(*split, strict=True):
             low = (clean - attack.radius).clamp_(*attack.bounds)
             high = (clean + attack.radius).clamp_(*attack.bounds)
             point.clamp_(low, high)

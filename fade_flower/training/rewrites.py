@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.models.blocks import Residual
+
 Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
 """Given the steps still to come: what replaces the first few, and how many those are."""
 
@@ -16,6 +18,8 @@ def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
     steps, result = list(_steps(model)), []
     while steps:
         step, used = rule(steps) or (steps[0], 1)
+        if isinstance(step, Residual):
+            step = Residual(rewritten(step.body, rule), rewritten(step.shortcut, rule))
         result.append(step)
         del steps[:used]
     return nn.Sequential(*result)

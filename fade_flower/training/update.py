@@ -8,10 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from fade_flower.data.batches import Batch
+from fade_flower.hardware import threads_limited_to
 from fade_flower.seeds import seeded_torch
 from fade_flower.training.pgd import pgd
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
+from fade_flower.training.slices import sliced
+from fade_flower.training.tactics import Tactics
 
 
 class Sgd:
@@ -48,18 +51,26 @@ def ready_to_attack(model: nn.Module) -> nn.Module:
     return folded(model)
 
 
-def fast_update(module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe) -> float:
+def fast_update(
+    module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe, tactics: Tactics
+) -> float:
     """Train a module, whose last child is its head, on features. Return the mean loss."""
     relayout = _to_channels_last(module)
     optimiser = Sgd(module, recipe)
-    module.train()
+    trainee = sliced(module) if tactics.lean else module
+    trainee.train()
 
     def step(batch: Batch) -> float:
-        features = channels_last(batch.inputs) if relayout else batch.inputs.contiguous()
-        adversarial = pgd(folded(module), features, batch.labels, recipe.attack, seed=batch.seed)
-        with seeded_torch(batch.seed + 1, features.device):
-            loss = F.cross_entropy(module(adversarial), batch.labels)
-        torch.autograd.backward(loss)
+        features, labels, seed = batch
+        features = channels_last(features) if relayout else features.contiguous()
+        target = module if tactics.lean else folded(module)
+        adversarial = pgd(target, features, labels, recipe.attack, seed=seed, pieces=tactics.pieces)
+        del target
+        with seeded_torch(seed + 1, features.device):
+            loss = F.cross_entropy(trainee(adversarial), labels)
+        # oneDNN may keep a copy of a weight's gradient for each thread, and budgets allow for two.
+        with threads_limited_to(min(2, torch.get_num_threads())):
+            torch.autograd.backward(loss)
         optimiser.step()
         return loss.item()
 

@@ -1,0 +1,187 @@
+"""Measure the peak memory of every module of every shipped model, beside the planner's figure.
+
+    python benchmarks/memory.py results.jsonl [--models vgg11 ...] [--device cuda]
+
+Linux only. Each module runs in a fresh process, through the ClientApp, as on a device. Results are
+appended to the file, so a second call carries on. `docs/budgets.md` explains the method.
+"""
+
+import argparse
+import ctypes
+import gc
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Array, Message, MessageType
+from pydantic import TypeAdapter
+
+from fade_flower.cli.app_folder import load_apps
+from fade_flower.experiment import Experiment
+from fade_flower.federation.local_grid import LocalGrid
+from fade_flower.federation.messages import Exam, Marks, Order, Receipt, encode, pack, read_reply
+from fade_flower.models.architecture import names_of
+from fade_flower.partition.costs import FIXED_COST_BYTES
+from fade_flower.partition.cuts import least_budget
+from fade_flower.partition.planner import least_memory, plan, plan_evaluation
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import Bytes, Modules
+from fade_flower.settings.schema import MODELS
+from fade_flower.settings.sources import read_pairs
+
+MIB = 2**20
+TOLERANCE = 1.2
+
+
+def experiment_for(model: str, folder: Path, changes: dict[str, object]) -> Experiment:
+    """On random images of the usual size, since memory does not depend on their content."""
+    shape = (28, 28, 1) if model.startswith("cnn7") else (32, 32, 3)
+    pixels = np.random.default_rng(0).integers(256, size=(200, *shape), dtype=np.uint8)
+    labels = np.arange(len(pixels)) % 10
+    np.savez(folder / "images.npz", x=pixels, y=labels, x_test=pixels, y_test=0 * labels)
+    given = {"model": model, "dataset": "folder", "data-dir": folder / "images.npz", "split": "iid"}
+    given |= {"num-clients": 1, "clients-per-round": 1, "budgets": "full", "augment": True}
+    # Every step has the same peak, so two stand for any number.
+    return Experiment(Settings.read(given | {"local-steps": 2, "attack-steps": 1} | changes))
+
+
+def cases(experiment: Experiment) -> Iterator[tuple[str, Order | Exam, list[str], int]]:
+    """Each job's name, its header, the tensors that it is sent, and its planned bytes."""
+    costs, architecture = experiment.costs, experiment.architecture
+    settings, spec = experiment.settings, architecture.spec
+    least = least_budget(costs.whole.stop, least_memory(costs))
+    whole = plan(Modules(1), costs).budget_bytes
+    sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
+    for budget in [Modules(1), Modules(2), Modules(3), *map(Bytes, [*sizes, least])]:
+        made = plan(budget, costs)
+        for module, tactics in made.tactics.items():
+            job = experiment.job(settings.num_server_rounds, 0, made, module)
+            name = architecture.label(module) + " lean" * tactics.lean
+            name += f" in {tactics.pieces}" * (tactics.pieces > 1)
+            order = Order(settings=settings, spec=spec, jobs=[job])
+            yield name, order, names_of(job.parts(architecture)), costs.memory(module, tactics)
+    batch, lean = plan_evaluation(least, costs)
+    exam = Exam(settings=settings, spec=spec, part="test", samples=batch, batch=batch, lean=lean)
+    name = f"evaluation{' lean' * lean}, {batch} at a time"
+    yield name, exam, names_of(architecture.layers), costs.evaluation_memory(batch, lean=lean)
+
+
+def measure_all(models: list[str], changes: dict[str, object], results: Path) -> None:
+    done = {(row["model"], row["module"]) for row in read_rows(results)}
+    for model in models:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            experiment = experiment_for(model, folder, changes)
+            start = experiment.start_tensors()
+            # Every test image is of class 0. Get them all right, so that all are attacked.
+            start[names_of(experiment.architecture.layers)[-1]][0] += 5
+            for name, array in encode(start).items():
+                (folder / f"{name}.npy").write_bytes(array.data)
+            for name, header, tensors, planned in cases(experiment):
+                if (model, name) in done:
+                    continue
+                done.add((model, name))
+                (folder / "header.json").write_text(header.model_dump_json(by_alias=True))
+                command = [sys.executable, __file__, "--child", scratch, *tensors]
+                measured = json.loads(subprocess.check_output(command))
+                row = {"model": model, "module": name, "planned": planned, **measured}
+                with results.open("a") as file:
+                    print(json.dumps(row), file=file)
+                print(line_for(row), flush=True)
+
+
+def status(field: str) -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(fields[field].split()[0])
+
+
+def measure_here(folder: Path, tensors: list[str]) -> dict[str, int]:
+    """Run the job twice: what stays after the first run is the fixed cost."""
+    order: Order | Exam = TypeAdapter(Order | Exam).validate_json(
+        (folder / "header.json").read_bytes()
+    )
+    kind = MessageType.TRAIN if isinstance(order, Order) else MessageType.EVALUATE
+    node_config = {"partition-id": "0", "data-dir": order.settings.data_dir}
+    grid = LocalGrid(load_apps()[1], [node_config], {})
+
+    def serve() -> None:
+        read = ((name, (folder / f"{name}.npy").read_bytes()) for name in tensors)
+        content = pack(order, arrays={n: Array("", (), "numpy.ndarray", data) for n, data in read})
+        [reply] = grid.send_and_receive([Message(content, next(iter(grid.nodes)), kind)])
+        if isinstance(order, Exam):
+            if read_reply(reply, Marks).score.clean < order.batch:
+                raise RuntimeError("Only images that the model gets right are attacked.")
+        elif failed := read_reply(reply, Receipt).failed:
+            raise RuntimeError(failed)
+
+    serve()
+    cold = status("VmHWM")
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    if order.settings.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        on_card = torch.cuda.memory_allocated()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+    fixed = status("VmRSS")
+    serve()
+    peak = status("VmHWM") - fixed
+    if order.settings.device == "cuda":
+        peak = torch.cuda.max_memory_allocated() - on_card
+    return {"measured": peak, "fixed": fixed, "cold_process": cold}
+
+
+def read_rows(results: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, results.read_text().splitlines())) if results.exists() else []
+
+
+def line_for(row: dict[str, Any]) -> str:
+    ratio = row["planned"] / row["measured"]
+    verdict = "  OVER BUDGET" if ratio < 1 else "  loose" if ratio > TOLERANCE else ""
+    return (
+        f"{row['model']:<11}{row['module']:<32} planned {row['planned'] / MIB:7.2f} MiB  "
+        f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}{verdict}"
+    )
+
+
+def summarise(rows: list[dict[str, Any]]) -> bool:
+    """Print a table for the docs. True if no module took more than was planned."""
+    print("\n| model | modules | measured, MiB | planned / measured | over 1.2 | fixed cost, MiB |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for model in dict.fromkeys(row["model"] for row in rows):
+        own = [row for row in rows if row["model"] == model]
+        ratios = [row["planned"] / row["measured"] for row in own]
+        sizes, fixed = ([row[key] / MIB for row in own] for key in ("measured", "fixed"))
+        print(
+            f"| `{model}` | {len(own)} | {min(sizes):.1f} to {max(sizes):.1f} "
+            f"| {min(ratios):.2f} to {max(ratios):.2f} | {sum(r > TOLERANCE for r in ratios)} "
+            f"| {min(fixed):.0f} to {max(fixed):.0f} |"
+        )
+    beside = max(row["cold_process"] - row["planned"] for row in rows)
+    print(f"\nA whole first run peaked at most {beside / MIB:.0f} MiB above its plan; ", end="")
+    print(f"`fade plan` states {FIXED_COST_BYTES / MIB:.0f} MiB.")
+    return all(row["measured"] <= row["planned"] for row in rows)
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(measure_here(Path(sys.argv[2]), sys.argv[3:])))
+        return
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--models", nargs="+", default=list(MODELS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    changes = {"device": arguments.device, **read_pairs(arguments.set)}
+    measure_all(arguments.models, changes, arguments.results)
+    sys.exit(0 if summarise(read_rows(arguments.results)) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""`fade plan`: each budget's cuts, memory and compute, as JSON or for people."""
+
+from statistics import fmean
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fade_flower.data.federated import load_spec
+from fade_flower.models.architecture import Architecture, Span
+from fade_flower.partition.costs import FIXED_COST_BYTES, Costs
+from fade_flower.partition.planner import check_cut_names, plan
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import size_text
+from fade_flower.training.tactics import Tactics
+
+BAR = 20
+
+
+def describe_plans(settings: Settings) -> dict[str, Any]:
+    spec = load_spec(settings)
+    costs = Costs(Architecture(settings.model, spec, settings.norm), settings)
+    check_cut_names(costs)
+    plans = [(share, plan(budget, costs)) for share, budget in settings.budgets.shares]
+    return {
+        "model": settings.model,
+        "image_shape": spec.shape,
+        "batch_size": settings.batch_size,
+        "fixed_cost_bytes": FIXED_COST_BYTES,
+        "whole_model": _describe_module(costs, costs.whole, Tactics()),
+        "budgets": [
+            {
+                "budget": str(made.budget),
+                "share": share,
+                "budget_bytes": made.budget_bytes,
+                "modules": [_describe_module(costs, *module) for module in made.tactics.items()],
+            }
+            for share, made in plans
+        ],
+    }
+
+
+def _describe_module(costs: Costs, span: Span, tactics: Tactics) -> dict[str, Any]:
+    layers = costs.architecture.layers[span.start : span.stop]
+    parameters = sum(layer.parameters for layer in layers)
+    return {
+        "layers": [layer.name for layer in layers],
+        "parameters": parameters,
+        "head_parameters": costs.parameters(span) - parameters,
+        "memory_bytes": costs.memory(span, tactics),
+        "flops": costs.flops(span, tactics),
+        "pieces": tactics.pieces,
+        "lean": tactics.lean,
+    }
+
+
+def show_plans(plans: dict[str, Any]) -> None:
+    console, whole = Console(markup=False, highlight=False), plans["whole_model"]
+    shape = "x".join(map(str, plans["image_shape"]))
+    console.print(f"{plans['model']} on {shape} images, batch size {plans['batch_size']}")
+    console.print(f"Layers: {' '.join(whole['layers'])}")
+    console.print(
+        f"Whole: {whole['parameters']:,} parameters, {size_text(whole['memory_bytes'])}, "
+        f"{whole['flops'] / 1e9:,.1f} GFLOP a step"
+    )
+    for budget in plans["budgets"]:
+        modules = budget["modules"]
+        memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]
+        compute = fmean(module["flops"] for module in modules) / whole["flops"]
+        console.print(
+            f"\n{budget['share']:.0%} of clients on {budget['budget']}: "
+            f"{memory:.0%} of the whole's memory, {compute:.0%} of its compute",
+            style="bold",
+        )
+        console.print(_table(modules, whole["memory_bytes"]))
+    console.print(
+        "\nAll figures are modelled; a full bar is the whole model's memory.\nBeside its budget, "
+        f"a device needs up to {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower."
+    )
+
+
+def _table(modules: list[dict[str, Any]], whole_bytes: int) -> Table:
+    table = Table("module", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for title in ("parameters", "GFLOP", "memory"):
+        table.add_column(title, justify="right")
+    table.add_column(no_wrap=True)
+    table.add_column("saves by")
+    for module in modules:
+        layers, filled = module["layers"], round(BAR * module["memory_bytes"] / whole_bytes)
+        savings = ["lean"] * module["lean"] + [f"{module['pieces']} pieces"] * (
+            module["pieces"] > 1
+        )
+        table.add_row(
+            Text(layers[0] if len(layers) == 1 else f"{layers[0]}..{layers[-1]}"),
+            f"{module['parameters']:,}",
+            f"{module['flops'] / 1e9:,.1f}",
+            size_text(module["memory_bytes"]),
+            ("#" * max(1, filled)).ljust(BAR, "."),
+            ", ".join(savings),
+        )
+    return table

@@ -1,0 +1,49 @@
+"""`fade split`: writing each client's images as the folder that its device would hold."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fade_flower.data.federated import FederatedData
+from fade_flower.data.images import Images, ImageSpec
+from fade_flower.data.names import file_name
+
+
+def write_device_folders(data: FederatedData, target: Path) -> list[Path]:
+    """Each gets its shard and an even share of the held-out images. All appear, or none."""
+    clients = len(data.shard_rows)
+    folders = [f"client-{client:0{len(str(clients - 1))}}" for client in range(clients)]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".split-") as scratch:
+        draft = Path(scratch, "draft")
+        for client, folder in enumerate(folders):
+            parts = {
+                "train": data.shard(client),
+                "validation": data.validation[client::clients],
+                "test": data.test[client::clients],
+            }
+            (draft / folder).mkdir(parents=True)
+            write = _write_pictures if data.spec.shape[0] in (1, 3) else _write_arrays
+            write(parts, data.spec, draft / folder)
+        draft.replace(target)
+    return [target / folder for folder in folders]
+
+
+def _write_pictures(parts: dict[str, Images], spec: ImageSpec, folder: Path) -> None:
+    for role, images in parts.items():
+        # Also when empty, or the device would hold out some of its training images instead.
+        (folder / role).mkdir()
+        for row, label in zip(images.rows, images.labels, strict=True):
+            path = folder / role / file_name(spec.classes[label]) / f"{row:07}.png"
+            path.parent.mkdir(exist_ok=True)
+            pixels = images.store[row]
+            Image.fromarray(pixels if spec.shape[0] == 3 else pixels[..., 0]).save(path)
+
+
+def _write_arrays(parts: dict[str, Images], spec: ImageSpec, folder: Path) -> None:
+    """For the channel counts that PNG cannot hold."""
+    arrays = {f"x_{role}": images.pixels() for role, images in parts.items()}
+    labels = {f"y_{role}": np.array(spec.classes)[images.labels] for role, images in parts.items()}
+    np.savez(folder / "images.npz", allow_pickle=False, **arrays, **labels)

@@ -1,0 +1,126 @@
+"""`dataset = "folder"`: a user's own images, decoded once into the cache."""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fade_flower.data import names
+from fade_flower.data.arrays import Arrays
+from fade_flower.data.cache import cached, digest
+from fade_flower.data.images import Dataset, Images, ImageSpec
+from fade_flower.data.source import Role, Shape, Source
+from fade_flower.data.tree import Tree
+from fade_flower.errors import FadeError, nearest
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import size_text
+
+log = logging.getLogger(__name__)
+
+# Larger images, photographs mostly, are scaled down unless `image-size` asks for more.
+LARGEST_AUTO_SIDE = 224
+
+
+def open_source(data_dir: str, *, by_folder: bool = False) -> Source:
+    path = Path(data_dir)
+    if not path.exists():
+        raise FadeError(f"data-dir: {path} does not exist.")
+    if path.is_file():
+        if path.suffix.lower() != ".npz":
+            raise FadeError(f"data-dir: {path} is neither a folder nor a .npz file. Unpack it.")
+        return Arrays(path)
+    visible = [entry for entry in path.iterdir() if entry.name[0] != "."]
+    arrays = [entry for entry in visible if entry.suffix.lower() == ".npz"]
+    if arrays and not any(entry.is_dir() for entry in visible):
+        if len(arrays) > 1:
+            raise FadeError(f"data-dir: {path} holds several .npz files. Name one of them.")
+        return Arrays(arrays[0])
+    return Tree(path, by_folder=by_folder)
+
+
+def natural_shape(source: Source) -> Shape:
+    def fill(folder: Path) -> None:
+        (folder / "shape.json").write_text(json.dumps(source.natural_shape()))
+
+    entry = cached(("shape", source.path), source.version, fill)
+    channels, height, width = json.loads((entry / "shape.json").read_bytes())
+    return channels, height, width
+
+
+def chosen_shape(natural: Shape, settings: Settings) -> Shape:
+    channels, *sides = natural
+    scale = min(1, LARGEST_AUTO_SIDE / max(sides))
+    height, width = settings.image_size or (max(1, round(side * scale)) for side in sides)
+    return settings.channels or channels, height, width
+
+
+def training_classes(source: Source) -> tuple[str, ...]:
+    return names.agreed_classes((i.label for i in source.items if i.role == "train"), source.path)
+
+
+def read_spec(source: Source, settings: Settings) -> ImageSpec:
+    classes = training_classes(source)
+    if len(classes) < 2:
+        raise FadeError(
+            f"data-dir: {source.path} has only the class {classes[0]!r}. "
+            "Name the folder that holds a folder for each class."
+        )
+    return ImageSpec(chosen_shape(natural_shape(source), settings), classes)
+
+
+def load_own(source: Source, spec: ImageSpec) -> Dataset:
+    labels = _numbers(source, spec.classes)
+    entry = cached((source.path, spec.shape), source.version, lambda to: _decode(source, spec, to))
+    channels, height, width = spec.shape
+    store = np.memmap(entry / "pixels", np.uint8, "r", shape=(len(labels), height, width, channels))
+    everything = Images.of(store, labels)
+    roles = np.array([item.role for item in source.items])
+
+    def having(role: Role) -> Images:
+        return everything[np.flatnonzero(roles == role)]
+
+    clients = [item.client for item in source.items if item.role == "train"]
+    in_order = sorted(set(clients), key=lambda name: (names.natural(name), name))
+    number = {name: place for place, name in enumerate(in_order)}
+    return Dataset(
+        spec,
+        having("train"),
+        having("test") if "test" in source.roles else None,
+        having("validation") if "validation" in source.roles else None,
+        owners=np.array([number[name] for name in clients]),
+        fingerprint=digest([(entry / "sha256").read_text(), labels.tobytes(), roles.tobytes()]),
+    )
+
+
+def _numbers(source: Source, classes: tuple[str, ...]) -> NDArray[np.int64]:
+    known = {names.key(name): number for number, name in enumerate(classes)}
+    number = {}
+    for label in sorted({item.label for item in source.items}):
+        if names.key(label) not in known:
+            raise FadeError(
+                f"data-dir: {source.path} has images of the class {label!r}, which the run does "
+                f"not train on. Did you mean {nearest(label, classes)!r}?"
+            )
+        number[label] = known[names.key(label)]
+    return np.array([number[item.label] for item in source.items])
+
+
+def _decode(source: Source, spec: ImageSpec, folder: Path) -> None:
+    needed, free = len(source.items) * math.prod(spec.shape), shutil.disk_usage(folder).free
+    if needed > free:
+        raise FadeError(
+            f"data-dir: decoded, the images need {size_text(needed)}, but the cache at {folder} "
+            f"has {size_text(free)} free. Lower image-size, or set XDG_CACHE_HOME to a larger disk."
+        )
+    log.info("Decoding %s images into the cache, once", f"{len(source.items):,}")
+    hasher = hashlib.sha256()
+    with (folder / "pixels").open("wb") as file:
+        for image in source.images(spec.shape):
+            hasher.update(raw := image.tobytes())
+            file.write(raw)
+    (folder / "sha256").write_text(hasher.hexdigest())

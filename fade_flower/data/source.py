@@ -1,0 +1,41 @@
+"""What a user's own images look like to the rest of the package, be they files or arrays."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_IMAGES = 2_000_000
+
+Role = Literal["train", "validation", "test"]
+ROLES: dict[str, Role] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+Shape = tuple[int, int, int]
+
+
+class Item(NamedTuple):
+    role: Role
+    label: str
+    client: str = ""
+
+
+class Source(Protocol):
+    path: Path
+    items: list[Item]
+    roles: set[Role]
+    """Those that the user set aside, even if they hold no image."""
+    version: str
+    """Changes when any file does."""
+    notes: list[str]
+    """What the user should know about how it was read."""
+
+    def natural_shape(self) -> Shape:
+        """Channels, height and width of a typical image."""
+
+    def images(self, shape: Shape) -> Iterator[NDArray[np.uint8]]:
+        """Each item's pixels, fitted to the shape: height, width, channel."""

@@ -1,0 +1,163 @@
+"""Images in folders: `[<client>/][train|validation|test/]<class>/.../<image>`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fade_flower.data import names, pictures
+from fade_flower.data.cache import digest, stamp
+from fade_flower.data.source import MAX_IMAGES, ROLES, Item, Role, Shape
+from fade_flower.errors import FadeError
+
+# Left behind by archivers and file servers. Names that start with a dot are skipped as well.
+LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+LAYOUT = "Images go in <class>/<image>, with or without train/ and test/ above that."
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return [e for e in entries if e.name[0] != "." and e.name.casefold() not in LITTER]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    found = (Path(entry.path) for entry in _visible(folder) if entry.is_dir())
+    return sorted(found, key=lambda path: (names.natural(path.name), path.name))
+
+
+def _is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in pictures.SUFFIXES
+
+
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Every file below. Links are followed, unless they lead back to where we came from."""
+    if (real := folder.resolve()) not in above:
+        for entry in _visible(folder):
+            if entry.is_dir():
+                yield from _files(Path(entry.path), (*above, real))
+            else:
+                yield entry.path
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(map(_is_image, _files(folder)))
+
+
+def _role(folder: Path) -> Role | None:
+    return ROLES.get(names.key(folder.name))
+
+
+def _has_roles(folder: Path) -> bool:
+    """A folder named `train` that holds images itself, not classes, is the class of trains."""
+    trains = (sub for sub in _subfolders(folder) if _role(sub) == "train")
+    return any(_holds_images(inner) for train in trains for inner in _subfolders(train))
+
+
+def client_folders(root: Path) -> list[Path]:
+    """For `by-folder`. A `test/` or `validation/` beside the clients belongs to them all."""
+    if not root.is_dir():
+        raise FadeError(f"data-dir: {root} is not a folder, which split = 'by-folder' needs.")
+    if _has_roles(root):
+        raise FadeError(
+            f"split: 'by-folder' needs a folder for each client, but {root} holds train/. "
+            "Lay it out as <client>/train/<class>/<image>, or choose another split."
+        )
+    return [sub for sub in _subfolders(root) if _role(sub) is None and _holds_images(sub)]
+
+
+class Tree:
+    def __init__(self, path: Path, *, by_folder: bool) -> None:
+        self.path = path
+        self.roles: set[Role] = set()
+        self.notes: list[str] = []
+        self._found: list[tuple[Item, tuple[str, str], str]] = []
+        self._skipped: list[str] = []
+        if by_folder:
+            for folder in client_folders(path):
+                self._read_owner(folder, folder.name)
+            self._read_roles([sub for sub in _subfolders(path) if _role(sub)], "")
+        else:
+            inner = _subfolders(path)
+            # Unpacking an archive often adds one folder around everything.
+            is_wrapped = len(inner) == 1 and not _has_roles(path) and _has_roles(inner[0])
+            self._read_owner(inner[0] if is_wrapped else path, "")
+        if not any(item.role == "train" for item, *_ in self._found):
+            per_client = (
+                " With split = 'by-folder', each client's folder holds its own." * by_folder
+            )
+            raise FadeError(f"data-dir: found no training images in {path}. {LAYOUT}{per_client}")
+
+        # By file name first, so that the folders which `fade split` writes keep a shard's order.
+        self._found.sort(key=lambda found: (found[1], names.key(found[0].label), found[2]))
+        self.items = [item for item, *_ in self._found]
+        self._paths = [file for *_, file in self._found]
+        self.version = digest([by_folder, *map(stamp, self._paths)])
+        if self._skipped:
+            self.notes.append(
+                f"Skipped {len(self._skipped):,} files that are not images in a class's folder, "
+                f"such as {min(self._skipped)}"
+            )
+        del self._found
+
+    def _read_owner(self, folder: Path, client: str) -> None:
+        if not _has_roles(folder):
+            self._read_classes(folder, "train", client)
+            return
+        self._read_roles([sub for sub in _subfolders(folder) if _role(sub)], client)
+        for sub in _subfolders(folder):
+            if _role(sub) is None and _holds_images(sub):
+                self.notes.append(f"Skipped {sub}, which is not train/, validation/ or test/")
+
+    def _read_roles(self, folders: list[Path], client: str) -> None:
+        for folder in folders:
+            role, before = _role(folder) or "train", len(self._found)
+            self._read_classes(folder, role, client)
+            # One with images but no classes, as competitions hand out, sets nothing aside.
+            if len(self._found) > before or not _holds_images(folder):
+                self.roles.add(role)
+
+    def _read_classes(self, folder: Path, role: Role, client: str) -> None:
+        self._skipped += [entry.path for entry in _visible(folder) if not entry.is_dir()]
+        classes = _subfolders(folder)
+        for sub in classes:
+            item, start = Item(role, sub.name, client), len(str(sub)) + 1
+            for file in _files(sub):
+                if _is_image(file):
+                    self._found.append((item, names.natural(file[start : file.rfind(".")]), file))
+                else:
+                    self._skipped.append(file)
+                if len(self._found) + len(self._skipped) > MAX_IMAGES:
+                    raise FadeError(f"data-dir: {self.path} holds over {MAX_IMAGES:,} files.")
+        self._check_not_clients(classes)
+
+    def _check_not_clients(self, classes: list[Path]) -> None:
+        """A folder for each client would train without complaint, on the clients' names."""
+        if any(map(_has_roles, classes)):
+            raise FadeError(
+                f"data-dir: the folders in {classes[0].parent} each hold a train/. "
+                "If they are clients, set split = 'by-folder'."
+            )
+        inner = Counter(sub.name for folder in classes for sub in _subfolders(folder))
+        if inner and (common := inner.most_common(1)[0])[1] > 1:
+            self.notes.append(
+                f"{common[0]}/ lies in several folders of {classes[0].parent}, which are read as "
+                "classes. If they are clients, set split = 'by-folder'"
+            )
+
+    def natural_shape(self) -> Shape:
+        sizes, is_colour = [], False
+        for file in self._paths:
+            with pictures.opened(file) as image:
+                sizes.append(pictures.upright_size(image))
+                is_colour = is_colour or pictures.has_colour(image)
+        height, width = map(median_low, zip(*sizes, strict=True))
+        return 3 if is_colour else 1, height, width
+
+    def images(self, shape: Shape) -> Iterator[NDArray[np.uint8]]:
+        if shape[0] not in (1, 3):
+            raise FadeError(f"channels: image files have 1 or 3, not {shape[0]}. Use a .npz file.")
+        return (pictures.read_picture(file, shape) for file in self._paths)

@@ -1,0 +1,83 @@
+"""What a node knows of itself: whom it hosts, on which images, and in how much memory."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+from flwr.app import Context
+
+from fade_flower import memory
+from fade_flower.data import own
+from fade_flower.data.federated import FederatedData, load_data, load_device_data
+from fade_flower.data.images import ImageSpec
+from fade_flower.errors import FadeError, nearest
+from fade_flower.federation.messages import Hello, Holdings
+from fade_flower.hardware import pick_device
+from fade_flower.settings import Settings, values
+from fade_flower.settings.budgets import parse_size
+
+NODE_KEYS = ("partition-id", "num-partitions", "data-dir", "state-dir", "memory-budget")
+
+
+@dataclass(frozen=True)
+class Host:
+    run_id: int
+    partition_id: int
+    simulated_nodes: int | None
+    data_dir: str
+    memory_budget: str
+
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        config = context.node_config
+        for key in config.keys() - NODE_KEYS:
+            raise FadeError(
+                f"--node-config has no {key!r}. Did you mean {nearest(key, NODE_KEYS)!r}?"
+            )
+        if "partition-id" not in config:
+            raise FadeError("--node-config needs partition-id, this device's number as a client.")
+        # Flower's simulation gives its nodes these two keys and no others.
+        is_simulated = config.keys() == {"partition-id", "num-partitions"}
+        return cls(
+            run_id=context.run_id,
+            partition_id=values.whole_number(config["partition-id"]),
+            simulated_nodes=int(config["num-partitions"]) if is_simulated else None,
+            data_dir=values.path(config.get("data-dir", "")),
+            memory_budget=str(config.get("memory-budget", "")),
+        )
+
+    def hello(self) -> Hello:
+        return Hello(
+            partition_id=self.partition_id,
+            simulated_nodes=self.simulated_nodes,
+            device=pick_device("auto").type,
+            memory_budget=self._budget_bytes(),
+            holdings=self._holdings() if self.data_dir else None,
+        )
+
+    def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
+        data_dir, client = self.data_dir, self.partition_id
+        return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
+
+    def _budget_bytes(self) -> int | None:
+        if values.is_auto(self.memory_budget):
+            return memory.auto_budget(pick_device("auto"))
+        try:
+            return parse_size(self.memory_budget).size if self.memory_budget else None
+        except ValueError as error:
+            raise FadeError(f"memory-budget: {error}, or auto.") from None
+
+    def _holdings(self) -> Holdings:
+        source = own.open_source(self.data_dir)
+        return Holdings(
+            shape=own.natural_shape(source),
+            classes=own.training_classes(source),
+        )
+
+
+@lru_cache(maxsize=1)
+def _data(
+    run_id: int, settings: Settings, spec: ImageSpec, device: tuple[str, int] | None
+) -> FederatedData:
+    """Kept between messages, and shared by all the simulated nodes that one process serves."""
+    return load_device_data(*device, settings, spec) if device else load_data(settings, spec)

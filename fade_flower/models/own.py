@@ -1,0 +1,103 @@
+"""A user's own model, named as `package.module:function`."""
+
+import inspect
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.errors import FadeError, nearest
+
+HOW_TO_WRITE = """\
+Write a function that returns an nn.Sequential, or a list of layers, such as:
+
+    def build(channels, classes):
+        return [nn.Conv2d(channels, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
+                nn.Linear(16, classes)]
+
+Each item takes one tensor and gives one, and the last gives the logits. Keep a skip connection
+inside one item, and every tensor in a parameter or a buffer (register_buffer)."""
+
+
+def cannot_cut(model: str, reason: str) -> FadeError:
+    return FadeError(f"model: {model} cannot be cut into modules: {reason}.\n{HOW_TO_WRITE}")
+
+
+def own_builder(model: str) -> Callable[[ImageSpec, str], nn.Sequential]:
+    function = _import(model)
+
+    def build(spec: ImageSpec, norm: str) -> nn.Sequential:
+        count = len(spec.classes)
+        offered = {"channels": spec.shape[0], "image_size": spec.shape[1:], "norm": norm}
+        offered |= {"classes": count, "num_classes": count, "in_channels": spec.shape[0]}
+        wanted = inspect.signature(function).parameters
+        try:
+            built = function(**{name: value for name, value in offered.items() if name in wanted})
+            return _as_sequential(model, built, spec)
+        except FadeError:
+            raise
+        except Exception as error:
+            raise FadeError(
+                f"model: {model} failed: {_with_place(error, function.__module__)}\n"
+                f"It may take any of these arguments: {', '.join(offered)}."
+            ) from None
+
+    return build
+
+
+def _import(model: str) -> Callable[..., object]:
+    module_name, _, name = model.partition(":")
+    # Flower puts its bundle on the path; `fade` and a user's script have only the app folder.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        raise FadeError(
+            f"model: cannot import {module_name}: {_with_place(error, module_name)}\n"
+            "Work in the folder that holds its file, or install its package."
+        ) from None
+    function = getattr(module, name, None)
+    if isinstance(function, nn.Module):
+        raise cannot_cut(model, "it is a model, not a function that makes one")
+    if not callable(function):
+        guess = nearest(name, dir(module))
+        raise FadeError(f"model: {module_name} has no function {name!r}. Did you mean {guess!r}?")
+    return function  # type: ignore[no-any-return]
+
+
+def _with_place(error: Exception, module_name: str) -> str:
+    """The error, and the last line of the user's file that it passed through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module_name]
+    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+
+
+def _as_sequential(model: str, built: object, spec: ImageSpec) -> nn.Sequential:
+    if isinstance(built, list | tuple | nn.ModuleList):
+        if strays := [item for item in built if not isinstance(item, nn.Module)]:
+            raise cannot_cut(model, f"its list holds a {type(strays[0]).__name__}")
+        built = nn.Sequential(*built)
+    if not isinstance(built, nn.Sequential) or type(built).forward is not nn.Sequential.forward:
+        raise cannot_cut(model, f"it gives a {type(built).__name__}, whose steps cannot be seen")
+    if not any(weights.requires_grad for weights in built.parameters()):
+        raise cannot_cut(model, "it has no weights to train")
+    if isinstance(built[-1], nn.Softmax):
+        raise cannot_cut(model, "it ends in a Softmax, which hides gradients from the attack")
+    if any(map(nn.parameter.is_lazy, built.parameters())):
+        built.eval()(torch.zeros(2, *spec.shape))
+    uses = Counter(id(weights) for item in built for weights in item.parameters())
+    if max(uses.values()) > 1:
+        raise cannot_cut(model, "two of its items share weights")
+    for path, module in built.named_modules():
+        if loose := [name for name, value in vars(module).items() if torch.is_tensor(value)]:
+            raise cannot_cut(model, f"{path}.{loose[0]} is neither a parameter nor a buffer")
+        # A client builds layers from the tensors that it is sent, so all of them must travel.
+        module._non_persistent_buffers_set.clear()
+    return built.train()

@@ -1,0 +1,119 @@
+"""Starting from given weights: an earlier run's, or a safetensors file's."""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.models.architecture import Architecture, Part, Tensors
+from fade_flower.models.resnet import LARGE_IMAGE, our_name
+
+# Not learnt, so other libraries' files often lack them.
+OPTIONAL = (".standardise.mean", ".standardise.std", ".num_batches_tracked")
+MOST_LISTED = 40
+
+
+@dataclass(frozen=True)
+class StartWeights:
+    tensors: Tensors
+    """Those to start from, under our names."""
+    left_out: list[str]
+    """For the user: all that did not match, in the layers that start fresh."""
+
+
+def read_start_weights(
+    source: Path, architecture: Architecture, heads: list[Part], fresh: list[str]
+) -> StartWeights:
+    """Refuses any mismatch, except in the `fresh` layers and in the classifier's size."""
+    names = [layer.name for layer in architecture.layers]
+    for name in fresh:
+        if name not in names:
+            raise FadeError(f"fresh-layers: {unknown_choice(name, names)}.")
+    given = _load(source, is_resnet=architecture.model in ("resnet18", "resnet34"))
+    taken: Tensors = {}
+    left_out, wrong, wrong_layers = [], [], []
+    for layer in architecture.layers:
+        found = _take(given, layer)
+        faults = _faults(layer, found)
+        is_resized = layer.name == names[-1] and _differs_only_in_classes(layer, found)
+        if layer.name in fresh or is_resized:
+            left_out += [f"{layer.name} starts fresh", *(f"  {fault}" for fault in faults)]
+        elif faults:
+            wrong += faults
+            wrong_layers.append(layer.name)
+        else:
+            taken |= found
+    for head in heads:
+        if (found := _take(given, head)) and _faults(head, found):
+            left_out.append(f"{head.name} starts fresh: its shape differs")
+        else:
+            taken |= found
+    strays = [f"{name}: not in the model" for name in given]
+    if wrong or (strays and not fresh):
+        raise FadeError(_refusal(source, architecture.model, wrong + strays, wrong_layers))
+    if not taken:
+        raise FadeError(f"start-weights: nothing of {source} would be used.")
+    return StartWeights(taken, left_out + strays)
+
+
+def _load(source: Path, *, is_resnet: bool) -> Tensors:
+    path = source / "checkpoint.safetensors" if source.is_dir() else source
+    if source.is_dir() and not path.exists():
+        path = source / "model.safetensors"
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise FadeError(
+            f"start-weights: cannot read {path}: {error}. Give a run folder or a safetensors file."
+        ) from None
+    # DataParallel puts "module." before every name.
+    if all(name.startswith("module.") for name in tensors):
+        tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+    return {our_name(name) if is_resnet else name: tensor for name, tensor in tensors.items()}
+
+
+def _take(given: Tensors, part: Part) -> Tensors:
+    """Remove and return the tensors that lie under this part's children."""
+    owners = {name for name, _ in part.skeleton.named_children()}
+    return {name: given.pop(name) for name in list(given) if name.partition(".")[0] in owners}
+
+
+def _faults(layer: Part, found: Tensors) -> list[str]:
+    faults = [f"{name}: not in the model" for name in found if name not in layer.blanks]
+    for name, blank in layer.blanks.items():
+        if name not in found:
+            faults += [] if name.endswith(OPTIONAL) else [f"{name}: not in the file"]
+        elif found[name].shape != blank.shape:
+            theirs, ours = tuple(found[name].shape), tuple(blank.shape)
+            faults.append(f"{name}: {theirs} in the file, {ours} in the model")
+        elif not found[name].float().isfinite().all():
+            faults.append(f"{name}: not finite")
+    return faults
+
+
+def _differs_only_in_classes(layer: Part, found: Tensors) -> bool:
+    if found.keys() != layer.blanks.keys():
+        return False
+    shapes = [(found[name].shape, blank.shape) for name, blank in layer.blanks.items()]
+    return any(a != b for a, b in shapes) and all(a[1:] == b[1:] for a, b in shapes)
+
+
+def _refusal(source: Path, model: str, faults: list[str], layers: list[str]) -> str:
+    lines = [f"start-weights: {source} does not match {model}:"]
+    lines += [f"  {fault}" for fault in islice(faults, MOST_LISTED)]
+    if len(faults) > MOST_LISTED:
+        lines.append(f"  and {len(faults) - MOST_LISTED} more")
+    if layers == ["stem"]:
+        lines.append(
+            f"ImageNet's stem needs 3 channels and an image-size of {LARGE_IMAGE} or more."
+        )
+    if layers:
+        lines.append(
+            f"To train those layers from scratch, set fresh-layers = '{', '.join(layers)}'."
+        )
+    else:
+        lines.append("The file is of a larger model. Choose that one, or remove these tensors.")
+    return "\n".join(lines)

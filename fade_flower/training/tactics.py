@@ -1,0 +1,14 @@
+"""Ways for a client to trade time for memory. None changes the result, beyond rounding."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tactics:
+    pieces: int = 1
+    """The attack and the prefix take a batch in this many pieces."""
+    lean: bool = False
+    """Convolutions run a few channels at a time, the attack has no folded copy of the weights,
+    and the prefix is unpacked one layer at a time."""
+    features_first: bool = False
+    """Compute the features for all steps, then let go of the prefix before training."""
