@@ -6,7 +6,8 @@ from flwr.clientapp import ClientApp
 from fade_flower import strategies
 from fade_flower.federation import node
 from fade_flower.federation.hosting import Host
-from fade_flower.federation.messages import Exam, Order, pack, read_header
+from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
+from fade_flower.federation.plain import train_whole
 
 app = ClientApp()
 
@@ -18,6 +19,8 @@ def query(message: Message, context: Context) -> Message:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
+    if HEADER not in message.content:
+        return Message(train_whole(context, message.content), reply_to=message)
     order = read_header(message.content, Order)
     contribute = strategies.BY_NAME[order.settings.strategy].contribute
     reply = node.train(Host.of(context), order, message.content, contribute)

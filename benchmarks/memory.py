@@ -31,7 +31,7 @@ from fade_flower.partition.costs import FIXED_COST_BYTES
 from fade_flower.partition.cuts import least_budget
 from fade_flower.partition.planner import least_memory, plan, plan_evaluation
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Bytes, Modules
+from fade_flower.settings.budgets import Budget, Bytes, Modules
 from fade_flower.settings.schema import MODELS
 from fade_flower.settings.sources import read_pairs
 
@@ -58,7 +58,8 @@ def cases(experiment: Experiment) -> Iterator[tuple[str, Order | Exam, list[str]
     least = least_budget(costs.whole.stop, least_memory(costs))
     whole = plan(Modules(1), costs).budget_bytes
     sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
-    for budget in [Modules(1), Modules(2), Modules(3), *map(Bytes, [*sizes, least])]:
+    budgets: list[Budget] = [*map(Modules, (1, 2, 3)), *map(Bytes, (*sizes, least))]
+    for budget in budgets:
         made = plan(budget, costs)
         for module, tactics in made.tactics.items():
             job = experiment.job(settings.num_server_rounds, 0, made, module)
@@ -72,7 +73,7 @@ def cases(experiment: Experiment) -> Iterator[tuple[str, Order | Exam, list[str]
     yield name, exam, names_of(architecture.layers), costs.evaluation_memory(batch, lean=lean)
 
 
-def measure_all(models: list[str], changes: dict[str, object], results: Path) -> None:
+def measure_all(models: list[str], changes: dict[str, object], only: str, results: Path) -> None:
     done = {(row["model"], row["module"]) for row in read_rows(results)}
     for model in models:
         with tempfile.TemporaryDirectory() as scratch:
@@ -84,7 +85,7 @@ def measure_all(models: list[str], changes: dict[str, object], results: Path) ->
             for name, array in encode(start).items():
                 (folder / f"{name}.npy").write_bytes(array.data)
             for name, header, tensors, planned in cases(experiment):
-                if (model, name) in done:
+                if (model, name) in done or only not in name:
                     continue
                 done.add((model, name))
                 (folder / "header.json").write_text(header.model_dump_json(by_alias=True))
@@ -175,11 +176,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--models", nargs="+", default=list(MODELS))
+    parser.add_argument("--only", default="", help="modules whose name holds this text")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     changes = {"device": arguments.device, **read_pairs(arguments.set)}
-    measure_all(arguments.models, changes, arguments.results)
+    measure_all(arguments.models, changes, arguments.only, arguments.results)
     sys.exit(0 if summarise(read_rows(arguments.results)) else 1)
 
 

@@ -24,18 +24,36 @@ def auto_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
     return max(1, int(AUTO_SHARE * min(free)))
 
 
+class _Allocator:
+    """There is one for the whole process."""
+
+    returns_memory: bool = False
+
+
 def return_freed_memory() -> None:
     """For a device. By default glibc keeps freed tensors of up to 32 MiB, which breaks a budget."""
     _tune_malloc({M_MMAP_THRESHOLD: 2**12, M_TRIM_THRESHOLD: 2**16, M_TOP_PAD: 0})
+    _Allocator.returns_memory = _is_glibc()
 
 
 def keep_freed_memory() -> None:
     """For a simulation. Otherwise every pass pays page faults for the same tensors again."""
     _tune_malloc({M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**29, M_TOP_PAD: 2**26})
+    _Allocator.returns_memory = False
+
+
+def trim_heap() -> None:
+    """On a device, also return what was freed in the middle of the heap, such as a message."""
+    if _Allocator.returns_memory:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
 
 
 def _tune_malloc(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if _is_glibc():
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 

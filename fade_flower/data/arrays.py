@@ -113,7 +113,8 @@ class Arrays:
         shape = (a, b, c) if first else (c, a, b)
         if shape[0] > MAX_CHANNELS or math.prod(shape) > MAX_PIXELS:
             raise self._error(
-                f"{key} has images of {shape}, over {MAX_CHANNELS} channels or {MAX_PIXELS:,} values"
+                f"{key} has images of {shape}: "
+                f"over {MAX_CHANNELS} channels or {MAX_PIXELS:,} values"
             )
         return count, shape, first
 

@@ -56,10 +56,10 @@ class Costs:
         inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
         prefix = sum(layer.bytes for layer in self.architecture.layers[: span.start])
 
+        frozen = [self._trace(at, False, "frozen", piece, tactics.lean) for at in range(span.start)]
+        peaks = (self._bytes(at, piece) + each.peak for at, each in enumerate(frozen))
         # Pixels are cropped as bytes, converted, and laid out anew; pieces of features are joined.
-        making_features = (
-            2 * images + inputs + max(inputs, self._prefix_peak(span.start, piece, tactics))
-        )
+        making_features = 2 * images + inputs + max([inputs, *peaks])
         if tactics.features_first:
             before = prefix + weights + (steps - 1) * inputs + making_features
             held = steps * inputs
@@ -72,10 +72,10 @@ class Costs:
         attack = self._module_pass(span, "attack", piece, tactics.lean)
         ball = 2 * self._bytes(span.start, piece)
         attacking = attack.copies + max(inputs, ball + attack.peak)
-        training = self._module_pass(span, "train", batch, tactics.lean).peak
+        training = self._module_pass(span, "train", batch, tactics.lean)
         replying = 2 * weights + max(part.largest for part in self.parts(span))
-        peak = max(before, resident + attacking, resident + training, replying)
-        return with_margin(peak, span.stop)
+        peak = max(before, resident + attacking, resident + training.peak, replying)
+        return with_margin(peak + max([training.buffers, *(p.buffers for p in frozen)]), span.stop)
 
     def best(self, span: Span, tactics: Tactics) -> Tactics:
         """These tactics, keeping the prefix or the features, whichever is smaller."""
@@ -86,7 +86,9 @@ class Costs:
         """Peak bytes of PGD through the whole model, read in place from its message."""
         passes = (self._trace(at, False, "examine", batch, lean) for at in range(*self.whole))
         weights = sum(layer.bytes for layer in self.architecture.layers)
-        peak = weights + 7 * self._bytes(0, batch) + reduce(Pass.then, passes).peak
+        attack = reduce(Pass.then, passes)
+        # The images, those of them that are right, the attack's point and its ball, and spares.
+        peak = weights + 7 * self._bytes(0, batch) + attack.peak + attack.buffers
         return with_margin(peak, self.whole.stop)
 
     def flops(self, span: Span, tactics: Tactics) -> int:
@@ -101,13 +103,6 @@ class Costs:
 
     def _bytes(self, place: int, batch: int) -> int:
         return FLOAT * batch * math.prod(self.features[place].shape)
-
-    def _prefix_peak(self, stop: int, batch: int, tactics: Tactics) -> int:
-        peaks = (
-            self._bytes(at, batch) + self._trace(at, False, "frozen", batch, tactics.lean).peak
-            for at in range(stop)
-        )
-        return max(peaks, default=0)
 
     def _module_pass(self, span: Span, use: str, batch: int, lean: bool) -> Pass:
         # Training needs no gradient for the module's input, and that can be its largest tensor.

@@ -8,7 +8,8 @@ import torch
 from fade_flower.errors import FadeError
 from fade_flower.models.architecture import META, Architecture, Part
 from fade_flower.models.own import cannot_cut
-from fade_flower.partition.tracing import Bounds, Trace
+from fade_flower.partition.tracing import Trace
+from fade_flower.training.pgd import PIXELS, Bounds
 
 PROBE_BATCH = 3
 
@@ -23,7 +24,7 @@ class Features:
 def trace_features(architecture: Architecture) -> list[Features]:
     """What enters each layer, and last the logits. Refuses a model that is no plain chain."""
     model, spec = architecture.model, architecture.spec
-    found = [Features(spec.shape, (0.0, 1.0))]
+    found = [Features(spec.shape, PIXELS)]
     for layer in architecture.layers:
         try:
             found.append(_after(layer, found[-1]))

@@ -11,10 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from fade_flower.training.pgd import UNBOUNDED
+from fade_flower.training.pgd import UNBOUNDED, Bounds
 
-Bounds = tuple[float, float]
-
+MAX_MATMUL_BUFFERS = 3 * 2**20
 BOUNDED_BY = {"relu": (0.0, math.inf), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 KEEPS_BOUNDS = {
     *("max_pool2d_with_indices", "adaptive_max_pool2d", "avg_pool2d", "_adaptive_avg_pool2d"),
@@ -39,13 +38,19 @@ def conv_workspace(
     return size
 
 
+def matmul_buffers(name: str, tensors: list[torch.UntypedStorage]) -> int:
+    """Bytes that BLAS packs a product's operands into. It keeps them for the next product."""
+    is_product = name in ("mm", "addmm", "bmm")
+    return min(MAX_MATMUL_BUFFERS, 2 * sum(t.nbytes() for t in tensors)) if is_product else 0
+
+
 class Trace(TorchDispatchMode):
     """Follows the bytes held by tensors made inside it, the FLOPs, and the range of values."""
 
     def __init__(self, *, channels_last: bool = False, in_place: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.layout = {"channels_last": channels_last, "in_place": in_place}
-        self.live = self.peak = self.flops = 0
+        self.live = self.peak = self.flops = self.buffers = 0
         self.bounds = weakref.WeakKeyDictionary[torch.UntypedStorage, Bounds]()
 
     def bounds_of(self, tensor: Tensor) -> Bounds:
@@ -65,6 +70,7 @@ class Trace(TorchDispatchMode):
             weakref.finalize(storage, self._free, storage.nbytes())
         workspace = conv_workspace(operator.__name__, args, result, **self.layout)
         self.peak = max(self.peak, self.live + workspace)
+        self.buffers = max(self.buffers, matmul_buffers(operator.__name__, given + made))
         if operator in flop_registry:
             self.flops += flop_registry[operator](*args, **kwargs, out_val=result)
         if outputs and not func.is_view:
@@ -73,8 +79,8 @@ class Trace(TorchDispatchMode):
 
     def _bounds_after(self, name: str, args: tuple[Any, ...]) -> Bounds:
         if name == "hardtanh":  # ReLU6 among others.
-            low, high = *args[1:], *(-1.0, 1.0)[len(args) - 1 :]
-            return low, high
+            ends = [*args[1:], *(-1.0, 1.0)[len(args) - 1 :]]
+            return ends[0], ends[1]
         return self.bounds_of(args[0]) if name in KEEPS_BOUNDS else BOUNDED_BY.get(name, UNBOUNDED)
 
     def _free(self, size: int) -> None:
@@ -92,6 +98,8 @@ class Pass:
     """Bytes held from the forward pass until the backward one, the output among them."""
     gradients: int = 0
     flops: int = 0
+    buffers: int = 0
+    """Bytes that BLAS keeps once it has run these layers. They are not in the peak."""
     copies: int = 0
     """Bytes of weights that were copied beforehand. They are not in the peak."""
 
@@ -104,6 +112,7 @@ class Pass:
             kept=self.kept + later.kept,
             gradients=self.gradients + later.gradients,
             flops=self.flops + later.flops,
+            buffers=max(self.buffers, later.buffers),
             copies=self.copies + later.copies,
         )
 
@@ -133,4 +142,6 @@ def trace_pass(layer: nn.Module, inputs: Tensor, **layout: bool) -> Pass:
             del output
             torch.autograd.grad(loss, weights + [inputs] * inputs.requires_grad, allow_unused=True)
     gradients = sum(p.nbytes for p in weights)
-    return Pass(max(forward_peak, trace.peak), trace.peak, kept, gradients, trace.flops)
+    return Pass(
+        max(forward_peak, trace.peak), trace.peak, kept, gradients, trace.flops, trace.buffers
+    )

@@ -222,5 +222,5 @@ def _explain(error: ErrorDetails) -> str:
     else:
         reason = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
     if key == "epsilon" and error["type"] == "less_than_equal":
-        reason += f". Pixels lie in [0, 1]: did you mean {error['input']}/255?"
+        reason += f". Pixels lie in [0, 1]: did you mean {error['input']:g}/255?"
     return (f"{key}: {reason}" if key else reason) + ("" if reason.endswith("?") else ".")

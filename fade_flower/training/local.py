@@ -9,6 +9,7 @@ import torch
 
 from fade_flower.data.batches import Batch, batches
 from fade_flower.data.images import Images
+from fade_flower.memory import trim_heap
 from fade_flower.models.architecture import Architecture, Part, Span, Tensors, assemble, names_of
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
@@ -77,6 +78,7 @@ class Trainer:
         module = assemble(
             parts, {name: tensors.pop(name).to(self.device, copy=True) for name in names_of(parts)}
         )
+        trim_heap()
         if settings.fast_path:
             loss = fast_update(module, features, job.recipe, job.tactics)
         else:

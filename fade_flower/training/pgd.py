@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Bounds = tuple[float, float]
+
+PIXELS, UNBOUNDED = (0.0, 1.0), (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -17,11 +20,8 @@ class Attack:
     radius: float
     step_size: float
     steps: int
-    bounds: tuple[float, float] = (0.0, 1.0)
+    bounds: Bounds = PIXELS
     """The range of valid inputs: pixels by default, `(0, inf)` after a ReLU."""
-
-
-UNBOUNDED = (-math.inf, math.inf)
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

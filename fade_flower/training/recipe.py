@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fade_flower.settings import Settings
-from fade_flower.training.pgd import Attack
+from fade_flower.training.pgd import Attack, Bounds
 
 FINAL_RATE_SHARE = 0.1
 FEATURE_RADIUS_SHARE = 0.4
@@ -40,7 +40,7 @@ def recipe(
     *,
     input_cut: str | None,
     output_cut: str | None,
-    bounds: tuple[float, float],
+    bounds: Bounds,
 ) -> Recipe:
     """For a module between two cuts; None stands for the pixels, or for the model's output."""
     # 2.5 radii in all reach any corner with room to turn. One step takes 1.25 (Wong et al., 2020).

@@ -1,0 +1,3 @@
+from fade_flower.cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+"""Serving the train message of Flower's own strategies: the whole model in, the whole model out."""
+
+from threading import Event
+
+from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
+
+from fade_flower.data.federated import load_spec
+from fade_flower.federation.hosting import Host
+from fade_flower.federation.messages import ARRAYS, decode, encode
+from fade_flower.hardware import pick_device
+from fade_flower.models.architecture import Architecture, Span
+from fade_flower.settings import Settings
+from fade_flower.settings.values import whole_number
+from fade_flower.training.local import Job, Trainer
+from fade_flower.training.pgd import PIXELS
+from fade_flower.training.recipe import recipe
+from fade_flower.training.tactics import Tactics
+
+
+def train_whole(context: Context, content: RecordDict) -> RecordDict:
+    """The node trains as the client with its own `partition-id`, by the run config."""
+    host, settings = Host.of(context), Settings.read(context.run_config)
+    spec = load_spec(settings)
+    architecture = Architecture(settings.model, spec, settings.norm)
+    server_round = whole_number(content["config"]["server-round"])
+    job = Job(
+        client=host.partition_id,
+        server_round=server_round,
+        module=Span(0, len(architecture.layers)),
+        output_shape=(len(spec.classes),),
+        recipe=recipe(settings, server_round, input_cut=None, output_cut=None, bounds=PIXELS),
+        tactics=Tactics(),
+        budget="full",
+    )
+    trainer = Trainer(settings, architecture, pick_device(settings.device))
+    shard = host.data(settings, spec).shard(job.client)
+    trained = trainer.train(job, shard, decode(content.array_records[ARRAYS]), Event())
+    metrics = MetricRecord({"num-examples": trained.samples, "loss": trained.loss})
+    return RecordDict({ARRAYS: ArrayRecord(encode(trained.tensors)), "metrics": metrics})

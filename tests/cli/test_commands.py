@@ -1,0 +1,131 @@
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TINY, as_pairs, summary
+
+from fade_flower.cli.display import Display
+from fade_flower.cli.main import main
+from fade_flower.cli.runtimes import federation_config
+
+
+@pytest.fixture
+def fade(monkeypatch, capsys):
+    """Run the command. Returns its exit status, or its error, and what it printed."""
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["fade", *map(str, words)])
+        monkeypatch.setattr("signal.signal", lambda *arguments: None)
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, capsys.readouterr().out
+
+    return call
+
+
+def test_a_log_gets_plain_lines(fade):
+    status, printed = fade("run", "fade", *as_pairs(TINY), "--runtime", "local", "--out", "a b")
+    lines, result = printed.splitlines(), summary("a b")
+    assert status == 0
+    assert "\x1b" not in printed
+    assert lines[-6].startswith("round 1/2  loss ")
+    assert "left  validation: clean" in lines[-5]
+    assert lines[-3] == f"  clean accuracy   {result['clean_accuracy']:.1%}"
+    assert lines[-1] == f"Run folder: {Path('a b').resolve()}"
+    assert (result["status"], result["rounds"], result["attack"]) == ("finished", 2, "pgd-20")
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    display = Display()
+    display.show("round 3/40  loss 1.250  0:37 left")
+    [task] = display.bar.tasks
+    assert (task.completed, task.total, task.fields["details"]) == (3, 40, "loss 1.250  0:37 left")
+    assert sys.stdout.getvalue() == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["run", "--set", "modle=cnn7"], "Did you mean 'model'?"),
+        (["run", "faed"], "Did you mean 'fade'?"),
+        (["run", "seed=3"], "Did you mean --set seed=3?"),
+        (["run", "--runtime", "rey"], "Did you mean 'ray'?"),
+        (["run", "--nodes", "0"], "nodes: choose from 1"),
+        (["run", "--set", "budgets=1MB"], "no cut of cnn7-small fits 1MB"),
+        (["run", "--set", "dataset=folder"], "data-dir: dataset = 'folder' needs it"),
+        (["run", "--resume"], "there is no run under"),
+        (["evaluate", "absent"], "is not a run folder"),
+        (["export", "absent", "model.bin"], "end the name in .pt2"),
+    ],
+)
+def test_bad_input_is_one_message_and_leaves_nothing(fade, words, said):
+    status, _ = fade(*words)
+    assert status.startswith("Error: ")
+    assert said in status
+    assert list(Path().iterdir()) == []
+
+
+def test_a_new_app_folder_supplies_defaults_and_configs(fade, monkeypatch):
+    assert fade("new", "mine")[0] == 0
+    assert "never overwritten" in fade("new", "mine")[0]
+    monkeypatch.chdir("mine")
+    pyproject = Path("pyproject.toml")
+    pyproject.write_text(pyproject.read_text().replace('model = "cnn7-small"', 'model = "cnn7"'))
+    Path("strategies/thirds.toml").write_text('budgets = "3-modules"\nbatch-size = 4')
+    plans = json.loads(fade("plan", "thirds", "--set", "batch-size=6", "--json")[1])
+    assert (plans["model"], plans["batch_size"], len(plans["budgets"][0]["modules"])) == (
+        "cnn7",
+        6,
+        3,
+    )
+
+
+def test_a_plan_needs_no_data(fade):
+    given = ["--set", "dataset=cifar100", "--set", "data-dir=absent", "--set", "budgets=8MiB"]
+    plans = json.loads(fade("plan", *given, "--json")[1])
+    [budget], whole = plans["budgets"], plans["whole_model"]
+    assert budget["budget_bytes"] == 8 * 2**20
+    assert [name for module in budget["modules"] for name in module["layers"]] == whole["layers"]
+    assert sum(module["parameters"] for module in budget["modules"]) == whole["parameters"]
+    assert all(0 < module["memory_bytes"] <= 8 * 2**20 for module in budget["modules"])
+    assert "100% of clients on 8MiB" in fade("plan", *given)[1]
+    assert list(Path().iterdir()) == []
+
+
+def test_evaluate_repeats_the_runs_own_figures(fade, learnt_run):
+    report = json.loads(fade("evaluate", learnt_run, "--json")[1])
+    assert {"clean_accuracy", "robust_accuracy", "attack", "samples"} <= report.keys()
+    assert report.items() <= summary(learnt_run).items()
+    huge = json.loads(
+        fade("evaluate", learnt_run, "--epsilon", "1/2", "--samples", 50, "--json")[1]
+    )
+    assert (huge["samples"], huge["robust_accuracy"]) == (50, 0)
+
+
+def test_split_writes_a_folder_for_each_device(fade):
+    given = ["--set", "num-clients=3", "--set", "clients-per-round=3", "--out", "devices"]
+    assert "partition-id=0" in fade("split", *given)[1]
+    assert sorted(path.name for path in Path("devices").iterdir()) == [
+        f"client-{n}" for n in range(3)
+    ]
+    assert len(list(Path("devices").glob("*/train/T-shirt_top/*.png"))) == 540
+    assert "never overwritten" in fade("split", *given)[0]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cores", "gpus", "expected"),
+    [
+        (None, 2, 0, (1, 2, 0)),
+        (None, 16, 0, (4, 4, 0)),
+        (None, 16, 2, (2, 8, 1)),
+        (4, 2, 1, (4, 1, 0.25)),
+    ],
+)
+def test_nodes_share_the_cores_and_gpus(nodes, cores, gpus, expected):
+    config = dict(pair.split("=") for pair in federation_config(nodes, cores, gpus, 10).split())
+    keys = "num-supernodes", "client-resources-num-cpus", "client-resources-num-gpus"
+    assert tuple(float(config[key]) for key in keys) == expected

@@ -1,0 +1,166 @@
+"""Real runs on Ray. Each has a private home and ports, and calls nobody."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import tomli_w
+from helpers import FADE, ROOT, TINY, as_pairs, checkpoint, metrics, summary, train
+
+from fade_flower.cli.runtimes import STAY_LOCAL, private_environment
+
+pytestmark = pytest.mark.slow
+
+LONG = TINY | {"num-server-rounds": 25}
+
+
+class Family:
+    """The processes that one test started, known by a mark in their environment."""
+
+    def __init__(self):
+        self.mark = uuid.uuid4().hex
+        self.environment = {**os.environ, **STAY_LOCAL, "FADE_TEST_FAMILY": self.mark}
+        # Ray renames its workers by overwriting the memory that their environment is read from.
+        self.environment["SPT_NOENV"] = "1"
+
+    def alive(self):
+        everyone = psutil.process_iter(["environ"])
+        return [
+            p for p in everyone if (p.info["environ"] or {}).get("FADE_TEST_FAMILY") == self.mark
+        ]
+
+    def start(self, *command):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, env=self.environment, start_new_session=True, **options)
+
+    def run(self, *command):
+        with self.start(*command) as process:
+            return process.communicate(timeout=300)[0], process.returncode
+
+    def dies_out(self):
+        deadline = time.monotonic() + 30
+        while self.alive() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return not self.alive()
+
+
+@pytest.fixture
+def family():
+    started = Family()
+    yield started
+    for process in started.alive():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def read_until(process, text):
+    seen = ""
+    while text not in seen:
+        line = process.stdout.readline()
+        assert line, seen
+        seen += line
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def test_flwr_run_from_the_clone(family, tmp_path_factory):
+    home = tmp_path_factory.mktemp("h")
+    family.environment |= private_environment(home) | STAY_LOCAL
+    del family.environment["RAY_TMPDIR"]  # pytest's paths are too long for Ray's sockets.
+    for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
+        family.environment[name] = free_port()
+    hundred = TINY | {"num-clients": 100}
+    Path("run.toml").write_text(tomli_w.dumps(hundred | {"output-dir": "a"}))
+
+    printed, _ = family.run("flwr", "run", ROOT, "--stream", "--run-config", "run.toml")
+    assert "(2 simulated SuperNodes)" in printed
+    assert f"[fade] Run folder: {Path('a').resolve()}" in printed
+    assert checkpoint("a") == checkpoint(train("b", hundred, nodes=1))
+
+    wrong = "output-dir='a' resume=true seed=1"
+    printed, _ = family.run("flwr", "run", ROOT, "--stream", "--run-config", wrong)
+    assert "seed is 0 in the run, not 1" in printed
+    assert "num-clients" not in printed
+    assert "Traceback" not in printed
+
+
+def test_kill_then_ctrl_c_then_resume_equals_the_unbroken_run(family):
+    with family.start(*FADE, "run", *as_pairs(LONG), "--out", "a") as process:
+        read_until(process, "round 2/25")
+        assert len(family.alive()) > 4
+        process.kill()
+    assert family.dies_out()
+    killed_at = summary("a")["rounds"]
+
+    with family.start(*FADE, "run", "--resume", "--out", "a", "--nodes", "2") as process:
+        read_until(process, f"round {killed_at + 2}/25")
+        os.killpg(process.pid, signal.SIGINT)
+        printed = process.communicate(timeout=60)[0]
+    assert process.returncode == 130
+    assert f"fade run --resume --out {Path('a').resolve()}" in printed
+    assert "Traceback" not in printed
+    assert summary("a")["status"] == "interrupted"
+    assert family.dies_out()
+
+    assert family.run(*FADE, "run", "--resume", "--out", "a", "--runtime", "local")[1] == 0
+    unbroken = train("b", LONG)
+    assert checkpoint("a") == checkpoint(unbroken)
+    assert metrics("a") == metrics(unbroken)
+
+
+def test_ctrl_c_in_one_process(family):
+    endless = LONG | {"num-server-rounds": 1000, "local-steps": 20}
+    with family.start(
+        *FADE, "run", *as_pairs(endless), "--runtime", "local", "--out", "a"
+    ) as process:
+        read_until(process, "round 1/")
+        time.sleep(0.2)
+        process.send_signal(signal.SIGINT)
+        printed = process.communicate(timeout=60)[0]
+    assert (process.returncode, summary("a")["status"]) == (130, "interrupted")
+    assert "Traceback" not in printed
+
+
+def test_when_all_clients_fail_so_does_the_command(family):
+    Path("mine.py").write_text(
+        "from torch import nn\n"
+        "class Faulty(nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        assert x.is_meta, 'no real data, please'\n"
+        "        return super().forward(x)\n"
+        "def build(): return [nn.Flatten(), Faulty(784, 10)]\n"
+    )
+    given = TINY | {"model": "mine:build", "budgets": "full"}
+    printed, status = family.run(*FADE, "run", *as_pairs(given), "--out", "a")
+    assert status == 1
+    assert printed.endswith(
+        "Error: Every client failed in round 1: AssertionError: no real data, please\n"
+    )
+    assert summary("a")["status"] == "failed"
+    assert family.dies_out()
+
+
+def test_a_wheel_trains_outside_the_checkout(family, tmp_path):
+    install = ["install", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site"]
+    subprocess.run([sys.executable, "-m", "pip", *install, ROOT], check=True, capture_output=True)
+    tops = {path.name for path in Path("site").iterdir() if path.suffix != ".dist-info"}
+    assert tops == {"bin", "fade_flower", "fade_flower_assets"}
+
+    family.environment["PYTHONPATH"] = str(tmp_path / "site")
+    where = "from fade_flower.cli.app_folder import shipped_app; print(shipped_app())"
+    assert family.run(sys.executable, "-c", where)[0].startswith(str(tmp_path))
+    printed, status = family.run("site/bin/fade", "run", "fade", *as_pairs(TINY), "--out", "a")
+    assert status == 0, printed
+    assert summary("a")["status"] == "finished"
+    assert family.dies_out()

@@ -1,0 +1,47 @@
+import sys
+
+import pytest
+from helpers import train
+from hypothesis import settings
+
+from fade_flower import memory
+from fade_flower.runs.progress import logger
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    """Each test works in a folder of its own, and forgets the models imported from there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    memory.keep_freed_memory()  # A test that acts as a device would slow down those after it.
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """The package's log, which does not reach the root logger."""
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level("INFO", logger.name)
+    return caplog
+
+
+@pytest.fixture(scope="session")
+def learnt_run(tmp_path_factory):
+    """A run that has trained long enough to tell a working attack from a broken one."""
+    changes = {"num-server-rounds": 10, "local-steps": 5, "batch-size": 32, "attack-steps": 1}
+    changes |= {"split": "iid", "epsilon": 0.05, "test-samples": 500, "learning-rate": 0.05}
+    return train(tmp_path_factory.mktemp("learnt"), changes)

@@ -1,0 +1,133 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+from flwr.app import Message
+from helpers import CPU, checkpoint, metrics, summary, tiny, train, write_tree
+
+from fade_flower import FadeError, memory
+from fade_flower.data.device_folders import write_device_folders
+from fade_flower.data.federated import load_data
+from fade_flower.federation.hosting import Host
+from fade_flower.federation.local_grid import LocalGrid
+from fade_flower.federation.messages import Exam, Marks, Order, pack, read_header
+from fade_flower.hardware import threads_limited_to
+
+TWO = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "budgets": "full"}
+
+
+def device(client, classes, **config):
+    folder = write_tree(f"device{client}", classes, seed=client)
+    return {"partition-id": client, "data-dir": folder} | config
+
+
+def test_devices_without_a_servers_data_train_and_score_as_the_simulation_does():
+    given = TWO | {"budgets": "2-modules", "test-samples": 0, "evaluate-samples": 0, "epsilon": 0}
+    on_server = given | {"data-dir": write_tree("all", count=40)}
+    folders = write_device_folders(load_data(tiny(on_server)), Path("devices").resolve())
+    nodes = [{"partition-id": n, "data-dir": str(folder)} for n, folder in enumerate(folders)]
+    simulated = train("simulated", on_server)
+    with threads_limited_to(1):
+        deployed = train("deployed", given, nodes=nodes)
+    assert checkpoint(deployed) == checkpoint(simulated)
+    assert metrics(deployed) == metrics(simulated)
+    assert summary(deployed)["tested_on"] == "devices"
+    for key in ("samples", "clean_accuracy", "robust_accuracy"):
+        assert summary(deployed)[key] == summary(simulated)[key]
+
+
+def test_classes_are_numbered_alike_when_a_device_lacks_one():
+    labels = {}
+
+    def spy(app, message, context):
+        if message.metadata.message_type == "train":
+            order, host = read_header(message.content, Order), Host.of(context)
+            shard = host.data(order.settings, order.spec).shard(host.partition_id)
+            labels[host.partition_id] = set(shard.labels)
+        return app(message, context)
+
+    run = train("a", TWO, nodes=[device(0, ["Bee", "cat"]), device(1, ["ant", "CAT"])], through=spy)
+    assert summary(run)["images"]["classes"] == ["ant", "Bee", "CAT"]
+    assert labels == {0: {1, 2}, 1: {0, 2}}
+
+
+def test_a_devices_own_budget_overrides_the_servers_guess():
+    exams = {}
+
+    def spy(app, message, context):
+        if message.metadata.message_type == "evaluate":
+            exams[context.node_config["partition-id"]] = read_header(message.content, Exam).batch
+        return app(message, context)
+
+    classes = ["ant", "bee"]
+    nodes = [
+        device(0, classes, **{"memory-budget": "auto"}),
+        device(1, classes, **{"memory-budget": "2.5 MB"}),
+    ]
+    changes = {"budgets": "2-modules", "image-size": 28, "batch-size": 30}
+    for line in metrics(train("a", TWO | changes, nodes=nodes, through=spy)):
+        lengths = [b - a for a, b in zip(line["module_starts"], line["module_stops"], strict=True)]
+        assert lengths[0] == 7
+        assert lengths[1] < 7
+    assert exams[0] == 100
+    assert exams[1] < 20
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        (
+            {"memory-budget": "100kB"},
+            "Client 0 cannot take part: budgets: no cut of cnn7-small fits",
+        ),
+        ({"memory-budget": 64}, "memory-budget: '64' is not a size"),
+        ({"memory-budgett": "1g"}, "has no 'memory-budgett'. Did you mean 'memory-budget'"),
+        ({"partition-id": 4}, "partition-id, 4, is not below num-clients"),
+        ({"data-dir": ""}, "no node has images of its own"),
+    ],
+)
+def test_an_unfit_device_is_refused_before_training(config, said):
+    one = TWO | {"num-clients": 1, "clients-per-round": 1}
+    with pytest.raises(FadeError, match=said):
+        train("a", one, nodes=[device(0, ["ant", "bee"]) | config])
+    assert not Path("a").exists()
+
+
+def test_a_device_drops_and_returns_under_a_new_node_id(monkeypatch):
+    send, aside = LocalGrid.send_and_receive, []
+
+    def churn(self, messages, *, timeout=None):
+        replies = send(self, messages)
+        finished = replies[0].metadata.group_id
+        if finished == "1":
+            aside.append(self.nodes.popitem()[1])
+        if finished == "2":
+            aside[0].node_id += 1
+            self.nodes[aside[0].node_id] = aside[0]
+        return replies
+
+    monkeypatch.setattr(LocalGrid, "send_and_receive", churn)
+    nodes = [device(0, ["ant", "bee"]), device(1, ["ant", "bee"])]
+    run = train("a", TWO | {"num-server-rounds": 3}, nodes=nodes)
+    assert [line["clients"] for line in metrics(run)] == [[0, 1], [0], [0, 1]]
+
+
+def test_impossible_marks_are_left_out(log):
+    def boast(app, message, context):
+        reply = app(message, context)
+        if message.metadata.message_type != "evaluate" or context.node_config["partition-id"] == 0:
+            return reply
+        score = dataclasses.replace(read_header(reply.content, Marks).score, robust=1000)
+        return Message(pack(Marks.model_construct(score=score)), reply_to=message)
+
+    nodes = [device(0, ["ant", "bee"]), device(1, ["ant", "bee"])]
+    assert summary(train("a", TWO, nodes=nodes, through=boast))["samples"] == 2
+    assert "The test set lacks client 1" in log.text
+
+
+def test_auto_respects_a_containers_limit(tmp_path):
+    (tmp_path / "memory.max").write_text("1000000\n")
+    (tmp_path / "memory.stat").write_text("anon 600000\nfile 300000\n")
+    assert memory.auto_budget(CPU, tmp_path) == 300_000
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.auto_budget(CPU, tmp_path) > 10_000_000

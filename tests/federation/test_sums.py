@@ -1,0 +1,25 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fade_flower.federation.sums import Sum, add_into
+
+
+def test_batch_norm_means_and_counters():
+    means = Sum.of(torch.tensor([0.0]), 5) + Sum.of(torch.tensor([2.0]), 5)
+    counter = (Sum.of(torch.tensor(3), 1) + Sum.of(torch.tensor(7), 2)).mean(torch.int64)
+    assert means.mean(torch.float32).tolist() == [1]
+    assert (counter.dtype, counter.item()) == (torch.int64, 6)
+
+
+@given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 3)), min_size=1, max_size=12))
+def test_any_grouping_on_nodes_gives_numpys_weighted_mean(clients):
+    values = np.random.default_rng(0).normal(size=(len(clients), 50)).astype(np.float32)
+    nodes, total = [{}, {}, {}, {}], {}
+    for row, (samples, node) in zip(values, clients, strict=True):
+        add_into(nodes[node], {"w": Sum.of(torch.from_numpy(row), samples)})
+    for node in nodes:
+        add_into(total, node)
+    expected = np.average(values.astype(float), axis=0, weights=[samples for samples, _ in clients])
+    assert np.array_equal(total["w"].mean(torch.float32), expected.astype(np.float32))

@@ -1,0 +1,86 @@
+"""Small runs and small datasets, shared by the tests."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from fade_flower.cli.app_folder import load_apps
+from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
+from fade_flower.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+FADE = [sys.executable, "-m", "fade_flower"]
+CPU = torch.device("cpu")
+
+TINY = {
+    "num-clients": 12,
+    "clients-per-round": 4,
+    "num-server-rounds": 2,
+    "budgets": "25%:full, 25%:2-modules, 50%:3-modules",
+    "local-steps": 2,
+    "batch-size": 8,
+    "attack-steps": 2,
+    "evaluate-samples": 4,
+    "test-samples": 4,
+    "device": "cpu",
+}
+
+
+def tiny(changes=None):
+    return Settings.read(TINY | (changes or {})).resolved()
+
+
+def as_pairs(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def train(out, changes=None, *, nodes=2, through=None, base=TINY):
+    """Run both apps in this process. `through(app, message, context)` stands between them."""
+    server, client = load_apps()
+    app = (lambda message, context: through(client, message, context)) if through else client
+    configs = simulated_nodes(nodes) if isinstance(nodes, int) else nodes
+    grid = LocalGrid(app, configs, {**base, "output-dir": str(out), **(changes or {})})
+    server(grid, grid.server_context)
+    return Path(out)
+
+
+def checkpoint(run):
+    return (Path(run) / "checkpoint.safetensors").read_bytes()
+
+
+def weights(run):
+    return load_file(Path(run) / "checkpoint.safetensors")
+
+
+def summary(run):
+    return json.loads((Path(run) / "summary.json").read_text())
+
+
+def metrics(run):
+    """Without the time, which is all that differs between equal runs."""
+    lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+def random_images(count, shape=(12, 12, 3), seed=0):
+    return np.random.default_rng(seed).integers(256, size=(count, *shape), dtype=np.uint8)
+
+
+def save_image(pixels, path, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(path, **options)
+
+
+def write_tree(root, classes=("ant", "bee", "cat"), count=10, shape=(12, 12, 3), seed=0):
+    """A tidy `<class>/<image>` tree. Returns its absolute path."""
+    images = iter(random_images(len(classes) * count, shape, seed))
+    for name in classes:
+        for number in range(count):
+            save_image(next(images), Path(root, name, f"{number}.png"))
+    return str(Path(root).resolve())

@@ -1,0 +1,71 @@
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+from torch import nn
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.models.architecture import Architecture, Span, assemble
+from fade_flower.models.heads import HEAD_WEIGHTS, build_head
+from fade_flower.partition.features import trace_features
+from fade_flower.settings.schema import MODELS, NORMS
+
+CLASSES = tuple("0123456789")
+CIFAR = ImageSpec((3, 32, 32), CLASSES)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("model", MODELS)
+def test_layers_built_alone_compute_the_whole_model(model, norm):
+    architecture = Architecture(model, ImageSpec((2, 19, 27), CLASSES), norm)
+    torch.manual_seed(0)
+    whole, pixels = architecture.build().eval(), torch.rand(2, 2, 19, 27)
+    features = pixels
+    with torch.no_grad():
+        for layer, traced in zip(
+            architecture.layers, trace_features(architecture)[1:], strict=True
+        ):
+            features = assemble([layer], whole.state_dict()).eval()(features)
+            assert features.shape[1:] == traced.shape
+            assert (features.min() >= 0) == (traced.bounds[0] == 0)
+        assert torch.equal(features, whole(pixels))
+    has = {
+        kind: any(isinstance(m, kind) for m in whole.modules())
+        for kind in (nn.BatchNorm2d, nn.GroupNorm)
+    }
+    if model != "vit-small":
+        assert has == {nn.BatchNorm2d: norm == "batch", nn.GroupNorm: norm == "group"}
+
+
+@pytest.mark.parametrize(
+    ("model", "widths"),
+    [
+        ("vgg11", [3, 64, 128, 256, 256, 512, 512, 512, 512]),
+        ("vgg16", [3, 64, 64, 128, 128, 256, 256, 256, 512, 512, 512, 512, 512, 512]),
+    ],
+)
+def test_vgg_has_the_published_size(model, widths):
+    convolutions = sum(9 * a * b + 2 * b for a, b in pairwise(widths))
+    layers = Architecture(model, CIFAR, "batch").layers
+    assert sum(layer.parameters for layer in layers) == convolutions + 512 * 10 + 10
+
+
+def test_ownership_is_not_by_prefix():
+    layers = Architecture("vgg16", CIFAR, "none").layers
+    assert [name for name in layers[0].blanks if "weight" in name] == ["conv1.conv.weight"]
+    assert all(blank.is_meta for layer in layers for blank in layer.blanks.values())
+
+
+def test_a_head_belongs_to_its_cut():
+    architecture = Architecture("cnn7", CIFAR, "batch")
+    heads = [architecture.module(span, (64, 16, 16))[-1] for span in (Span(0, 3), Span(2, 3))]
+    assert [head.name for head in heads] == ["head@conv3"] * 2
+    assert architecture.module(Span(3, 7), (10,)) == architecture.layers[3:]
+
+
+@pytest.mark.parametrize("shape", [(64, 112, 112), (16, 7, 9), (512, 1, 1), (64, 192), (128,)])
+def test_heads_are_small_and_fit_any_features(shape):
+    head = build_head(shape, 10)
+    assert head(torch.rand(2, *shape)).shape == (2, 10)
+    assert math.prod(head.linear.weight.shape) <= HEAD_WEIGHTS

@@ -1,0 +1,124 @@
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, ROOT, tiny
+from torch.utils.flop_counter import FlopCounterMode
+
+from fade_flower import FadeError
+from fade_flower.data.federated import load_spec
+from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import Architecture, Span
+from fade_flower.partition.costs import Costs
+from fade_flower.partition.planner import deal_budgets, plan
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
+from fade_flower.training.local import Trainer
+from fade_flower.training.tactics import Tactics
+
+
+def costs_of(**given):
+    settings = Settings.read({key.replace("_", "-"): value for key, value in given.items()})
+    return Costs(Architecture(settings.model, load_spec(settings), settings.norm), settings)
+
+
+@pytest.fixture(scope="module")
+def vgg():
+    return costs_of(model="vgg11", dataset="cifar10")
+
+
+def test_flops_of_a_linear_layer_by_hand():
+    # 50 samples through 64 x 10 weights. Each of 10 attack steps goes forward and back to the
+    # input; the update goes forward and back to the weights. Then the prefix, once.
+    costs, one_pass = costs_of(), 2 * 50 * 64 * 10
+    convolutions = 9 * (784 * 8 + 196 * 8 * 16 + 196 * 16 * 16 + 49 * 16 * 32 + 49 * 32 * 64)
+    prefix = 2 * 50 * (convolutions + 64 * 9 * 64)
+    assert costs.flops(Span(6, 7), Tactics()) == 22 * one_pass + prefix
+
+
+@pytest.mark.parametrize("tactics", [Tactics(), Tactics(pieces=2, lean=True, features_first=True)])
+def test_flops_and_tensor_memory_agree_with_a_real_update(tactics):
+    experiment = Experiment(tiny({"budgets": "cuts=conv1+conv4", "batch-size": 200}))
+    module, tensors = Span(1, 4), experiment.start_tensors()
+    job = replace(experiment.job(2, 0, experiment.plans[0], module), tactics=tactics)
+    trainer = Trainer(experiment.settings, experiment.architecture, CPU)
+    counter = FlopCounterMode(display=False)
+    counter.mod_tracker = MagicMock(parents={"Global"})  # Its hooks reject `autograd.grad`.
+    with counter:
+        trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
+    assert counter.get_total_flops() == 2 * experiment.costs.flops(module, tactics)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    allocated = np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+    assert allocated <= experiment.costs.memory(module, tactics) <= 1.25 * allocated
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_devices_process_stays_within_its_plan():
+    command = [sys.executable, ROOT / "benchmarks/memory.py", "rows.jsonl", "--models", "vgg11"]
+    subprocess.run([*command, "--only", "conv7 lean"], check=True)
+    row = json.loads(Path("rows.jsonl").read_text())
+    # Weights, gradients and momentum of a 512 x 512 convolution take 27 MiB.
+    assert 27 * 2**20 < row["measured"] <= row["planned"]
+
+
+@pytest.mark.parametrize(("share", "most_modules"), [(1, 1), (0.4, 4), (0.25, 9)])
+def test_vgg11_fits_a_share_of_its_memory(vgg, share, most_modules):
+    budget = int(share * plan(Modules(1), vgg).budget_bytes)
+    made = plan(Bytes(budget), vgg)
+    assert len(made.modules) <= most_modules
+    assert all(vgg.memory(*module) <= budget for module in made.tactics.items())
+    assert [layer for module in made.modules for layer in range(*module)] == list(range(9))
+
+
+def test_time_is_traded_for_memory_only_when_it_must_be(vgg):
+    whole = plan(Modules(1), vgg).budget_bytes
+    assert plan(Bytes(whole), vgg).tactics == {Span(0, 9): Tactics()}
+    assert plan(Bytes(whole - 1), vgg).tactics != {Span(0, 9): Tactics()}
+
+
+def test_n_modules_stands_for_its_largest_module(vgg):
+    made = plan(Modules(3), vgg)
+    assert len(made.modules) == 3
+    assert made.budget_bytes == max(vgg.memory(*module) for module in made.tactics.items())
+    with pytest.raises(FadeError, match="has 9 layers, too few for 10-modules"):
+        plan(Modules(10), vgg)
+
+
+def test_named_cuts(vgg):
+    assert plan(Cuts(("conv6", "conv3")), vgg).modules == (Span(0, 3), Span(3, 6), Span(6, 9))
+    with pytest.raises(FadeError, match="budgets: the cut 'fc1' is unknown"):
+        plan(Cuts(("fc1",)), vgg)
+
+
+@pytest.mark.slow
+def test_a_refusal_gives_remedies_that_work():
+    with pytest.raises(FadeError, match=r"layer conv\d alone needs") as refusal:
+        plan(parse_size("2MiB"), costs_of())
+    least, batch = re.search(r"works is (\S+)\. .* to (\d+)", str(refusal.value)).groups()
+    assert plan(parse_size(least), costs_of()).modules
+    assert plan(parse_size("2MiB"), costs_of(batch_size=batch)).modules
+    for budget, size in [
+        (Bytes(parse_size(least).size - 110_000), 50),
+        (parse_size("2MiB"), int(batch) + 1),
+    ]:
+        with pytest.raises(FadeError):
+            plan(budget, costs_of(batch_size=size))
+    with pytest.raises(FadeError, match="No batch-size would fit"):
+        plan(parse_size("100kB"), costs_of())
+
+
+def test_budgets_are_dealt_in_their_shares():
+    settings = Settings.read({"budgets": "20%:full, 0%:4-modules, 30%:2-modules, 50%:3-modules"})
+    assert np.bincount(deal_budgets(settings)).tolist() == [20, 0, 30, 50]

@@ -1,0 +1,179 @@
+import copy
+from collections import Counter
+from itertools import islice
+
+import pytest
+import torch
+import torch.nn.functional as F
+from flwr.app import ArrayRecord
+from flwr.serverapp.strategy import FedAvg, Strategy
+from helpers import CPU, TINY, checkpoint, metrics, tiny, train, weights
+
+from fade_flower.cli.app_folder import load_apps
+from fade_flower.data.batches import batches
+from fade_flower.experiment import Experiment
+from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
+from fade_flower.federation.messages import Order, decode, encode, read_header
+from fade_flower.federation.roster import Roster
+from fade_flower.models.architecture import Span, names_of
+from fade_flower.seeds import rng
+from fade_flower.strategies import Fade
+from fade_flower.training.local import Trained, Trainer
+
+
+def federation(changes, nodes=2):
+    grid = LocalGrid(load_apps()[1], simulated_nodes(nodes), TINY | changes)
+    experiment = Experiment(tiny(changes))
+    return experiment, Roster(grid, experiment.settings), grid
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 4])
+def test_mixed_partitions_average_layer_by_layer(monkeypatch, nodes):
+    # client: module, samples, and the value that it leaves in every tensor
+    work = {
+        0: (Span(0, 2), 10, 1),
+        1: (Span(1, 2), 30, 5),
+        2: (Span(0, 4), 40, 3),
+        3: (Span(5, 7), 7, 9),
+    }
+    expected = {
+        "conv1": (10 * 1 + 40 * 3) / 50,
+        "conv2": (10 * 1 + 30 * 5 + 40 * 3) / 80,
+        "head@conv2": (10 * 1 + 30 * 5) / 40,
+        **dict.fromkeys(["conv3", "conv4", "head@conv4"], 3),
+        **dict.fromkeys(["fc1", "fc2"], 9),
+    }
+
+    def fill(self, job, shard, tensors, stop):
+        _, samples, value = work[job.client]
+        names = names_of(job.trained_parts(self.architecture))
+        return Trained(
+            {name: torch.full_like(tensors[name], value) for name in names}, samples, value
+        )
+
+    class Fixed(Fade):
+        def assign(self, server_round, client):
+            plan = self.experiment.plans[client]
+            return self.experiment.job(server_round, client, plan, work[client][0])
+
+    monkeypatch.setattr(Trainer, "train", fill)
+    budgets = "25%:cuts=conv2, 25%:cuts=conv1+conv2, 25%:cuts=conv4, 25%:cuts=conv5"
+    experiment, roster, grid = federation({"num-clients": 4, "budgets": budgets}, nodes)
+    start = experiment.start_tensors()
+    result = Fixed(experiment, roster).start(grid, ArrayRecord(encode(start)), num_rounds=1)
+
+    for name, tensor in decode(result.arrays).items():
+        value = expected.get(name.partition(".")[0])
+        if value is not None and not tensor.is_floating_point():
+            value = round(value)
+        wanted = start[name] if value is None else torch.full_like(start[name], value)
+        torch.testing.assert_close(tensor, wanted, rtol=0, atol=0, msg=name)
+    line = result.train_metrics_clientapp[1]
+    assert line["layer_clients"] == [2, 3, 1, 1, 0, 1, 1]
+    assert line["loss"] == pytest.approx((10 + 150 + 120 + 63) / 87)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_one_module_is_plain_federated_adversarial_training(fast):
+    changes = {"budgets": "full", "split": "dirichlet", "fast-path": fast, "learning-rate": 0.01}
+    changes |= {"epsilon-ramp": 0, "learning-rate-decay": 0, "attack-step-size": 0.1}
+    run, experiment = train("a", changes), Experiment(tiny(changes))
+    model = experiment.architecture.build()
+    model.load_state_dict(experiment.start_tensors(), strict=False)
+
+    for line in metrics(run):
+        states, sizes = [], []
+        for client in line["clients"]:
+            local, shard = copy.deepcopy(model), experiment.data.shard(client)
+            sgd = torch.optim.SGD(local.parameters(), 0.01, momentum=0.9, weight_decay=1e-4)
+            drawn = batches(
+                shard, 8, rng(0, "batches", line["round"], client), augment=False, device=CPU
+            )
+            for x, y, seed in islice(drawn, 2):
+                noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(seed))
+                point = (x + 0.3 * (noise - 0.5)).clamp(0, 1)
+                for _ in range(2):
+                    loss = F.cross_entropy(local.eval()(point.requires_grad_()), y)
+                    point = point.detach() + 0.1 * torch.autograd.grad(loss, point)[0].sign()
+                    point = point.clamp(x - 0.15, x + 0.15).clamp(0, 1)
+                sgd.zero_grad()
+                F.cross_entropy(local.train()(point), y).backward()
+                sgd.step()
+            states.append(local.state_dict())
+            sizes.append(len(shard))
+        model.load_state_dict(
+            {
+                name: sum(n * s[name].double() for n, s in zip(sizes, states, strict=True))
+                / sum(sizes)
+                for name in states[0]
+            }
+        )
+
+    ours, start = weights(run), experiment.start_tensors()
+    moved = torch.cat(
+        [(ours[name] - start[name]).flatten() for name, _ in model.named_parameters()]
+    )
+    apart = torch.cat([(ours[name] - p).flatten() for name, p in model.named_parameters()])
+    # Rounding may flip the sign of a gradient that is all but zero.
+    assert apart.norm() < (0.05 if fast else 1e-3) * moved.norm()
+    torch.testing.assert_close(
+        ours["conv5.norm.running_var"], model.conv5.norm.running_var, rtol=1e-2, atol=0
+    )
+
+
+def test_nodes_and_the_order_of_replies_change_nothing(monkeypatch):
+    one = train("one", {"clients-per-round": 8}, nodes=1)
+    pull = LocalGrid.pull_messages
+    monkeypatch.setattr(LocalGrid, "pull_messages", lambda self, ids: pull(self, ids)[::-1])
+    four = train("four", {"clients-per-round": 8}, nodes=4)
+    assert metrics(one) == metrics(four)
+    assert checkpoint(one) == checkpoint(four)
+    assert metrics(train("other", {"clients-per-round": 8, "seed": 1})) != metrics(one)
+
+
+def test_modules_are_drawn_evenly_from_the_clients_own_partition():
+    experiment, roster, _ = federation({})
+    strategy = Fade(experiment, roster)
+    assert isinstance(strategy, Strategy)
+    for client in range(12):
+        modules = experiment.plan_of(client).modules
+        drawn = Counter(strategy.assign(number, client).module for number in range(1, 301))
+        assert set(drawn) == set(modules)
+        assert max(abs(count / 300 - 1 / len(modules)) for count in drawn.values()) < 0.1
+
+
+def test_a_client_receives_what_it_needs_and_uploads_what_it_trained():
+    seen = {}
+
+    def spy(app, message, context):
+        if message.metadata.message_type != "train":
+            return app(message, context)
+        [job] = read_header(message.content, Order).jobs
+        owners = [
+            {name.partition(".")[0] for name in message.content[key]}
+            for key in ("prefix", "arrays")
+        ]
+        reply = app(message, context)
+        seen[job.module] = *owners, {name.partition(".")[0] for name in reply.content["arrays"]}
+        return reply
+
+    train("a", {"budgets": "cuts=conv2+conv3", "num-server-rounds": 3}, nodes=4, through=spy)
+    first, last = {"conv1", "conv2", "head@conv2"}, {"conv4", "conv5", "fc1", "fc2"}
+    assert seen == {
+        Span(0, 2): (set(), first, first),
+        Span(2, 3): ({"conv1", "conv2"}, {"conv3", "head@conv3"}, {"conv3", "head@conv3"}),
+        Span(3, 7): ({"conv1", "conv2", "conv3"}, last, last),
+    }
+
+
+def test_flowers_own_fedavg_drives_the_same_client_app():
+    changes = {"num-clients": 2, "clients-per-round": 2, "budgets": "full"}
+    experiment, _, grid = federation(changes)
+    start = experiment.start_tensors()
+    backbone = ArrayRecord(encode({n: start[n] for n in names_of(experiment.architecture.layers)}))
+    theirs = decode(FedAvg(fraction_evaluate=0).start(grid, backbone, num_rounds=1).arrays)
+    ours = weights(train("a", changes | {"num-server-rounds": 1, "schedule-rounds": 2}))
+    torch.testing.assert_close(
+        theirs["fc2.linear.weight"], ours["fc2.linear.weight"], rtol=0, atol=1e-3
+    )
+    assert (theirs["fc2.linear.weight"] - start["fc2.linear.weight"]).abs().max() > 1e-2

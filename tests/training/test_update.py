@@ -1,0 +1,150 @@
+import copy
+import gc
+import weakref
+from dataclasses import replace
+from threading import Event
+
+import pytest
+import torch
+from helpers import CPU, tiny
+from torch import nn
+
+from fade_flower.data.batches import Batch
+from fade_flower.data.images import ImageSpec
+from fade_flower.experiment import Experiment
+from fade_flower.models import architecture as architecture_module
+from fade_flower.models.architecture import Architecture, Span, assemble, names_of
+from fade_flower.partition.features import trace_features
+from fade_flower.training import local, prefix
+from fade_flower.training.local import Trainer
+from fade_flower.training.pgd import Attack
+from fade_flower.training.recipe import Recipe
+from fade_flower.training.reference import plain_update
+from fade_flower.training.tactics import Tactics
+from fade_flower.training.update import fast_update
+
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    ),
+]
+
+
+@pytest.mark.parametrize("update", [plain_update, lambda *given: fast_update(*given, Tactics())])
+def test_one_step_by_hand(update):
+    # The attack lowers the feature from 1 to 0.5, the module doubles it, and the head gives the
+    # logits (1, 1). So dL/dlogits = (-0.5, 0.5). The head's penalty adds 2 * 0.25 of each weight.
+    module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 2))
+    module[0].weight.data.fill_(2)
+    module[1].weight.data = torch.tensor([[1.0], [0.0]])
+    module[1].bias.data = torch.tensor([0.0, 1.0])
+    recipe = Recipe(Attack(0.5, 1, 1, (0, 9)), 0.1, momentum=0.9, weight_decay=0.5, head_decay=0.25)
+    loss = update(module, [Batch(torch.ones(2, 1), torch.zeros(2, dtype=torch.long), 0)], recipe)
+    assert loss == pytest.approx(0.693147)
+    assert module[0].weight.item() == pytest.approx(2 - 0.1 * (-0.5 * 0.5 + 0.5 * 2))
+    assert module[1].weight.flatten().tolist() == pytest.approx(
+        [1 - 0.1 * (-0.5 + 0.5), -0.1 * 0.5]
+    )
+    assert module[1].bias.tolist() == pytest.approx([0.1 * 0.5, 1 - 0.1 * (0.5 + 0.5)])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "tactics", [Tactics(), Tactics(pieces=3, lean=True)], ids=["quick", "lean"]
+)
+@pytest.mark.parametrize(
+    ("model", "norm", "span"),
+    [
+        ("cnn7-small", "batch", Span(0, 7)),
+        ("cnn7-small", "group", Span(0, 3)),
+        ("cnn7-small", "none", Span(2, 6)),
+        ("resnet18", "batch", Span(2, 4)),
+        ("vit-small", "batch", Span(0, 2)),
+    ],
+)
+def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device):
+    """In float64, where rounding cannot flip the sign of a gradient."""
+    architecture = Architecture(model, ImageSpec((3, 12, 12), tuple("abc")), norm)
+    features = trace_features(architecture)
+    torch.manual_seed(0)
+    shape = features[span.stop].shape
+    start = (
+        architecture.build().state_dict() | architecture.build_head(span.stop, shape).state_dict()
+    )
+    plain = assemble(architecture.module(span, shape), start).to(device, torch.float64)
+    fast = copy.deepcopy(plain)
+    inputs = torch.rand(3, 6, *features[span.start].shape, dtype=torch.float64, device=device)
+    steps = [
+        Batch(batch, torch.arange(6, device=device) % 3, seed) for seed, batch in enumerate(inputs)
+    ]
+    has_head = span.stop < len(architecture.layers)
+    attack = Attack(0.1, 0.04, 3, features[span.start].bounds)
+    recipe = Recipe(attack, 0.05, 0.9, 0.01, 0.02 if has_head else None)
+
+    assert fast_update(fast, steps, recipe, tactics) == pytest.approx(
+        plain_update(plain, steps, recipe)
+    )
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
+
+
+@pytest.fixture(scope="module")
+def experiment():
+    return Experiment(tiny({"budgets": "cuts=conv2+conv4", "epsilon": 0}))
+
+
+def train_middle(experiment, tensors, tactics=Tactics()):  # noqa: B008
+    job = replace(experiment.job(1, 0, experiment.plans[0], Span(2, 4)), tactics=tactics)
+    trainer = Trainer(experiment.settings, experiment.architecture, CPU)
+    return trainer.train(job, experiment.data.shard(0), tensors, Event())
+
+
+def test_nothing_outside_the_module_is_built_changed_or_given_a_gradient(experiment, monkeypatch):
+    sent = experiment.start_tensors()
+    before, built = copy.deepcopy(sent), []
+
+    def spy(parts, tensors):
+        built.append(architecture_module.assemble(parts, tensors))
+        return built[-1]
+
+    for module in (local, prefix):
+        monkeypatch.setattr(module, "assemble", spy)
+    monkeypatch.setattr(Architecture, "build", None)
+    trained = train_middle(experiment, dict(sent)).tensors
+
+    models = {tuple(name for name, _ in model.named_children()): model for model in built}
+    assert models.keys() == {("conv1",), ("conv2",), ("conv3", "conv4", "head@conv4")}
+    for frozen in (models["conv1",], models["conv2",]):
+        assert all(p.grad is None and not p.requires_grad for p in frozen.parameters())
+    torch.testing.assert_close(sent, before, rtol=0, atol=0)
+    assert {name.partition(".")[0] for name in trained} == {"conv3", "conv4", "head@conv4"}
+    assert not any(torch.equal(tensor, before[name]) for name, tensor in trained.items())
+
+
+def test_the_prefix_runs_once_for_each_batch(experiment):
+    calls = []
+    conv = experiment.architecture.layers[0].skeleton.conv1.conv
+    with conv.register_forward_hook(lambda module, inputs, output: calls.append(len(output))):
+        train_middle(experiment, experiment.start_tensors())
+    assert calls == [8, 8]
+
+
+def test_a_streamed_prefix_gives_the_same_update_and_is_gone_before_training(
+    experiment, monkeypatch
+):
+    expected = train_middle(experiment, experiment.start_tensors()).tensors
+    sent = experiment.start_tensors()
+    frozen = [
+        weakref.ref(sent[n].untyped_storage()) for n in names_of(experiment.architecture.layers[:2])
+    ]
+    gc.collect()
+    alive = []
+
+    def counting(*arguments):
+        alive.append(sum(storage() is not None for storage in frozen))
+        return fast_update(*arguments)
+
+    monkeypatch.setattr(local, "fast_update", counting)
+    trained = train_middle(experiment, sent, Tactics(pieces=4, lean=True, features_first=True))
+    assert alive == [0]
+    torch.testing.assert_close(trained.tensors, expected, rtol=1e-4, atol=1e-5)
