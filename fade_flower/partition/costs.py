@@ -57,25 +57,29 @@ class Costs:
         prefix = sum(layer.bytes for layer in self.architecture.layers[: span.start])
 
         frozen = [self._trace(at, False, "frozen", piece, tactics.lean) for at in range(span.start)]
-        peaks = (self._bytes(at, piece) + each.peak for at, each in enumerate(frozen))
-        # Pixels are cropped as bytes, converted, and laid out anew; pieces of features are joined.
-        making_features = 2 * images + inputs + max([inputs, *peaks])
+        attack = self._module_pass(span, "attack", piece, tactics.lean)
+        update = self._module_pass(span, "train", batch, tactics.lean)
+        # BLAS keeps one buffer for the prefix or the attack, and another if the update's differs.
+        prefix_buffers = max((each.buffers for each in frozen), default=0)
+        buffers = max(prefix_buffers, attack.buffers) + update.buffers * (tactics.pieces > 1)
+
+        # Pixels are converted and laid out anew. Pieces of features pile up, and are then joined.
+        done = inputs - self._bytes(span.start, piece)
+        in_prefix = (done + self._bytes(at, piece) + each.peak for at, each in enumerate(frozen))
+        featuring = prefix + weights + 2 * images + max([2 * inputs, *in_prefix])
         if tactics.features_first:
-            before = prefix + weights + (steps - 1) * inputs + making_features
+            featuring += (steps - 1) * inputs + prefix_buffers
             held = steps * inputs
         else:
-            before = prefix + weights + momentum + making_features
-            held = prefix + inputs + (images if span.start else 0)
-        # The attack's result, and for a first module the pixels in their other layout.
-        resident = weights + momentum + held + inputs + (0 if span.start else images)
+            featuring += momentum + buffers
+            held = prefix + inputs + images
 
-        attack = self._module_pass(span, "attack", piece, tactics.lean)
+        resident = weights + momentum + buffers + held + inputs  # The last is the attack's result.
         ball = 2 * self._bytes(span.start, piece)
-        attacking = attack.copies + max(inputs, ball + attack.peak)
-        training = self._module_pass(span, "train", batch, tactics.lean)
+        attacking = resident + attack.copies + max(inputs, ball + attack.peak)
+        updating = resident + update.peak
         replying = 2 * weights + max(part.largest for part in self.parts(span))
-        peak = max(before, resident + attacking, resident + training.peak, replying)
-        return with_margin(peak + max([training.buffers, *(p.buffers for p in frozen)]), span.stop)
+        return with_margin(max(featuring, attacking, updating, replying), span.stop)
 
     def best(self, span: Span, tactics: Tactics) -> Tactics:
         """These tactics, keeping the prefix or the features, whichever is smaller."""

@@ -106,9 +106,9 @@ class Settings(BaseModel):
         "", "Layers that do not take `start-weights`, such as `stem, fc`."
     )
 
-    local_steps: Count = setting(3, "SGD steps of a client in a round.", ge=1, le=100_000)
+    local_steps: Count = setting(4, "SGD steps of a client in a round.", ge=1, le=100_000)
     batch_size: Count = setting(50, "Images in a step.", ge=2, le=65_536)
-    learning_rate: Number = setting(0.05, "SGD's rate, before it decays.", gt=0)
+    learning_rate: Number = setting(0.07, "SGD's rate, before it decays.", gt=0)
     momentum: Number = setting(0.9, "SGD's momentum. It starts afresh each round.", ge=0, lt=1)
     weight_decay: Number = setting(0.0001, "SGD's weight decay on the backbone.", ge=0)
     schedule_rounds: Count = setting(
