@@ -15,9 +15,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 HOST = "127.0.0.1"
+SUPERLINK = ["flower-superlink", "--insecure", "--simulation", "--isolation", "process"]
+SUPEREXEC = ["flower-superexec", "--insecure", "--runtime-api-address"]
 
 
 def guard(workspace: Path, arguments: list[str]) -> None:
@@ -32,27 +35,23 @@ def guard(workspace: Path, arguments: list[str]) -> None:
         '[superlink]\ndefault = "own"\n'
         f'[superlink.own]\naddress = "{HOST}:{port}"\ninsecure = true\n'
     )
-    log = workspace / "superlink.log"
-    with log.open("wb") as output:
-        link = subprocess.Popen(
-            ["flower-superlink", "--insecure", "--simulation", "--host", HOST, "--port", str(port)],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            process_group=0,
-        )
+    # One process group for all. Left to itself, the SuperLink would start its SuperExec in another.
+    link = subprocess.Popen(
+        [*SUPERLINK, "--host", HOST, "--port", str(port)], stdin=subprocess.DEVNULL, process_group=0
+    )
+    start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, process_group=link.pid)
     try:
         while link.poll() is None and not _listens(port) and not done.wait(0.05):
             pass
-        if link.poll() is not None:
-            print(log.read_text(errors="replace"))
-        elif not done.is_set():
-            command = ["flwr", "run", *arguments]
-            run = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=link.pid)
-            while run.poll() is None and link.poll() is None and not done.wait(0.05):
-                pass
+        if link.poll() is None and not done.is_set():
+            # The apps' output reaches us through `flwr run`, and would otherwise come twice.
+            executor = start([*SUPEREXEC, f"{HOST}:{port}"], stdout=subprocess.DEVNULL)
+            run = start(["flwr", "run", *arguments])
+            while all(each.poll() is None for each in (link, executor, run)):
+                if done.wait(0.05):
+                    break
     finally:
-        # No grace: the run folder survives any kill, and Ray's workers end with their raylet.
+        # No grace: the run folder survives any kill.
         with suppress(ProcessLookupError):
             os.killpg(link.pid, signal.SIGKILL)
         link.wait()

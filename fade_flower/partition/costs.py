@@ -7,6 +7,7 @@ import copy
 import math
 from dataclasses import replace
 from functools import cache, reduce
+from typing import Literal
 
 import torch
 from torch import nn
@@ -18,6 +19,8 @@ from fade_flower.settings import Settings
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
+
+Use = Literal["frozen", "attack", "train", "train first", "examine"]
 
 FLOAT = 4
 # A ClientApp's process without its job, as `benchmarks/memory.py` measures it.
@@ -36,7 +39,7 @@ class Costs:
         self.features = trace_features(architecture)
         self.whole = Span(0, len(architecture.layers))
         self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
-        self._trace = cache(self._trace_part)
+        self._trace = cache(self._trace_layer)
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
 
     def parts(self, span: Span) -> tuple[Part, ...]:
@@ -108,20 +111,23 @@ class Costs:
     def _bytes(self, place: int, batch: int) -> int:
         return FLOAT * batch * math.prod(self.features[place].shape)
 
-    def _module_pass(self, span: Span, use: str, batch: int, lean: bool) -> Pass:
-        # Training needs no gradient for the module's input, and that can be its largest tensor.
-        first = "train first" if use == "train" else use
-        passes = [self._trace(span.start, False, first, batch, lean)]
-        passes += [
-            self._trace(at, False, use, batch, lean) for at in range(span.start + 1, span.stop)
-        ]
-        if span.stop < self.whole.stop:
-            passes.append(self._trace(span.stop, True, use, batch, lean))
+    def _module_pass(self, span: Span, use: Use, batch: int, lean: bool) -> Pass:
+        passes = (
+            self._trace(
+                at,
+                at + 1 == span.stop,
+                # The update needs no gradient for the module's input, often its largest tensor.
+                "train first" if use == "train" and at == span.start else use,
+                batch,
+                lean,
+            )
+            for at in range(*span)
+        )
         return reduce(Pass.then, passes)
 
-    def _trace_part(self, place: int, is_head: bool, use: str, batch: int, lean: bool) -> Pass:
-        part = self._head(place) if is_head else self.architecture.layers[place]
-        layer: nn.Module = copy.deepcopy(part.skeleton)
+    def _trace_layer(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:
+        parts = self.parts(Span(place, place + 1))[: 1 + with_head]
+        layer: nn.Module = nn.Sequential(*(copy.deepcopy(part.skeleton) for part in parts))
         trains = use.startswith("train")
         if not trains:
             layer.eval().requires_grad_(False)

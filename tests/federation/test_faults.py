@@ -182,14 +182,15 @@ def test_memory_is_flat_over_200_rounds(monkeypatch):
     held, messages = {}, Dispatch.messages
 
     def measuring(self):
-        if (number := self.jobs[0].server_round) in (40, 200):
+        if (number := self.jobs[0].server_round) == 140:
+            tracemalloc.start()  # Not sooner, since it slows everything down.
+        if number in (150, 200):
             gc.collect()
             tensors = sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
             held[number] = tracemalloc.get_traced_memory()[0], tensors, threading.active_count()
         return messages(self)
 
     monkeypatch.setattr(Dispatch, "messages", measuring)
-    tracemalloc.start()
     try:
         train(
             "a",
@@ -202,7 +203,7 @@ def test_memory_is_flat_over_200_rounds(monkeypatch):
         )
     finally:
         tracemalloc.stop()
-    # One leaked model a round would be 40 MB and 6,000 tensors.
-    assert held[200][0] - held[40][0] < 1_000_000
-    assert held[200][1] - held[40][1] < 50
-    assert held[200][2] <= held[40][2] + 1
+    # One leaked model a round would be 13 MB and 2,000 tensors.
+    assert held[200][0] - held[150][0] < 500_000
+    assert held[200][1] - held[150][1] < 50
+    assert held[200][2] <= held[150][2] + 1
