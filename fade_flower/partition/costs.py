@@ -26,7 +26,7 @@ FLOAT = 4
 # A ClientApp's process without its job, as `benchmarks/memory.py` measures it.
 FIXED_COST_BYTES = 700 * 2**20
 # For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
-MARGIN_SHARE, MARGIN_BYTES, MARGIN_BYTES_A_LAYER = 0.04, 300_000, 90_000
+MARGIN_SHARE, MARGIN_BYTES, MARGIN_BYTES_A_LAYER = 0.04, 300_000, 55_000
 
 
 def with_margin(size: int, layers: int) -> int:
