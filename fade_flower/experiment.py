@@ -36,9 +36,9 @@ class Experiment:
             spec = self.data.spec
         self.architecture = Architecture(settings.model, spec, settings.norm)
         self.costs = Costs(self.architecture, settings)
-        check_cut_names(self.costs)
         self._plan = cache(lambda budget: plan(budget, self.costs))
         self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
+        check_cut_names(self.costs, self.plans)
         self._plan_of_client = deal_budgets(settings)
         if settings.start_weights and not settings.resume:
             self._given_weights()
@@ -48,6 +48,9 @@ class Experiment:
         if own_budget is not None:
             return self._plan(Bytes(own_budget))
         return self.plans[int(self._plan_of_client[client])]
+
+    def clients_on_plans(self) -> list[int]:
+        return [int((self._plan_of_client == place).sum()) for place in range(len(self.plans))]
 
     def job(self, server_round: int, client: int, plan: Plan, module: Span) -> Job:
         architecture, features = self.architecture, self.costs.features

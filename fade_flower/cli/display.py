@@ -23,6 +23,7 @@ class Display(logging.Handler):
             transient=True,
             disable=not self.console.is_terminal,
         )
+        self.warned: set[str] = set()
         self.task = self.bar.add_task("starting", total=None, details="")
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -38,7 +39,11 @@ class Display(logging.Handler):
             )
             if not validated:
                 return
-        self.console.print(line)
+        # The launcher and the ServerApp read the same data, and so give the same warnings.
+        if line not in self.warned:
+            self.console.print(line)
+        if line.startswith("Warning"):
+            self.warned.add(line)
 
 
 @contextmanager

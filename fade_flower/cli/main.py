@@ -80,6 +80,8 @@ def split(
     """Write a folder of images for each device, as the simulation would deal them."""
     settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
     check_unused(out)
+    if settings.split == "by-folder":
+        raise FadeError("split: with 'by-folder', each client's folder is already its device's.")
 
     from fade_flower.data.device_folders import write_device_folders
     from fade_flower.data.federated import load_data

@@ -22,8 +22,8 @@ BAR = 20
 def describe_plans(settings: Settings) -> dict[str, Any]:
     spec = load_spec(settings)
     costs = Costs(Architecture(settings.model, spec, settings.norm), settings)
-    check_cut_names(costs)
     plans = [(share, plan(budget, costs)) for share, budget in settings.budgets.shares]
+    check_cut_names(costs, [made for _, made in plans])
     return {
         "model": settings.model,
         "image_shape": spec.shape,

@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from PIL import Image
 
+from fade_flower.data import names
 from fade_flower.data.cache import digest, stamp
 from fade_flower.data.pictures import MAX_PIXELS, fitted
 from fade_flower.data.source import MAX_IMAGES, ROLES, Item, Role, Shape
@@ -22,6 +23,7 @@ from fade_flower.settings.values import MAX_CHANNELS
 
 IMAGE_WORDS, LABEL_WORDS = {"x", "images", "data"}, {"y", "labels", "targets"}
 BLOCK_BYTES = 2**24
+ROUNDING = 0.001
 MAX_LABEL_BYTES = 2**30
 
 
@@ -46,6 +48,7 @@ class Arrays:
                 raise self._error(f"{images[role]} is empty")
             if len(found) != count:
                 raise self._error(f"{images[role]} has {count} images for {len(found)} labels")
+            self.notes += names.merges(found, path)
             items = {label: Item(role, label) for label in set(found)}
             self.items += [items[label] for label in found]
             self._image_keys += [images[role]] if count else []
@@ -123,20 +126,14 @@ class Arrays:
 
     def _scale(self, key: str) -> int:
         """What brings this array's values to 0..255."""
-        with self._opened(key) as (*_, dtype):
-            if dtype == np.uint8:
-                return 1
         ends = np.array([(block.min(), block.max()) for block in self._blocks(key)], dtype=float)
         low, high = ends.min(), ends.max()
-        are_whole = (
-            all((block % 1 == 0).all() for block in self._blocks(key)) if high > 1 else False
-        )
-        if not (low >= 0 and (high <= 1 or (high <= 255 and (are_whole or high > 16)))):
+        if not (low >= -ROUNDING and high <= 255 + ROUNDING):
             raise self._error(
                 f"{key} runs from {low:g} to {high:g}. Pixels must lie in 0..1 or 0..255, "
                 "not yet standardised"
             )
-        return 255 if high <= 1 else 1
+        return 255 if high <= 1 + ROUNDING else 1
 
     def images(self, shape: Shape) -> Iterator[NDArray[np.uint8]]:
         for key in self._image_keys:
@@ -146,7 +143,7 @@ class Arrays:
             scale = self._scale(key)
             for block in self._blocks(key):
                 block = np.moveaxis(block, 1, -1) if channels_first else block
-                if block.dtype != np.uint8:
+                if block.dtype != np.uint8 or scale != 1:
                     block = np.rint(block * np.float32(scale)).astype(np.uint8)
                 for image in block.reshape(-1, height, width, channels):
                     yield _fit(image, shape)

@@ -56,8 +56,8 @@ def load_data(settings: Settings, spec: ImageSpec | None = None) -> FederatedDat
     kept, validation, test = _set_aside(dataset, settings)
     if not len(validation) or not len(test):
         raise FadeError(
-            f"data-dir: the {'validation' if len(test) else 'test'} folder of {settings.data_dir} "
-            "holds no images. Fill it, or remove it to have some held out."
+            f"data-dir: the {'validation' if len(test) else 'test'} set of {settings.data_dir} "
+            "holds no images. Add some, or remove its folder to have some held out."
         )
     train, clients = dataset.train[kept], settings.num_clients
     if settings.split == "by-folder":

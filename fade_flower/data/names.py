@@ -7,17 +7,18 @@ from collections.abc import Iterable
 from fade_flower.errors import FadeError
 
 MAX_CLASSES = 10_000
+UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
 
 
 def file_name(name: str) -> str:
     """The name as a folder can bear it on any system."""
-    plain = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", unicodedata.normalize("NFC", name).strip())
+    plain = UNSAFE.sub("_", unicodedata.normalize("NFC", name).strip())
     return re.sub(r"^\.|\.$", "_", plain) or "_"
 
 
 def key(name: str) -> str:
-    """Equal for names that differ only in letter case, or in how a system stores accents."""
-    return file_name(name).casefold()
+    """Equal for names that differ only in letter case, spacing, or how accents are stored."""
+    return " ".join(file_name(name).casefold().split())
 
 
 def natural(name: str) -> tuple[str, str]:
@@ -29,6 +30,23 @@ def agreed(names: Iterable[str]) -> tuple[str, ...]:
     """One spelling of each name, in the order that gives them their numbers."""
     spellings = {key(name): name for name in sorted(set(names), reverse=True)}
     return tuple(sorted(spellings.values(), key=natural))
+
+
+def merges(siblings: Iterable[str], where: object) -> list[str]:
+    """Notes on names, side by side, that count as one class. Letters and symbols are refused."""
+    first: dict[str, str] = {}
+    notes = []
+    for name in sorted(set(siblings)):
+        other = first.setdefault(key(name), name)
+        if other == name:
+            continue
+        if len(key(name)) == 1 or any(UNSAFE.search(each) for each in (name, other)):
+            raise FadeError(
+                f"data-dir: the classes {other!r} and {name!r} in {where} would count as one, as "
+                "some systems cannot tell their folders apart. Rename one, or merge them."
+            )
+        notes.append(f"{other!r} and {name!r} in {where} are read as one class")
+    return notes
 
 
 def agreed_classes(names: Iterable[str], where: object) -> tuple[str, ...]:

@@ -14,8 +14,8 @@ from fade_flower.data import names
 from fade_flower.data.arrays import Arrays
 from fade_flower.data.cache import cached, digest
 from fade_flower.data.images import Dataset, Images, ImageSpec
-from fade_flower.data.source import Role, Shape, Source
-from fade_flower.data.tree import Tree
+from fade_flower.data.source import ROLES, Role, Shape, Source
+from fade_flower.data.tree import LAYOUT, Tree
 from fade_flower.errors import FadeError, nearest
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Larger images, photographs mostly, are scaled down unless `image-size` asks for more.
 LARGEST_AUTO_SIDE = 224
+NEARLY_BLACK = 16
 
 
 def open_source(data_dir: str, *, by_folder: bool = False) -> Source:
@@ -59,12 +60,11 @@ def chosen_shape(natural: Shape, settings: Settings) -> Shape:
     return settings.channels or channels, height, width
 
 
-def training_classes(source: Source) -> tuple[str, ...]:
-    return names.agreed_classes((i.label for i in source.items if i.role == "train"), source.path)
-
-
 def read_spec(source: Source, settings: Settings) -> ImageSpec:
-    classes = training_classes(source)
+    trained = (item.label for item in source.items if item.role == "train")
+    classes = names.agreed_classes(trained, source.path)
+    if all(names.key(name) in ROLES for name in classes):
+        raise FadeError(f"data-dir: {source.path / classes[0]} has no folders of classes. {LAYOUT}")
     if len(classes) < 2:
         raise FadeError(
             f"data-dir: {source.path} has only the class {classes[0]!r}. "
@@ -87,13 +87,14 @@ def load_own(source: Source, spec: ImageSpec) -> Dataset:
     clients = [item.client for item in source.items if item.role == "train"]
     in_order = sorted(set(clients), key=lambda name: (names.natural(name), name))
     number = {name: place for place, name in enumerate(in_order)}
+    owners, pixels = np.array([number[name] for name in clients]), (entry / "sha256").read_text()
     return Dataset(
         spec,
         having("train"),
         having("test") if "test" in source.roles else None,
         having("validation") if "validation" in source.roles else None,
-        owners=np.array([number[name] for name in clients]),
-        fingerprint=digest([(entry / "sha256").read_text(), labels.tobytes(), roles.tobytes()]),
+        owners=owners,
+        fingerprint=digest([pixels, labels.tobytes(), roles.tobytes(), owners.tobytes()]),
     )
 
 
@@ -118,9 +119,15 @@ def _decode(source: Source, spec: ImageSpec, folder: Path) -> None:
             f"has {size_text(free)} free. Lower image-size, or set XDG_CACHE_HOME to a larger disk."
         )
     log.info("Decoding %s images into the cache, once", f"{len(source.items):,}")
-    hasher = hashlib.sha256()
+    hasher, brightest = hashlib.sha256(), 0
     with (folder / "pixels").open("wb") as file:
         for image in source.images(spec.shape):
             hasher.update(raw := image.tobytes())
             file.write(raw)
+            brightest = max(brightest, int(image.max())) if brightest <= NEARLY_BLACK else brightest
+    if brightest <= NEARLY_BLACK:
+        raise FadeError(
+            f"data-dir: the images in {source.path} are nearly black: no pixel is above "
+            f"{brightest} of 255. Rescale them to the whole range of their type."
+        )
     (folder / "sha256").write_text(hasher.hexdigest())

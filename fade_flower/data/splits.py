@@ -21,12 +21,12 @@ def grouped(numbers: NDArray[np.int64], groups: int = 0) -> list[Rows]:
 
 
 def hold_out(labels: Labels, owners: Owners, share: float, rng: Generator) -> NDArray[np.bool_]:
-    """Marks the same share of each owner's classes, but never an owner's last image."""
+    """Marks an even share of each owner's classes, but no owner's or class's last image."""
     in_order = np.lexsort((rng.random(len(labels)), labels, owners))
     count = max(1, round(share * len(labels)))
     held = np.zeros(len(labels), dtype=bool)
-    held[in_order[np.arange(count) * len(labels) // count]] = True
-    return held & np.isin(owners, owners[~held])
+    held[in_order[(2 * np.arange(count) + 1) * len(labels) // (2 * count)]] = True
+    return held & np.isin(owners, owners[~held]) & np.isin(labels, labels[~held])
 
 
 def iid(labels: Labels, clients: int, rng: Generator) -> Owners:

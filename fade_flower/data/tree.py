@@ -1,8 +1,9 @@
 """Images in folders: `[<client>/][train|validation|test/]<class>/.../<image>`."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from statistics import median_low
 
@@ -16,6 +17,8 @@ from fade_flower.errors import FadeError
 
 # Left behind by archivers and file servers. Names that start with a dot are skipped as well.
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+# As in `training_set` and `seg_test`.
+FILLERS = {"set", "data", "dataset", "split", "images", "imgs", "seg"}
 LAYOUT = "Images go in <class>/<image>, with or without train/ and test/ above that."
 
 
@@ -48,13 +51,17 @@ def _holds_images(folder: Path) -> bool:
 
 
 def _role(folder: Path) -> Role | None:
-    return ROLES.get(names.key(folder.name))
+    words = [word for word in re.split("[-_ ]", names.key(folder.name)) if word not in FILLERS]
+    return ROLES.get(" ".join(words))
+
+
+def _holds_classes(folder: Path) -> bool:
+    return any(map(_holds_images, _subfolders(folder)))
 
 
 def _has_roles(folder: Path) -> bool:
     """A folder named `train` that holds images itself, not classes, is the class of trains."""
-    trains = (sub for sub in _subfolders(folder) if _role(sub) == "train")
-    return any(_holds_images(inner) for train in trains for inner in _subfolders(train))
+    return any(_role(sub) == "train" and _holds_classes(sub) for sub in _subfolders(folder))
 
 
 def client_folders(root: Path) -> list[Path]:
@@ -77,19 +84,14 @@ class Tree:
         self._found: list[tuple[Item, tuple[str, str], str]] = []
         self._skipped: list[str] = []
         if by_folder:
-            for folder in client_folders(path):
-                self._read_owner(folder, folder.name)
-            self._read_roles([sub for sub in _subfolders(path) if _role(sub)], "")
+            self._read_clients(client_folders(path))
         else:
             inner = _subfolders(path)
             # Unpacking an archive often adds one folder around everything.
             is_wrapped = len(inner) == 1 and not _has_roles(path) and _has_roles(inner[0])
             self._read_owner(inner[0] if is_wrapped else path, "")
         if not any(item.role == "train" for item, *_ in self._found):
-            per_client = (
-                " With split = 'by-folder', each client's folder holds its own." * by_folder
-            )
-            raise FadeError(f"data-dir: found no training images in {path}. {LAYOUT}{per_client}")
+            raise FadeError(f"data-dir: found no training images in {path}. {LAYOUT}")
 
         # By file name first, so that the folders which `fade split` writes keep a shard's order.
         self._found.sort(key=lambda found: (found[1], names.key(found[0].label), found[2]))
@@ -103,9 +105,26 @@ class Tree:
             )
         del self._found
 
+    def _read_clients(self, folders: list[Path]) -> None:
+        for folder in folders:
+            self._read_owner(folder, folder.name)
+        self._read_roles([sub for sub in _subfolders(self.path) if _role(sub)], "")
+        present = {(item.client, item.role) for item, *_ in self._found}
+        for role in ("train", *sorted(self.roles - {"train"})):
+            lacking = [folder for folder in folders if (folder.name, role) not in present]
+            if lacking and role == "train":
+                raise FadeError(f"data-dir: the client {lacking[0]} has no classes. {LAYOUT}")
+            if lacking and ("", role) not in present:
+                self.notes.append(
+                    f"The {role} set has nothing from {len(lacking)} of {len(folders)} clients, "
+                    f"such as {lacking[0].name}"
+                )
+
     def _read_owner(self, folder: Path, client: str) -> None:
         if not _has_roles(folder):
-            self._read_classes(folder, "train", client)
+            held_out = [sub for sub in _subfolders(folder) if _role(sub) and _holds_classes(sub)]
+            self._read_classes(folder, "train", client, but=held_out)
+            self._read_roles(held_out, client)
             return
         self._read_roles([sub for sub in _subfolders(folder) if _role(sub)], client)
         for sub in _subfolders(folder):
@@ -120,9 +139,12 @@ class Tree:
             if len(self._found) > before or not _holds_images(folder):
                 self.roles.add(role)
 
-    def _read_classes(self, folder: Path, role: Role, client: str) -> None:
+    def _read_classes(
+        self, folder: Path, role: Role, client: str, but: Collection[Path] = ()
+    ) -> None:
         self._skipped += [entry.path for entry in _visible(folder) if not entry.is_dir()]
-        classes = _subfolders(folder)
+        classes = [sub for sub in _subfolders(folder) if sub not in but]
+        self.notes += names.merges((sub.name for sub in classes), folder)
         for sub in classes:
             item, start = Item(role, sub.name, client), len(str(sub)) + 1
             for file in _files(sub):

@@ -30,12 +30,16 @@ class Score:
     """Cross-entropy gave no gradient, so the margin was attacked instead."""
     masked: int = 0
     """The margin gave none either. These do not count as robust."""
+    absent_clients: int = 0
+    """Where devices hold the images: those that gave no score."""
 
     def __add__(self, other: "Score") -> "Score":
         return Score(**{name: count + vars(other)[name] for name, count in vars(self).items()})
 
     def warnings(self) -> list[str]:
         found = []
+        if self.absent_clients:
+            found.append(f"These figures lack the images of {self.absent_clients} of the clients.")
         if self.saturated:
             found.append(
                 f"Gradients vanished for {self.saturated} of {self.samples} images. "

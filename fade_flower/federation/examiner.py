@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 from flwr.app import ArrayRecord, Message, MessageType
 
@@ -46,15 +47,16 @@ class Examiner:
         ]
         replies = self.roster.grid.send_and_receive(messages, timeout=round_timeout(self.roster))
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        total = Score()
+        total, absent = Score(), self.experiment.settings.num_clients
         for client, node in sorted(devices.items()):
             try:
                 total += read_reply(by_node.get(node), Marks).score
+                absent -= 1
             except BadUpdate as error:
                 log.warning("The %s set lacks client %d: %s", part, client, tidy(str(error)))
         if part == "test" and not total.samples:
             raise FadeError("No device has tested the model. Resume the run to ask them again.")
-        return total
+        return replace(total, absent_clients=absent)
 
     def _exam(self, client: int, part: HeldOut, samples: int) -> Exam:
         experiment = self.experiment

@@ -7,7 +7,7 @@ from typing import Self
 from flwr.app import Context
 
 from fade_flower import memory
-from fade_flower.data import own
+from fade_flower.data import names, own
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError, nearest
@@ -71,7 +71,7 @@ class Host:
         source = own.open_source(self.data_dir)
         return Holdings(
             shape=own.natural_shape(source),
-            classes=own.training_classes(source),
+            classes=names.agreed_classes((item.label for item in source.items), source.path),
         )
 
 

@@ -103,6 +103,11 @@ class Roster:
         if not hello.simulated_nodes and hello.partition_id >= self.settings.num_clients:
             raise BadUpdate(f"its partition-id, {hello.partition_id}, is not below num-clients")
         self._check(hello)
+        twins = (n for n, h in self.nodes.items() if h.partition_id == hello.partition_id)
+        if (twin := next(twins, None)) is not None:
+            log.warning(
+                "Node %d also has partition-id %d, and is no longer used", twin, hello.partition_id
+            )
         return hello
 
     def _is_complete(self) -> bool:

@@ -27,8 +27,10 @@ def train(
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
     arrays = ArrayRecord(encode(start))
-    del start
     backbone, lines = names_of(experiment.architecture.layers), RoundLines(last)
+    if done:  # A kill may have left the model a round ahead of the checkpoint.
+        folder.save_model({name: start[name] for name in backbone}, done)
+    del start
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 

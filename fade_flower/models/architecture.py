@@ -76,7 +76,7 @@ def _layers(skeleton: nn.Sequential) -> tuple[Part, ...]:
     groups: list[OrderedDict[str, nn.Module]] = [OrderedDict()]
     names: list[str] = []
     for name, child in _children(skeleton):
-        is_norm = type(child).__name__.endswith(("Norm", "Norm1d", "Norm2d", "PReLU"))
+        is_norm = all(weights.ndim <= 1 for weights in child.parameters())
         if any(weights.requires_grad for weights in child.parameters()) and not (is_norm and names):
             groups += [OrderedDict()] if names else []
             names.append(name)

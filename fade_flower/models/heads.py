@@ -8,13 +8,20 @@ from fade_flower.models.blocks import MeanOverTokens, chain
 
 # Feature maps keep as much of their layout as this many weights allow.
 HEAD_WEIGHTS = 8192
+# Vectors are averaged in runs of neighbours, but not below this width, however many classes.
+LEAST_WIDTH = 512
 
 
 def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
     """`features` is one sample's shape: a map (C, H, W), tokens (..., D) or a vector (D,)."""
+    if len(features) == 1:
+        run = math.ceil(features[0] / max(LEAST_WIDTH, HEAD_WEIGHTS // classes))
+        return chain(
+            pool=nn.AvgPool1d(run, ceil_mode=True) if run > 1 else None,
+            linear=nn.Linear(math.ceil(features[0] / run), classes),
+        )
     if len(features) != 3:
-        pool = MeanOverTokens() if len(features) > 1 else None
-        return chain(pool=pool, linear=nn.Linear(features[-1], classes))
+        return chain(pool=MeanOverTokens(), linear=nn.Linear(features[-1], classes))
     channels, height, width = features
     side = max(1, math.isqrt(HEAD_WEIGHTS // (channels * classes)))
     window = math.ceil(height / side), math.ceil(width / side)

@@ -22,7 +22,8 @@ Write a function that returns an nn.Sequential, or a list of layers, such as:
                 nn.Linear(16, classes)]
 
 Each item takes one tensor and gives one, and the last gives the logits. Keep a skip connection
-inside one item, and every tensor in a parameter or a buffer (register_buffer)."""
+inside one item, and every tensor in a parameter or a buffer (register_buffer): that goes for
+constants too, such as the mean and std that torchvision's Normalize would make."""
 
 
 def cannot_cut(model: str, reason: str) -> FadeError:
@@ -88,16 +89,19 @@ def _as_sequential(model: str, built: object, spec: ImageSpec) -> nn.Sequential:
         raise cannot_cut(model, f"it gives a {type(built).__name__}, whose steps cannot be seen")
     if not any(weights.requires_grad for weights in built.parameters()):
         raise cannot_cut(model, "it has no weights to train")
-    if isinstance(built[-1], nn.Softmax):
+    if isinstance(list(built.modules())[-1], nn.Softmax):
         raise cannot_cut(model, "it ends in a Softmax, which hides gradients from the attack")
     if any(map(nn.parameter.is_lazy, built.parameters())):
         built.eval()(torch.zeros(2, *spec.shape))
-    uses = Counter(id(weights) for item in built for weights in item.parameters())
+    uses = Counter(id(weights) for _, weights in built.named_parameters(remove_duplicate=False))
     if max(uses.values()) > 1:
-        raise cannot_cut(model, "two of its items share weights")
+        raise cannot_cut(model, "two of its parts share weights")
     for path, module in built.named_modules():
         if loose := [name for name, value in vars(module).items() if torch.is_tensor(value)]:
             raise cannot_cut(model, f"{path}.{loose[0]} is neither a parameter nor a buffer")
+        for name, buffer in module.named_buffers(path, recurse=False):
+            if not buffer.is_meta and not buffer.isfinite().all():
+                raise FadeError(f"model: {name} cannot be averaged. Use -1e9 in place of -inf.")
         # A client builds layers from the tensors that it is sent, so all of them must travel.
         module._non_persistent_buffers_set.clear()
     return built.train()

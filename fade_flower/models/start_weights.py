@@ -1,5 +1,6 @@
 """Starting from given weights: an earlier run's, or a safetensors file's."""
 
+import json
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from fade_flower.data.names import key
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.models.architecture import Architecture, Part, Tensors
 from fade_flower.models.resnet import LARGE_IMAGE, our_name
@@ -33,13 +35,18 @@ def read_start_weights(
         if name not in names:
             raise FadeError(f"fresh-layers: {unknown_choice(name, names)}.")
     given = _load(source, is_resnet=architecture.model in ("resnet18", "resnet34"))
+    has_other_classes = _run_classes(source) not in (
+        None,
+        list(map(key, architecture.spec.classes)),
+    )
     taken: Tensors = {}
-    left_out, wrong, wrong_layers = [], [], []
+    left_out = ["That run had other classes"] if has_other_classes else []
+    wrong, wrong_layers = [], []
     for layer in architecture.layers:
         found = _take(given, layer)
         faults = _faults(layer, found)
         is_resized = layer.name == names[-1] and _differs_only_in_classes(layer, found)
-        if layer.name in fresh or is_resized:
+        if layer.name in fresh or is_resized or (layer.name == names[-1] and has_other_classes):
             left_out += [f"{layer.name} starts fresh", *(f"  {fault}" for fault in faults)]
         elif faults:
             wrong += faults
@@ -47,8 +54,8 @@ def read_start_weights(
         else:
             taken |= found
     for head in heads:
-        if (found := _take(given, head)) and _faults(head, found):
-            left_out.append(f"{head.name} starts fresh: its shape differs")
+        if (found := _take(given, head)) and (has_other_classes or _faults(head, found)):
+            left_out.append(f"{head.name} starts fresh")
         else:
             taken |= found
     strays = [f"{name}: not in the model" for name in given]
@@ -57,6 +64,16 @@ def read_start_weights(
     if not taken:
         raise FadeError(f"start-weights: nothing of {source} would be used.")
     return StartWeights(taken, left_out + strays)
+
+
+def _run_classes(source: Path) -> list[str] | None:
+    """A run folder says what its logits mean. A bare file does not."""
+    try:
+        return list(
+            map(key, json.loads((source / "summary.json").read_bytes())["images"]["classes"])
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _load(source: Path, *, is_resnet: bool) -> Tensors:

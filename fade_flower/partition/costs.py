@@ -14,7 +14,7 @@ from torch import nn
 
 from fade_flower.models.architecture import META, Architecture, Part, Span
 from fade_flower.partition.features import trace_features
-from fade_flower.partition.tracing import Pass, Trace, trace_pass
+from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
@@ -82,7 +82,9 @@ class Costs:
         attacking = resident + attack.copies + max(inputs, ball + attack.peak)
         updating = resident + update.peak
         replying = 2 * weights + max(part.largest for part in self.parts(span))
-        return with_margin(max(featuring, attacking, updating, replying), span.stop)
+        # A sliced layer makes many more small allocations, so it counts twice.
+        layers = span.stop + tactics.lean * (span.stop - span.start)
+        return with_margin(max(featuring, attacking, updating, replying), layers)
 
     def best(self, span: Span, tactics: Tactics) -> Tactics:
         """These tactics, keeping the prefix or the features, whichever is smaller."""
@@ -139,6 +141,9 @@ class Costs:
         inputs = torch.empty(batch, *self.features[place].shape, device=META)
         inputs = channels_last(inputs) if self._relayout else inputs
         inputs.requires_grad_(use not in ("frozen", "train first"))
-        # Layers that are read in place from a message have their weights laid out at each use.
-        layout = {"channels_last": self._relayout, "in_place": use in ("frozen", "examine")}
-        return replace(trace_pass(layer, inputs, **layout), copies=preparing.live)
+        layout = Layout(
+            channels_last=self._relayout,
+            weights_in_message=use in ("frozen", "examine"),
+            flattened_next=any(len(f.shape) != 3 for f in self.features[place + 1 : place + 3]),
+        )
+        return replace(trace_pass(layer, inputs, layout), copies=preparing.live)

@@ -11,8 +11,6 @@ from fade_flower.models.own import cannot_cut
 from fade_flower.partition.tracing import Trace
 from fade_flower.training.pgd import PIXELS, Bounds
 
-PROBE_BATCH = 3
-
 
 @dataclass(frozen=True)
 class Features:
@@ -27,7 +25,8 @@ def trace_features(architecture: Architecture) -> list[Features]:
     found = [Features(spec.shape, PIXELS)]
     for layer in architecture.layers:
         try:
-            found.append(_after(layer, found[-1]))
+            _after(layer, found[-1], batch=1)
+            found.append(_after(layer, found[-1], batch=3))
         except Exception as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             given = "x".join(map(str, found[-1].shape))
@@ -42,15 +41,15 @@ def trace_features(architecture: Architecture) -> list[Features]:
     return found
 
 
-def _after(layer: Part, features: Features) -> Features:
-    inputs = torch.empty(PROBE_BATCH, *features.shape, device=META)
+def _after(layer: Part, features: Features, batch: int) -> Features:
+    inputs = torch.empty(batch, *features.shape, device=META)
     model = copy.deepcopy(layer.skeleton).eval()
     with Trace() as trace, torch.no_grad():
         trace.bounds[inputs.untyped_storage()] = features.bounds
         outputs = model(inputs)
     if not isinstance(outputs, torch.Tensor):
         raise TypeError(f"it gives a {type(outputs).__name__}, not one tensor")
-    if outputs.ndim < 2 or len(outputs) != PROBE_BATCH:
+    if outputs.ndim < 2 or len(outputs) != batch:
         raise TypeError("its output does not have the batch as the first of its dimensions")
     if inputs._version:
         raise TypeError("it overwrites its input. Remove inplace=True from its first step")

@@ -1,9 +1,10 @@
 """From budgets to partitions, and from clients to budgets."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice, pairwise
+from itertools import combinations, islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,8 @@ from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Cuts, Modules, size_text
 from fade_flower.training.tactics import Tactics
+
+log = logging.getLogger(__name__)
 
 PIECES = (1, 2, 4, 8)
 EVALUATION_BATCHES = (100, 50, 20, 10, 5, 2, 1)
@@ -84,6 +87,8 @@ def _place_of(cut: str, costs: Costs, setting: str) -> int:
 
 
 def _plan_for_bytes(budget: Bytes, costs: Costs) -> Plan:
+    if not costs.settings.fast_path:
+        raise FadeError(f"fast-path: the reference update cannot keep to the budget {budget}.")
     plain = costs.best(costs.whole, Tactics())
     if costs.memory(costs.whole, plain) <= budget.size:
         return Plan(budget, budget.size, {costs.whole: plain})
@@ -101,8 +106,9 @@ def _plan_for_bytes(budget: Bytes, costs: Costs) -> Plan:
 def _too_small(budget: Bytes, costs: Costs) -> str:
     architecture, settings, layers = costs.architecture, costs.settings, costs.whole.stop
     memory = least_memory(costs)
-    alone = [Span(place, place + 1) for place in range(layers)]
-    hungriest = max(alone, key=memory)
+    spans = [Span(*ends) for ends in combinations(range(layers + 1), 2)]
+    needs = [min(memory(span) for span in spans if at in range(*span)) for at in range(layers)]
+    hungriest = architecture.layers[needs.index(max(needs))].name
 
     def fits(batch: int) -> bool:
         smaller = Costs(architecture, settings.model_copy(update={"batch_size": batch}))
@@ -117,8 +123,8 @@ def _too_small(budget: Bytes, costs: Costs) -> str:
         remedy = f"Or set batch-size to {low}, which would fit."
     return (
         f"budgets: no cut of {architecture.model} fits {budget}. At batch-size "
-        f"{settings.batch_size}, layer {architecture.label(hungriest)} alone needs "
-        f"{size_text(memory(hungriest))}. The least budget that works is "
+        f"{settings.batch_size}, any module with layer {hungriest} needs "
+        f"{size_text(max(needs))}. The least budget that works is "
         f"{size_text(least_budget(layers, memory))}. {remedy}"
     )
 
@@ -135,10 +141,14 @@ def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, bool]:
     )
 
 
-def check_cut_names(costs: Costs) -> None:
-    for key in ("feature_epsilon", "feature_step_size", "head_decay"):
-        for cut, _ in getattr(costs.settings, key).named:
-            _place_of(cut, costs, key.replace("_", "-"))
+def check_cut_names(costs: Costs, plans: list[Plan]) -> None:
+    used = sorted({module.start for made in plans for module in made.modules[1:]})
+    for field in ("feature_epsilon", "feature_step_size", "head_decay"):
+        key = field.replace("_", "-")
+        for cut, _ in getattr(costs.settings, field).named:
+            if _place_of(cut, costs, key) not in used:
+                in_use = ", ".join(map(costs.architecture.cut_name, used)) or "none"
+                log.warning("%s: no budget cuts after %s. The cuts are: %s", key, cut, in_use)
 
 
 def deal_budgets(settings: Settings) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,21 +21,32 @@ KEEPS_BOUNDS = {
 }
 
 
-def conv_workspace(
-    name: str, args: tuple[Any, ...], result: Any, *, channels_last: bool, in_place: bool
-) -> int:
+@dataclass(frozen=True)
+class Layout:
+    """How the real tensors would lie in memory, which meta tensors do not tell reliably."""
+
+    channels_last: bool = False
+    weights_in_message: bool = False
+    """They are then laid out anew at each use."""
+    flattened_next: bool = False
+    """The gradient then comes back in the default layout, and is copied, unless max-pooled."""
+
+
+def conv_workspace(name: str, args: tuple[Any, ...], result: Any, layout: Layout) -> int:
     """Bytes that oneDNN takes to put a convolution's tensors in its own layouts."""
     if name == "convolution":
-        inputs, weights, outputs, copies = args[0], args[1], result, 1
+        inputs, weights, outputs = args[0], args[1], result
+        weight_copies, map_copies, gradient = 1, 1, 0
     elif name == "convolution_backward":
+        outputs, inputs, weights = args[:3]
         wants_weights = args[-1][1]
-        outputs, inputs, weights, copies = *args[:3], 2 if wants_weights else 1
+        weight_copies, map_copies, gradient = 1 + wants_weights, 2, outputs.nbytes
     else:
         return 0
-    size: int = weights.nbytes * (copies + in_place)
-    if not channels_last:
-        size += max(inputs.nbytes, outputs.nbytes) * (1 if name == "convolution" else 2)
-    return size
+    size: int = weights.nbytes * (weight_copies + layout.weights_in_message)
+    if not layout.channels_last:
+        return size + map_copies * int(max(inputs.nbytes, outputs.nbytes))
+    return size + gradient * layout.flattened_next
 
 
 def matmul_buffers(name: str, tensors: list[torch.UntypedStorage]) -> int:
@@ -47,9 +58,9 @@ def matmul_buffers(name: str, tensors: list[torch.UntypedStorage]) -> int:
 class Trace(TorchDispatchMode):
     """Follows the bytes held by tensors made inside it, the FLOPs, and the range of values."""
 
-    def __init__(self, *, channels_last: bool = False, in_place: bool = False) -> None:
+    def __init__(self, layout: Layout | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.layout = {"channels_last": channels_last, "in_place": in_place}
+        self.layout = layout or Layout()
         self.live = self.peak = self.flops = self.buffers = 0
         self.bounds = weakref.WeakKeyDictionary[torch.UntypedStorage, Bounds]()
 
@@ -68,7 +79,9 @@ class Trace(TorchDispatchMode):
         for storage in made:
             self.live += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
-        workspace = conv_workspace(operator.__name__, args, result, **self.layout)
+        if operator.__name__.startswith("max_pool"):
+            self.layout = replace(self.layout, flattened_next=False)
+        workspace = conv_workspace(operator.__name__, args, result, self.layout)
         self.peak = max(self.peak, self.live + workspace)
         self.buffers = max(self.buffers, matmul_buffers(operator.__name__, given + made))
         if operator in flop_registry:
@@ -130,10 +143,10 @@ class _RestOfModel(torch.autograd.Function):
         return gradients[0].new_empty_strided(*ctx.layout)
 
 
-def trace_pass(layer: nn.Module, inputs: Tensor, **layout: bool) -> Pass:
+def trace_pass(layer: nn.Module, inputs: Tensor, layout: Layout) -> Pass:
     """Gradients are traced for whichever of the inputs and weights ask for them."""
     weights = [p for p in layer.parameters() if p.requires_grad]
-    with Trace(**layout) as trace:
+    with Trace(layout) as trace:
         output = layer(inputs)
         kept, forward_peak = trace.live, trace.peak
         trace.peak = 0

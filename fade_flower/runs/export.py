@@ -41,7 +41,9 @@ def export(folder: RunFolder, target: Path) -> str:
         warnings.catch_warnings(action="ignore"),
     ):
         if suffix == ".pt":
-            torch.jit.save(torch.jit.trace(model, example), file)  # type: ignore[no-untyped-call]
+            # With frozen weights, torch's attention would take a path that has no gradient.
+            traced = torch.jit.trace(model.requires_grad_(), example)  # type: ignore[no-untyped-call]
+            torch.jit.save(traced, file)
             return f"torch.jit.load({str(target)!r})"
         program = torch.export.export(model, example, dynamic_shapes=any_batch)
         if suffix == ".pt2":

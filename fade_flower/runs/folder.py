@@ -123,9 +123,12 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
         # The model goes first, so that it is never older than the checkpoint.
-        _write_tensors(self.model, backbone, line["round"])
+        self.save_model(backbone, line["round"])
         _write_tensors(self.checkpoint, tensors, line["round"])
         self.update_summary(rounds=line["round"])
+
+    def save_model(self, backbone: "Tensors", server_round: int) -> None:
+        _write_tensors(self.model, backbone, server_round)
 
     def update_summary(self, **changes: object) -> None:
         self._write_summary(self.read_summary() | changes)

@@ -105,11 +105,11 @@ class ModularStrategy(Strategy):
             *(len(architecture.spec.classes), "x".join(map(str, architecture.spec.shape))),
             *(settings.num_clients, settings.clients_per_round),
         )
-        for (share, budget), plan in zip(
-            settings.budgets.shares, self.experiment.plans, strict=True
+        for count, plan in zip(
+            self.experiment.clients_on_plans(), self.experiment.plans, strict=True
         ):
-            modules = " | ".join(architecture.label(module) for module in plan.modules)
-            log.info("  %.0f%% on %s: %s", share * 100, budget, modules)
+            modules = " | ".join(map(architecture.label, plan.modules))
+            log.info("  %d on %s: %s", count, plan.budget, modules)
         for client in sorted(self.roster.devices):
             if (size := self.roster.own_budget(client)) is not None:
                 labels = map(architecture.label, self.experiment.plan_of(client, size).modules)

@@ -29,7 +29,8 @@ def plain_update(module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe
     optimiser.add_param_group({"params": head, "weight_decay": 0})
     module.train()
     losses = []
-    for features, labels, seed in batches:
+    for inputs, labels, seed in batches:
+        features = inputs.contiguous()
         adversarial = pgd(module, features, labels, recipe.attack, seed=seed)
         with seeded_torch(seed + 1, features.device):
             loss = F.cross_entropy(module(adversarial), labels)

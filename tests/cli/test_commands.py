@@ -57,6 +57,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         (["run", "--nodes", "0"], "nodes: choose from 1"),
         (["run", "--set", "budgets=1MB"], "no cut of cnn7-small fits 1MB"),
         (["run", "--set", "dataset=folder"], "data-dir: dataset = 'folder' needs it"),
+        (["run", "--set", "budgets=1g", "--set", "fast-path=false"], "cannot keep to the budget"),
         (["run", "--resume"], "there is no run under"),
         (["evaluate", "absent"], "is not a run folder"),
         (["export", "absent", "model.bin"], "end the name in .pt2"),

@@ -99,6 +99,38 @@ def test_numbers_sort_as_numbers_and_a_class_may_be_called_train():
     assert load(write_tree("b", ["train", "car", "test"])).spec.classes == ("car", "test", "train")
 
 
+@pytest.mark.parametrize(("train", "test"), [("a/training_set", "a/test_set"), ("a", "a/test")])
+def test_other_ways_to_set_a_test_set_aside(train, test):
+    write_tree(train)
+    write_tree(test, count=2, seed=1)
+    data = load("a")
+    assert (data.spec.classes, len(data.test)) == (("ant", "bee", "cat"), 6)
+
+
+def test_train_and_test_without_classes_are_not_classes():
+    with pytest.raises(FadeError, match="has no folders of classes"):
+        load(write_tree("a", ["train", "test"]))
+
+
+def test_a_rare_class_keeps_its_only_image():
+    write_tree("a", ["bee", "cat"], count=30)
+    write_tree("a", ["ant"], count=1)
+    assert all(0 in load("a", seed=seed, validation_share=0.5).train.labels for seed in range(3))
+
+
+def test_uneven_client_folders_are_pointed_out(log):
+    write_tree("a/x/train", count=4)
+    write_tree("a/x/test", count=1)
+    write_tree("a/y", count=4)
+    before = load("a", split="by-folder").fingerprint
+    assert "The test set has nothing from 1 of 2 clients, such as y" in log.text
+    Path("a/y/ant/3.png").rename("a/x/train/ant/3.jpeg")
+    assert load("a", split="by-folder").fingerprint != before
+    save_image(random_images(1)[0], "a/loose/0.png")
+    with pytest.raises(FadeError, match=r"the client .*loose has no classes"):
+        load("a", split="by-folder")
+
+
 def test_images_are_decoded_once_until_a_file_changes(monkeypatch):
     before = load(write_tree("a"))
     assert isinstance(before.train.store, np.memmap)
@@ -149,9 +181,10 @@ def test_device_folders_hold_exactly_the_simulated_shards(channels):
         ),
         (lambda: os.truncate("a/train/bee/3.png", 200), r"image .*bee/3\.png: .*truncated"),
         (lambda: write_tree("a/test", ["bees"]), "class 'bees', .* Did you mean 'bee'"),
-        (lambda: Path("a/test").mkdir(), "test folder .* holds no images"),
+        (lambda: Path("a/test").mkdir(), "test set .* holds no images"),
         (lambda: shutil.rmtree("a/train"), "found no training images"),
         (lambda: shutil.rmtree("a/train/bee"), "only the class 'ant'"),
+        (lambda: write_tree("a/train", ["Q", "q"]), "'Q' and 'q' .* would count as one"),
         (lambda: shutil.rmtree("a"), "does not exist"),
     ],
 )
@@ -186,7 +219,7 @@ PIXELS, LABELS = random_images(30, (6, 8, 3)), np.arange(30) % 3
     "content",
     [
         {"x_train": PIXELS, "y_train": LABELS[:, None]},
-        {"train_images": PIXELS / 255, "train_labels": LABELS.astype(float)},
+        {"train_images": PIXELS / 254.9999, "train_labels": LABELS.astype(float)},
         {"X": PIXELS.astype(np.float32), "Y": np.eye(3)[LABELS]},
         {"images": PIXELS.transpose(0, 3, 1, 2), "labels": LABELS.astype(str), "ids": LABELS},
         {"x": np.asfortranarray(PIXELS.astype(">i4")), "y": LABELS + 1},
@@ -210,6 +243,8 @@ def test_arrays_as_people_save_them(monkeypatch, content):
         ({"x": PIXELS / 128 - 1, "y": LABELS}, "not yet standardised"),
         ({"x": PIXELS * np.nan, "y": LABELS}, "runs from nan"),
         ({"x": PIXELS.reshape(30, -1), "y": LABELS}, r"has shape \(30, 144\)"),
+        ({"x": PIXELS, "y": ["*", "/", "+"] * 10}, "'\\*' and '/' .* would count as one"),
+        ({"x": PIXELS // 16, "y": LABELS}, "nearly black"),
         ({"x": PIXELS, "y": LABELS / 2}, "not whole numbers"),
         ({"x": PIXELS, "y": LABELS.astype(object)}, "Python objects"),
     ],

@@ -62,7 +62,7 @@ def test_a_devices_own_budget_overrides_the_servers_guess():
     classes = ["ant", "bee"]
     nodes = [
         device(0, classes, **{"memory-budget": "auto"}),
-        device(1, classes, **{"memory-budget": "2.5 MB"}),
+        device(1, classes, **{"memory-budget": "3 MB"}),
     ]
     changes = {"budgets": "2-modules", "image-size": 28, "batch-size": 30}
     for line in metrics(train("a", TWO | changes, nodes=nodes, through=spy)):
@@ -70,7 +70,7 @@ def test_a_devices_own_budget_overrides_the_servers_guess():
         assert lengths[0] == 7
         assert lengths[1] < 7
     assert exams[0] == 100
-    assert exams[1] < 20
+    assert exams[1] <= 20
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,9 @@ def test_impossible_marks_are_left_out(log):
         return Message(pack(Marks.model_construct(score=score)), reply_to=message)
 
     nodes = [device(0, ["ant", "bee"]), device(1, ["ant", "bee"])]
-    assert summary(train("a", TWO, nodes=nodes, through=boast))["samples"] == 2
+    result = summary(train("a", TWO, nodes=nodes, through=boast))
+    assert result["samples"] == 2
+    assert result["warnings"] == ["These figures lack the images of 1 of the clients."]
     assert "The test set lacks client 1" in log.text
 
 

@@ -64,7 +64,9 @@ def test_a_head_belongs_to_its_cut():
     assert architecture.module(Span(3, 7), (10,)) == architecture.layers[3:]
 
 
-@pytest.mark.parametrize("shape", [(64, 112, 112), (16, 7, 9), (512, 1, 1), (64, 192), (128,)])
+@pytest.mark.parametrize(
+    "shape", [(64, 112, 112), (16, 7, 9), (512, 1, 1), (64, 192), (128,), (50_000,)]
+)
 def test_heads_are_small_and_fit_any_features(shape):
     head = build_head(shape, 10)
     assert head(torch.rand(2, *shape)).shape == (2, 10)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import checkpoint, tiny, train, weights
+from helpers import checkpoint, metrics, tiny, train, weights
 
 from fade_flower import FadeError, load_model
 from fade_flower.experiment import Experiment
@@ -22,6 +22,10 @@ class Flat(nn.Module):
 class Pair(nn.Module):
     def forward(self, x):
         return x, x
+
+class Squeeze(nn.Module):
+    def forward(self, x):
+        return x.squeeze()
 
 class Loose(nn.Identity):
     def __init__(self):
@@ -73,6 +77,12 @@ def test_dropout_and_view_train_alike_on_any_nodes_and_load_again():
     assert model[10].gain == 2
 
 
+def test_view_also_works_on_the_reference_path():
+    write(FLAT_LIST)
+    run = train("a", MINE | {"fast-path": False, "budgets": "cuts=4", "clients-per-round": 6})
+    assert [line["failed_clients"] for line in metrics(run)] == [[], []]
+
+
 def test_a_model_that_changed_since_its_run_is_named():
     write("def build(): return [nn.Flatten(), nn.Linear(784, 10)]")
     run = train("a", MINE | {"budgets": "full"})
@@ -95,7 +105,7 @@ def test_a_model_that_changed_since_its_run_is_named():
         ("build = nn.Sequential()", "a model, not a function"),
         ("def built(): pass", "no function 'build'. Did you mean 'built'"),
         ("def build(width): pass", "(?s)'width'.*may take any of these arguments: channels"),
-        ("def build(): return 1 / 0", r"ZeroDivisionError: division by zero \(line 20\)"),
+        ("def build(): return 1 / 0", r"ZeroDivisionError: division by zero \(line 24\)"),
         ("import absent", "cannot import mine: ModuleNotFoundError"),
         (
             "def build(): return [nn.Flatten(), nn.Linear(99, 10)]",
@@ -105,6 +115,7 @@ def test_a_model_that_changed_since_its_run_is_named():
         ("def build(): return [nn.Conv2d(1, 1, 1), Pair()]", "gives a tuple, not one tensor"),
         ("def build(): return [Loose(), nn.Linear(28, 10)]", "0.mean is neither a parameter"),
         ("def build(): return [nn.Linear(28, 28)] * 2", "share weights"),
+        ("def build(): return [nn.Conv2d(1, 10, 28), Squeeze()]", "does not have the batch"),
         ("def build(): return [nn.Linear(28, 10), nn.Softmax(1)]", "ends in a Softmax"),
         ("def build(): return [nn.ReLU(True), nn.Linear(28, 10)]", "overwrites its input"),
         ("def build(): return [nn.Linear(2, 2) for _ in range(129)]", "over the limit of 128"),

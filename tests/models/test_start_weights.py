@@ -67,6 +67,15 @@ def test_an_earlier_run_gives_its_layers_and_heads(learnt_run):
     torch.testing.assert_close(start, weights(learnt_run), rtol=0, atol=0)
 
 
+def test_a_run_on_other_classes_gives_no_classifier(learnt_run, log):
+    np.savez("a.npz", x=random_images(60, (28, 28)), y=np.arange(60) % 10)
+    given = {"dataset": "folder", "data-dir": "a.npz", "start-weights": learnt_run}
+    start, earlier = Experiment(tiny(given | {"seed": 1})).start_tensors(), weights(learnt_run)
+    kept = {name.partition(".")[0] for name in start if torch.equal(start[name], earlier[name])}
+    assert kept == {"conv1", "conv2", "conv3", "conv4", "conv5", "fc1"}
+    assert "That run had other classes" in log.text
+
+
 def test_a_pickle_is_refused():
     torch.save({}, "start.pt")
     with pytest.raises(FadeError, match="Give a run folder or a safetensors file"):

@@ -104,7 +104,7 @@ def test_named_cuts(vgg):
 
 @pytest.mark.slow
 def test_a_refusal_gives_remedies_that_work():
-    with pytest.raises(FadeError, match=r"layer conv\d alone needs") as refusal:
+    with pytest.raises(FadeError, match=r"any module with layer conv\d needs") as refusal:
         plan(parse_size("2MiB"), costs_of())
     least, batch = re.search(r"works is (\S+)\. .* to (\d+)", str(refusal.value)).groups()
     assert plan(parse_size(least), costs_of()).modules

@@ -49,6 +49,14 @@ def test_a_kill_during_any_write_loses_nothing(monkeypatch, unbroken, write):
     assert files(run) | {"metrics.jsonl": b""} == files(unbroken) | {"metrics.jsonl": b""}
 
 
+def test_a_model_ahead_of_its_checkpoint_is_put_back(unbroken):
+    run = train("a", {"num-server-rounds": 1})
+    expected = (run / "model.safetensors").read_bytes()
+    shutil.copyfile(unbroken / "model.safetensors", run / "model.safetensors")
+    train(run, RESUME, base={})
+    assert (run / "model.safetensors").read_bytes() == expected
+
+
 def test_extending_keeps_the_schedules():
     train("a")
     extended = train("a", RESUME | {"num-server-rounds": 4}, base={})

@@ -2,12 +2,13 @@ import copy
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
-from helpers import CPU, TINY, checkpoint, metrics, tiny, train, weights
+from helpers import CPU, TINY, checkpoint, metrics, random_images, tiny, train, weights
 
 from fade_flower.cli.app_folder import load_apps
 from fade_flower.data.batches import batches
@@ -15,6 +16,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
 from fade_flower.federation.messages import Order, decode, encode, read_header
 from fade_flower.federation.roster import Roster
+from fade_flower.hardware import threads_limited_to
 from fade_flower.models.architecture import Span, names_of
 from fade_flower.seeds import rng
 from fade_flower.strategies import Fade
@@ -73,10 +75,21 @@ def test_mixed_partitions_average_layer_by_layer(monkeypatch, nodes):
     assert line["loss"] == pytest.approx((10 + 150 + 120 + 63) / 87)
 
 
+@pytest.fixture
+def float64():
+    """In float32, rounding flips the sign of some gradients, and two equal runs drift apart."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("fast", [False, True])
-def test_one_module_is_plain_federated_adversarial_training(fast):
+def test_one_module_is_plain_federated_adversarial_training(float64, fast):
     changes = {"budgets": "full", "split": "dirichlet", "fast-path": fast, "learning-rate": 0.01}
     changes |= {"epsilon-ramp": 0, "learning-rate-decay": 0, "attack-step-size": 0.1}
+    # Grey noise: on a black background max-pooling has ties, which kernels break differently.
+    np.savez("a.npz", x=64 + random_images(400, (28, 28)) // 2, y=np.arange(400) % 10)
+    changes |= {"dataset": "folder", "data-dir": "a.npz", "epsilon": 0.15}
     run, experiment = train("a", changes), Experiment(tiny(changes))
     model = experiment.architecture.build()
     model.load_state_dict(experiment.start_tensors(), strict=False)
@@ -109,16 +122,8 @@ def test_one_module_is_plain_federated_adversarial_training(fast):
             }
         )
 
-    ours, start = weights(run), experiment.start_tensors()
-    moved = torch.cat(
-        [(ours[name] - start[name]).flatten() for name, _ in model.named_parameters()]
-    )
-    apart = torch.cat([(ours[name] - p).flatten() for name, p in model.named_parameters()])
-    # Rounding may flip the sign of a gradient that is all but zero.
-    assert apart.norm() < (0.05 if fast else 1e-3) * moved.norm()
-    torch.testing.assert_close(
-        ours["conv5.norm.running_var"], model.conv5.norm.running_var, rtol=1e-2, atol=0
-    )
+    ours = {name: weights(run)[name] for name in model.state_dict()}
+    torch.testing.assert_close(ours, dict(model.state_dict()), rtol=1e-6, atol=1e-8)
 
 
 def test_nodes_and_the_order_of_replies_change_nothing(monkeypatch):
@@ -171,9 +176,8 @@ def test_flowers_own_fedavg_drives_the_same_client_app():
     experiment, _, grid = federation(changes)
     start = experiment.start_tensors()
     backbone = ArrayRecord(encode({n: start[n] for n in names_of(experiment.architecture.layers)}))
-    theirs = decode(FedAvg(fraction_evaluate=0).start(grid, backbone, num_rounds=1).arrays)
+    with threads_limited_to(1):  # As our simulated clients have, so that both round alike.
+        theirs = decode(FedAvg(fraction_evaluate=0).start(grid, backbone, num_rounds=1).arrays)
     ours = weights(train("a", changes | {"num-server-rounds": 1, "schedule-rounds": 2}))
-    torch.testing.assert_close(
-        theirs["fc2.linear.weight"], ours["fc2.linear.weight"], rtol=0, atol=1e-3
-    )
-    assert (theirs["fc2.linear.weight"] - start["fc2.linear.weight"]).abs().max() > 1e-2
+    learnt = [name for name in theirs if not name.endswith("num_batches_tracked")]
+    torch.testing.assert_close([theirs[n] for n in learnt], [ours[n] for n in learnt])

@@ -38,3 +38,8 @@ def test_an_unknown_cut_is_named():
         FadeError, match=r"head-decay: the cut 'conv_3' is unknown\. Did you mean 'conv3'"
     ):
         Experiment(tiny({"head-decay": "conv_3: 0.1"}))
+
+
+def test_a_value_for_a_cut_that_nobody_makes_is_pointed_out(log):
+    Experiment(tiny({"budgets": "cuts=conv2", "feature-epsilon": "conv3: 0.5"}))
+    assert "no budget cuts after conv3. The cuts are: conv2" in log.text
