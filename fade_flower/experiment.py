@@ -49,9 +49,6 @@ class Experiment:
             return self._plan(Bytes(own_budget))
         return self.plans[int(self._plan_of_client[client])]
 
-    def clients_on_plans(self) -> list[int]:
-        return [int((self._plan_of_client == place).sum()) for place in range(len(self.plans))]
-
     def job(self, server_round: int, client: int, plan: Plan, module: Span) -> Job:
         architecture, features = self.architecture, self.costs.features
         has_head = module.stop < len(architecture.layers)

@@ -9,6 +9,7 @@ import torch
 
 # Of what is free, the share that `auto` takes. The rest is for the runtime, and for other programs.
 AUTO_SHARE = 0.75
+MIB = 2**20
 CGROUP = Path("/sys/fs/cgroup")
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
@@ -21,7 +22,7 @@ def auto_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
         free.append(int(limit.read_text()) - int(used["anon"]))
     if device.type == "cuda":
         free.append(torch.cuda.mem_get_info(device)[0])
-    return max(1, int(AUTO_SHARE * min(free)))
+    return max(1, int(AUTO_SHARE * min(free) / MIB)) * MIB
 
 
 class _Allocator:

@@ -27,6 +27,8 @@ PYPROJECT = """\
 [project]
 name = "fade-app"
 version = "0.1.0"
+description = "Federated adversarial training with fade-flower"
+license = "Apache-2.0"
 # Empty on purpose: Flower would download whatever is listed here, for every run.
 # The app uses the environment in which fade-flower is installed.
 dependencies = []

@@ -15,7 +15,7 @@ from fade_flower.settings import Settings
 
 log = logging.getLogger(__name__)
 
-SECONDS_TO_ANSWER = 120
+SECONDS_TO_ARRIVE = 120
 SECONDS_BETWEEN_LOOKS = 0.1
 
 
@@ -25,6 +25,7 @@ class Roster:
         self.nodes: dict[int, Hello] = {}
         self.devices: dict[int, int] = {}
         """The node of each client that has its own. The latest to arrive counts."""
+        self._asked: dict[int, str] = {}
         self._refused: dict[int, str] = {}
         self._check: Callable[[Hello], None] = lambda hello: None
 
@@ -44,7 +45,8 @@ class Roster:
 
     def admit_only(self, check: Callable[[Hello], None]) -> None:
         """A node that fails the check stops the run from starting; a latecomer is left out."""
-        self.gather()
+        if not self.nodes:
+            self.gather()
         for hello in self.nodes.values():
             try:
                 check(hello)
@@ -58,14 +60,14 @@ class Roster:
         known, deadline = -1, 0.0
         while self.refresh() and not self._is_complete():
             if len(self.nodes) > known:
-                known, deadline = len(self.nodes), time.monotonic() + SECONDS_TO_ANSWER
+                known, deadline = len(self.nodes), time.monotonic() + SECONDS_TO_ARRIVE
                 if self.devices:
                     log.info("%d of %d devices are here", known, self.settings.num_clients)
             if time.monotonic() > deadline:
                 break
             time.sleep(SECONDS_BETWEEN_LOOKS)
         if not self.nodes:
-            reason = next(iter(self._refused.values()), "none connected")
+            reason = next(iter(self._refused.values()), "none has answered")
             raise FadeError(f"No node can take part: {reason}")
 
     def _warn_of_idle_gpu(self) -> None:
@@ -83,13 +85,20 @@ class Roster:
             )
 
     def refresh(self) -> bool:
-        """Forget nodes that left and ask those that came. False if all present were refused."""
+        """Forget nodes that left, and ask those that came, without waiting for their answers.
+
+        False if all that are present have been refused.
+        """
         present = set(self.grid.get_node_ids())
         self.nodes = {node: hello for node, hello in self.nodes.items() if node in present}
-        new = present - self.nodes.keys() - self._refused.keys()
-        queries = [Message(RecordDict(), node, MessageType.QUERY) for node in new]
-        for reply in self.grid.send_and_receive(queries, timeout=SECONDS_TO_ANSWER) if new else ():
+        self._asked = {node: query for node, query in self._asked.items() if node in present}
+        for node in present - self.nodes.keys() - self._refused.keys() - self._asked.keys():
+            for query in self.grid.push_messages([Message(RecordDict(), node, MessageType.QUERY)]):
+                self._asked[node] = query
+        for reply in self.grid.pull_messages(list(self._asked.values())) if self._asked else ():
             node = reply.metadata.src_node_id
+            if self._asked.pop(node, None) is None:
+                continue  # The SuperLink's own word that a node has gone.
             try:
                 self.nodes[node] = self._admit(reply)
             except (BadUpdate, FadeError) as error:

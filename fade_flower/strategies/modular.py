@@ -17,7 +17,6 @@ from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import Sums
 from fade_flower.models.architecture import Tensors
 from fade_flower.seeds import rng
-from fade_flower.settings.budgets import size_text
 from fade_flower.training.local import Job, Trained
 
 log = logging.getLogger(__name__)
@@ -105,12 +104,9 @@ class ModularStrategy(Strategy):
             *(len(architecture.spec.classes), "x".join(map(str, architecture.spec.shape))),
             *(settings.num_clients, settings.clients_per_round),
         )
-        for count, plan in zip(
-            self.experiment.clients_on_plans(), self.experiment.plans, strict=True
-        ):
-            modules = " | ".join(map(architecture.label, plan.modules))
-            log.info("  %d on %s: %s", count, plan.budget, modules)
-        for client in sorted(self.roster.devices):
-            if (size := self.roster.own_budget(client)) is not None:
-                labels = map(architecture.label, self.experiment.plan_of(client, size).modules)
-                log.info("  client %d has %s: %s", client, size_text(size), " | ".join(labels))
+        clients = range(settings.num_clients)
+        plans = [self.experiment.plan_of(c, self.roster.own_budget(c)) for c in clients]
+        by_budget = {plan.budget: plan for plan in plans}
+        for budget, count in Counter(plan.budget for plan in plans).most_common():
+            modules = " | ".join(map(architecture.label, by_budget[budget].modules))
+            log.info("  %d on %s: %s", count, budget, modules)

@@ -8,6 +8,7 @@ from helpers import CPU, checkpoint, metrics, summary, tiny, train, write_tree
 from fade_flower import FadeError, memory
 from fade_flower.data.device_folders import write_device_folders
 from fade_flower.data.federated import load_data
+from fade_flower.federation import roster
 from fade_flower.federation.hosting import Host
 from fade_flower.federation.local_grid import LocalGrid
 from fade_flower.federation.messages import Exam, Marks, Order, pack, read_header
@@ -112,6 +113,19 @@ def test_a_device_drops_and_returns_under_a_new_node_id(monkeypatch):
     assert [line["clients"] for line in metrics(run)] == [[0, 1], [0], [0, 1]]
 
 
+def test_a_device_that_never_answers_holds_nobody_up(monkeypatch):
+    pull = LocalGrid.pull_messages
+
+    def deaf(self, ids):
+        silent = list(self.nodes)[1]
+        return [reply for reply in pull(self, ids) if reply.metadata.src_node_id != silent]
+
+    monkeypatch.setattr(LocalGrid, "pull_messages", deaf)
+    monkeypatch.setattr(roster, "SECONDS_TO_ARRIVE", 0)
+    run = train("a", TWO, nodes=[device(0, ["ant", "bee"]), device(1, ["ant", "bee"])])
+    assert [line["clients"] for line in metrics(run)] == [[0], [0]]
+
+
 def test_impossible_marks_are_left_out(log):
     def boast(app, message, context):
         reply = app(message, context)
@@ -128,8 +142,8 @@ def test_impossible_marks_are_left_out(log):
 
 
 def test_auto_respects_a_containers_limit(tmp_path):
-    (tmp_path / "memory.max").write_text("1000000\n")
-    (tmp_path / "memory.stat").write_text("anon 600000\nfile 300000\n")
-    assert memory.auto_budget(CPU, tmp_path) == 300_000
+    (tmp_path / "memory.max").write_text(f"{1000 * 2**20}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {600 * 2**20}\nfile {300 * 2**20}\n")
+    assert memory.auto_budget(CPU, tmp_path) == 300 * 2**20
     (tmp_path / "memory.max").write_text("max\n")
     assert memory.auto_budget(CPU, tmp_path) > 10_000_000
