@@ -27,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[onnx,dev]"
+	$(INSTALL) ".[onnx,autoattack,tensorboard,dev]"
 	touch $@ .venv/.run

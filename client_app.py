@@ -3,11 +3,11 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fade_flower import strategies
 from fade_flower.federation import node
 from fade_flower.federation.hosting import Host
 from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
 from fade_flower.federation.plain import train_whole
+from fade_flower.strategies.aggregation import rule_for
 
 app = ClientApp()
 
@@ -22,7 +22,7 @@ def train(message: Message, context: Context) -> Message:
     if HEADER not in message.content:
         return Message(train_whole(context, message.content), reply_to=message)
     order = read_header(message.content, Order)
-    contribute = strategies.BY_NAME[order.settings.strategy].contribute
+    contribute = rule_for(order.settings).contribute
     reply = node.train(Host.of(context), order, message.content, contribute)
     return Message(reply, reply_to=message)
 

@@ -12,6 +12,7 @@ from fade_flower.federation.admission import agree_on_images, check_node
 from fade_flower.federation.examiner import Examiner
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.serving import plain_output, settings_of
+from fade_flower.report.run import write_run_report
 from fade_flower.runs.recording import recording
 
 app = ServerApp()
@@ -24,6 +25,9 @@ def main(grid: Grid, context: Context) -> None:
         roster = Roster(grid, settings)
         experiment = Experiment(settings, ask_devices=partial(agree_on_images, roster))
         roster.admit_only(partial(check_node, experiment))
-        strategy = strategies.BY_NAME[settings.strategy](experiment, roster)
+        strategy = strategies.prepared(experiment)
         with recording(experiment) as folder:
-            rounds.train(strategy, grid, Examiner(experiment, roster), experiment, folder)
+            strategy.connect(roster, folder)
+            rounds.train(strategy, grid, Examiner(experiment, roster, folder), experiment, folder)
+        if settings.report:
+            write_run_report(folder)

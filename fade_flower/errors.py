@@ -17,3 +17,9 @@ def unknown_choice(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     guess = nearest(word, known)
     return f"{word!r} is unknown. Did you mean {guess!r}? Choose from {', '.join(known)}"
+
+
+def missing_extra(feature: str, extra: str) -> FadeError:
+    return FadeError(
+        f'{feature} needs an extra. In a clone of fade-flower, run: pip install ".[{extra}]"'
+    )

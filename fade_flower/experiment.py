@@ -5,18 +5,22 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.images import ImageSpec
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture, Span, Tensors
+from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.models.start_weights import StartWeights, read_start_weights
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.planner import Plan, check_cut_names, deal_budgets, plan
 from fade_flower.seeds import draw_seed, rng, seeded_torch
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Bytes
-from fade_flower.training.local import Job
-from fade_flower.training.recipe import recipe
+from fade_flower.settings.budgets import Bytes, Modules
+from fade_flower.training.job import Job
+from fade_flower.training.recipe import Recipe, recipe
+from fade_flower.training.tactics import Tactics
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +39,8 @@ class Experiment:
             self.data = load_data(settings)
             spec = self.data.spec
         self.architecture = Architecture(settings.model, spec, settings.norm)
-        self.costs = Costs(self.architecture, settings)
+        self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
+        self.costs: Costs = self.costs_at(WHOLE)
         self._plan = cache(lambda budget: plan(budget, self.costs))
         self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
         check_cut_names(self.costs, self.plans)
@@ -49,23 +54,45 @@ class Experiment:
             return self._plan(Bytes(own_budget))
         return self.plans[int(self._plan_of_client[client])]
 
-    def job(self, server_round: int, client: int, plan: Plan, module: Span) -> Job:
-        architecture, features = self.architecture, self.costs.features
-        has_head = module.stop < len(architecture.layers)
+    @property
+    def plans_in_use(self) -> list[Plan]:
+        """Without those whose share rounds to no client."""
+        return [self.plans[place] for place in np.unique(self._plan_of_client)]
+
+    @property
+    def whole_plan(self) -> Plan:
+        return self._plan(Modules(1))
+
+    def job(
+        self,
+        server_round: int,
+        client: int,
+        plan: Plan,
+        module: Span,
+        tactics: Tactics | None = None,
+        width: Width = WHOLE,
+    ) -> Job:
+        """Without `tactics`, the module must be one of the plan's."""
         return Job(
             client=client,
             server_round=server_round,
             module=module,
-            output_shape=features[module.stop].shape,
-            recipe=recipe(
-                self.settings,
-                server_round,
-                input_cut=architecture.cut_name(module.start) if module.start else None,
-                output_cut=architecture.cut_name(module.stop) if has_head else None,
-                bounds=features[module.start].bounds,
-            ),
-            tactics=plan.tactics[module],
+            output_shape=self.costs.features[module.stop].shape,
+            recipe=self.recipe(self.settings, server_round, module),
+            tactics=tactics or plan.tactics[module],
             budget=str(plan.budget),
+            width=width,
+        )
+
+    def recipe(self, settings: Settings, server_round: int, module: Span) -> Recipe:
+        architecture = self.architecture
+        has_head = module.stop < len(architecture.layers)
+        return recipe(
+            settings,
+            server_round,
+            input_cut=architecture.cut_name(module.start) if module.start else None,
+            output_cut=architecture.cut_name(module.stop) if has_head else None,
+            bounds=self.costs.features[module.start].bounds,
         )
 
     def start_tensors(self) -> Tensors:

@@ -28,6 +28,7 @@ TINY = {
     "evaluate-samples": 4,
     "test-samples": 4,
     "device": "cpu",
+    "report": False,
 }
 
 

@@ -69,6 +69,8 @@ def lay_out(target: Path, source: Path) -> None:
     check_unused(target)
     junk = shutil.ignore_patterns("__pycache__")
     shutil.copytree(shipped_app() / "strategies", target / "strategies", ignore=junk)
+    for own in (source / "strategies").glob("*.py"):
+        shutil.copyfile(own, target / "strategies" / own.name)
     for name in APP_FILES:
         shutil.copyfile(source / name, target / name)
     entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in DEFAULTS.items())

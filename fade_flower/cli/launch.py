@@ -42,13 +42,17 @@ def run(
     from fade_flower.cli.runtimes import run_here, run_on_ray
     from fade_flower.experiment import Experiment
     from fade_flower.runs.recording import recording
+    from fade_flower.strategies import prepared
 
     with displayed() as display:
         if chosen.resume and RunFolder(chosen.output_dir).is_empty():
             display.show(f"Nothing to resume in {chosen.output_dir}: starting a new run.")
         # From here on the folder holds the settings, so `--resume` alone can carry on.
-        with recording(Experiment(chosen)) as folder:
+        experiment = Experiment(chosen)
+        prepared(experiment)
+        with recording(experiment) as folder:
             chosen = chosen.model_copy(update={"output_dir": str(folder.path), "resume": True})
+        del experiment
         try:
             if runtime == "local":
                 run_here(chosen, nodes)

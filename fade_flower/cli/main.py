@@ -13,13 +13,17 @@ from typer import Argument, Option
 from fade_flower.cli import launch
 from fade_flower.cli.app_folder import lay_out, merged, shipped_app
 from fade_flower.cli.display import displayed
+from fade_flower.comparison.design import Axis, rows_of
+from fade_flower.comparison.record import FILE_NAME
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.files import check_unused
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.progress import accuracy_lines
+from fade_flower.runs.folder import NOT_STORED, RunFolder
 from fade_flower.runs.resuming import new_settings
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_pairs
+
+ATTACKS = ("pgd", "autoattack")
+CURVE = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 
 app = typer.Typer(
     help="Federated adversarial training for devices too small to train a model whole.",
@@ -36,6 +40,7 @@ Pairs = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. May be repeated.")
 ]
 RunDir = Annotated[Path, Argument(help="A run folder.")]
+AttackName = Annotated[str, Option(help="pgd, or autoattack, which needs the extra.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -95,25 +100,100 @@ def split(
 @app.command()
 def evaluate(
     run_dir: RunDir,
-    attack: Annotated[str, Option(help="pgd.")] = "pgd",
-    samples: Annotated[int | None, Option(min=0, help="Most test images. 0: all.")] = None,
+    attack: AttackName = "pgd",
+    samples: Annotated[
+        int | None, Option(min=0, help="Most test images. 0: all. Default: as in the run.")
+    ] = None,
     steps: Annotated[int, Option(min=1, max=10_000, help="Steps of PGD.")] = 20,
+    restarts: Annotated[int, Option(min=1, max=1000, help="Random starts of PGD.")] = 1,
     epsilon: Annotated[str | None, Option(help="The radius. Default: the run's.")] = None,
+    curve: Annotated[
+        bool, Option("--curve", help="Also at radii from 0 to twice that radius.")
+    ] = False,
+    checks: Annotated[bool, Option(help="Check for masked gradients.")] = True,
     data_dir: Annotated[Path | None, Option(help="Where the data lies now.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a run's clean and robust accuracy on the test set."""
-    if attack.lower() != "pgd":
-        raise FadeError(f"--attack: {unknown_choice(attack, ['pgd'])}.")
+    attack = _chosen("--attack", attack, ATTACKS)
+    if attack != "pgd" and (restarts, steps) != (1, 20):
+        raise FadeError("--steps and --restarts are PGD's. AutoAttack has no settings.")
     folder = RunFolder(run_dir)
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
     given = {key: value for key, value in changes.items() if value is not None}
     settings = Settings.read({**folder.read_settings().written(), **given})
+    if curve and not settings.radius:
+        raise FadeError("--curve: the run's radius is 0. Give one with --epsilon.")
 
-    from fade_flower.runs.trained import evaluate_run
+    from fade_flower.cli.results_view import show_evaluation
+    from fade_flower.runs.assessment import Assessment, Request
 
-    report = evaluate_run(folder, settings, steps)
-    print(json.dumps(report, indent=2) if as_json else "\n".join(accuracy_lines(report)))
+    radii = [min(1, share * settings.radius) for share in CURVE] if curve else []
+    report = Assessment(folder, settings).report(Request(attack, steps, restarts, radii, checks))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        show_evaluation(report)
+
+
+@app.command()
+def compare(
+    configs: Annotated[
+        list[str],
+        Argument(metavar="CONFIG...", help="A row each: files, or names from strategies/."),
+    ],
+    out: Annotated[Path, Option(help="A new folder, or an earlier comparison to carry on.")],
+    pairs: Pairs = None,
+    vary: Annotated[
+        list[str] | None, Option(metavar="KEY=A,B,C", help="A row for each value. May be repeated.")
+    ] = None,
+    tune: Annotated[
+        str | None, Option(metavar="KEY=A,B,C", help="Each row takes its best on validation data.")
+    ] = None,
+    seeds: Annotated[int, Option(min=1, max=1000, help="Runs in each row.")] = 1,
+    attack: AttackName = "pgd",
+    runtime: Annotated[str, Option(help="local for this process alone, or ray.")] = "local",
+) -> None:
+    """Run configs on the same data and seeds, and write a table and a report."""
+    attack, runtime = (
+        _chosen("--attack", attack, ATTACKS),
+        _chosen("--runtime", runtime, launch.RUNTIMES),
+    )
+    varied = [Axis.parse(text, "--vary") for text in vary or ()]
+    tuned = Axis.parse(tune, "--tune") if tune else None
+    shared = read_pairs(pairs or ())
+    for key in shared.keys() & {*NOT_STORED, *(axis.key for axis in [*varied, tuned] if axis)}:
+        raise FadeError(f"--set: {key} is decided by another of the comparison's flags.")
+    rows = rows_of([(config, merged(config, shared)) for config in configs], varied, tuned, seeds)
+
+    from fade_flower.cli.compare import Comparison
+    from fade_flower.cli.results_view import show_comparison
+    from fade_flower.comparison.table import Table
+    from fade_flower.report.comparison import write_comparison_report
+
+    out = out.expanduser().resolve()
+    record = Comparison(out, rows, tuned, seeds, attack, runtime).carry_out()
+    show_comparison(Table(record))
+    print(f"\nWrote table.csv, table.md, table.tex and {write_comparison_report(out)}")
+    if missing := sum(seeds - len(row.results) for row in record.rows):
+        raise FadeError(
+            f"The table lacks {missing} of its runs. The same command tries them again."
+        )
+
+
+@app.command()
+def report(
+    directory: Annotated[Path, Argument(metavar="DIR", help="A run's or a comparison's folder.")],
+) -> None:
+    """Write report.html: one file, which needs no network."""
+    from fade_flower.report.comparison import write_comparison_report
+    from fade_flower.report.run import write_run_report
+
+    with displayed():
+        if (directory / FILE_NAME).exists():
+            print(f"Wrote {write_comparison_report(directory.resolve())}")
+        else:
+            print(f"Wrote {write_run_report(RunFolder(directory))}")
 
 
 @app.command()
@@ -136,6 +216,12 @@ def new(directory: Annotated[Path, Argument(metavar="DIR", help="A new or empty 
     lay_out(directory, shipped_app())
     print(f"Made {directory}. Its settings are in pyproject.toml. To train:")
     print(f"  cd {shlex.quote(str(directory))} && fade run")
+
+
+def _chosen(flag: str, word: str, choices: tuple[str, ...]) -> str:
+    if word.lower() not in choices:
+        raise FadeError(f"{flag}: {unknown_choice(word, choices)}.")
+    return word.lower()
 
 
 def main() -> None:

@@ -26,9 +26,19 @@ class FederatedData:
     validation: Images
     test: Images
     fingerprint: str
+    row_owners: splits.Owners | None = None
 
     def shard(self, client: int) -> Images:
         return self.train[self.shard_rows[client]]
+
+    def owners_of(self, held_out: Images) -> splits.Owners:
+        """Unless the data says whose they are, each class is dealt as its training images were."""
+        if self.row_owners is not None and (self.row_owners[held_out.rows] >= 0).all():
+            return self.row_owners[held_out.rows]
+        trained_by = np.empty_like(self.train.labels)
+        for client, rows in self.shard_rows.items():
+            trained_by[rows] = client
+        return splits.alike(held_out.labels, self.train.labels, trained_by, rng(0, "held out"))
 
 
 def load_spec(settings: Settings) -> ImageSpec:
@@ -67,7 +77,8 @@ def load_data(settings: Settings, spec: ImageSpec | None = None) -> FederatedDat
         splits.check_enough(len(train), clients)
         shard_rows = splits.shards(_owners(train, settings), clients)
     shards = dict(enumerate(shard_rows))
-    return FederatedData(dataset.spec, train, shards, validation, test, dataset.fingerprint)
+    owners = dataset.row_owners if settings.split == "by-folder" else None
+    return FederatedData(dataset.spec, train, shards, validation, test, dataset.fingerprint, owners)
 
 
 def load_device_data(

@@ -63,5 +63,7 @@ class Dataset:
     """None, as for `test`: to be held out from the training images."""
     owners: NDArray[np.int64] | None = None
     """The client of each training image, where the data itself says so."""
+    row_owners: NDArray[np.int64] | None = None
+    """The same for every row of the store, held-out ones too. -1 for nobody's."""
     fingerprint: str = ""
     """Of a user's own images: changes with their pixels and labels, not with their place."""

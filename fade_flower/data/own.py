@@ -94,6 +94,7 @@ def load_own(source: Source, spec: ImageSpec) -> Dataset:
         having("test") if "test" in source.roles else None,
         having("validation") if "validation" in source.roles else None,
         owners=owners,
+        row_owners=np.array([number.get(item.client, -1) for item in source.items]),
         fingerprint=digest([pixels, labels.tobytes(), roles.tobytes(), owners.tobytes()]),
     )
 

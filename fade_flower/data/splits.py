@@ -69,6 +69,17 @@ def dirichlet(labels: Labels, clients: int, rng: Generator, alpha: float) -> Own
     return owners
 
 
+def alike(labels: Labels, model_labels: Labels, model_owners: Owners, rng: Generator) -> Owners:
+    """Deal each class in the proportions of another split. A class that it lacks goes to all."""
+    owners = np.empty_like(labels)
+    models = grouped(model_labels, int(labels.max(initial=0)) + 1)
+    for rows, model in zip(grouped(labels), models, strict=False):
+        pool = np.sort(model_owners[model] if len(model) else model_owners)
+        places = (rng.permutation(len(rows)) + rng.random()) / max(1, len(rows))
+        owners[rows] = pool[(places * len(pool)).astype(int)]
+    return owners
+
+
 def check_enough(images: int, clients: int) -> None:
     if images < LEAST_SHARD * clients:
         raise FadeError(

@@ -49,5 +49,5 @@ def check_node(experiment: Experiment, hello: Hello) -> None:
                 f"its class {name!r} is not the run's. Is it {nearest(name, classes)!r}?"
             )
     plan = experiment.plan_of(hello.partition_id, hello.memory_budget)
-    if experiment.data is None:
+    if experiment.data is None or experiment.settings.is_personal:
         plan_evaluation(plan.budget_bytes, experiment.costs)

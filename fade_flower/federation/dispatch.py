@@ -1,5 +1,6 @@
 """One round's jobs on their way: a message to each node, and a check of all that comes back."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from fade_flower.federation.messages import (
     Order,
     Receipt,
     Report,
+    StorePlace,
     decode,
     pack,
     read_reply,
@@ -19,7 +21,7 @@ from fade_flower.federation.messages import (
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import BadUpdate, Sum, Sums, add_into, check_sums
 from fade_flower.models.architecture import Architecture, names_of
-from fade_flower.training.local import Job
+from fade_flower.training.job import Job
 
 SECONDS_OF_TRANSPORT = 120
 
@@ -33,9 +35,14 @@ def round_timeout(roster: Roster) -> float:
 @dataclass
 class Outcome:
     jobs: Sequence[Job]
-    sums: Sums = field(default_factory=dict)
+    sums: defaultdict[str, Sums] = field(default_factory=lambda: defaultdict(dict))
+    """By the jobs' group."""
     trained: dict[int, Report] = field(default_factory=dict)
     failed: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def done(self) -> list[tuple[Job, Report]]:
+        return [(job, self.trained[job.client]) for job in self.jobs if job.client in self.trained]
 
 
 class Dispatch:
@@ -45,7 +52,9 @@ class Dispatch:
         arrays: Mapping[str, Array],
         architecture: Architecture,
         roster: Roster,
+        store: StorePlace | None = None,
     ) -> None:
+        self.store = store
         self.jobs, self.arrays, self.architecture, self.roster = jobs, arrays, architecture, roster
         devices = roster.devices
         self.bundles = {devices[job.client]: [job] for job in jobs if job.client in devices}
@@ -56,14 +65,22 @@ class Dispatch:
 
     def _message(self, node: int, jobs: list[Job]) -> Message:
         architecture = self.architecture
-        trained = {name for job in jobs for name in names_of(job.trained_parts(architecture))}
-        frozen = {name for job in jobs for name in names_of(job.prefix_parts(architecture))}
+        trained = {
+            job.sent_as(n) for job in jobs for n in names_of(job.trained_parts(architecture))
+        }
+        frozen = {job.sent_as(n) for job in jobs for n in names_of(job.prefix_parts(architecture))}
         content = pack(
-            Order(settings=self.roster.settings, spec=architecture.spec, jobs=jobs),
+            Order(
+                settings=self.roster.settings, spec=architecture.spec, jobs=jobs, store=self.store
+            ),
             prefix={name: self.arrays[name] for name in sorted(frozen - trained)},
             arrays={name: self.arrays[name] for name in sorted(trained)},
         )
         return Message(content, node, MessageType.TRAIN, group_id=str(jobs[0].server_round))
+
+    def run(self) -> Outcome:
+        timeout = round_timeout(self.roster)
+        return self.collect(self.roster.grid.send_and_receive(self.messages(), timeout=timeout))
 
     def collect(self, replies: Iterable[Message]) -> Outcome:
         """Merge the sound replies. The clients of a lost simulated node run again on the others."""
@@ -92,14 +109,15 @@ class Dispatch:
                 lost[node] = tidy(str(error))
                 outcome.failed |= {job.client: lost[node] for job in jobs}
                 continue
-            add_into(outcome.sums, sums)
+            for group, part in sums.items():
+                add_into(outcome.sums[group], part)
             outcome.trained |= receipt.trained
             outcome.failed |= receipt.failed
             for client in receipt.trained:
                 outcome.failed.pop(client, None)
         return lost
 
-    def _open(self, reply: Message | None, jobs: list[Job]) -> tuple[Receipt, Sums]:
+    def _open(self, reply: Message | None, jobs: list[Job]) -> tuple[Receipt, dict[str, Sums]]:
         receipt = read_reply(reply, Receipt)
         assert reply is not None
         if receipt.server_round != jobs[0].server_round:
@@ -108,10 +126,19 @@ class Dispatch:
             raise BadUpdate("its reply is for other clients than it was given")
         values = decode(reply.content.array_records.get(ARRAYS, ArrayRecord()))
         sums = {name: Sum(v, *receipt.factors.get(name, (0, 0))) for name, v in values.items()}
-        done = (job for job in jobs if job.client in receipt.trained)
-        parts = (part for job in done for part in job.trained_parts(self.architecture))
-        check_sums(sums, {name: blank for part in parts for name, blank in part.blanks.items()})
-        return receipt, sums
+        expected = {
+            job.returned_as(name): (job.group, name, blank)
+            for job in jobs
+            if job.client in receipt.trained
+            for name, blank in job.uploads(
+                self.architecture, self.roster.settings.norm_sharing
+            ).items()
+        }
+        check_sums(sums, {sent: blank for sent, (*_, blank) in expected.items()})
+        by_group = defaultdict[str, Sums](dict)
+        for sent, (group, name, _) in expected.items():
+            by_group[group][name] = sums[sent]
+        return receipt, by_group
 
 
 def _deal(jobs: Sequence[Job], nodes: Sequence[int]) -> dict[int, list[Job]]:

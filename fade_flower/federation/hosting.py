@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Self
 
 from flwr.app import Context
@@ -11,8 +12,10 @@ from fade_flower.data import names, own
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError, nearest
-from fade_flower.federation.messages import Hello, Holdings
+from fade_flower.federation.messages import Hello, Holdings, StorePlace
+from fade_flower.files import state_home
 from fade_flower.hardware import pick_device
+from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
 
@@ -25,6 +28,7 @@ class Host:
     partition_id: int
     simulated_nodes: int | None
     data_dir: str
+    state_dir: str
     memory_budget: str
 
     @classmethod
@@ -43,6 +47,7 @@ class Host:
             partition_id=values.whole_number(config["partition-id"]),
             simulated_nodes=int(config["num-partitions"]) if is_simulated else None,
             data_dir=values.path(config.get("data-dir", "")),
+            state_dir=values.path(config.get("state-dir", "")),
             memory_budget=str(config.get("memory-budget", "")),
         )
 
@@ -58,6 +63,11 @@ class Host:
     def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
         data_dir, client = self.data_dir, self.partition_id
         return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
+
+    def store(self, place: StorePlace) -> ClientStore:
+        if self.simulated_nodes:
+            return ClientStore(Path(place.folder))
+        return ClientStore(Path(self.state_dir or state_home() / "fade-flower", place.run))
 
     def _budget_bytes(self) -> int | None:
         if values.is_auto(self.memory_budget):

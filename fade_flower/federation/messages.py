@@ -18,9 +18,10 @@ from fade_flower.data.source import MAX_IMAGES
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.models.architecture import Tensors
+from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 from fade_flower.settings.values import MAX_CHANNELS
-from fade_flower.training.local import Job
+from fade_flower.training.job import Job
 
 HEADER, ARRAYS = "fade", "arrays"
 MAX_TEXT = 2000
@@ -66,12 +67,28 @@ class Hello(Header):
     holdings: Holdings | None
 
 
+class StorePlace(Header):
+    """Where clients keep what they do not upload."""
+
+    run: str = Field(pattern="^[0-9a-f]{32}$")
+    """Unlike Flower's run id, it lasts across a resume."""
+    folder: str
+    """For simulated nodes. A device goes by its own `state-dir`."""
+
+
+def store_place(settings: Settings, folder: RunFolder) -> StorePlace | None:
+    if settings.norm_sharing != "local":
+        return None
+    return StorePlace(run=folder.identity(), folder=str(folder.clients))
+
+
 class Order(Header):
     """A node's work in one round."""
 
     settings: Settings
     spec: ImageSpec
     jobs: list[Job]
+    store: StorePlace | None = None
 
 
 class Report(Header):
@@ -95,7 +112,7 @@ HeldOut = Literal["validation", "test"]
 
 
 class Exam(Header):
-    """Asks a device to score the model on its own held-out images."""
+    """Asks a node to score the model on its clients' held-out images."""
 
     settings: Settings
     spec: ImageSpec
@@ -103,6 +120,9 @@ class Exam(Header):
     samples: int
     batch: int
     lean: bool
+    clients: dict[int, int] = {}
+    """Where each has a model of its own: the clients, and the last round of each."""
+    store: StorePlace | None = None
 
 
 class Marks(Header):

@@ -11,7 +11,8 @@ from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.settings import Settings
 from fade_flower.settings.values import whole_number
-from fade_flower.training.local import Job, Trainer
+from fade_flower.training.job import Job
+from fade_flower.training.local import Trainer
 from fade_flower.training.pgd import PIXELS
 from fade_flower.training.recipe import recipe
 from fade_flower.training.tactics import Tactics

@@ -13,7 +13,9 @@ from fade_flower.experiment import Experiment
 from fade_flower.federation.dispatch import round_timeout
 from fade_flower.federation.examiner import Examiner
 from fade_flower.federation.messages import decode, encode
-from fade_flower.models.architecture import names_of
+from fade_flower.models.architecture import Tensors, names_of, released
+from fade_flower.runs.board import board_for
+from fade_flower.runs.costs import total_costs
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines, accuracy_lines
 
@@ -27,10 +29,16 @@ def train(
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
     arrays = ArrayRecord(encode(start))
-    backbone, lines = names_of(experiment.architecture.layers), RoundLines(last)
+    lines = RoundLines(last)
+
+    def model_in(checkpoint: Tensors) -> Tensors:
+        tensors = released(checkpoint)
+        return {name: tensors[name] for name in names_of(experiment.architecture.layers)}
+
     if done:  # A kill may have left the model a round ahead of the checkpoint.
-        folder.save_model({name: start[name] for name in backbone}, done)
+        folder.save_model(model_in(start), done)
     del start
+    board = board_for(folder, done) if settings.tensorboard else lambda line: None
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
@@ -42,19 +50,21 @@ def train(
         arrays = updated or arrays
 
         line: dict[str, Any] = {"round": server_round, **(metrics or {})}
-        every = settings.evaluate_every
-        is_due = server_round == last or (every and server_round % every == 0)
-        if is_due and (score := examiner.score(arrays, "validation")).samples:
+        if (
+            settings.validates(server_round)
+            and (score := examiner.score(arrays, "validation")).samples
+        ):
             line["validation_clean_accuracy"] = score.clean / score.samples
             line["validation_robust_accuracy"] = score.robust / score.samples
             line["validation_samples"] = score.samples
         line["seconds"] = round(time.monotonic() - began, 3)
         tensors = decode(arrays)
-        folder.save_round(line, tensors, {name: tensors[name] for name in backbone})
+        folder.save_round(line, tensors, model_in(tensors))
         lines.log(line)
+        board(line)
 
     report = examiner.score(arrays, "test").report(standard_attack(settings.radius))
-    folder.update_summary(status="finished", **report)
+    folder.update_summary(status="finished", **report, costs=total_costs(folder.read_metrics()))
     for text in accuracy_lines(folder.read_summary()):
         log.info(text)
     log.info("Run folder: %s", folder.path)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -14,10 +14,15 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import backbone_builder
 from fade_flower.models.heads import build_head
+from fade_flower.models.narrowing import WHOLE, BatchNorm, Width, narrow
 
+T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
 META = torch.device("meta")
 MAX_LAYERS = 128
+# A checkpoint holds the strategy's state under the first prefix. Tensors under the second take
+# the place of their namesakes in the model that is tested and saved, but not in training.
+SERVER_STATE, MODEL_ONLY = "server@", "server@model/"
 
 
 class Span(NamedTuple):
@@ -51,6 +56,30 @@ class Part:
     @cached_property
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @cached_property
+    def learnt(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.skeleton.named_parameters())
+
+    @cached_property
+    def norms(self) -> frozenset[str]:
+        """The names of all BatchNorm's tensors."""
+        paths = {path for path, m in self.skeleton.named_modules() if isinstance(m, BatchNorm)}
+        return frozenset(name for name in self.blanks if name.rpartition(".")[0] in paths)
+
+    @cached_property
+    def statistics(self) -> frozenset[str]:
+        return self.norms - self.learnt
+
+
+def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
+    return {name.removeprefix(prefix): t for name, t in named.items() if name.startswith(prefix)}
+
+
+def released(checkpoint: Mapping[str, T]) -> dict[str, T]:
+    """The backbone and heads as others should use them."""
+    trained = {name: t for name, t in checkpoint.items() if not name.startswith(SERVER_STATE)}
+    return trained | under(MODEL_ONLY, checkpoint)
 
 
 def names_of(parts: Iterable[Part]) -> list[str]:
@@ -89,16 +118,25 @@ def head_name(cut: str) -> str:
 
 
 class Architecture:
-    def __init__(self, model: str, spec: ImageSpec, norm: str) -> None:
-        self.model, self.spec, self.norm = model, spec, norm
+    def __init__(self, model: str, spec: ImageSpec, norm: str, width: Width = WHOLE) -> None:
+        self.model, self.spec, self.norm, self.width = model, spec, norm, width
         self._builder = backbone_builder(model)
+        self._narrowed = {width: self}
         with META:
-            self.layers = _layers(self.build())
+            skeleton = self.build()
+        self.cells = {} if width == WHOLE else narrow(skeleton, width)
+        """For each narrowed weight, how many of its inputs belong to one channel."""
+        self.layers = _layers(skeleton)
         if len(self.layers) > MAX_LAYERS:
             raise FadeError(
                 f"model: {model} has {len(self.layers)} layers, over the limit of {MAX_LAYERS}. "
                 "Put neighbours together in an nn.Sequential, which counts as one."
             )
+
+    def narrowed(self, width: Width) -> "Architecture":
+        if width not in self._narrowed:
+            self._narrowed[width] = Architecture(self.model, self.spec, self.norm, width)
+        return self._narrowed[width]
 
     def build(self) -> nn.Sequential:
         """The whole backbone, with fresh weights. A client only ever does this without memory."""

@@ -1,18 +1,15 @@
 """A user's own model, named as `package.module:function`."""
 
 import inspect
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from fade_flower.data.images import ImageSpec
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError
+from fade_flower.own_code import import_own, with_place
 
 HOW_TO_WRITE = """\
 Write a function that returns an nn.Sequential, or a list of layers, such as:
@@ -31,7 +28,9 @@ def cannot_cut(model: str, reason: str) -> FadeError:
 
 
 def own_builder(model: str) -> Callable[[ImageSpec, str], nn.Sequential]:
-    function = _import(model)
+    function = import_own("model", model, "function")
+    if isinstance(function, nn.Module):
+        raise cannot_cut(model, "it is a model, not a function that makes one")
 
     def build(spec: ImageSpec, norm: str) -> nn.Sequential:
         count = len(spec.classes)
@@ -45,39 +44,11 @@ def own_builder(model: str) -> Callable[[ImageSpec, str], nn.Sequential]:
             raise
         except Exception as error:
             raise FadeError(
-                f"model: {model} failed: {_with_place(error, function.__module__)}\n"
+                f"model: {model} failed: {with_place(error, function.__module__)}\n"
                 f"It may take any of these arguments: {', '.join(offered)}."
             ) from None
 
     return build
-
-
-def _import(model: str) -> Callable[..., object]:
-    module_name, _, name = model.partition(":")
-    # Flower puts its bundle on the path; `fade` and a user's script have only the app folder.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    try:
-        module = import_module(module_name)
-    except Exception as error:
-        raise FadeError(
-            f"model: cannot import {module_name}: {_with_place(error, module_name)}\n"
-            "Work in the folder that holds its file, or install its package."
-        ) from None
-    function = getattr(module, name, None)
-    if isinstance(function, nn.Module):
-        raise cannot_cut(model, "it is a model, not a function that makes one")
-    if not callable(function):
-        guess = nearest(name, dir(module))
-        raise FadeError(f"model: {module_name} has no function {name!r}. Did you mean {guess!r}?")
-    return function  # type: ignore[no-any-return]
-
-
-def _with_place(error: Exception, module_name: str) -> str:
-    """The error, and the last line of the user's file that it passed through."""
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module_name]
-    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
 
 
 def _as_sequential(model: str, built: object, spec: ImageSpec) -> nn.Sequential:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from fade_flower.data.names import key
 from fade_flower.errors import FadeError, unknown_choice
-from fade_flower.models.architecture import Architecture, Part, Tensors
+from fade_flower.models.architecture import Architecture, Part, Tensors, released
 from fade_flower.models.resnet import LARGE_IMAGE, our_name
 
 # Not learnt, so other libraries' files often lack them.
@@ -81,7 +81,7 @@ def _load(source: Path, *, is_resnet: bool) -> Tensors:
     if source.is_dir() and not path.exists():
         path = source / "model.safetensors"
     try:
-        tensors = load_file(path)
+        tensors = released(load_file(path))
     except (OSError, SafetensorError) as error:
         raise FadeError(
             f"start-weights: cannot read {path}: {error}. Give a run folder or a safetensors file."

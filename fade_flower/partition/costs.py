@@ -5,17 +5,22 @@ Each layer is traced once in each form that it can run in; a module's cost is co
 
 import copy
 import math
+from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Literal
 
 import torch
 from torch import nn
 
 from fade_flower.models.architecture import META, Architecture, Part, Span
+from fade_flower.models.backbones import SHIPPED
 from fade_flower.partition.features import trace_features
 from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
+from fade_flower.training.pgd import PIXELS
+from fade_flower.training.recipe import Recipe
+from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
@@ -33,13 +38,26 @@ def with_margin(size: int, layers: int) -> int:
     return math.ceil(size * (1 + MARGIN_SHARE)) + MARGIN_BYTES + MARGIN_BYTES_A_LAYER * layers
 
 
+@lru_cache(maxsize=64)
+def _shared_traces(*identity: Hashable) -> dict[Hashable, Pass]:
+    return {}
+
+
+def _traces_of(architecture: Architecture) -> dict[Hashable, Pass]:
+    """Tracing takes seconds, so runs in one process share it. A user's model may change, though."""
+    if architecture.model not in SHIPPED:
+        return {}
+    identity = architecture.model, architecture.spec, architecture.norm, architecture.width
+    return _shared_traces(*identity, torch.get_default_dtype())
+
+
 class Costs:
     def __init__(self, architecture: Architecture, settings: Settings) -> None:
         self.architecture, self.settings = architecture, settings
         self.features = trace_features(architecture)
         self.whole = Span(0, len(architecture.layers))
         self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
-        self._trace = cache(self._trace_layer)
+        self._traces = _traces_of(architecture)
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
 
     def parts(self, span: Span) -> tuple[Part, ...]:
@@ -52,10 +70,12 @@ class Costs:
 
     def memory(self, span: Span, tactics: Tactics) -> int:
         """Peak bytes, from the message's arrival to the reply."""
-        batch, steps = self.settings.batch_size, self.settings.local_steps
+        settings = self.settings
+        batch, steps = settings.batch_size, settings.local_steps.most
         piece = math.ceil(batch / tactics.pieces)
         weights = sum(part.bytes for part in self.parts(span))
-        momentum = FLOAT * self.parameters(span)
+        gradients = FLOAT * self.parameters(span)
+        optimiser = gradients * (2 if settings.proximal_mu else 1)  # Momentum, and the anchor.
         inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
         prefix = sum(layer.bytes for layer in self.architecture.layers[: span.start])
 
@@ -74,21 +94,37 @@ class Costs:
             featuring += (steps - 1) * inputs + prefix_buffers
             held = steps * inputs
         else:
-            featuring += momentum + buffers
+            featuring += optimiser + buffers
             held = prefix + inputs + images
 
-        resident = weights + momentum + buffers + held + inputs  # The last is the attack's result.
+        resident = weights + optimiser + buffers + held + inputs  # The last is the attack's result.
         ball = 2 * self._bytes(span.start, piece)
         attacking = resident + attack.copies + max(inputs, ball + attack.peak)
         updating = resident + update.peak
+        if settings.norm_sharing == "dual":  # The clean pass leaves its gradients.
+            updating += gradients
+        if settings.output_decay and span.stop < self.whole.stop:
+            updating += 2 * self._bytes(span.stop, batch)
+        measuring = prefix + weights + self._measuring(span.stop, tactics.lean)
         replying = 2 * weights + max(part.largest for part in self.parts(span))
         # A sliced layer makes many more small allocations, so it counts twice.
         layers = span.stop + tactics.lean * (span.stop - span.start)
-        return with_margin(max(featuring, attacking, updating, replying), layers)
+        return with_margin(max(measuring, featuring, attacking, updating, replying), layers)
+
+    def _measuring(self, stop: int, lean: bool) -> int:
+        """Peak bytes of measuring BatchNorm's statistics, which takes a whole batch at once."""
+        batch = self.settings.batch_size
+        if self.settings.norm_sharing == "mean":
+            return 0
+        passes = [self._trace(at, False, "frozen", batch, lean) for at in range(stop)]
+        peak = max(self._bytes(at, batch) + each.peak for at, each in enumerate(passes))
+        return 3 * self._bytes(0, batch) + peak + max(each.buffers for each in passes)
 
     def best(self, span: Span, tactics: Tactics) -> Tactics:
         """These tactics, keeping the prefix or the features, whichever is smaller."""
-        options = (replace(tactics, features_first=first) for first in (False, span.start > 0))
+        # With epochs, the number of steps is the client's secret, and so is the features' size.
+        can = span.start > 0 and not self.settings.local_epochs
+        options = (replace(tactics, features_first=first) for first in (False, can))
         return min(options, key=lambda option: self.memory(span, option))
 
     def evaluation_memory(self, batch: int, *, lean: bool) -> int:
@@ -97,18 +133,22 @@ class Costs:
         weights = sum(layer.bytes for layer in self.architecture.layers)
         attack = reduce(Pass.then, passes)
         # The images, those of them that are right, the attack's point and its ball, and spares.
-        peak = weights + 7 * self._bytes(0, batch) + attack.peak + attack.buffers
-        return with_margin(peak, self.whole.stop)
+        peak = 7 * self._bytes(0, batch) + attack.peak + attack.buffers
+        if measuring := self._measuring(self.whole.stop, lean):
+            peak = max(peak + 2 * self._bytes(0, self.settings.batch_size), measuring)
+        return with_margin(weights + peak, self.whole.stop)
 
-    def flops(self, span: Span, tactics: Tactics) -> int:
-        """Of one local step: the prefix, the attack, and the update."""
+    def flops(self, span: Span, tactics: Tactics, recipe: Recipe | None = None) -> int:
+        """Of one local step: the prefix, the attack, and the update. By default, the first."""
         batch, settings = self.settings.batch_size, self.settings
+        recipe = recipe or recipe_for(settings, 1, input_cut=None, output_cut=None, bounds=PIXELS)
         prefix = sum(
             self._trace(at, False, "frozen", batch, False).flops for at in range(span.start)
         )
-        attack = self._module_pass(span, "attack", batch, False).flops if settings.radius else 0
+        attack = self._module_pass(span, "attack", batch, False).flops
         update = self._module_pass(span, "train", batch, tactics.lean).flops
-        return prefix + settings.attack_steps * attack + update
+        attack_steps = recipe.attack.steps if recipe.attack.radius else 0
+        return prefix + attack_steps * attack + update * (2 if recipe.clean_share else 1)
 
     def _bytes(self, place: int, batch: int) -> int:
         return FLOAT * batch * math.prod(self.features[place].shape)
@@ -126,6 +166,11 @@ class Costs:
             for at in range(*span)
         )
         return reduce(Pass.then, passes)
+
+    def _trace(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:
+        if (key := (place, with_head, use, batch, lean)) not in self._traces:
+            self._traces[key] = self._trace_layer(*key)
+        return self._traces[key]
 
     def _trace_layer(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:
         parts = self.parts(Span(place, place + 1))[: 1 + with_head]

@@ -37,6 +37,15 @@ def fewest_that_fit(layers: int, memory: Callable[[Span], int], budget: int) -> 
     return next(cut for cut in most_even(layers, memory) if max(map(memory, cut)) <= budget)
 
 
+def packed_greedily(layers: int, fits: Callable[[Span], bool]) -> Partition:
+    """Each module in turn as long as it can be, while the rest can still be cut to fit."""
+    rest: dict[int, Partition] = {layers: ()}
+    for start in reversed(range(layers)):
+        if stops := [stop for stop in rest if fits(Span(start, stop))]:
+            rest[start] = (Span(start, max(stops)), *rest[max(stops)])
+    return rest[0]
+
+
 def least_budget(layers: int, memory: Callable[[Span], int]) -> int:
     """Not always that of one layer to a module: a head or a cut can cost more than it saves."""
     least = [0]

@@ -34,6 +34,14 @@ class Plan:
     def modules(self) -> Partition:
         return tuple(self.tactics)
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.tactics) == 1
+
+    def fit(self, module: Span, costs: Costs) -> Tactics | None:
+        """How this budget would hold a module that is not of its own partition."""
+        return fitting(module, self.budget, self.budget_bytes, costs)
+
 
 def plan(budget: Budget, costs: Costs) -> Plan:
     """Only a budget in bytes makes clients trade time for memory."""
@@ -95,12 +103,15 @@ def _plan_for_bytes(budget: Bytes, costs: Costs) -> Plan:
     modules = fewest_that_fit(costs.whole.stop, least_memory(costs), budget.size)
     if modules is None:
         raise FadeError(_too_small(budget, costs))
+    fits = {module: fitting(module, budget, budget.size, costs) for module in modules}
+    return Plan(budget, budget.size, {module: fit for module, fit in fits.items() if fit})
 
-    def quickest_fit(module: Span) -> Tactics:
-        options = (costs.best(module, tactics) for tactics in _quickest_first(costs))
-        return next(option for option in options if costs.memory(module, option) <= budget.size)
 
-    return Plan(budget, budget.size, {module: quickest_fit(module) for module in modules})
+def fitting(module: Span, budget: Budget, size: int, costs: Costs) -> Tactics | None:
+    """The quickest tactics that this kind of budget allows, and that keep within its size."""
+    choices = _quickest_first(costs) if isinstance(budget, Bytes) else [Tactics()]
+    options = (costs.best(module, tactics) for tactics in choices)
+    return next((option for option in options if costs.memory(module, option) <= size), None)
 
 
 def _too_small(budget: Bytes, costs: Costs) -> str:
@@ -136,7 +147,7 @@ def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, bool]:
             if (needed := costs.evaluation_memory(batch, lean=lean)) <= budget_bytes:
                 return batch, lean
     raise FadeError(
-        f"budgets: with no data on the server, clients evaluate the whole model. That needs "
+        f"budgets: in this run, clients evaluate the whole model. That needs "
         f"{size_text(needed)}, more than {size_text(budget_bytes)}."
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fade_flower.errors import FadeError
+from fade_flower.errors import FadeError, missing_extra
 from fade_flower.files import replacing
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import load_model, read_spec
@@ -25,9 +25,7 @@ def export(folder: RunFolder, target: Path) -> str:
     if target.exists():
         raise FadeError(f"{target} exists, and is never overwritten. Choose another name.")
     if suffix == ".onnx" and find_spec("onnxscript") is None:
-        raise FadeError(
-            'ONNX needs an extra. In a clone of fade-flower, run: pip install ".[onnx]"'
-        )
+        raise missing_extra("ONNX", "onnx")
 
     model = load_model(folder.path).requires_grad_(False)
     example = (torch.zeros(2, *read_spec(folder).shape),)

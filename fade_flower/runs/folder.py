@@ -5,6 +5,7 @@ The checkpoint is a round's commit: a line of metrics beyond it is dropped on re
 
 import json
 import os
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -39,6 +40,9 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
+        self.clients = self.path / "clients"
+        self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
         self.lock = self.path / ".lock"
 
     @classmethod
@@ -72,6 +76,23 @@ class RunFolder:
     def read_settings(self) -> Settings:
         self.read_summary()
         return Settings.read(read_config(self.config))
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A line for each round that the checkpoint holds."""
+        if not (rounds := self.rounds_done()):
+            return []
+        with self.metrics.open("rb") as file:
+            try:
+                return [json.loads(line) for line in islice(file, rounds)]
+            except ValueError as error:
+                raise FadeError(f"{self.metrics} is damaged: {error}") from None
+
+    def identity(self) -> str:
+        """Tells this run's state on a device from that of any other."""
+        if not (path := self.clients / "run-id").exists():
+            self.clients.mkdir(exist_ok=True)
+            write_whole(path, uuid.uuid4().hex.encode())
+        return path.read_text().strip()
 
     def rounds_done(self) -> int:
         if not self.checkpoint.exists():

@@ -57,11 +57,21 @@ class RoundLines:
         logger.info("  ".join(parts))
 
 
+def attack_name(report: Mapping[str, Any]) -> str:
+    name: str = "AutoAttack" if report["attack"] == "autoattack" else report["attack"].upper()
+    return name + (f" with {report['restarts']} restarts" if report.get("restarts", 1) > 1 else "")
+
+
 def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
+    def figure(kind: str) -> str:
+        low, high = report[f"{kind}_interval"]
+        return f"{report[f'{kind}_accuracy']:.1%}  (95% interval {low:.1%} to {high:.1%})"
+
     return [
-        f"Tested on {report['samples']:,} images of {report['dataset']}",
-        f"  clean accuracy   {report['clean_accuracy']:.1%}",
-        f"  robust accuracy  {report['robust_accuracy']:.1%}  "
-        f"({report['attack'].upper()}, radius {report['epsilon']:.4g})",
+        f"Tested on {report['samples']:,} images of {report['dataset']}, "
+        f"under {attack_name(report)} at radius {report['epsilon']:.4g}",
+        f"  clean accuracy   {figure('clean')}",
+        f"  robust accuracy  {figure('robust')}",
+        *(f"Not comparable with a global test: {c}." for c in filter(None, [report.get("caveat")])),
         *(f"Warning: {warning}" for warning in report["warnings"]),
     ]

@@ -10,7 +10,9 @@ from typing import Any
 
 from fade_flower import hardware
 from fade_flower.errors import FadeError
+from fade_flower.evaluation.personal import protocol
 from fade_flower.experiment import Experiment
+from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.resuming import settle
 from fade_flower.runs.trained import check_tensors, read_spec
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def recording(experiment: Experiment) -> Iterator[RunFolder]:
     settings = experiment.settings
+    if settings.tensorboard:
+        require_tensorboard()
     folder = (
         RunFolder(settings.output_dir)
         if settings.output_dir
@@ -69,6 +73,7 @@ def _facts(experiment: Experiment) -> dict[str, Any]:
         "images": asdict(architecture.spec),
         "data_fingerprint": experiment.data.fingerprint if experiment.data else "",
         "tested_on": "server" if experiment.data else "devices",
+        **protocol(settings),
         "layers": [layer.name for layer in architecture.layers],
         "partitions": {
             str(plan.budget): [architecture.label(module) for module in plan.modules]

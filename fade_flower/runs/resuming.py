@@ -13,7 +13,7 @@ from fade_flower.settings.schema import DEFAULTS
 FREE_ON_RESUME = {
     *NOT_STORED,
     *("num-server-rounds", "data-dir", "device", "client-timeout"),
-    *("evaluate-every", "evaluate-samples", "test-samples"),
+    *("evaluate-every", "evaluate-samples", "test-samples", "report", "tensorboard"),
 }
 
 
@@ -39,7 +39,7 @@ def settle(given: Mapping[str, object]) -> Settings:
 
 def new_settings(given: Mapping[str, object]) -> Settings:
     """With `by-folder`, the folders say how many clients there are."""
-    settings = Settings.read({**given, "clients-per-round": 1})
+    settings = Settings.read({**given, "clients-per-round": 1, "aggregation": "mean"})
     if settings.split == "by-folder" and settings.data_dir:
         from fade_flower.data.tree import client_folders
 

@@ -16,11 +16,13 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from fade_flower.errors import FadeError, nearest
-from fade_flower.settings import values
+from fade_flower.settings import presets, values
 from fade_flower.settings.budgets import Budgets
-from fade_flower.settings.values import AUTO, PerCut, one_of
+from fade_flower.settings.values import AUTO, PerCut, Steps, one_of
 
-STRATEGIES = ("fade",)
+STRATEGIES = tuple(presets.PRESETS)
+AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
+NORM_SHARINGS = ("mean", "local", "measured", "dual")
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
 DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", "folder")
 SPLITS = ("skew", "iid", "dirichlet", "by-folder")
@@ -49,7 +51,15 @@ Size = Annotated[
     PlainSerializer(lambda size: AUTO if size is None else f"{size[0]}x{size[1]}"),
 ]
 ByCut = Annotated[PerCut, PlainValidator(PerCut.parse), PlainSerializer(PerCut.written)]
+StepRange = Annotated[Steps, PlainValidator(Steps.parse), PlainSerializer(Steps.written)]
 BudgetShares = Annotated[Budgets, PlainValidator(Budgets.parse), PlainSerializer(str)]
+
+strategy_name = values.shipped_or_own(
+    STRATEGIES, "a class. For Mine in strategies/mine.py, write 'strategies.mine:Mine'"
+)
+model_name = values.shipped_or_own(
+    MODELS, "a function. For build() in my_model.py in the app folder, write 'my_model:build'"
+)
 
 
 def setting(default: Scalar, meaning: str, **limits: Any) -> Any:
@@ -66,8 +76,11 @@ class Settings(BaseModel):
         alias_generator=lambda name: name.replace("_", "-"), extra="forbid", frozen=True
     )
 
-    strategy: Annotated[str, BeforeValidator(one_of(STRATEGIES))] = setting(
-        "fade", f"The strategy: {listed(STRATEGIES)}."
+    strategy: Annotated[str, BeforeValidator(strategy_name)] = setting(
+        "fade", f"{listed(STRATEGIES)}, or `package.module:Class`."
+    )
+    strategy_options: Annotated[str, BeforeValidator(values.options_text)] = setting(
+        "", "That class's own arguments, as inline TOML: `eta = 0.01, tau = 0.001`."
     )
     budgets: BudgetShares = setting(
         "20%:full, 80%:2-modules", "Shares of the clients, and what each can afford."
@@ -76,6 +89,17 @@ class Settings(BaseModel):
     clients_per_round: Count = setting(10, "Clients sampled each round.", ge=1)
     num_server_rounds: Count = setting(60, "Rounds in all.", ge=1, le=1_000_000)
     seed: Count = setting(0, "Decides the split, the weights and every draw.", ge=0, lt=2**32)
+
+    aggregation: Annotated[str, BeforeValidator(one_of(AGGREGATIONS))] = setting(
+        AUTO, f"How updates combine: {listed(AGGREGATIONS)}. `auto`: the strategy's."
+    )
+    trim_share: Number = setting(
+        0.2, "For `trimmed-mean`: the share of values dropped at each end.", gt=0, lt=0.5
+    )
+    server_momentum: Number = setting(0, "Momentum of the server's step.", ge=0, lt=1)
+    norm_sharing: Annotated[str, BeforeValidator(one_of(NORM_SHARINGS))] = setting(
+        AUTO, f"What becomes of BatchNorm: {listed(NORM_SHARINGS)}. `auto`: the strategy's."
+    )
 
     dataset: Annotated[str, BeforeValidator(one_of(DATASETS))] = setting(
         "fashion-mnist-sample", f"{listed(DATASETS)}."
@@ -94,7 +118,7 @@ class Settings(BaseModel):
         0.1, "Share of the training images that is held out for validation.", gt=0, le=0.5
     )
 
-    model: Annotated[str, BeforeValidator(values.model_name(MODELS))] = setting(
+    model: Annotated[str, BeforeValidator(model_name)] = setting(
         "cnn7-small", f"{listed(MODELS)}, or `package.module:function`."
     )
     norm: Annotated[str, BeforeValidator(one_of(NORMS))] = setting(
@@ -106,13 +130,24 @@ class Settings(BaseModel):
         "", "Layers that do not take `start-weights`, such as `stem, fc`."
     )
 
-    local_steps: Count = setting(4, "SGD steps of a client in a round.", ge=1, le=100_000)
+    local_steps: StepRange = setting(
+        4, "SGD steps of a client in a round. With a range, `2..8`, each client draws its own."
+    )
+    local_epochs: Count = setting(
+        0, "Passes over a client's images in a round. 0: go by `local-steps`.", ge=0, le=1000
+    )
     batch_size: Count = setting(50, "Images in a step.", ge=2, le=65_536)
     learning_rate: Number = setting(0.07, "SGD's rate, before it decays.", gt=0)
     momentum: Number = setting(0.9, "SGD's momentum. It starts afresh each round.", ge=0, lt=1)
     weight_decay: Number = setting(0.0001, "SGD's weight decay on the backbone.", ge=0)
+    proximal_mu: Number = setting(
+        AUTO, "FedProx's pull towards the server's weights. `auto`: 0, or the strategy's.", ge=0
+    )
+    output_decay: Number = setting(
+        AUTO, "FedProphet's penalty on a module's output. `auto`: 0, or the strategy's.", ge=0
+    )
     schedule_rounds: Count = setting(
-        0, "Length of the two schedules below. 0: `num-server-rounds` when the run starts.", ge=0
+        0, "Length of the schedules below. 0: `num-server-rounds` when the run starts.", ge=0
     )
     learning_rate_decay: Number = setting(
         0.4, "Last share of the schedule, over which the rate falls to a tenth.", ge=0, le=1
@@ -120,6 +155,13 @@ class Settings(BaseModel):
     epsilon_ramp: Number = setting(
         0.15, "First share of the schedule, over which all radii grow to full size.", ge=0, le=1
     )
+    local_steps_decay: Number = setting(
+        AUTO, "Local steps fall by this factor a period. `auto`: 1, or the strategy's.", gt=0, le=1
+    )
+    attack_steps_decay: Number = setting(
+        1, "PGD's steps in training fall by this factor a period.", gt=0, le=1
+    )
+    decay_period: Count = setting(0, "That period, in rounds. 0: the whole schedule.", ge=0)
 
     epsilon: Radius = setting(
         AUTO, "L-inf radius, for pixels in [0, 1]. `auto`: 0.15 for the MNIST family, else 8/255."
@@ -145,8 +187,17 @@ class Settings(BaseModel):
     client_timeout: Number = setting(
         1800, "Seconds that a client may take before the round goes on without it.", gt=0, le=86_400
     )
+    report: bool = setting(True, "Write `report.html` when the run ends.")
+    tensorboard: bool = setting(False, "Log to `tensorboard/` in the run folder. Needs the extra.")
     output_dir: PathText = setting("", "The run folder. Empty: a new one under `runs/`.")
     resume: bool = setting(False, "Carry on the run in `output-dir`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_preset(cls, given: Mapping[str, object]) -> Mapping[str, object]:
+        name = str(given.get("strategy", "")).strip().lower().replace("_", "-")
+        parts = presets.PLAIN | presets.PRESETS.get(name, {})
+        return {**given, **{k: v for k, v in parts.items() if values.is_auto(given.get(k))}}
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -166,6 +217,8 @@ class Settings(BaseModel):
                 )
         if self.fresh_layers and not self.start_weights:
             raise ValueError("fresh-layers: it has no meaning without start-weights")
+        for clash in presets.clashes(self):
+            raise ValueError(clash)
         return self
 
     @classmethod
@@ -197,6 +250,15 @@ class Settings(BaseModel):
     @property
     def schedule_length(self) -> int:
         return self.schedule_rounds or self.num_server_rounds
+
+    @property
+    def is_personal(self) -> bool:
+        """Each client has a model of its own, and is tested on its own held-out images."""
+        return self.norm_sharing in ("local", "dual")
+
+    def validates(self, server_round: int) -> bool:
+        is_due = self.evaluate_every > 0 and server_round % self.evaluate_every == 0
+        return is_due or server_round == self.num_server_rounds
 
     def resolved(self) -> Self:
         """Pin what depends on other settings, so that extending the run cannot move it."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from fade_flower.errors import FadeError
 
 MAX_FILE_BYTES = 1_000_000
@@ -33,6 +35,8 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
         key = written.strip().lower().replace("_", "-")
         if key in plain:
             raise FadeError(f"{key}: given twice in {source}.")
+        if key == "strategy-options" and isinstance(value, dict):
+            value = ", ".join(tomli_w.dumps({k: v}).strip() for k, v in value.items())
         if isinstance(value, dict | list):
             raise FadeError(
                 f"{written}: a table or list in {source}. "

@@ -2,14 +2,17 @@
 
 import math
 import re
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fade_flower.errors import unknown_choice
 
 AUTO = "auto"
 MAX_SIDE, MAX_CHANNELS = 1024, 64
+MAX_STEPS = 100_000
 
 
 def number(value: object) -> float:
@@ -60,8 +63,8 @@ def none_if_auto(value: object) -> object:
     return None if is_auto(value) else value
 
 
-def model_name(names: Sequence[str]) -> Callable[[object], str]:
-    """A shipped model, or `package.module:function`. `folder/file.py` is read as a module."""
+def shipped_or_own(names: Sequence[str], advice: str) -> Callable[[object], str]:
+    """A shipped name, or `package.module:name`. `folder/file.py` is read as a module."""
 
     def parse(value: object) -> str:
         module, colon, function = str(value).strip().rpartition(":")
@@ -69,10 +72,7 @@ def model_name(names: Sequence[str]) -> Callable[[object], str]:
             return one_of(names)(value)
         module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
         if not all(word.isidentifier() for word in (*module.split("."), function)):
-            raise ValueError(
-                f"{value!r} does not name a function. For build() in my_model.py in the app "
-                "folder, write 'my_model:build'"
-            )
+            raise ValueError(f"{value!r} does not name {advice}")
         return f"{module}:{function}"
 
     return parse
@@ -100,6 +100,46 @@ def path(value: object) -> str:
             f"{text!r} holds a control character. In TOML, put a path in 'single quotes'"
         )
     return str(Path(text).expanduser().resolve()) if text else ""
+
+
+def options(text: str) -> dict[str, Any]:
+    """Inline TOML, with or without its braces, as keyword arguments."""
+    body = text.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
+    try:
+        table = tomllib.loads(f"options = {{{body}}}")["options"]
+    except tomllib.TOMLDecodeError:
+        raise ValueError(
+            f"{text!r} is not inline TOML. Write it like \"eta = 0.01, name = 'text', on = true\""
+        ) from None
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def options_text(value: object) -> str:
+    options(text := str(value).strip())
+    return text
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A count, or a range such as `2..8` from which each client draws its own."""
+
+    least: int
+    most: int
+
+    @classmethod
+    def parse(cls, value: object) -> "Steps":
+        if isinstance(value, Steps):
+            return value
+        ends = re.fullmatch(r"\s*(\d+)\s*(?:\.\.|-|\u2013|to)\s*(\d+)\s*", str(value))
+        least, most = map(whole_number, ends.groups() if ends else (value, value))
+        if not 1 <= least <= most <= MAX_STEPS:
+            raise ValueError(
+                f"should be from 1 to {MAX_STEPS}, or a rising range such as '2..8', not {value!r}"
+            )
+        return cls(least, most)
+
+    def written(self) -> int | str:
+        return self.most if self.least == self.most else f"{self.least}..{self.most}"
 
 
 @dataclass(frozen=True)

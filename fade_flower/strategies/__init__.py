@@ -1,8 +1,9 @@
-"""Flower strategies, one to a file."""
+"""The strategies. `Fade`, `FedAvg` and `ModularStrategy` are public, to be subclassed."""
 
+from fade_flower.models.architecture import Span
+from fade_flower.strategies.choice import prepared
 from fade_flower.strategies.fade import Fade
+from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.strategies.modular import ModularStrategy
 
-BY_NAME: dict[str, type[ModularStrategy]] = {"fade": Fade}
-
-__all__ = ["BY_NAME", "Fade", "ModularStrategy"]
+__all__ = ["Fade", "FedAvg", "ModularStrategy", "Span", "prepared"]

@@ -4,23 +4,16 @@ Each sampled client trains one module of its own partition, adversarially, again
 own head. The server averages each layer and each head over the clients that trained it.
 """
 
-from fade_flower.federation.sums import Sums
-from fade_flower.models.architecture import Tensors
-from fade_flower.seeds import rng
-from fade_flower.strategies.aggregation import by_samples, weighted_means
+from fade_flower.models.architecture import Span
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.local import Job, Trained
+from fade_flower.training.job import Job
 
 
 class Fade(ModularStrategy):
+    def choose_module(self, server_round: int, client: int, modules: tuple[Span, ...]) -> Span:
+        return modules[self.random("module", server_round, client).integers(len(modules))]
+
     def assign(self, server_round: int, client: int) -> Job:
-        plan = self.experiment.plan_of(client, self.roster.own_budget(client))
-        drawn = rng(self.settings.seed, "module", server_round, client).integers(len(plan.modules))
-        return self.experiment.job(server_round, client, plan, plan.modules[drawn])
-
-    @staticmethod
-    def contribute(trained: Trained) -> Sums:
-        return by_samples(trained)
-
-    def combine(self, current: Tensors, sums: Sums) -> Tensors:
-        return weighted_means(current, sums)
+        plan = self.plan_of(client)
+        module = self.choose_module(server_round, client, plan.modules)
+        return self.experiment.job(server_round, client, plan, module)

@@ -3,50 +3,96 @@
 import logging
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from numpy.random import Generator
 
 from fade_flower.errors import FadeError
+from fade_flower.evaluation.personal import LAST_ROUNDS
 from fade_flower.experiment import Experiment
 from fade_flower.federation.dispatch import Dispatch, Outcome
-from fade_flower.federation.messages import decode, encode
+from fade_flower.federation.messages import decode, encode, store_place
 from fade_flower.federation.roster import Roster
-from fade_flower.federation.sums import Sums
-from fade_flower.models.architecture import Tensors
+from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Tensors, under
+from fade_flower.partition.planner import Plan
+from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import rng
-from fade_flower.training.local import Job, Trained
+from fade_flower.strategies.aggregation import Updates, rule_for, with_momentum
+from fade_flower.strategies.census import check_census, take_census
+from fade_flower.strategies.ledger import round_metrics, updates_of
+from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
 
+VELOCITY = "velocity/"
+
 
 class ModularStrategy(Strategy):
-    """A subclass says who trains what, and how updates combine. This class does the rest."""
+    """A subclass says who trains what. The settings choose the other parts, and this class does
+    the rest. `docs/strategies.md` lists the methods that a subclass may override."""
 
-    def __init__(self, experiment: Experiment, roster: Roster) -> None:
-        self.experiment, self.settings, self.roster = experiment, experiment.settings, roster
-        self._dispatch: Dispatch
+    state: Tensors
+    """Saved with each checkpoint, and back in place after a resume."""
+    norm_sharings: tuple[str, ...] = ("mean", "local", "measured")
+    """The values of `norm-sharing` that the strategy works with."""
+
+    def prepare(self, experiment: Experiment) -> None:
+        """Before anything is written. Raises FadeError for settings that make no sense."""
+        self.experiment, self.settings, self.state = experiment, experiment.settings, {}
+        self.rule = rule_for(self.settings)
+        self.require("norm-sharing", *self.norm_sharings)
+        if self.settings.norm_sharing != "mean":
+            check_census(experiment)
+
+    def require(self, key: str, *allowed: object, because: str = "") -> None:
+        if (value := self.settings.written()[key]) not in allowed:
+            raise FadeError(
+                f"{key}: {self.settings.strategy} does not work with {value!r}"
+                f"{because and ', because '}{because}. Choose {' or '.join(map(repr, allowed))}."
+            )
+
+    def connect(self, roster: Roster, folder: RunFolder | None = None) -> None:
+        self.roster = roster
+        self.store = store_place(self.settings, folder) if folder else None
+
+    def random(self, purpose: str, *numbers: int) -> Generator:
+        """The same draws for the same seed, purpose and numbers, such as round and client."""
+        return rng(self.settings.seed, purpose, *numbers)
+
+    def plan_of(self, client: int) -> Plan:
+        return self.experiment.plan_of(client, self.roster.own_budget(client))
+
+    def candidates(self) -> Sequence[int]:
+        """The clients that may be sampled."""
+        return self.roster.clients()
+
+    def cohort(self, server_round: int) -> list[int]:
+        if not (clients := self.candidates()):
+            raise FadeError(f"budgets: no client here can train under {self.settings.strategy}.")
+        size = min(self.settings.clients_per_round, len(clients))
+        drawn = self.random("cohort", server_round).choice(len(clients), size, False)
+        return sorted(clients[place] for place in drawn)
 
     @abstractmethod
     def assign(self, server_round: int, client: int) -> Job:
         """What a sampled client trains."""
 
-    @staticmethod
-    @abstractmethod
-    def contribute(trained: Trained) -> Sums:
-        """On the node: one client's terms of the sums."""
+    def outgoing(self, arrays: ArrayRecord, jobs: list[Job]) -> Mapping[str, Array]:
+        """All that the jobs need, under the names that `Job.sent_as` gives."""
+        return arrays
 
-    @abstractmethod
-    def combine(self, current: Tensors, sums: Sums) -> Tensors:
-        """On the server: the tensors that change, from the finished sums."""
+    def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        """The tensors that change."""
+        return self.rule.combine(current, updates)
 
-    def cohort(self, server_round: int) -> list[int]:
-        clients = self.roster.clients()
-        size = min(self.settings.clients_per_round, len(clients))
-        drawn = rng(self.settings.seed, "cohort", server_round).choice(len(clients), size, False)
-        return sorted(clients[place] for place in drawn)
+    def conclude(self, server_round: int, tensors: Tensors) -> Mapping[str, float]:
+        """Given the round's new model. What it returns joins the round's metrics."""
+        return {}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -54,38 +100,63 @@ class ModularStrategy(Strategy):
         self.roster.refresh()
         if not self.roster.nodes:
             self.roster.gather()
+        self.arrays, self.state = arrays, decode(under(SERVER_STATE, arrays))
         jobs = [self.assign(server_round, client) for client in self.cohort(server_round)]
-        self._dispatch = Dispatch(jobs, arrays, self.experiment.architecture, self.roster)
-        return self._dispatch.messages()
+        if self.rule.needs_singles:
+            jobs = [replace(job, group=str(job.client)) for job in jobs]
+        self.dispatch = self.dispatch_of(jobs, self.outgoing(arrays, jobs))
+        return self.dispatch.messages()
+
+    def dispatch_of(self, jobs: list[Job], arrays: Mapping[str, Array]) -> Dispatch:
+        if (rounds := self.state.get(LAST_ROUNDS)) is not None:
+            jobs = [replace(job, last_round=int(rounds[job.client])) for job in jobs]
+        return Dispatch(jobs, arrays, self.experiment.architecture, self.roster, self.store)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        outcome = self._dispatch.collect(replies)
+        self.outcome = outcome = self.dispatch.collect(replies)
         if not outcome.trained:
             reason, _ = Counter(outcome.failed.values()).most_common(1)[0]
             raise FadeError(f"Every client failed in round {server_round}: {reason}")
         for client, reason in sorted(outcome.failed.items()):
             log.warning("Round %d goes on without client %d: %s", server_round, client, reason)
-        arrays = self._dispatch.arrays
-        changed = self.combine(decode(arrays), outcome.sums)
-        return ArrayRecord({**arrays, **encode(changed)}), self._metrics(outcome)
 
-    def _metrics(self, outcome: Outcome) -> MetricRecord:
-        done = [job for job in outcome.jobs if job.client in outcome.trained]
-        reports = [outcome.trained[job.client] for job in done]
-        samples = sum(report.samples for report in reports)
-        layers = range(len(self.experiment.architecture.layers))
-        return MetricRecord(
-            {
-                "loss": sum(report.loss * report.samples for report in reports) / samples,
-                "clients": [job.client for job in done],
-                "module_starts": [job.module.start for job in done],
-                "module_stops": [job.module.stop for job in done],
-                "layer_clients": [sum(at in range(*job.module) for job in done) for at in layers],
-                "failed_clients": sorted(outcome.failed),
-            }
-        )
+        current = decode(self.arrays)
+        changed = self._step(server_round, current, updates_of(outcome, self.experiment))
+        arrays = {n: a for n, a in self.arrays.items() if not n.startswith(SERVER_STATE)}
+        arrays |= encode(changed)
+        if self.store:
+            self._note_last_rounds(server_round, outcome)
+        if self.settings.norm_sharing != "mean" and self.settings.validates(server_round):
+            norms = take_census(self, server_round, arrays)
+            self.state |= {MODEL_ONLY.removeprefix(SERVER_STATE) + n: t for n, t in norms.items()}
+        metrics = round_metrics(outcome, self.experiment, self.plan_of)
+        metrics.update(self.conclude(server_round, current | changed))
+        arrays |= encode({SERVER_STATE + name: tensor for name, tensor in self.state.items()})
+        return ArrayRecord(arrays), metrics
+
+    def _step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        changed = self.combine(server_round, current, updates)
+        if momentum := self.settings.server_momentum:
+            learnt = changed.keys() & {name for work in updates.work for name in work.learnt}
+            moved, velocities = with_momentum(
+                current, changed, under(VELOCITY, self.state), sorted(learnt), momentum
+            )
+            changed |= moved
+            self.state |= {VELOCITY + name: velocity for name, velocity in velocities.items()}
+        for name, tensor in changed.items():
+            if not tensor.isfinite().all():
+                raise FadeError(
+                    f"The server's step made {name} infinite in round {server_round}. "
+                    "Lower learning-rate, or the server's own rate or momentum."
+                )
+        return changed
+
+    def _note_last_rounds(self, server_round: int, outcome: Outcome) -> None:
+        none = torch.zeros(self.settings.num_clients, dtype=torch.int32)
+        self.state[LAST_ROUNDS] = rounds = self.state.get(LAST_ROUNDS, none).clone()
+        rounds[list(outcome.trained)] = server_round
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -96,17 +167,19 @@ class ModularStrategy(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
         return None
 
+    def describe(self, plan: Plan) -> str:
+        """What the clients on a budget do."""
+        return " | ".join(map(self.experiment.architecture.label, plan.modules))
+
     def summary(self) -> None:
-        settings, architecture = self.settings, self.experiment.architecture
+        settings, spec = self.settings, self.experiment.architecture.spec
         log.info(
             "%s trains %s on %s (%d classes, %s): %d clients, %d a round",
-            *(type(self).__name__, settings.model, settings.dataset),
-            *(len(architecture.spec.classes), "x".join(map(str, architecture.spec.shape))),
+            *(settings.strategy, settings.model, settings.dataset),
+            *(len(spec.classes), "x".join(map(str, spec.shape))),
             *(settings.num_clients, settings.clients_per_round),
         )
-        clients = range(settings.num_clients)
-        plans = [self.experiment.plan_of(c, self.roster.own_budget(c)) for c in clients]
+        plans = list(map(self.plan_of, range(settings.num_clients)))
         by_budget = {plan.budget: plan for plan in plans}
         for budget, count in Counter(plan.budget for plan in plans).most_common():
-            modules = " | ".join(map(architecture.label, by_budget[budget].modules))
-            log.info("  %d on %s: %s", count, budget, modules)
+            log.info("  %d on %s: %s", count, budget, self.describe(by_budget[budget]))

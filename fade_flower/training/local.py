@@ -1,8 +1,8 @@
 """One client's work in one round: from its images and the tensors sent, to a trained module."""
 
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 import torch
@@ -10,46 +10,31 @@ import torch
 from fade_flower.data.batches import Batch, batches
 from fade_flower.data.images import Images
 from fade_flower.memory import trim_heap
-from fade_flower.models.architecture import Architecture, Part, Span, Tensors, assemble, names_of
+from fade_flower.models.architecture import Architecture, Tensors, assemble, names_of
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
-from fade_flower.training.prefix import through_prefix
-from fade_flower.training.recipe import Recipe
+from fade_flower.training import norms
+from fade_flower.training.job import Job
+from fade_flower.training.pgd import Attack, pgd
+from fade_flower.training.prefix import frozen_model, through_prefix
+from fade_flower.training.recipe import local_steps
 from fade_flower.training.reference import plain_update
 from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import fast_update
 
 
 @dataclass(frozen=True)
-class Job:
-    """What the server asks of one client."""
-
-    client: int
-    server_round: int
-    module: Span
-    output_shape: tuple[int, ...]
-    recipe: Recipe
-    tactics: Tactics
-    budget: str
-    """As the user wrote it, for messages."""
-
-    def prefix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        return architecture.layers[: self.module.start]
-
-    def parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        """All that the client receives."""
-        return self.prefix_parts(architecture) + self.trained_parts(architecture)
-
-    def trained_parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        return architecture.module(self.module, self.output_shape)
-
-
-@dataclass(frozen=True)
 class Trained:
     tensors: Tensors
-    """The module and its head."""
+    """What the client uploads of its module and head."""
     samples: int
     loss: float
+    reach: float = 1
+    """FedNova's a."""
+    learnt: frozenset[str] = frozenset()
+    """The names of the weights, as against buffers."""
+    kept: Tensors = field(default_factory=dict)
+    """The weights that it does not upload."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +45,53 @@ class Trainer:
 
     def train(self, job: Job, shard: Images, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
-        settings, architecture = self.settings, self.architecture
-        randomness = rng(settings.seed, "batches", job.server_round, job.client)
-        drawn = batches(
+        sharing = self.settings.norm_sharing
+        clean: Tensors = {}
+        donates = sharing == "dual" and job.recipe.attack.radius > 0
+        if sharing != "mean":
+            pixels = next(self.batches(shard, "norms", job.server_round, job.client)).inputs
+            parts = job.parts(self.architecture)
+            clean = norms.measure(parts, tensors, pixels, lean=job.tactics.lean)
+            del pixels
+            tensors |= norms.borrowed(tensors, clean) if donates else clean
+
+        steps = local_steps(self.settings, job.server_round, job.client, len(shard))
+        trained, loss = self._update(job, shard, tensors, steps, stop)
+        if donates:
+            trained |= norms.donation(trained, clean)
+        uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
+        learnt = frozenset(n for part in job.trained_parts(self.architecture) for n in part.learnt)
+        kept = {name: tensor for name, tensor in trained.items() if name in learnt}
+        return Trained(uploads, len(shard), loss, job.recipe.reach(steps), learnt, kept)
+
+    def test_statistics(
+        self, client: int, shard: Images, tensors: Tensors, tactics: Tactics
+    ) -> tuple[Tensors, Tensors]:
+        """A client's BatchNorm statistics for the whole model: for clean images, and attacked."""
+        layers, radius = self.architecture.layers, self.settings.radius
+        batch = next(self.batches(shard, "test norms", client))
+        clean = norms.measure(layers, tensors, batch.inputs, lean=tactics.lean)
+        if self.settings.norm_sharing == "dual":
+            return clean, clean | norms.borrowed(tensors, clean)
+        # Training saw only attacked images. One step of the attack shifts the statistics enough.
+        model = frozen_model(layers, tensors | clean, self.device, lean=tactics.lean)
+        attack = Attack(radius, step_size=1.25 * radius, steps=1)
+        pixels = pgd(model, *batch[:2], attack, seed=batch.seed, pieces=tactics.pieces)
+        return clean, norms.measure(layers, tensors, pixels, lean=tactics.lean)
+
+    def batches(self, shard: Images, purpose: str, *numbers: int) -> Iterator[Batch]:
+        settings = self.settings
+        randomness = rng(settings.seed, purpose, *numbers)
+        return batches(
             shard, settings.batch_size, randomness, augment=settings.augments, device=self.device
         )
-        images = takewhile(lambda _: not stop.is_set(), islice(drawn, settings.local_steps))
+
+    def _update(
+        self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
+    ) -> tuple[Tensors, float]:
+        settings, architecture = self.settings, self.architecture
+        drawn = islice(self.batches(shard, "batches", job.server_round, job.client), steps)
+        images = takewhile(lambda _: not stop.is_set(), drawn)
 
         prefix = job.prefix_parts(architecture)
         features: Iterable[Batch] = through_prefix(
@@ -83,4 +109,4 @@ class Trainer:
             loss = fast_update(module, features, job.recipe, job.tactics)
         else:
             loss = plain_update(module, features, job.recipe)
-        return Trained({n: t.cpu() for n, t in module.state_dict().items()}, len(shard), loss)
+        return {name: tensor.cpu() for name, tensor in module.state_dict().items()}, loss

@@ -1,9 +1,10 @@
-"""Projected gradient descent in the L-inf norm (Madry et al., 2018), for pixels and features."""
+"""Projected gradient descent (Madry et al., 2018), for pixels and features."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,41 @@ class Attack:
     steps: int
     bounds: Bounds = PIXELS
     """The range of valid inputs: pixels by default, `(0, inf)` after a ReLU."""
+    norm: Literal["linf", "l2"] = "linf"
+
+
+def lengths(batch: Tensor) -> Tensor:
+    """Each sample's L2 norm, in a shape that multiplies the batch."""
+    norms: Tensor = torch.linalg.vector_norm(batch, dim=tuple(range(1, batch.ndim)), keepdim=True)
+    return norms
+
+
+class _Box:
+    """The L-inf ball."""
+
+    def __init__(self, centre: Tensor, attack: Attack) -> None:
+        self.low = (centre - attack.radius).clamp_(*attack.bounds)
+        self.high = (centre + attack.radius).clamp_(*attack.bounds)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.sign_()
+
+    def project(self, point: Tensor) -> None:
+        point.clamp_(self.low, self.high)
+
+
+class _Sphere:
+    """The L2 ball."""
+
+    def __init__(self, centre: Tensor, attack: Attack) -> None:
+        self.centre, self.attack = centre, attack
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.div_(lengths(gradient).clamp_(min=1e-30))
+
+    def project(self, point: Tensor) -> None:
+        shrink = (self.attack.radius / lengths(point.sub_(self.centre))).clamp_(max=1)
+        point.mul_(shrink).add_(self.centre).clamp_(*self.attack.bounds)
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -80,13 +116,13 @@ def pgd(
     split = (in_pieces(tensor, pieces) for tensor in (adversarial, inputs, labels))
     with held_still(model):
         for point, clean, truth in zip(*split, strict=True):
-            low = (clean - attack.radius).clamp_(*attack.bounds)
-            high = (clean + attack.radius).clamp_(*attack.bounds)
-            point.clamp_(low, high)
+            ball = (_Box if attack.norm == "linf" else _Sphere)(clean, attack)
+            ball.project(point)
             for _ in range(attack.steps):
                 point.add_(
-                    input_gradient(model, point, truth, loss).sign_(), alpha=attack.step_size
+                    ball.direction(input_gradient(model, point, truth, loss)),
+                    alpha=attack.step_size,
                 )
-                point.clamp_(low, high)
-            del low, high
+                ball.project(point)
+            del ball
     return adversarial

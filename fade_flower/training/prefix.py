@@ -19,6 +19,12 @@ def frozen(part: Part, tensors: Tensors, device: torch.device, *, lean: bool) ->
     return sliced(layer) if lean else layer
 
 
+def frozen_model(
+    parts: Sequence[Part], tensors: Tensors, device: torch.device, *, lean: bool
+) -> nn.Sequential:
+    return nn.Sequential(*(frozen(part, tensors, device, lean=lean) for part in parts))
+
+
 def through_prefix(
     parts: Sequence[Part],
     tensors: Tensors,

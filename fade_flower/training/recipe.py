@@ -1,13 +1,18 @@
 """The numbers of one local update, from the settings, the round and the cut."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
+from fade_flower.seeds import rng
 from fade_flower.settings import Settings
+from fade_flower.settings.values import MAX_STEPS
 from fade_flower.training.pgd import Attack, Bounds
 
 FINAL_RATE_SHARE = 0.1
 FEATURE_RADIUS_SHARE = 0.4
 HEAD_DECAY = 0.003
+FEDRBN_CLEAN_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,37 @@ class Recipe:
     weight_decay: float
     head_decay: float | None
     """Lambda. None for a module that ends the model, and so has no head."""
+    proximal_mu: float = 0
+    output_decay: float = 0
+    clean_share: float = 0
+    """The weight of the loss on clean inputs. The adversarial loss has the rest."""
+
+    def without_attack(self) -> Self:
+        return replace(self, attack=replace(self.attack, radius=0, step_size=0), clean_share=0)
+
+    def reach(self, steps: int) -> float:
+        """FedNova's a: how far these steps go along a constant gradient, in learning rates."""
+        distance = velocity = 0.0
+        for _ in range(steps):
+            pull = self.learning_rate * self.proximal_mu * distance
+            velocity = self.momentum * velocity + 1 - pull
+            distance += velocity
+        return distance
+
+
+def fallen(steps: int, decay: float, settings: Settings, server_round: int) -> int:
+    periods = (server_round - 1) / (settings.decay_period or settings.schedule_length)
+    return max(1, round(steps * math.pow(decay, periods)))
+
+
+def local_steps(settings: Settings, server_round: int, client: int, samples: int) -> int:
+    """A client keeps its draw from a range for the whole run, as a device keeps its speed."""
+    if settings.local_epochs:
+        steps = min(MAX_STEPS, settings.local_epochs * max(1, samples // settings.batch_size))
+    else:
+        choices = settings.local_steps
+        steps = int(rng(settings.seed, "steps", client).integers(choices.least, choices.most + 1))
+    return fallen(steps, settings.local_steps_decay, settings, server_round)
 
 
 def learning_rate(settings: Settings, server_round: int) -> float:
@@ -43,8 +79,9 @@ def recipe(
     bounds: Bounds,
 ) -> Recipe:
     """For a module between two cuts; None stands for the pixels, or for the model's output."""
+    steps = fallen(settings.attack_steps, settings.attack_steps_decay, settings, server_round)
     # 2.5 radii in all reach any corner with room to turn. One step takes 1.25 (Wong et al., 2020).
-    step_share = min(1.25, 2.5 / settings.attack_steps)
+    step_share = min(1.25, 2.5 / steps)
     if input_cut is None:
         radius, given = settings.radius, settings.attack_step_size
         step_size = step_share * radius if given is None else given
@@ -53,9 +90,12 @@ def recipe(
         step_size = settings.feature_step_size.at(input_cut, step_share * radius)
     share = radius_share(settings, server_round)
     return Recipe(
-        attack=Attack(share * radius, share * step_size, settings.attack_steps, bounds),
+        attack=Attack(share * radius, share * step_size, steps, bounds),
         learning_rate=learning_rate(settings, server_round),
         momentum=settings.momentum,
         weight_decay=settings.weight_decay,
         head_decay=settings.head_decay.at(output_cut, HEAD_DECAY) if output_cut else None,
+        proximal_mu=settings.proximal_mu,
+        output_decay=settings.output_decay if output_cut else 0,
+        clean_share=FEDRBN_CLEAN_SHARE if settings.norm_sharing == "dual" else 0,
     )

@@ -5,11 +5,12 @@ from statistics import fmean
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.hardware import threads_limited_to
 from fade_flower.seeds import seeded_torch
+from fade_flower.training.norms import norm_momentum
 from fade_flower.training.pgd import pgd
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
@@ -27,15 +28,32 @@ class Sgd:
             # The gradient of lambda * ||head||^2.
             self.decays |= dict.fromkeys(module[-1].parameters(), 2 * recipe.head_decay)
         self.velocities = {weights: torch.zeros_like(weights) for weights in self.decays}
+        self.anchors = {p: p.detach().clone() for p in self.decays if recipe.proximal_mu}
 
     @torch.no_grad()
     def step(self) -> None:
+        pull = self.recipe.proximal_mu
         for weights, velocity in self.velocities.items():
             if weights.grad is not None:
                 velocity.mul_(self.recipe.momentum).add_(weights.grad)
-                velocity.add_(weights, alpha=self.decays[weights])
+                velocity.add_(weights, alpha=self.decays[weights] + pull)
+                if pull:
+                    velocity.sub_(self.anchors[weights], alpha=pull)
                 weights.sub_(velocity, alpha=self.recipe.learning_rate)
                 weights.grad = None
+
+
+class OutputDecay(nn.Module):
+    """Passes features on, and adds the gradient of the batch's mean of `mu/2 * ||features||^2`."""
+
+    def __init__(self, mu: float) -> None:
+        super().__init__()
+        self.mu = mu
+
+    def forward(self, features: Tensor) -> Tensor:
+        values, alpha = features.detach(), self.mu / len(features)
+        features.register_hook(lambda gradient: gradient.add(values, alpha=alpha))  # type: ignore[no-untyped-call]
+        return features
 
 
 def _to_channels_last(model: nn.Module) -> bool:
@@ -57,21 +75,32 @@ def fast_update(
     """Train a module, whose last child is its head, on features. Return the mean loss."""
     relayout = _to_channels_last(module)
     optimiser = Sgd(module, recipe)
-    trainee = sliced(module) if tactics.lean else module
-    trainee.train()
+    trainee: nn.Module = module
+    decay = OutputDecay(recipe.output_decay)
+    if recipe.output_decay:
+        trainee = nn.Sequential(module[:-1], decay, module[-1])
+    trainee = (sliced(trainee) if tactics.lean else trainee).train()
+
+    def add_gradient(inputs: Tensor, labels: Tensor, seed: int, share: float) -> float:
+        decay.mu = share * recipe.output_decay
+        with seeded_torch(seed, inputs.device):
+            loss = F.cross_entropy(trainee(inputs), labels)
+        # oneDNN may keep a copy of a weight's gradient for each thread, and budgets allow for two.
+        with threads_limited_to(min(2, torch.get_num_threads())):
+            torch.autograd.backward(share * loss)
+        return loss.item()
 
     def step(batch: Batch) -> float:
         features, labels, seed = batch
         features = channels_last(features) if relayout else features.contiguous()
-        target = module if tactics.lean else folded(module)
+        target = module if tactics.lean or not recipe.attack.radius else folded(module)
         adversarial = pgd(target, features, labels, recipe.attack, seed=seed, pieces=tactics.pieces)
         del target
-        with seeded_torch(seed + 1, features.device):
-            loss = F.cross_entropy(trainee(adversarial), labels)
-        # oneDNN may keep a copy of a weight's gradient for each thread, and budgets allow for two.
-        with threads_limited_to(min(2, torch.get_num_threads())):
-            torch.autograd.backward(loss)
+        if recipe.clean_share:
+            with norm_momentum(module, 0):
+                add_gradient(features, labels, seed + 2, recipe.clean_share)
+        loss = add_gradient(adversarial, labels, seed + 1, 1 - recipe.clean_share)
         optimiser.step()
-        return loss.item()
+        return loss
 
     return fmean(map(step, batches))

@@ -29,6 +29,12 @@ def federation(changes, nodes=2):
     return experiment, Roster(grid, experiment.settings), grid
 
 
+def connected(strategy, experiment, roster):
+    strategy.prepare(experiment)
+    strategy.connect(roster)
+    return strategy
+
+
 @pytest.mark.parametrize("nodes", [1, 2, 4])
 def test_mixed_partitions_average_layer_by_layer(monkeypatch, nodes):
     # client: module, samples, and the value that it leaves in every tensor
@@ -62,7 +68,9 @@ def test_mixed_partitions_average_layer_by_layer(monkeypatch, nodes):
     budgets = "25%:cuts=conv2, 25%:cuts=conv1+conv2, 25%:cuts=conv4, 25%:cuts=conv5"
     experiment, roster, grid = federation({"num-clients": 4, "budgets": budgets}, nodes)
     start = experiment.start_tensors()
-    result = Fixed(experiment, roster).start(grid, ArrayRecord(encode(start)), num_rounds=1)
+    result = connected(Fixed(), experiment, roster).start(
+        grid, ArrayRecord(encode(start)), num_rounds=1
+    )
 
     for name, tensor in decode(result.arrays).items():
         value = expected.get(name.partition(".")[0])
@@ -138,7 +146,7 @@ def test_nodes_and_the_order_of_replies_change_nothing(monkeypatch):
 
 def test_modules_are_drawn_evenly_from_the_clients_own_partition():
     experiment, roster, _ = federation({})
-    strategy = Fade(experiment, roster)
+    strategy = connected(Fade(), experiment, roster)
     assert isinstance(strategy, Strategy)
     for client in range(12):
         modules = experiment.plan_of(client).modules

@@ -1,0 +1,131 @@
+"""`fade compare`: check every run, make those that are missing, and write the table."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fade_flower.cli import launch
+from fade_flower.cli.display import displayed
+from fade_flower.comparison.design import Axis, Given, Row
+from fade_flower.comparison.formats import one_line, write_tables
+from fade_flower.comparison.record import FILE_NAME, Record, RowRecord, Tuning
+from fade_flower.comparison.scoring import result_of, validation_of
+from fade_flower.comparison.table import Table
+from fade_flower.errors import FadeError
+from fade_flower.evaluation.attackers import require_autoattack
+from fade_flower.experiment import Experiment
+from fade_flower.files import check_unused
+from fade_flower.runs.board import require_tensorboard
+from fade_flower.runs.folder import NOT_STORED, RunFolder
+from fade_flower.runs.resuming import new_settings, settle
+from fade_flower.strategies import prepared
+
+# A trial is judged on validation data, so it skips most of its test. The winner is tested in full.
+TRIAL = {"test-samples": 100}
+MAX_REASON = 200
+
+
+@dataclass(frozen=True)
+class Comparison:
+    out: Path
+    rows: list[Row]
+    tuned: Axis | None
+    seeds: int
+    attack: str
+    runtime: str
+
+    def carry_out(self) -> Record:
+        self._check()
+        record = Record(seeds=self.seeds, rows=[RowRecord(name=row.name) for row in self.rows])
+        with self._held():
+            record.write(self.out)
+            try:
+                for row, entry in zip(self.rows, record.rows, strict=True):
+                    self._fill(row, entry)
+                    record.write(self.out)
+            finally:
+                record.write(self.out)
+                write_tables(Table(record), self.out)
+        return record
+
+    def _check(self) -> None:
+        """Every row, before any trains."""
+        if (self.out / FILE_NAME).exists():
+            Record.read(self.out)
+        else:
+            check_unused(self.out)
+        if self.attack == "autoattack":
+            require_autoattack()
+        for row in self.rows:
+            try:
+                places = product(self._choices(), range(self.seeds))
+                first, *_ = [settle(self._given(row, *place)) for place in places]
+                with displayed():
+                    prepared(Experiment(first.model_copy(update={"resume": False})))
+                if first.tensorboard:
+                    require_tensorboard()
+            except FadeError as error:
+                raise FadeError(f"{row.name}: {error}") from None
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        self.out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.out / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise FadeError(f"Another comparison is writing to {self.out}.") from None
+        with lock:
+            yield
+
+    def _choices(self) -> list[dict[str, str]]:
+        return [{self.tuned.key: value} for value in self.tuned.values] if self.tuned else [{}]
+
+    def _given(self, row: Row, choice: Mapping[str, str], place: int) -> Given:
+        """Every setting is spelt out, so that a run made with any others is refused."""
+        settings = new_settings({"report": False, **row.given, **choice})
+        seed = settings.seed + place
+        folder = self.out / row.folder(choice, seed)
+        return {**settings.written(), "seed": seed, "output-dir": str(folder), "resume": True}
+
+    def _fill(self, row: Row, entry: RowRecord) -> None:
+        choice: dict[str, str] = {}
+        if self.tuned:
+            entry.tuning = tuning = Tuning(key=self.tuned.key)
+            for value in self.tuned.values:
+                tuning.validation[value] = None
+                with _noted_in(entry, f"The trial of {tuning.key} = {value}"):
+                    trial = self._finished(self._given(row, {tuning.key: value}, 0), TRIAL)
+                    tuning.validation[value] = validation_of(trial)
+            if tuning.best is None:
+                return
+            choice = {tuning.key: tuning.best}
+        for place in range(self.seeds):
+            given = self._given(row, choice, place)
+            with _noted_in(entry, f"Seed {given['seed']}"):
+                entry.results.append(result_of(self._finished(given, {}), self.out, self.attack))
+
+    def _finished(self, given: Given, unless_done: Mapping[str, object]) -> RunFolder:
+        folder = RunFolder(str(given["output-dir"]))
+        if folder.config.exists() and folder.read_summary()["status"] == "finished":
+            stored = folder.read_settings().written()
+            matter = given.keys() - {*NOT_STORED, *unless_done}
+            if all(stored[key] == given[key] for key in matter):
+                return folder
+        print(f"\n{folder.path.relative_to(self.out)}", flush=True)
+        launch.run(given, unless_done, {"resume": not folder.is_empty()}, runtime=self.runtime)
+        return folder
+
+
+@contextmanager
+def _noted_in(entry: RowRecord, what: str) -> Iterator[None]:
+    """One run that fails, for whatever reason, does not stop the others."""
+    try:
+        yield
+    except Exception as error:
+        reason = one_line(str(error) if isinstance(error, FadeError) else repr(error))
+        print(f"{entry.name}: {what} failed: {reason}", flush=True)
+        entry.failures.append(f"{what} failed: {reason[:MAX_REASON]}")

@@ -1,0 +1,74 @@
+"""What `fade evaluate` and `fade compare` show on a terminal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from fade_flower.comparison.formats import one_line
+from fade_flower.comparison.table import Table
+from fade_flower.runs.progress import accuracy_lines
+
+BAR = 30
+MOST_ROWS = 20
+
+
+def _console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    # A file or a pipe has no edge, so figures need not be folded to fit one.
+    return console if console.is_terminal else Console(markup=False, highlight=False, width=200)
+
+
+def _grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> rich.table.Table:
+    grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for place, title in enumerate(header):
+        is_text = place == 0 or title in ("", "notes")
+        grid.add_column(Text(title), justify="left" if is_text else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(one_line(cell)) for cell in row))
+    return grid
+
+
+def show_comparison(table: Table) -> None:
+    console = _console()
+    console.print()
+    console.print(_grid(table.header, map(table.cells, table.lines)))
+    console.print("\n".join(["", table.caption, *table.footnotes]), soft_wrap=True)
+
+
+def show_evaluation(report: Mapping[str, Any]) -> None:
+    console = _console()
+    for key in ("class", "client"):
+        console.print(_grid([key, "images", "clean", "robust"], _groups(report[f"by_{key}"], key)))
+        console.print()
+    if curve := report["curve"]:
+        shares = ((f"{point['epsilon']:.4g}", point["robust_accuracy"]) for point in curve)
+        rows = ([radius, f"{share:.1%}", "#" * round(BAR * share)] for radius, share in shares)
+        console.print(_grid(["radius", "robust", ""], rows))
+        console.print()
+    for check in report["checks"]:
+        verdict = "passed" if check["passed"] else "FAILED"
+        console.print(f"Check {verdict}, {check['name']}: {check['finding']}")
+    console.print("\n".join(accuracy_lines(report)), soft_wrap=True)
+
+
+def _groups(groups: list[dict[str, Any]], key: str) -> list[list[str]]:
+    """Of many, only the least and most robust, and the median. `--json` has them all."""
+    if len(groups) > MOST_ROWS:
+        in_order = sorted(groups, key=lambda group: group["robust_accuracy"])
+        figures = ("samples", "clean_accuracy", "robust_accuracy")
+        middle = {name: median(group[name] for group in groups) for name in figures}
+        groups = [*in_order[:3], {key: f"median of {len(groups)}", **middle}, *in_order[-3:]]
+    return [
+        [
+            str(group[key]),
+            f"{group['samples']:,.0f}",
+            f"{group['clean_accuracy']:.1%}",
+            f"{group['robust_accuracy']:.1%}",
+        ]
+        for group in groups
+    ]

@@ -1,0 +1,98 @@
+"""A comparison's table as CSV, Markdown and LaTeX. Names stay text in each."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+from fade_flower.comparison.table import Table
+from fade_flower.files import write_whole
+
+CSV_FIGURES = (
+    *("clean_mean", "clean_std", "robust_mean", "robust_std"),
+    *("smallest_memory_bytes", "peak_memory_bytes", "flops", "bytes_moved"),
+)
+LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _for_spreadsheet(text: str) -> str:
+    """A cell that begins like a formula would be run as one."""
+    text = one_line(text)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(table: Table) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out)
+    tests = ("dataset", "attack", "epsilon", "samples")
+    writer.writerow(["run", "tuned", *CSV_FIGURES, "seeds", *tests, "comparable", "notes"])
+    for line in table.lines:
+        row, f = line.row, line.figures
+        costs = f and (f.memory_bytes, f.peak_memory_bytes, round(f.flops), round(f.bytes_moved))
+        writer.writerow(
+            [
+                _for_spreadsheet(row.name),
+                f"{row.tuning.key}={row.tuning.best}" if row.tuning and row.tuning.best else "",
+                *((*f.clean, *f.robust, *costs) if f and costs else [""] * len(CSV_FIGURES)),
+                len(row.results),
+                *(getattr(row.results[0], key) if row.results else "" for key in tests),
+                str(line.is_comparable).lower(),
+                _for_spreadsheet(" ".join(line.notes)),
+            ]
+        )
+    return out.getvalue()
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", one_line(text))
+
+
+def as_markdown(table: Table) -> str:
+    header = list(map(_markdown, table.header))
+    rule = ["---", *["---:"] * (len(header) - 2), "---"]
+    rows = [header, rule, *(list(map(_markdown, table.cells(line))) for line in table.lines)]
+    notes = [f"- {_markdown(note)}" for note in table.footnotes]
+    lines = [*(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.caption), "", *notes]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def _latex(text: str) -> str:
+    return one_line(text).translate(str.maketrans(LATEX))
+
+
+def as_latex(table: Table) -> str:
+    def row(cells: list[str]) -> str:
+        return " & ".join(map(_latex, cells)) + r" \\"
+
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        rf"\caption{{{_latex(' '.join([table.caption, *table.footnotes]))}}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 2)}l}}",
+        *(r"\toprule", row(table.header), r"\midrule"),
+        *(row(table.cells(line)) for line in table.lines),
+        *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def write_tables(table: Table, folder: Path) -> None:
+    # With the mark, Excel reads the file as UTF-8.
+    write_whole(folder / "table.csv", as_csv(table).encode("utf-8-sig"))
+    write_whole(folder / "table.md", as_markdown(table).encode())
+    write_whole(folder / "table.tex", as_latex(table).encode())

@@ -1,0 +1,74 @@
+"""`comparison.json`: what each run of a comparison came to. Tables and the report come from it."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from fade_flower.errors import FadeError
+from fade_flower.files import write_whole
+from fade_flower.settings.values import number
+
+FILE_NAME = "comparison.json"
+FORMAT_VERSION = 1
+
+
+class Result(BaseModel):
+    folder: str
+    """Relative to the comparison's."""
+    seed: int
+    dataset: str
+    attack: str
+    epsilon: float
+    samples: int
+    clean_accuracy: float
+    robust_accuracy: float
+    trusted: bool | None
+    caveat: str = ""
+    costs: dict[str, int]
+
+
+class Tuning(BaseModel):
+    key: str
+    validation: dict[str, tuple[float, float] | None] = {}
+    """For each value: robust and clean accuracy, or None if its run failed."""
+
+    @property
+    def best(self) -> str | None:
+        scores = {value: score for value, score in self.validation.items() if score}
+        return max(scores, key=scores.__getitem__, default=None)
+
+    @property
+    def is_at_edge(self) -> bool:
+        """A better value may lie outside those tried."""
+        try:
+            in_order = sorted(self.validation, key=number)
+        except ValueError:
+            return False
+        return len(in_order) > 1 and self.best in (in_order[0], in_order[-1])
+
+
+class RowRecord(BaseModel):
+    name: str
+    tuning: Tuning | None = None
+    results: list[Result] = []
+    failures: list[str] = []
+
+
+class Record(BaseModel):
+    format_version: int = FORMAT_VERSION
+    seeds: int
+    rows: list[RowRecord]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            record = cls.model_validate_json((folder / FILE_NAME).read_bytes())
+        except ValidationError:
+            raise FadeError(f"{folder / FILE_NAME} is damaged, or of a later version.") from None
+        if record.format_version > FORMAT_VERSION:
+            raise FadeError(f"{folder} was written by a later version. Upgrade fade-flower.")
+        return record
+
+    def write(self, folder: Path) -> None:
+        write_whole(folder / FILE_NAME, self.model_dump_json(indent=2).encode() + b"\n")

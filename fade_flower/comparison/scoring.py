@@ -1,0 +1,31 @@
+"""A finished run's figures for the table. What takes time is kept in its folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fade_flower.comparison.record import Result
+from fade_flower.evaluation.accuracy import Score
+from fade_flower.files import write_whole
+from fade_flower.runs.assessment import Assessment, Request
+from fade_flower.runs.folder import RunFolder
+
+
+def validation_of(folder: RunFolder) -> tuple[float, float]:
+    last = folder.read_metrics()[-1]
+    return last["validation_robust_accuracy"], last["validation_clean_accuracy"]
+
+
+def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
+    summary, kept = folder.read_summary(), folder.path / f"evaluation-{attack}.json"
+    made_for = {"rounds": summary["rounds"], "samples": summary["samples"]}
+    found: dict[str, Any] = json.loads(kept.read_bytes()) if kept.exists() else {}
+    if not made_for.items() <= found.items():
+        assessment, request = Assessment(folder, folder.read_settings()), Request(attack)
+        # The run itself has tested with PGD, so only the checks are missing.
+        found = (
+            assessment.trust(request, Score()) if attack == "pgd" else assessment.report(request)
+        )
+        write_whole(kept, json.dumps(found := found | made_for, indent=2).encode() + b"\n")
+    place = {"folder": folder.path.relative_to(root).as_posix()}
+    return Result.model_validate(summary | found | place)

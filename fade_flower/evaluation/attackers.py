@@ -1,0 +1,98 @@
+"""Attacks other than PGD: the published AutoAttack, and a search that needs no gradients."""
+
+import logging
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.errors import missing_extra
+from fade_flower.evaluation.accuracy import is_right, margins, verdicts_of
+
+# Targeted APGD's loss compares the four highest logits.
+CLASSES_FOR_TARGETED_APGD = 4
+
+
+def require_autoattack() -> None:
+    if find_spec("pyautoattack") is None:
+        raise missing_extra("AutoAttack", "autoattack")
+
+
+def autoattack_parts(classes: int) -> list[str]:
+    targeted = ["apgd-t"] if classes >= CLASSES_FOR_TARGETED_APGD else []
+    return ["apgd-ce", *targeted, "fab-t", "square"]
+
+
+class _Contiguous(nn.Module):
+    """AutoAttack calls `view` on gradients, which fails on those laid out channels-last."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.view_as(pixels)
+        if pixels.requires_grad:
+            pixels.register_hook(torch.Tensor.contiguous)  # type: ignore[no-untyped-call]
+        logits: Tensor = self.model(pixels)
+        return logits
+
+
+@dataclass(frozen=True)
+class AutoAttack:
+    """The standard version (Croce and Hein, 2020), with no more targets than there are classes."""
+
+    radius: float
+    classes: int
+
+    def __call__(self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
+        import pyautoattack
+
+        if self.radius == 0:
+            return verdicts_of(is_right(model, pixels, labels))
+        logging.getLogger("auto-attack").setLevel(logging.ERROR)
+        attack = pyautoattack.AutoAttack(
+            _Contiguous(model).eval(), eps=self.radius, seed=seed % 2**32, device=pixels.device
+        )
+        attack.attacks_to_run = autoattack_parts(self.classes)
+        targets = min(9, self.classes - 1)
+        attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = targets
+        adversarial, _ = attack.run_standard_evaluation(pixels, labels, batch_size=len(labels))
+        return verdicts_of(is_right(model, adversarial, labels))
+
+
+@dataclass(frozen=True)
+class RandomSearch:
+    """Sets a random square to a corner of the ball, and keeps it if the margin grows.
+
+    A short form of the Square Attack (Andriushchenko et al., 2020).
+    """
+
+    radius: float
+    queries: int = 300
+
+    @torch.no_grad()
+    def __call__(self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        count, channels, height, width = pixels.shape
+
+        def corner(columns: int) -> Tensor:
+            signs = 2 * torch.randint(2, (count, channels, 1, columns), generator=generator) - 1
+            return (pixels + self.radius * signs.to(pixels)).clamp(0, 1)
+
+        point = corner(width)
+        best = margins(model(point), labels)
+        for query in range(self.queries):
+            side = max(1, round(min(height, width) * 0.5 * (1 - query / self.queries) ** 2))
+            top, left = (
+                int(torch.randint(size - side + 1, (), generator=generator))
+                for size in (height, width)
+            )
+            square = ..., slice(top, top + side), slice(left, left + side)
+            trial = point.clone()
+            trial[square] = corner(1)[square]
+            margin = margins(model(trial), labels)
+            gains = margin > best
+            point[gains], best[gains] = trial[gains], margin[gains]
+        return verdicts_of(is_right(model, point, labels))

@@ -1,0 +1,34 @@
+"""A trained model with its test images, ready for one attack after another."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from fade_flower.data.images import Images, Rows
+from fade_flower.evaluation.accuracy import BATCH, COLUMNS, Attacker, Subject, Verdicts, judge
+
+Subjects = Callable[[Images], Iterable[tuple[Subject, Rows]]]
+"""The models that share out some images, and the places of each one's."""
+
+
+def one_model(subject: Subject) -> Subjects:
+    return lambda images: [(subject, np.arange(len(images)))]
+
+
+@dataclass(frozen=True)
+class Bench:
+    subjects: Subjects
+    images: Images
+    device: torch.device
+
+    def sample(self, count: int) -> Self:
+        return replace(self, images=self.images.sample(count))
+
+    def judge(self, attacker: Attacker, batch: int = BATCH) -> Verdicts:
+        verdicts = np.zeros((len(self.images), len(COLUMNS)), dtype=bool)
+        for subject, rows in self.subjects(self.images):
+            verdicts[rows] = judge(subject, self.images[rows], attacker, self.device, batch)
+        return verdicts

@@ -1,0 +1,48 @@
+"""Signs that a model hides its gradients rather than being robust (Athalye et al., 2018)."""
+
+from dataclasses import dataclass
+
+from fade_flower.evaluation.accuracy import ROBUST, STEPS, Attacker, Pgd, Score, standard_attack
+from fade_flower.evaluation.attackers import RandomSearch
+from fade_flower.evaluation.bench import Bench
+
+SAMPLES = 100
+MORE_STEPS = 5
+"""Times as many."""
+# In shares of the images. Attacks from random starts differ by an image or two.
+TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    finding: str
+
+
+def check_masking(bench: Bench, radius: float, steps: int = STEPS) -> list[Check]:
+    bench = bench.sample(SAMPLES)
+    samples = len(bench.images)
+    slack = max(1, TOLERANCE * samples)
+
+    def survivors(attacker: Attacker) -> int:
+        """An image without a gradient has survived here: that is what we look for."""
+        score = Score.of(bench.judge(attacker))
+        return score.robust + score.masked
+
+    usual = survivors(Pgd(standard_attack(radius, steps)))
+    unbounded = survivors(Pgd(standard_attack(1, MORE_STEPS * STEPS)))
+    longer = survivors(Pgd(standard_attack(radius, MORE_STEPS * steps)))
+    searched = int(bench.judge(RandomSearch(radius))[:, ROBUST].sum())
+    against = f"of {samples} images, against {usual} under PGD-{steps}"
+    return [
+        Check(
+            "huge radius", unbounded <= slack, f"{unbounded} of {samples} images survive radius 1"
+        ),
+        Check(
+            "more steps",
+            abs(longer - usual) <= slack,
+            f"PGD-{MORE_STEPS * steps} leaves {longer} {against}",
+        ),
+        Check("black box", searched >= usual - slack, f"random search leaves {searched} {against}"),
+    ]

@@ -1,0 +1,73 @@
+"""Testing where each client has its own BatchNorm, as under FedBN and FedRBN."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fade_flower.data import splits
+from fade_flower.data.federated import FederatedData
+from fade_flower.data.images import Images, Rows
+from fade_flower.evaluation.accuracy import Subject
+from fade_flower.models.architecture import SERVER_STATE, Tensors
+from fade_flower.settings import Settings
+from fade_flower.training.local import Trainer
+from fade_flower.training.prefix import frozen_model
+from fade_flower.training.tactics import Tactics
+
+LAST_ROUNDS = "last_rounds"
+"""The server's state under this name holds each client's last accepted round."""
+PER_CLIENT = "each client is tested with its own BatchNorm, on held-out images like its own"
+CAVEATS = {
+    "local": PER_CLIENT,
+    "dual": f"{PER_CLIENT}, and an oracle tells it which images are attacked",
+}
+
+
+def protocol(settings: Settings) -> dict[str, Any]:
+    """For a summary: whether its accuracies are those of one model on the whole test set."""
+    if not settings.is_personal:
+        return {"comparable": True}
+    return {
+        "comparable": False,
+        "caveat": CAVEATS[settings.norm_sharing],
+        "model_note": "The saved model has the clients' BatchNorm averaged, and was not tested.",
+    }
+
+
+def last_round(checkpoint: Mapping[str, Tensor], client: int) -> int:
+    rounds = checkpoint.get(SERVER_STATE + LAST_ROUNDS)
+    return 0 if rounds is None else int(rounds[client])
+
+
+def own_norms(
+    trainer: Trainer, client: int, shard: Images, tensors: Tensors, tactics: Tactics
+) -> Tensors:
+    """All of BatchNorm, as this client would use it against an attack."""
+    _, attacked = trainer.test_statistics(client, shard, tensors, tactics)
+    names = (name for layer in trainer.architecture.layers for name in sorted(layer.norms))
+    return {name: attacked.get(name, tensors[name]) for name in names}
+
+
+def personal_subjects(
+    trainer: Trainer,
+    data: FederatedData,
+    images: Images,
+    shared: Tensors,
+    *,
+    kept: Callable[[int], Tensors],
+    clients: Container[int],
+    tactics: Tactics,
+) -> Iterator[tuple[Subject, Rows]]:
+    """Each client's model, and the places of its images. One is built at a time."""
+
+    def model(tensors: Tensors) -> nn.Module:
+        layers = trainer.architecture.layers
+        return frozen_model(layers, tensors, trainer.device, lean=tactics.lean)
+
+    has_oracle = trainer.settings.norm_sharing == "dual"
+    for client, rows in enumerate(splits.grouped(data.owners_of(images))):
+        if len(rows) and client in clients:
+            own = shared | kept(client)
+            clean, attacked = trainer.test_statistics(client, data.shard(client), own, tactics)
+            yield Subject(model(own | attacked), model(own | clean) if has_oracle else None), rows

@@ -1,0 +1,62 @@
+"""The report of a comparison."""
+
+from pathlib import Path
+
+from fade_flower.comparison.record import Record
+from fade_flower.comparison.table import Table
+from fade_flower.report import charts
+from fade_flower.report.data_sections import data_sections
+from fade_flower.report.page import Section, write_page
+from fade_flower.report.run import LAYERS_TITLE
+from fade_flower.runs.folder import RunFolder
+
+MOST_PANELS = 48
+
+
+def write_comparison_report(out: Path) -> Path:
+    table = Table(record := Record.read(out))
+    cells = [table.header, *map(table.cells, table.lines)]
+    sections = [Section("Results", table.caption, table=cells, notes=table.footnotes)]
+    done = [row for row in record.rows if row.results]
+    runs = {
+        r.name: [RunFolder(out / each.folder) for each in r.results] for r in done[:MOST_PANELS]
+    }
+    if runs:
+        metrics = {name: [run.read_metrics() for run in seeds] for name, seeds in runs.items()}
+        layers = {name: (runs[name][0].read_summary()["layers"], metrics[name][0]) for name in runs}
+        some = f" Only the first {MOST_PANELS} rows are shown." if len(done) > MOST_PANELS else ""
+        sections += [
+            Section(
+                "Robustness against memory",
+                "Bars through the points reach one standard deviation over seeds each way.",
+                chart=charts.robustness_against_memory(table.lines),
+            ),
+            Section(
+                "Learning curves",
+                f"Validation accuracy: the mean over seeds, and their range.{some}",
+                chart=charts.learning_of_rows(metrics),
+            ),
+            Section(LAYERS_TITLE, f"With the first seed.{some}", charts.layers_trained(layers)),
+            *data_sections(
+                runs[done[0].name][0], f"{done[0].name}, seed {done[0].results[0].seed}"
+            ),
+        ]
+    if table.tuned:
+        sections.append(_tuning(record, table.tuned))
+    lead = f"A comparison. Rows: {len(record.rows)}. Seeds for each: {record.seeds}."
+    return write_page(out / "report.html", out.name, lead, sections)
+
+
+def _tuning(record: Record, key: str) -> Section:
+    tunings = {row.name: row.tuning for row in record.rows if row.tuning}
+    values = list(next(iter(tunings.values())).validation)
+
+    def cell(score: tuple[float, float] | None, is_best: bool) -> str:
+        return f"{'✓ ' * is_best}{100 * score[1]:.1f} / {100 * score[0]:.1f}" if score else "-"
+
+    rows = [
+        [name, *(cell(tuning.validation.get(value), value == tuning.best) for value in values)]
+        for name, tuning in tunings.items()
+    ]
+    text = "Clean / robust accuracy in %, on validation data, with the first seed."
+    return Section(f"Tuning {key}", text, table=[["run", *values], *rows])

@@ -1,0 +1,70 @@
+"""The sections that need a run's images: the split, and the attack seen by eye."""
+
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fade_flower.data.federated import FederatedData, load_data
+from fade_flower.data.images import as_tensor
+from fade_flower.errors import FadeError
+from fade_flower.evaluation.accuracy import standard_attack
+from fade_flower.report import charts
+from fade_flower.report.page import Pair, Section, data_uri
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.trained import load_model, read_spec
+from fade_flower.training.pgd import pgd
+
+PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
+
+
+def data_sections(folder: RunFolder, whose: str) -> list[Section]:
+    if folder.read_settings().data_is_on_devices:
+        return [Section("Data", "The images stay on the devices, so none are shown.")]
+    try:
+        data = load_data(folder.read_settings(), read_spec(folder))
+        return [_split(data, whose), _examples(folder, data, whose)]
+    except FadeError as error:
+        return [Section("Data", f"The split and the images cannot be shown. {error}")]
+
+
+def _split(data: FederatedData, whose: str) -> Section:
+    classes, clients = data.spec.classes, len(data.shard_rows)
+    shown = range(min(clients, MOST_CLIENTS))
+    counts = [np.bincount(data.shard(client).labels, minlength=len(classes)) for client in shown]
+    some = f"the first {len(shown)} of " if len(shown) < clients else ""
+    return Section(
+        "The data split",
+        f"Training images of each class, on {some}the {clients:,} clients of {whose}.",
+        chart=charts.data_split(np.stack(counts, axis=1), classes),
+    )
+
+
+def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
+    images, classes = data.test.sample(PAIRS), data.spec.classes
+    model, attack = load_model(folder.path), standard_attack(folder.read_settings().radius)
+    clean = as_tensor(images.pixels(), torch.device("cpu"))
+    attacked = pgd(model, clean, torch.tensor(images.labels), attack, seed=0)
+    with torch.no_grad():
+        guesses = [[classes[at] for at in model(each).argmax(dim=1)] for each in (clean, attacked)]
+    return Section(
+        "Images beside their adversarial versions",
+        f"Random test images: clean on the left, and on the right after PGD-{attack.steps} "
+        f"at radius {attack.radius:.4g}. Below each is the answer of the saved model of {whose}.",
+        pairs=[
+            Pair(classes[label], (_png(before), _png(after)), (first, second))
+            for label, before, after, first, second in zip(
+                images.labels, clean, attacked, *guesses, strict=True
+            )
+        ],
+    )
+
+
+def _png(pixels: torch.Tensor) -> str:
+    """Channels that are not colours are shown as their mean."""
+    shown = pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels.mean(dim=0)
+    image = Image.fromarray(shown.mul(255).round().byte().numpy())
+    image.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+    image.save(png := io.BytesIO(), "png")
+    return data_uri(png.getvalue(), "image/png")

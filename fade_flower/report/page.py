@@ -1,0 +1,44 @@
+"""The page itself: sections of charts, tables and images, all inside one file."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from fade_flower.files import write_whole
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An image beside its adversarial version."""
+
+    label: str
+    images: tuple[str, str]
+    guesses: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    chart: str = ""
+    table: Sequence[Sequence[object]] = ()
+    """The first row is the header."""
+    pairs: Sequence[Pair] = ()
+    notes: Sequence[str] = ()
+    folded: bool = False
+
+
+def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -> Path:
+    source = files("fade_flower_assets").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    page = environment.from_string(source).render(title=title, lead=lead, sections=sections)
+    write_whole(path, page.encode(errors="replace"))
+    return path

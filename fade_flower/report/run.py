@@ -1,0 +1,65 @@
+"""The report of one run, finished or not."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fade_flower.report import charts
+from fade_flower.report.data_sections import data_sections
+from fade_flower.report.page import Section, write_page
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.progress import attack_name
+
+LAYERS_TITLE = "Which layers were trained in which round"
+
+
+def write_run_report(folder: RunFolder) -> Path:
+    summary, settings, lines = folder.read_summary(), folder.read_settings(), folder.read_metrics()
+    lead = (
+        f"{settings.strategy} trains {settings.model} on {settings.dataset}, with seed "
+        f"{settings.seed}: {len(lines):,} of {settings.num_server_rounds:,} rounds, "
+        f"{summary['status']}. {summary.get('error', '')}"
+    )
+    sections = [_result(summary)] if "robust_accuracy" in summary else []
+    if lines:
+        sections += [
+            Section("Learning curves", chart=charts.learning(lines)),
+            _memory(summary, lines),
+            Section(LAYERS_TITLE, chart=charts.layers_trained({"": (summary["layers"], lines)})),
+            *data_sections(folder, "this run"),
+        ]
+    table = [("setting", "value"), *((k, v) for k, v in settings.written().items() if v != "")]
+    sections.append(Section("Settings", table=table, folded=True))
+    return write_page(folder.report, folder.path.name, lead, sections)
+
+
+def _result(summary: Mapping[str, Any]) -> Section:
+    def row(kind: str) -> list[str]:
+        low, high = summary[f"{kind}_interval"]
+        return [kind, f"{summary[f'{kind}_accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
+
+    notes = [f"Warning: {warning}" for warning in summary["warnings"]]
+    if not summary["comparable"]:
+        notes += [f"Not comparable with a global test: {summary['caveat']}.", summary["model_note"]]
+    return Section(
+        "Test accuracy",
+        f"Measured on {summary['samples']:,} test images, under {attack_name(summary)} at radius "
+        f"{summary['epsilon']:.4g}.",
+        table=[["", "accuracy", "95% interval"], row("clean"), row("robust")],
+        notes=notes,
+    )
+
+
+def _memory(summary: Mapping[str, Any], lines: Sequence[Mapping[str, Any]]) -> Section:
+    needs = defaultdict[int, int](int)
+    for line in lines:
+        for budget, memory in zip(line["budget_bytes"], line["memory_bytes"], strict=True):
+            needs[budget] = max(needs[budget], memory)
+    robust = summary.get("robust_accuracy")
+    bought = "" if robust is None else f", for {robust:.1%} robust accuracy"
+    return Section(
+        "Robustness against memory",
+        f"The most that a client on each budget needed{bought}. Memory is modelled.",
+        chart=charts.memory_of_budgets(dict(sorted(needs.items()))),
+    )

@@ -1,0 +1,164 @@
+"""`fade evaluate`: all that can be said of a run's model on its test images."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fade_flower.data import splits
+from fade_flower.data.federated import FederatedData, load_data
+from fade_flower.evaluation.accuracy import (
+    STEPS,
+    Attacker,
+    Pgd,
+    Score,
+    Subject,
+    Verdicts,
+    standard_attack,
+)
+from fade_flower.evaluation.attackers import AutoAttack, autoattack_parts, require_autoattack
+from fade_flower.evaluation.bench import Bench, Subjects, one_model
+from fade_flower.evaluation.masking import check_masking
+from fade_flower.evaluation.personal import last_round, personal_subjects, protocol
+from fade_flower.hardware import pick_device
+from fade_flower.models.architecture import Architecture
+from fade_flower.runs.client_store import ClientStore
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.trained import load_model, read_spec
+from fade_flower.settings import Settings
+from fade_flower.training.local import Trainer
+from fade_flower.training.tactics import Tactics
+from fade_flower.training.update import ready_to_attack
+
+
+@dataclass(frozen=True)
+class Request:
+    attack: str = "pgd"
+    steps: int = STEPS
+    restarts: int = 1
+    curve: Sequence[float] = ()
+    """Further radii."""
+    checks: bool = True
+
+
+class Assessment:
+    def __init__(self, folder: RunFolder, settings: Settings) -> None:
+        self.folder, self.settings, self.summary = folder, settings, folder.read_summary()
+        self.device, self.spec = pick_device(settings.device), read_spec(folder)
+        model = ready_to_attack(load_model(folder.path).to(self.device))
+        self.data: FederatedData = load_data(settings, self.spec)
+        # FedBN's clients keep their BatchNorm beside the run only in a simulation.
+        lacks_norms = settings.norm_sharing == "local" and not any(folder.clients.glob("*/*"))
+        self.is_personal = settings.is_personal and not lacks_norms
+        subjects = self._personal() if self.is_personal else one_model(Subject(model))
+        self.bench = Bench(subjects, self.data.test.sample(settings.test_samples), self.device)
+
+    def _personal(self) -> Subjects:
+        settings, store = self.settings, ClientStore(self.folder.clients)
+        trainer = Trainer(
+            settings, Architecture(settings.model, self.spec, settings.norm), self.device
+        )
+        checkpoint = self.folder.read_tensors(self.folder.checkpoint)
+        return lambda images: personal_subjects(
+            trainer,
+            self.data,
+            images,
+            checkpoint,
+            kept=lambda client: store.load(client, last_round(checkpoint, client)),
+            clients=range(settings.num_clients),
+            tactics=Tactics(),
+        )
+
+    def report(self, request: Request) -> dict[str, Any]:
+        radius, images = self.settings.radius, self.bench.images
+        if request.attack == "autoattack":
+            require_autoattack()
+        verdicts = self.bench.judge(self._attacker(request, radius))
+        score = Score.of(verdicts)
+        report: dict[str, Any] = {"dataset": self.settings.dataset}
+        report |= score.report(standard_attack(radius, request.steps)) | self._named(request)
+        report |= protocol(self.settings) if self.is_personal else {"comparable": True}
+        report |= self.trust(request, score)
+        classes, owners = self.spec.classes, self.data.owners_of(images)
+        return report | {
+            "by_class": [{"class": classes[n], **row} for n, row in _by(images.labels, verdicts)],
+            "by_client": [{"client": n, **row} for n, row in _by(owners, verdicts)],
+            "curve": self._curve(request, score),
+        }
+
+    def trust(self, request: Request, score: Score) -> dict[str, Any]:
+        """`trusted` is None if nothing was checked, and nothing is known to be wrong."""
+        radius = self.settings.radius
+        checks = (
+            check_masking(self.bench, radius, request.steps) if request.checks and radius else []
+        )
+        warnings = [*self._oddities(), *score.warnings()]
+        failed = [check for check in checks if not check.passed]
+        # AutoAttack has its own black-box part, and so stands where PGD's figure falls.
+        is_doubtful = bool(score.masked) or (bool(failed) and request.attack == "pgd")
+        if failed:
+            findings = "; ".join(check.finding for check in failed)
+            verdict = (
+                "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"
+                if is_doubtful
+                else "PGD is no fair test of this model, so quote only AutoAttack's figure"
+            )
+            warnings.append(f"{verdict}: {findings}.")
+        return {
+            "checks": [asdict(check) for check in checks],
+            "trusted": False if is_doubtful else True if checks or not radius else None,
+            "warnings": warnings,
+        }
+
+    def _attacker(self, request: Request, radius: float) -> Attacker:
+        if request.attack == "autoattack":
+            return AutoAttack(radius, len(self.spec.classes))
+        return Pgd(standard_attack(radius, request.steps), request.restarts)
+
+    def _named(self, request: Request) -> dict[str, Any]:
+        if request.attack == "pgd":
+            return {"restarts": request.restarts}
+        parts = autoattack_parts(len(self.spec.classes))
+        return {"attack": "autoattack", "attack_step_size": None, "attack_parts": parts}
+
+    def _curve(self, request: Request, known: Score) -> list[dict[str, float]]:
+        def robust(radius: float) -> int:
+            if radius == self.settings.radius:
+                return known.robust
+            return Score.of(self.bench.judge(self._attacker(request, radius))).robust
+
+        return [
+            {"epsilon": radius, "robust_accuracy": robust(radius) / known.samples}
+            for radius in sorted(set(request.curve))
+        ]
+
+    def _oddities(self) -> list[str]:
+        found = []
+        if self.summary["data_fingerprint"] != self.data.fingerprint:
+            found.append(
+                "These are not the images that the run had. Unless they have a test/ folder of "
+                "their own, the model may have been trained on some of those tested."
+            )
+        if self.settings.is_personal and not self.is_personal:
+            found.append("The clients' own BatchNorm is on their devices. This tests its average.")
+        if self.settings.norm_sharing == "measured" and self.summary["status"] != "finished":
+            found.append("The run is not finished, so its BatchNorm statistics may be out of date.")
+        return found
+
+
+def _by(groups: NDArray[np.int64], verdicts: Verdicts) -> list[tuple[int, dict[str, float]]]:
+    scores = ((n, Score.of(verdicts[rows])) for n, rows in enumerate(splits.grouped(groups)))
+    return [
+        (
+            number,
+            {
+                "samples": score.samples,
+                "clean_accuracy": score.clean / score.samples,
+                "robust_accuracy": score.robust / score.samples,
+            },
+        )
+        for number, score in scores
+        if score.samples
+    ]

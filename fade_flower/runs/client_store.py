@@ -1,0 +1,40 @@
+"""What clients keep between rounds, by client and round.
+
+A job names the last round that the server accepted from its client. So a reply that came too
+late, or a round that is run again after a kill, leaves no trace.
+"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from fade_flower.files import write_whole
+from fade_flower.models.architecture import Tensors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ClientStore:
+    folder: Path
+
+    def _path(self, client: int, server_round: int) -> Path:
+        return self.folder / str(client) / f"round-{server_round}.safetensors"
+
+    def load(self, client: int, server_round: int) -> Tensors:
+        """Round 0 stands for a client that has not trained yet."""
+        try:
+            return load(self._path(client, server_round).read_bytes()) if server_round else {}
+        except (OSError, SafetensorError) as error:
+            log.warning("Client %d has lost its own BatchNorm, and starts anew: %s", client, error)
+            return {}
+
+    def save(self, client: int, server_round: int, tensors: Tensors, *, spare: int) -> None:
+        path = self._path(client, server_round)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, save({name: tensor.contiguous() for name, tensor in tensors.items()}))
+        for old in set(path.parent.glob("round-*")) - {path, self._path(client, spare)}:
+            old.unlink(missing_ok=True)

@@ -1,0 +1,55 @@
+"""The parts that each strategy comes with, and the combinations that make no sense."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fade_flower.settings.schema import Settings
+
+Parts = dict[str, str | float]
+
+# What `auto` means for these settings, unless the strategy's preset says otherwise.
+PLAIN: Parts = {
+    "aggregation": "mean",
+    "norm-sharing": "mean",
+    "proximal-mu": 0.0,
+    "output-decay": 0.0,
+    "local-steps-decay": 1.0,
+}
+FEDDYNAT: Parts = {"aggregation": "fednova", "local-steps-decay": 0.5}
+PRESETS: dict[str, Parts] = {
+    "fade": {},
+    "feddynat": FEDDYNAT,
+    "feddynat-partial": FEDDYNAT,
+    "feddynat-drop": FEDDYNAT,
+    "fedrbn": {"norm-sharing": "dual"},
+    "fedavg": {},
+    "fedprox": {"proximal-mu": 0.01},
+    "fednova": {"aggregation": "fednova"},
+    "fedbn": {"norm-sharing": "local"},
+    "heterofl": {"norm-sharing": "measured"},
+    "fedrolex": {"norm-sharing": "measured"},
+    "fedprophet": {"output-decay": 1e-5},
+}
+
+
+def clashes(settings: "Settings") -> Iterator[str]:
+    """Those that hold for any strategy. A strategy's own are in its `prepare`."""
+    sharing = settings.norm_sharing
+    if sharing in ("local", "dual") and settings.norm != "batch":
+        yield (
+            f"norm: {settings.strategy} with norm-sharing = {sharing!r} is about BatchNorm, and "
+            f"{settings.norm!r} leaves none. Set norm to 'batch', or choose another strategy"
+        )
+    if settings.local_epochs and settings.local_steps.least < settings.local_steps.most:
+        yield "local-epochs: it replaces local-steps, so a range of steps would have no effect"
+    if settings.aggregation in ("median", "trimmed-mean") and settings.clients_per_round < 3:
+        yield (
+            f"aggregation: {settings.aggregation!r} needs 3 or more clients-per-round, "
+            "since of two it is the mean"
+        )
+    if settings.proximal_mu * settings.learning_rate >= 1:
+        yield (
+            "proximal-mu: times learning-rate it must be below 1, "
+            "or each step overshoots the server's weights"
+        )

@@ -1,0 +1,48 @@
+"""Adversarial training of the whole model, and the optimisers that differ from it by one part.
+
+FedAvg (McMahan et al., 2017), FedProx (Li et al., 2020), FedNova (Wang et al., 2020) and FedBN
+(Li et al., 2021). `settings/presets.py` gives each its part.
+"""
+
+from collections.abc import Sequence
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.partition.planner import Plan
+from fade_flower.strategies.modular import ModularStrategy
+from fade_flower.training.job import Job
+
+
+class FedAvg(ModularStrategy):
+    """Ignores `budgets`. But a device that says that it lacks the memory is never sampled."""
+
+    def candidates(self) -> Sequence[int]:
+        clients, roster = self.roster.clients(), self.roster
+        if not roster.devices:
+            return clients
+        return [c for c in clients if roster.own_budget(c) is None or self.plan_of(c).is_whole]
+
+    def assign(self, server_round: int, client: int) -> Job:
+        plan = self.plan_of(client)
+        plan = plan if plan.is_whole else self.experiment.whole_plan
+        return self.experiment.job(server_round, client, plan, plan.modules[0])
+
+    def describe(self, plan: Plan) -> str:
+        return "the whole model" + ("" if plan.is_whole else ", which is over the budget")
+
+
+class FedProx(FedAvg):
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        if not self.settings.proximal_mu:
+            raise FadeError("proximal-mu: with 0, fedprox is fedavg. Raise it, or choose that.")
+
+
+class FedNova(FedAvg):
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        self.require("aggregation", "fednova", because="that rule is all that sets it apart")
+
+
+class FedBN(FedAvg):
+    norm_sharings = ("local",)

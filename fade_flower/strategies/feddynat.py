@@ -1,0 +1,53 @@
+"""FedDynAT (Shah et al., 2021, arXiv:2103.01319), as the FADE paper compares with it.
+
+Adversarial training of the whole model over FedNova, with local steps that fall as rounds pass.
+The three forms differ in what becomes of a client that cannot afford that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.partition.planner import Plan
+from fade_flower.strategies.fedavg import FedAvg
+from fade_flower.training.job import Job
+
+
+class FedDynAT(FedAvg):
+    """It trains all the same."""
+
+
+class FedDynATPartial(FedAvg):
+    """It trains on clean images."""
+
+    def assign(self, server_round: int, client: int) -> Job:
+        job = super().assign(server_round, client)
+        if self.plan_of(client).is_whole:
+            return job
+        return replace(job, recipe=job.recipe.without_attack())
+
+    def describe(self, plan: Plan) -> str:
+        return super().describe(plan) + ("" if plan.is_whole else ", on clean images")
+
+
+class FedDynATDrop(FedAvg):
+    """It is never sampled."""
+
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        require_whole_client(experiment, "nobody would train")
+
+    def candidates(self) -> Sequence[int]:
+        return [client for client in self.roster.clients() if self.plan_of(client).is_whole]
+
+    def describe(self, plan: Plan) -> str:
+        return super().describe(plan) if plan.is_whole else "never sampled"
+
+
+def require_whole_client(experiment: Experiment, otherwise: str) -> None:
+    if not any(plan.is_whole for plan in experiment.plans_in_use):
+        raise FadeError(
+            f"budgets: no client can afford the whole model, so under "
+            f"{experiment.settings.strategy} {otherwise}. Give some the budget 'full'."
+        )

@@ -1,0 +1,19 @@
+"""FedRBN: Federated Robustness Propagation (Hong et al., 2021, arXiv:2106.10196).
+
+Clients that can afford it train on attacked and clean images, with a set of BatchNorm statistics
+for each. The others train on clean images, and borrow the first set. See `training/norms.py`.
+"""
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.strategies.feddynat import FedDynATPartial, require_whole_client
+
+
+class FedRBN(FedDynATPartial):
+    norm_sharings = ("dual",)
+
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        require_whole_client(experiment, "there would be no adversarial statistics to borrow")
+        if not self.settings.radius:
+            raise FadeError("epsilon: with 0, fedrbn has no robustness to pass on. Choose fedbn.")

@@ -1,0 +1,130 @@
+"""Any of Flower's strategies, such as FedAdam or Krum, over our clients, checks and resume.
+
+Such a strategy takes a node for a client. So it is shown the round's cohort as if those were the
+nodes, and each client's update as a reply of its own.
+"""
+
+import logging
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.federation.messages import ARRAYS, decode, encode
+from fade_flower.models.architecture import Tensors, under
+from fade_flower.seeds import draw_seed
+from fade_flower.strategies import attributes
+from fade_flower.strategies.aggregation import Updates
+from fade_flower.strategies.fedavg import FedAvg
+from fade_flower.training.job import Job
+
+# Node 1 is the SuperLink.
+FIRST_NODE = 2
+INNER = "inner/"
+
+
+@dataclass(frozen=True)
+class _CohortGrid:
+    clients: list[int]
+
+    def get_node_ids(self) -> list[int]:
+        return [FIRST_NODE + client for client in self.clients]
+
+
+class FlowersOwn(FedAvg):
+    norm_sharings = ("mean",)
+
+    def __init__(self, inner: Strategy) -> None:
+        self.inner, self.fresh = inner, attributes.saved(inner)
+
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        self.require("aggregation", "mean", because="it combines the updates itself")
+        self.require("server-momentum", 0, because="it takes the server's step itself")
+        self.rule = replace(self.rule, needs_singles=True)
+        self._check_enough(self.settings.clients_per_round)
+        # Flower's optimisers cannot step an integer, and none is needed: they only count batches.
+        layers = experiment.architecture.layers
+        self.names = [n for part in layers for n, t in part.blanks.items() if t.is_floating_point()]
+        self.learnt = {name for layer in layers for name in layer.learnt}
+
+    def _check_enough(self, clients: int) -> None:
+        """It would wait for ever for more."""
+        for option in ("min_available_nodes", "min_train_nodes"):
+            if (wanted := getattr(self.inner, option, 0)) > clients:
+                raise FadeError(
+                    f"strategy-options: {option} is {wanted}, but a round has {clients} clients. "
+                    "Lower it, or raise clients-per-round."
+                )
+
+    @contextmanager
+    def _calling(self, server_round: int) -> Iterator[None]:
+        """With `random` seeded, and without its log of nodes that do not exist."""
+        flowers_log = logging.getLogger("flwr")
+        level, state = flowers_log.level, random.getstate()
+        flowers_log.setLevel(logging.WARNING)
+        random.seed(draw_seed(self.random("flower", server_round)))
+        try:
+            yield
+        except FadeError:
+            raise
+        except Exception as error:
+            raise FadeError(
+                f"strategy: {self.settings.strategy} failed in round {server_round}: {error!r}"
+            ) from None
+        finally:
+            flowers_log.setLevel(level)
+            random.setstate(state)
+
+    def cohort(self, server_round: int) -> list[int]:
+        cohort = super().cohort(server_round)
+        self._check_enough(len(cohort))
+        attributes.restore(self.inner, under(INNER, self.state))
+        model = ArrayRecord({name: self.arrays[name] for name in self.names})
+        with self._calling(server_round):
+            grid = cast(Grid, _CohortGrid(cohort))
+            messages = self.inner.configure_train(server_round, model, ConfigRecord(), grid)
+            self.asked = {m.metadata.dst_node_id - FIRST_NODE: m for m in messages}
+        if not self.asked:
+            raise FadeError(f"strategy: {self.settings.strategy} asked no client to train.")
+        return sorted(self.asked)
+
+    def assign(self, server_round: int, client: int) -> Job:
+        job = super().assign(server_round, client)
+        for config in self.asked[client].content.config_records.values():
+            if isinstance(mu := config.get("proximal-mu"), float | int) and mu:
+                job = replace(job, recipe=replace(job.recipe, proximal_mu=mu))
+        return job
+
+    def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        singles, replies = [], []
+        for job, report in self.outcome.done:
+            sums = updates.groups[job.group]
+            singles.append({name: sums[name].mean(current[name].dtype) for name in self.names})
+            weight_key = getattr(self.inner, "weighted_by_key", "num-examples")
+            metrics = MetricRecord({weight_key: report.samples, "train_loss": report.loss})
+            arrays_key = getattr(self.inner, "arrayrecord_key", ARRAYS)
+            content = RecordDict({arrays_key: ArrayRecord(encode(singles[-1])), "metrics": metrics})
+            replies.append(Message(content, reply_to=self.asked[job.client]))
+        with self._calling(server_round):
+            arrays, _ = self.inner.aggregate_train(server_round, replies)
+        if arrays is None:
+            raise FadeError(
+                f"strategy: {self.settings.strategy} gave no model from the {len(replies)} updates "
+                f"of round {server_round}. It may need more clients-per-round."
+            )
+        self.state = {INNER + k: v for k, v in attributes.changed(self.inner, self.fresh).items()}
+        changed = {name: tensor.to(current[name].dtype) for name, tensor in decode(arrays).items()}
+        # A server's optimiser overshoots, which for a variance can mean below zero.
+        for name in changed.keys() - self.learnt:
+            seen = torch.stack([single[name] for single in singles])
+            changed[name] = changed[name].clamp(seen.amin(dim=0), seen.amax(dim=0))
+        return changed

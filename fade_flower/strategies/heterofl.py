@@ -1,0 +1,122 @@
+"""Slices of every layer's channels: HeteroFL (Diao et al., 2021) and FedRolex (Alam et al., 2022).
+
+A client trains the widest slice that fits its budget, adversarially. Each weight is averaged over
+the clients that held it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+
+import torch
+from flwr.app import Array, ArrayRecord
+from torch import Tensor
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.federation.messages import decode, encode
+from fade_flower.models.architecture import Tensors
+from fade_flower.models.narrowing import WHOLE, Width, window
+from fade_flower.partition.planner import Plan, fitting
+from fade_flower.settings.budgets import Budget, size_text
+from fade_flower.strategies.aggregation import Updates
+from fade_flower.strategies.modular import ModularStrategy
+from fade_flower.training.job import Job
+from fade_flower.training.tactics import Tactics
+
+SHARES = [sixteenths / 16 for sixteenths in range(16, 0, -1)]
+
+
+class FedRolex(ModularStrategy):
+    """The slice moves on by one channel each round, so the whole model is trained."""
+
+    norm_sharings = ("measured",)
+
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        self.require("aggregation", "mean", because="each weight has clients of its own")
+        self.require("server-momentum", 0, because="it would move weights that nobody held")
+        self.widest, self._fit = 1.0, cache(self._widest_fit)
+        self.shares = [self.slice_for(plan)[0].share for plan in experiment.plans_in_use]
+
+    def offset(self, server_round: int) -> int:
+        return server_round - 1
+
+    def slice_for(self, plan: Plan) -> tuple[Width, Tactics]:
+        return self._fit(plan.budget, plan.budget_bytes, self.widest)
+
+    def _widest_fit(self, budget: Budget, size: int, widest: float) -> tuple[Width, Tactics]:
+        def fit(width: Width) -> Tactics | None:
+            costs = self.experiment.costs_at(width)
+            return fitting(costs.whole, budget, size, costs)
+
+        widths = [Width(share, widest) for share in SHARES if share <= widest]
+        place = 0 if fit(widths[0]) else bisect_left(widths, True, key=lambda w: bool(fit(w)))
+        if place < len(widths) and (tactics := fit(widths[place])):
+            return widths[place], tactics
+        raise FadeError(
+            f"budgets: not even a sixteenth of each layer fits {budget} ({size_text(size)}). "
+            "Raise it, or lower batch-size."
+        )
+
+    def assign(self, server_round: int, client: int) -> Job:
+        plan, whole = self.plan_of(client), self.experiment.costs.whole
+        width, tactics = self.slice_for(plan)
+        job = self.experiment.job(server_round, client, plan, whole, tactics, width)
+        return replace(job, group=str(width.share))
+
+    def windows(self, width: Width, server_round: int) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
+        """Where each tensor of a slice lies in the whole model's."""
+        architecture = self.experiment.architecture
+        narrow = architecture.narrowed(width)
+        for whole, part in zip(architecture.layers, narrow.layers, strict=True):
+            for name, blank in part.blanks.items():
+                cells, offset = narrow.cells.get(name, 1), self.offset(server_round)
+                yield name, window(whole.blanks[name].shape, blank.shape, cells, offset)
+
+    def outgoing(self, arrays: ArrayRecord, jobs: list[Job]) -> Mapping[str, Array]:
+        current, sent = decode(arrays), dict(arrays)
+        for job in {job.width: job for job in jobs if job.width != WHOLE}.values():
+            places = self.windows(job.width, job.server_round)
+            sent |= encode({job.sent_as(name): current[name][at] for name, at in places})
+        return sent
+
+    def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        names = {name for sums in updates.groups.values() for name in sums}
+        totals = {name: torch.zeros_like(current[name], dtype=torch.float64) for name in names}
+        weights = {name: torch.zeros_like(total) for name, total in totals.items()}
+        for share, sums in sorted(updates.groups.items()):
+            for name, at in self.windows(Width(float(share), self.widest), server_round):
+                if name in sums:
+                    totals[name][at] += sums[name].total()
+                    weights[name][at] += sums[name].weight
+        return {
+            name: torch.where(weights[name] > 0, total / weights[name], current[name]).to(
+                current[name]
+            )
+            for name, total in sorted(totals.items())
+        }
+
+    def describe(self, plan: Plan) -> str:
+        return f"{self.slice_for(plan)[0].share:.0%} of each layer's channels"
+
+
+class HeteroFL(FedRolex):
+    """The slice is always the first channels, so the model is as wide as its largest client."""
+
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        self.widest = max(self.shares)
+
+    def offset(self, server_round: int) -> int:
+        return 0
+
+    def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        """Channels that no client ever trains are switched off."""
+        changed = super().combine(server_round, current, updates)
+        for name, at in self.windows(Width(self.widest, self.widest), server_round):
+            if name in changed:
+                kept, changed[name] = changed[name][at], torch.zeros_like(changed[name])
+                changed[name][at] = kept
+        return changed

@@ -1,0 +1,54 @@
+"""What the server asks of one client."""
+
+from dataclasses import dataclass
+
+from fade_flower.models.architecture import Architecture, Part, Span, Tensors
+from fade_flower.models.narrowing import WHOLE, Width
+from fade_flower.training.norms import withheld
+from fade_flower.training.recipe import Recipe
+from fade_flower.training.tactics import Tactics
+
+
+@dataclass(frozen=True)
+class Job:
+    client: int
+    server_round: int
+    module: Span
+    output_shape: tuple[int, ...]
+    recipe: Recipe
+    tactics: Tactics
+    budget: str
+    """As the user wrote it, for messages."""
+    width: Width = WHOLE
+    group: str = ""
+    """A node adds up only the updates of one group."""
+    last_round: int = 0
+    """The last round in which this client's update was accepted, if it keeps state."""
+    census: bool = False
+    """Train nothing. Send BatchNorm as this client would use it in a test."""
+
+    def prefix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return architecture.narrowed(self.width).layers[: self.module.start]
+
+    def trained_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return architecture.narrowed(self.width).module(self.module, self.output_shape)
+
+    def parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        """All that the client receives."""
+        return self.prefix_parts(architecture) + self.trained_parts(architecture)
+
+    def uploads(self, architecture: Architecture, norm_sharing: str) -> Tensors:
+        """Blanks of all that the client sends back."""
+        blanks: Tensors = {}
+        for part in self.trained_parts(architecture):
+            private = withheld(part, norm_sharing, attacks=self.recipe.attack.radius > 0)
+            sent = part.norms if self.census else part.blanks.keys() - private
+            blanks |= {name: blank for name, blank in part.blanks.items() if name in sent}
+        return blanks
+
+    def sent_as(self, name: str) -> str:
+        """A tensor's name on the way to a node, where slices of several widths travel together."""
+        return name if self.width == WHOLE else f"{self.width.share}/{name}"
+
+    def returned_as(self, name: str) -> str:
+        return f"{self.group}/{name}" if self.group else name

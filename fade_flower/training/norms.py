@@ -1,0 +1,68 @@
+"""BatchNorm's statistics, where a client does not take the server's. See `docs/strategies.md`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.models.architecture import Part, Tensors
+from fade_flower.models.narrowing import BatchNorm
+from fade_flower.training.prefix import frozen
+from fade_flower.training.rewrites import channels_last, takes_channels_last
+
+# FedRBN's k: how far a client's own clean statistics move the adversarial ones that it borrows.
+PULL = 0.1
+TINY = 1e-10
+
+
+@contextmanager
+def norm_momentum(model: nn.Module, momentum: float) -> Iterator[None]:
+    """BatchNorm uses each batch's statistics, and moves its own this far towards them."""
+    norms = {m: (m.training, m.momentum) for m in model.modules() if isinstance(m, BatchNorm)}
+    for norm in norms:
+        norm.training, norm.momentum = True, momentum
+    try:
+        yield
+    finally:
+        for norm, before in norms.items():
+            norm.training, norm.momentum = before
+
+
+@torch.no_grad()
+def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, lean: bool) -> Tensors:
+    """The statistics of one batch in these layers, which are unpacked one at a time."""
+    device = pixels.device
+    found: Tensors = {}
+    relayout = all(takes_channels_last(part.skeleton) for part in parts)
+    features = channels_last(pixels) if relayout else pixels
+    for part in parts:
+        own = {name: tensors[name].to(device, copy=True) for name in part.statistics}
+        with norm_momentum(layer := frozen(part, tensors | own, device, lean=lean), 1):
+            features = layer(features)
+        found |= {name: tensor.cpu() for name, tensor in own.items()}
+    return found
+
+
+def withheld(part: Part, sharing: str, *, attacks: bool) -> frozenset[str]:
+    """The names of the tensors that a client trains, but does not upload."""
+    if sharing == "mean" or (sharing == "dual" and attacks):
+        return frozenset()
+    return part.norms if sharing == "local" else part.statistics
+
+
+def borrowed(donated: Tensors, clean: Tensors) -> Tensors:
+    """FedRBN's adversarial statistics, for a client with these clean ones."""
+    return _moved(donated, clean, PULL)
+
+
+def donation(adversarial: Tensors, clean: Tensors) -> Tensors:
+    """The donor's half of FedRBN's formula, which the server can average before anyone borrows."""
+    return _moved(adversarial, clean, -PULL)
+
+
+def _moved(statistics: Tensors, clean: Tensors, pull: float) -> Tensors:
+    means = {n: statistics[n] + pull * t for n, t in clean.items() if n.endswith("running_mean")}
+    return means | {
+        n: statistics[n] * (t + TINY) ** pull for n, t in clean.items() if n.endswith("running_var")
+    }
