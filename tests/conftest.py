@@ -1,10 +1,12 @@
 import sys
 
 import pytest
+import torch
 from helpers import train
 from hypothesis import settings
 
 from fade_flower import memory
+from fade_flower.cli.main import main
 from fade_flower.runs.progress import logger
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -37,6 +39,28 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level("INFO", logger.name)
     return caplog
+
+
+@pytest.fixture
+def fade(monkeypatch, capsys):
+    """Run the command. Returns its exit status, or its error, and what it printed."""
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["fade", *map(str, words)])
+        monkeypatch.setattr("signal.signal", lambda *arguments: None)
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
+def float64():
+    """In float32, rounding flips the sign of some gradients, and two equal runs drift apart."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture(scope="session")

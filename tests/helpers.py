@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from fade_flower.cli.app_folder import load_apps
+from fade_flower.experiment import Experiment
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
 from fade_flower.settings import Settings
 
@@ -34,6 +35,21 @@ TINY = {
 
 def tiny(changes=None):
     return Settings.read(TINY | (changes or {})).resolved()
+
+
+def start_of(changes=None):
+    return Experiment(tiny(changes)).start_tensors()
+
+
+def all_in(count, **more):
+    """Settings under which this many clients, with equal shards, all train in every round."""
+    return {"num-clients": count, "clients-per-round": count, "split": "iid", "epsilon": 0.1} | {
+        key.replace("_", "-"): value for key, value in more.items()
+    }
+
+
+def assert_all(tensor, value):
+    torch.testing.assert_close(tensor, torch.full_like(tensor, value), rtol=1e-5, atol=1e-5)
 
 
 def as_pairs(settings):

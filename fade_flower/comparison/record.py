@@ -35,7 +35,8 @@ class Tuning(BaseModel):
 
     @property
     def best(self) -> str | None:
-        scores = {value: score for value, score in self.validation.items() if score}
+        """By both accuracies: one alone may pick a rate that trades much of the other for noise."""
+        scores = {value: sum(score) for value, score in self.validation.items() if score}
         return max(scores, key=scores.__getitem__, default=None)
 
     @property

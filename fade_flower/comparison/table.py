@@ -110,7 +110,7 @@ class Table:
         seeds = sorted({result.seed for row in self.record.rows for result in row.results})
         test = f" {self.tests[0]}" if len(self.tests) == 1 else ""
         over = "the mean ± standard deviation over seeds" if len(seeds) > 1 else "seed"
-        tuned = f" Each {self.tuned} was chosen by robust accuracy on validation data."
+        tuned = f" Each {self.tuned} was chosen by clean plus robust validation accuracy."
         return (
             f"Accuracy is measured{test}: {over} {', '.join(map(str, seeds)) or '(none yet)'}."
             f"{tuned if self.tuned else ''} Memory is modelled, for the smallest clients that "

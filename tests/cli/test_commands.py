@@ -7,22 +7,7 @@ import pytest
 from helpers import TINY, as_pairs, summary
 
 from fade_flower.cli.display import Display
-from fade_flower.cli.main import main
 from fade_flower.cli.runtimes import federation_config
-
-
-@pytest.fixture
-def fade(monkeypatch, capsys):
-    """Run the command. Returns its exit status, or its error, and what it printed."""
-
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["fade", *map(str, words)])
-        monkeypatch.setattr("signal.signal", lambda *arguments: None)
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, capsys.readouterr().out
-
-    return call
 
 
 def test_a_log_gets_plain_lines(fade):
@@ -32,7 +17,7 @@ def test_a_log_gets_plain_lines(fade):
     assert "\x1b" not in printed
     assert lines[-6].startswith("round 1/2  loss ")
     assert "left  validation: clean" in lines[-5]
-    assert lines[-3] == f"  clean accuracy   {result['clean_accuracy']:.1%}"
+    assert lines[-3].startswith(f"  clean accuracy   {result['clean_accuracy']:.1%}  (95% interval")
     assert lines[-1] == f"Run folder: {Path('a b').resolve()}"
     assert (result["status"], result["rounds"], result["attack"]) == ("finished", 2, "pgd-20")
 
@@ -60,6 +45,9 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         (["run", "--set", "budgets=1g", "--set", "fast-path=false"], "cannot keep to the budget"),
         (["run", "--resume"], "there is no run under"),
         (["evaluate", "absent"], "is not a run folder"),
+        (["evaluate", "absent", "--attack", "autoatack"], "Did you mean 'autoattack'?"),
+        (["evaluate", "absent", "--attack", "autoattack", "--steps", "5"], "are PGD's"),
+        (["report", "absent"], "is not a run folder"),
         (["export", "absent", "model.bin"], "end the name in .pt2"),
     ],
 )
@@ -95,16 +83,6 @@ def test_a_plan_needs_no_data(fade):
     assert all(0 < module["memory_bytes"] <= 8 * 2**20 for module in budget["modules"])
     assert "100% of clients on 8MiB" in fade("plan", *given)[1]
     assert list(Path().iterdir()) == []
-
-
-def test_evaluate_repeats_the_runs_own_figures(fade, learnt_run):
-    report = json.loads(fade("evaluate", learnt_run, "--json")[1])
-    assert {"clean_accuracy", "robust_accuracy", "attack", "samples"} <= report.keys()
-    assert report.items() <= summary(learnt_run).items()
-    huge = json.loads(
-        fade("evaluate", learnt_run, "--epsilon", "1/2", "--samples", 50, "--json")[1]
-    )
-    assert (huge["samples"], huge["robust_accuracy"]) == (50, 0)
 
 
 def test_split_writes_a_folder_for_each_device(fade):

@@ -160,7 +160,9 @@ def test_a_wheel_trains_outside_the_checkout(family, tmp_path):
     family.environment["PYTHONPATH"] = str(tmp_path / "site")
     where = "from fade_flower.cli.app_folder import shipped_app; print(shipped_app())"
     assert family.run(sys.executable, "-c", where)[0].startswith(str(tmp_path))
-    printed, status = family.run("site/bin/fade", "run", "fade", *as_pairs(TINY), "--out", "a")
+    given = as_pairs(TINY | {"report": True, "norm-sharing": "local"})
+    printed, status = family.run("site/bin/fade", "run", "example", *given, "--out", "a")
     assert status == 0, printed
     assert summary("a")["status"] == "finished"
+    assert Path("a/report.html").exists()
     assert family.dies_out()

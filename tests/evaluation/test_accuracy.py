@@ -1,15 +1,30 @@
 import foolbox
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from helpers import CPU, summary
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from fade_flower import load_model
 from fade_flower.data.federated import load_data
 from fade_flower.data.images import Images, as_tensor
-from fade_flower.evaluation.accuracy import Score, evaluate, standard_attack
+from fade_flower.evaluation.accuracy import (
+    Pgd,
+    Score,
+    Subject,
+    evaluate,
+    judge,
+    standard_attack,
+    wilson_interval,
+)
+from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
+from fade_flower.evaluation.bench import Bench, one_model
+from fade_flower.evaluation.masking import check_masking
 from fade_flower.settings import Settings
+from fade_flower.training.pgd import Attack
 
 # One pixel each. With the boundary at 0.5 and a radius of 0.1, the first two are robust, the
 # next two are right only when clean, and the last is wrong.
@@ -44,6 +59,90 @@ def test_a_model_without_gradients_is_not_called_robust():
     score = evaluate(nn.Sequential(Round(), threshold(1)), IMAGES, standard_attack(0.1), CPU)
     assert score.robust == 0
     assert "cannot be trusted" in score.warnings()[1]
+
+
+def score_of(model, attacker, images=IMAGES):
+    return Score.of(judge(Subject(model), images, attacker, CPU, 100))
+
+
+def test_an_image_must_survive_every_restart():
+    # With steps of 0, a start is uniform in the ball. A quarter of it lies over the boundary.
+    images, chance = (
+        Images.of(np.full((400, 1, 1), 102, np.uint8), np.zeros(400, int)),
+        Attack(0.2, 0, 1),
+    )
+    shares = [score_of(threshold(1), Pgd(chance, n), images).robust / 400 for n in (1, 4)]
+    assert shares == pytest.approx([0.75, 0.75**4], abs=0.06)
+
+
+def test_an_oracle_gives_clean_images_to_the_other_model():
+    subject = Subject(threshold(-1), for_clean=threshold(1))
+    score = Score.of(judge(subject, IMAGES, Pgd(standard_attack(0.1)), CPU, 100))
+    assert (score.clean, score.robust) == (4, 0)
+
+
+@given(st.integers(1, 5000), st.floats(0, 1))
+def test_the_interval_is_scipys(samples, share):
+    right = round(share * samples)
+    expected = scipy.stats.binomtest(right, samples).proportion_ci(method="wilson")
+    assert wilson_interval(right, samples) == pytest.approx(list(expected), abs=1e-9)
+
+
+def test_random_search_needs_no_gradients():
+    assert score_of(nn.Sequential(Round(), threshold(1)), RandomSearch(0.1)).robust == 2
+
+
+@pytest.mark.parametrize("classes", [2, 3, 12])
+def test_autoattack_breaks_what_a_linear_model_cannot_defend(classes):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), linear := nn.Linear(16, classes, bias=False))
+    linear.weight.data -= linear.weight.data.mean(dim=1, keepdim=True)
+    pixels = torch.randint(64, 192, (12, 4, 4), dtype=torch.uint8)
+    logits = model(pixels / 255).detach()
+    labels = logits.argmax(dim=1)
+    # The radius at which a class overtakes the label: its gap, over the L1 distance of weights.
+    distances = torch.cdist(linear.weight[labels], linear.weight, p=1).detach()
+    least = ((logits.amax(dim=1, keepdim=True) - logits) / distances).nan_to_num(9).amin(dim=1)
+    radius = float(least.max()) * 1.05
+    images = Images.of(pixels.numpy(), labels.numpy())
+    assert score_of(model, AutoAttack(radius, classes), images) == Score(12, clean=12, robust=0)
+    if classes == 3:  # A survivor costs all four attacks, so once is enough.
+        between = float(least.sort().values[-2:].mean())
+        assert score_of(model, AutoAttack(between, classes), images).robust == 1
+
+
+class Misleading(nn.Module):
+    """The same function, with gradients that point the wrong way."""
+
+    def forward(self, pixels):
+        return 2 * pixels.detach() - pixels
+
+
+@pytest.mark.parametrize(
+    ("front", "failed"),
+    [
+        (nn.Identity(), []),
+        (Round(), ["huge radius", "black box"]),
+        (Misleading(), ["huge radius", "black box"]),
+    ],
+)
+def test_masked_gradients_fail_the_checks(front, failed):
+    bench = Bench(
+        one_model(Subject(nn.Sequential(front, threshold(1)))), IMAGES[np.arange(100) % 5], CPU
+    )
+    assert [check.name for check in check_masking(bench, 0.1) if not check.passed] == failed
+
+
+@pytest.mark.parametrize(("longer", "passed"), [(47, True), (60, False), (40, False)])
+def test_more_steps_may_neither_help_the_model_nor_find_much_more(longer, passed):
+    class Scripted(Bench):
+        def judge(self, attacker):
+            steps = attacker.attack.steps if isinstance(attacker, Pgd) else 0
+            robust = np.arange(100) < (longer if steps == 100 else 50)
+            return np.stack([robust, robust, *np.zeros((2, 100), bool)], axis=1)
+
+    checks = check_masking(Scripted(None, IMAGES[np.arange(100) % 5], CPU), 0.1)
+    assert {check.name: check.passed for check in checks}["more steps"] == passed
 
 
 def test_a_trained_model_with_logits_times_1000(learnt_run):

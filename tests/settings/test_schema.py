@@ -6,12 +6,13 @@ from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower import FadeError, strategies
+from fade_flower import FadeError
 from fade_flower.data.published import CATALOGUE, SAMPLE
 from fade_flower.models.backbones import SHIPPED
 from fade_flower.settings import Settings, schema
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size, size_text
 from fade_flower.settings.schema import DEFAULTS, FIELDS
+from fade_flower.strategies import choice
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_the_radius_follows_the_dataset():
 
 def test_every_choice_has_its_code():
     assert set(schema.MODELS) == set(SHIPPED)
-    assert set(schema.STRATEGIES) == set(strategies.BY_NAME)
+    assert set(schema.STRATEGIES) == set(choice.SHIPPED)
     assert set(schema.DATASETS) == {*CATALOGUE, SAMPLE, "folder"}
 
 

@@ -83,14 +83,6 @@ def test_mixed_partitions_average_layer_by_layer(monkeypatch, nodes):
     assert line["loss"] == pytest.approx((10 + 150 + 120 + 63) / 87)
 
 
-@pytest.fixture
-def float64():
-    """In float32, rounding flips the sign of some gradients, and two equal runs drift apart."""
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
 @pytest.mark.parametrize("fast", [False, True])
 def test_one_module_is_plain_federated_adversarial_training(float64, fast):
     changes = {"budgets": "full", "split": "dirichlet", "fast-path": fast, "learning-rate": 0.01}

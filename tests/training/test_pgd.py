@@ -40,6 +40,13 @@ def test_a_linear_model_is_attacked_at_the_worst_corner(inputs, bounds, expected
     assert found[0].tolist() == pytest.approx(expected, abs=1e-6)
 
 
+def test_in_l2_a_linear_model_is_attacked_along_its_weights():
+    attack = Attack(0.6, 0.3, 60, UNBOUNDED, "l2")
+    found = pgd(linear(), torch.zeros(2, 3), torch.tensor([0, 1]), attack, seed=0)
+    worst = 0.6 * torch.tensor([1, -1, 2]) / math.sqrt(6)
+    torch.testing.assert_close(found, torch.stack([worst, -worst]), rtol=0, atol=1e-4)
+
+
 @given(st.floats(0, 1), st.floats(0, 2), st.integers(0, 3), st.integers(1, 9), st.integers(0, 99))
 def test_the_result_stays_in_the_ball_in_any_pieces(radius, step, steps, pieces, seed):
     model, labels = network().double(), torch.arange(6) % 2

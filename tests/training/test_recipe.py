@@ -3,7 +3,8 @@ from helpers import tiny
 
 from fade_flower import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.training.recipe import learning_rate, radius_share
+from fade_flower.training.pgd import PIXELS
+from fade_flower.training.recipe import learning_rate, local_steps, radius_share, recipe
 
 
 def test_schedules_by_hand():
@@ -11,6 +12,39 @@ def test_schedules_by_hand():
     rates = [learning_rate(settings, number) for number in range(6, 13)]
     assert rates == pytest.approx([1, 1, 0.775, 0.55, 0.325, 0.1, 0.1])
     assert [radius_share(settings, number) for number in range(1, 6)] == [0.25, 0.5, 0.75, 1, 1]
+
+
+def recipe_for(changes, server_round=1):
+    return recipe(tiny(changes), server_round, input_cut=None, output_cut=None, bounds=PIXELS)
+
+
+def test_the_attack_takes_fewer_and_longer_steps():
+    changes = {"attack-steps": 10, "attack-steps-decay": 0.5, "decay-period": 2, "epsilon": 0.2}
+    attacks = [recipe_for(changes, number).attack for number in (1, 2, 3, 99)]
+    assert [attack.steps for attack in attacks] == [10, 7, 5, 1]
+    assert [attack.step_size for attack in attacks] == pytest.approx([0.05, 0.5 / 7, 0.1, 0.25])
+
+
+def test_epochs_follow_the_shard():
+    settings = tiny({"local-epochs": 2, "batch-size": 10})
+    assert [local_steps(settings, 1, 0, samples) for samples in (3, 10, 39)] == [2, 2, 6]
+
+
+def test_a_client_keeps_its_draw_of_steps():
+    settings = tiny({"local-steps": "2..4"})
+    first, later = ([local_steps(settings, n, client, 99) for client in range(30)] for n in (1, 2))
+    assert first == later
+    assert set(first) == {2, 3, 4}
+
+
+@pytest.mark.parametrize(
+    ("momentum", "mu", "expected"),
+    [(0, 0, 3), (0.9, 0, 5.61), (0, 2, (1 - 0.8**3) / 0.2)],
+    ids=["plain", "momentum", "proximal"],
+)
+def test_fednovas_a_for_three_steps(momentum, mu, expected):
+    changes = {"momentum": momentum, "proximal-mu": mu, "learning-rate": 0.1}
+    assert recipe_for(changes | {"learning-rate-decay": 0}).reach(3) == pytest.approx(expected)
 
 
 def test_radius_step_and_lambda_belong_to_the_cut():

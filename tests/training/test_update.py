@@ -49,6 +49,7 @@ def test_one_step_by_hand(update):
     assert module[1].bias.tolist() == pytest.approx([0.1 * 0.5, 1 - 0.1 * (0.5 + 0.5)])
 
 
+@pytest.mark.parametrize("parts", [False, True], ids=["alone", "with-the-baselines-parts"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "tactics", [Tactics(), Tactics(pieces=3, lean=True)], ids=["quick", "lean"]
@@ -63,7 +64,7 @@ def test_one_step_by_hand(update):
         ("vit-small", "batch", Span(0, 2)),
     ],
 )
-def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device):
+def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device, parts):
     """In float64, where rounding cannot flip the sign of a gradient."""
     architecture = Architecture(model, ImageSpec((3, 12, 12), tuple("abc")), norm)
     features = trace_features(architecture)
@@ -81,6 +82,9 @@ def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device
     has_head = span.stop < len(architecture.layers)
     attack = Attack(0.1, 0.04, 3, features[span.start].bounds)
     recipe = Recipe(attack, 0.05, 0.9, 0.01, 0.02 if has_head else None)
+    if parts:
+        more = {"proximal_mu": 2, "output_decay": 1e-3 * has_head, "clean_share": 0.5}
+        recipe = replace(recipe, attack=replace(attack, norm="l2"), **more)
 
     assert fast_update(fast, steps, recipe, tactics) == pytest.approx(
         plain_update(plain, steps, recipe)

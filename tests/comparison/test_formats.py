@@ -1,0 +1,94 @@
+import csv
+import io
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from fade_flower.comparison.design import Row
+from fade_flower.comparison.formats import as_csv, as_latex, as_markdown
+from fade_flower.comparison.record import Record, Result, RowRecord, Tuning
+from fade_flower.comparison.table import Table
+
+AWKWARD = r"=1+1 | a_b & 50% <b>[x](y)</b> \input{z} $#~^*"
+COSTS = {
+    "least_budget_peak_memory_bytes": 2**20,
+    "peak_memory_bytes": 3 * 2**20,
+    "flops": 2 * 10**12,
+}
+COSTS |= {"bytes_up": 2**20, "bytes_down": 2**22, "jobs_over_budget": 0}
+
+
+def table_of(name, **changes):
+    shared = {"folder": "", "dataset": "mnist", "attack": "pgd-20", "epsilon": 0.1, "samples": 10}
+    shared |= {"clean_accuracy": 0.9, "trusted": True, "costs": COSTS} | changes
+    results = [Result(seed=n, robust_accuracy=0.4 + 0.1 * n, **shared) for n in range(3)]
+    return Table(Record(seeds=3, rows=[RowRecord(name=name, results=results)]))
+
+
+def test_cells_by_hand():
+    table = table_of("a")
+    assert table.cells(table.lines[0]) == [
+        "a",
+        "90.0 ± 0.0",
+        "50.0 ± 10.0",
+        "1.0",
+        "3.0",
+        "2",
+        "5",
+        "",
+    ]
+    assert "10 test images of mnist, under PGD-20 at radius 0.1" in table.caption
+    assert "seeds 0, 1, 2" in table.caption
+
+
+@pytest.mark.parametrize("written", [as_csv, as_markdown, as_latex])
+def test_doubts_are_in_every_format(written):
+    text = written(table_of("a", caveat="an oracle helps", trusted=False))
+    assert "Not comparable: an oracle helps" in text
+    assert "cannot be trusted" in text
+
+
+def test_the_best_trial_has_the_highest_sum_of_accuracies():
+    tuning = Tuning(key="a", validation={"1": (0.3, 0.72), "2": (0.4, 0.7), "3": (0.41, 0.5), "4": None})
+    assert (tuning.best, tuning.is_at_edge) == ("2", False)
+
+
+def test_a_name_is_no_formula():
+    [row] = csv.DictReader(io.StringIO(as_csv(table_of(AWKWARD))))
+    assert row["run"] == f"'{AWKWARD}"
+
+
+def test_a_name_is_no_markdown():
+    tokens = MarkdownIt().enable("table").parse(as_markdown(table_of(AWKWARD)))
+    cells = [tokens[at + 1].children for at, token in enumerate(tokens) if token.type == "td_open"]
+    assert len(cells) == 8
+    assert [(part.type, part.content) for part in cells[0]] == [("text", AWKWARD)]
+
+
+def test_a_name_is_no_latex():
+    expected = (
+        r"=1+1 \textbar{} a\_b \& 50\% \textless{}b\textgreater{}{[}x](y)"
+        r"\textless{}/b\textgreater{} "
+        r"\textbackslash{}input\{z\} \$\#\textasciitilde{}\textasciicircum{}{*} & 90.0 $\pm$ 0.0 & "
+    )
+    assert expected in as_latex(table_of(AWKWARD))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles():
+    body = as_latex(table_of(AWKWARD))
+    preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    Path("a.tex").write_text(f"{preamble}\n{body}\\end{{document}}")
+    assert subprocess.run(["pdflatex", "-halt-on-error", "a"], capture_output=True).returncode == 0
+
+
+@given(st.text(min_size=1))
+def test_any_name_is_one_folder(name):
+    parts = Row(name, {}).folder({}, 0).parts
+    assert len(parts) == 3
+    assert parts[1].strip(".")

@@ -1,0 +1,92 @@
+"""The reports, in Chromium."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, TINY, as_pairs, random_images, summary, train
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+MARKUP = "<img src=x onerror=alert(1)>"
+CLASSES = [MARKUP, r"$\frac$ & 50%", "猫"]
+
+
+@pytest.fixture
+def own_images():
+    np.savez("a.npz", x=random_images(120), y=np.array(CLASSES * 40))
+    return TINY | {"dataset": "folder", "data-dir": "a.npz", "num-clients": 4}
+
+
+@pytest.fixture
+def opened():
+    """Opens a page that may neither fetch anything, nor show an error or a broken image."""
+    if not CHROMIUM:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=CHROMIUM, chromium_sandbox=os.getuid() != 0
+        )
+
+        def open_page(path):
+            page, events = (
+                browser.new_page(offline=True, viewport={"width": 400, "height": 800}),
+                [],
+            )
+            page.on("request", lambda request: events.append(request.url))
+            page.on("console", lambda message: events.append(message.text))
+            page.goto(address := Path(path).resolve().as_uri())
+            assert events == [address]
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert page.evaluate("document.documentElement.scrollWidth") == 400
+            assert page.locator("script, img[src=x]").count() == 0
+            return page
+
+        yield open_page
+
+
+@pytest.mark.slow
+def test_a_run_writes_its_report(opened, own_images):
+    run = train(MARKUP, own_images | {"report": True})
+    page = opened(run / "report.html")
+    assert page.locator("h1").inner_text() == MARKUP
+    assert (
+        f"{summary(run)['robust_accuracy']:.1%}"
+        in page.locator("tr", has_text="robust").inner_text()
+    )
+    assert page.locator("img.chart").count() == 4
+    assert set(page.locator("figcaption").all_inner_texts()) == set(CLASSES)
+    clean, attacked = (page.get_by_alt_text(kind).first for kind in ("Clean", "Attacked"))
+    assert clean.get_attribute("src") != attacked.get_attribute("src")
+
+
+@pytest.mark.slow
+def test_a_comparison_writes_its_report_and_may_move(fade, opened, own_images):
+    Path(f"{MARKUP}.toml").write_text('strategy = "fedbn"')
+    assert fade("compare", "fade", f"{MARKUP}.toml", *as_pairs(own_images), "--out", "c")[0] == 0
+    moved = Path("c").rename("moved")
+    (moved / "report.html").unlink()
+    assert fade("report", moved)[0] == 0
+    page = opened(moved / "report.html")
+    assert page.locator("td:first-child").all_inner_texts() == ["fade", MARKUP]
+    assert page.locator("img.chart").count() == 4
+    assert page.get_by_text("Not comparable: each client is tested").count() == 1
+
+
+def test_a_report_outlives_the_images(fade, own_images):
+    run = train("a", own_images)
+    Path("a.npz").unlink()
+    assert fade("report", run)[0] == 0
+    assert "The split and the images cannot be shown" in (run / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_device_imports_nothing_of_the_report():
+    code = "import sys, client_app; print(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "torch" in names
+    assert not {"matplotlib", "jinja2", "pyautoattack", "tensorboard"} & set(names)

@@ -1,0 +1,117 @@
+"""Every config in `strategies/`, and the combinations that are refused."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, all_in, checkpoint, metrics, summary, train
+
+import fade_flower
+from fade_flower import FadeError
+from fade_flower.runs.folder import RunFolder
+from fade_flower.strategies.choice import SHIPPED
+
+CONFIGS = {p.stem: tomllib.loads(p.read_text()) for p in sorted(ROOT.glob("strategies/*.toml"))}
+MIXES = {
+    "fade with all parts": {
+        "aggregation": "fednova",
+        "norm-sharing": "local",
+        "server-momentum": 0.5,
+        "proximal-mu": 0.1,
+        "attack-steps-decay": 0.5,
+        "local-steps": "1..3",
+    },
+    "FedAdam": {"strategy": "flwr.serverapp.strategy:FedAdam", "strategy-options": "eta = 0.01"},
+    "FedAvgM": {
+        "strategy": "flwr.serverapp.strategy:FedAvgM",
+        "strategy-options": "server_momentum = 0.5",
+    },
+}
+SHORT = {"num-clients": 4, "clients-per-round": 3, "num-server-rounds": 3, "attack-steps": 1}
+SHORT |= {"budgets": "50%:full, 50%:2-modules", "test-samples": 2, "evaluate-samples": 1}
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_each_strategy_has_a_config_of_its_name():
+    assert {n: c["strategy"] for n, c in CONFIGS.items() if n != "example"} == {
+        n: n for n in SHIPPED
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*CONFIGS, *MIXES])
+def test_a_round_that_is_lost_and_run_again_leaves_no_trace(monkeypatch, name):
+    monkeypatch.syspath_prepend(ROOT)
+    given = SHORT | (CONFIGS | MIXES)[name]
+    if name == "fedprophet":
+        given["strategy-options"] = "validation_samples = 8"
+    save_round = RunFolder.save_round
+
+    def die_in_the_last(self, line, *tensors):
+        if line["round"] == 3:
+            raise Killed
+        save_round(self, line, *tensors)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save_round", die_in_the_last)
+        with pytest.raises(Killed):
+            train("a", given)
+    resumed, unbroken = train("a", {"resume": True}, base={}, nodes=3), train("b", given, nodes=1)
+    assert checkpoint(resumed) == checkpoint(unbroken)
+    assert metrics(resumed) == metrics(unbroken)
+    assert summary(resumed) == summary(unbroken)
+
+
+def test_strategies_share_their_cohorts(script):
+    script(lambda call, name, tensor: tensor)
+    names = ("fade", "feddynat-partial", "heterofl", "flwr.serverapp.strategy:FedAvg")
+    runs = [train(f"{n}", {"strategy": name}) for n, name in enumerate(names)]
+    first, *others = [[line["clients"] for line in metrics(run)] for run in runs]
+    assert first[0] != first[1]
+    assert others == [first] * 3
+
+
+def test_the_example_covers_each_layer_in_turn(script):
+    script(lambda call, name, tensor: tensor)
+    given = TINY | all_in(2, budgets="cuts=conv2+conv4", num_server_rounds=3)
+    run = fade_flower.run("example", given, strategy_options="luck = 0", runtime="local")
+    assert [line["module_starts"] for line in metrics(run)] == [[0, 2], [4, 0], [2, 4]]
+
+
+def test_the_docs_show_the_example_as_it_is():
+    source = (ROOT / "strategies/example.py").read_text()
+    assert source[source.index("@dataclass") :] in (ROOT / "docs/strategies.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"strategy": "fedbn", "norm": "group"}, "is about BatchNorm"),
+        ({"strategy": "fedbn", "norm-sharing": "mean"}, "fedbn does not work with 'mean'"),
+        ({"strategy": "fade", "norm-sharing": "dual"}, "fade does not work with 'dual'"),
+        ({"strategy": "fedprox", "proximal-mu": 0}, "fedprox is fedavg"),
+        ({"strategy": "fednova", "aggregation": "median"}, "all that sets it apart"),
+        ({"strategy": "fedrbn", "epsilon": 0}, "no robustness to pass on"),
+        ({"strategy": "fedrbn", "budgets": "2-modules"}, "no adversarial statistics to borrow"),
+        ({"strategy": "feddynat-drop", "budgets": "2-modules"}, "nobody would train"),
+        ({"strategy": "fedrolex", "server-momentum": 0.9}, "weights that nobody held"),
+        ({"strategy": "heterofl", "aggregation": "median"}, "clients of its own"),
+        ({"strategy": "heterofl", "norm": "group"}, "channels cannot be taken apart"),
+        ({"strategy": "fedprophet", "num-server-rounds": 1}, "one for each module"),
+        ({"strategy": "fedprophet", "strategy-options": "alpha = 7"}, "strategy-options: alpha"),
+        ({"strategy": "fedprophet", "strategy-options": "patiense = 7"}, "mean 'patience'"),
+        ({"strategy-options": "eta = 1"}, "fade takes none"),
+        ({"strategy": "collections:Counter"}, "is no subclass"),
+        ({"strategy": "flwr.serverapp.strategy:Krum", "aggregation": "median"}, "updates itself"),
+        ({"aggregation": "median", "clients-per-round": 2}, "needs 3 or more"),
+        ({"local-epochs": 1, "local-steps": "1..3"}, "would have no effect"),
+        ({"proximal-mu": 20}, "overshoots"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_with_the_reason(changes, said):
+    with pytest.raises(FadeError, match=said):
+        fade_flower.run(TINY | changes, runtime="local")
+    assert list(Path().iterdir()) == []

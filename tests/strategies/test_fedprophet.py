@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, all_in, assert_all, metrics, start_of, train, weights
+
+from fade_flower.data.images import Images, ImageSpec
+from fade_flower.evaluation.accuracy import Score
+from fade_flower.evaluation.cascade import displacement
+from fade_flower.models.architecture import Architecture, Span
+from fade_flower.partition.cuts import packed_greedily
+from fade_flower.strategies import fedprophet
+from fade_flower.training.pgd import Attack
+
+GIVEN = all_in(2, strategy="fedprophet", budgets="2-modules", batch_size=50, attack_steps=10)
+GIVEN |= {"num-server-rounds": 6, "epsilon-ramp": 0}
+
+
+@pytest.fixture
+def validations(monkeypatch, script):
+    """The server will see these pairs of clean and robust counts, and a displacement of 5."""
+
+    def install(*pairs):
+        scores = (Score(100, *pair) for pair in pairs)
+        monkeypatch.setattr(fedprophet, "cascade_score", lambda *given: next(scores))
+        monkeypatch.setattr(fedprophet, "displacement", lambda *given: 5.0)
+        return script(lambda call, name, tensor: tensor + 1)
+
+    return install
+
+
+def test_modules_train_in_turn_and_alpha_follows_the_ratio(validations):
+    # The first stage ends at a ratio of 2. Then come 2.2, over 5% more, and 2.05, within it.
+    calls = validations((20, 10), (40, 20), (60, 30), (44, 20), (41, 20), (50, 40))
+    run = train("a", GIVEN)
+    jobs = [calls[number, 0].job for number in range(1, 7)]
+    first, second = jobs[0].module, jobs[3].module
+    assert [job.module for job in jobs] == [first] * 3 + [second] * 3
+    assert (first.start, first.stop, second.stop) == (0, second.start, 7)
+    attacks = [job.recipe.attack for job in jobs]
+    assert [attack.norm for attack in attacks] == ["linf"] * 3 + ["l2"] * 3
+    assert [attack.radius for attack in attacks] == pytest.approx([0.1] * 3 + [1.5, 2, 2])
+    assert attacks[3].step_size == pytest.approx(1.5 / 4)
+    assert [job.recipe.output_decay for job in jobs] == [1e-5] * 3 + [0] * 3
+    for name in ("conv1.conv.weight", "fc2.linear.bias"):
+        assert_all(weights(run)[name] - start_of()[name], 3)
+
+
+def test_a_module_that_stalls_is_frozen_early(validations):
+    validations((40, 20), (39, 20), *[(50, 25)] * 4)
+    run = train("a", GIVEN | {"strategy-options": "patience = 1"})
+    assert [line["stage"] for line in metrics(run)] == [0, 0, 1, 1, 1, 1]
+
+
+def test_a_client_with_room_adds_the_modules_that_follow(validations):
+    validations(*[(40, 20)] * 2)
+    run = train("a", GIVEN | {"budgets": "50%:full, 50%:2-modules", "num-server-rounds": 2})
+    first, second = metrics(run)
+    cut = second["module_starts"][0]
+    assert (first["module_starts"], sorted(first["module_stops"])) == ([0, 0], [cut, 7])
+    assert (second["module_starts"], second["module_stops"]) == ([cut, cut], [7, 7])
+
+
+def test_cuts_are_packed_greedily_but_never_into_a_dead_end():
+    sizes = [2, 2, 1, 3, 1]
+    assert packed_greedily(5, lambda s: sum(sizes[slice(*s)]) <= 5) == (Span(0, 3), Span(3, 5))
+    fitting = {Span(0, 1), Span(0, 2), Span(1, 3)}
+    assert packed_greedily(3, fitting.__contains__) == (Span(0, 1), Span(1, 3))
+
+
+def test_displacement_of_a_linear_layer(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from torch import nn\n"
+        "def build(): return [nn.Sequential(nn.Flatten(), nn.Linear(2, 2)), nn.Linear(2, 2)]"
+    )
+    architecture = Architecture("mine:build", ImageSpec((1, 1, 2), ("a", "b")), "batch")
+    tensors = {
+        name: torch.diag(torch.tensor([3.0, 4.0])) if tensor.ndim == 2 else tensor
+        for name, tensor in architecture.build().state_dict().items()
+    }
+    images = Images.of(np.full((3, 1, 2), 128, np.uint8), np.zeros(3, int))
+    found = displacement(
+        architecture.layers, Span(0, 1), tensors, images, Attack(0.1, 0.05, 5), CPU
+    )
+    assert found == pytest.approx(0.5)

@@ -1,0 +1,48 @@
+import pytest
+from helpers import all_in, assert_all, metrics, start_of, train, weights
+
+from fade_flower import FadeError
+
+WEIGHT = "conv2.conv.weight"
+
+
+def flowers(name, options="", **more):
+    return all_in(5, strategy=f"flwr.serverapp.strategy:{name}", strategy_options=options, **more)
+
+
+def moved(given):
+    return weights(train("a", given))[WEIGHT] - start_of()[WEIGHT]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("FedAvg", "", 23),
+        ("FedMedian", "", 4),
+        # Sums of squared distances to the two nearest: 10, 5, 13, 52 and over 8,000.
+        ("Krum", "num_malicious_nodes = 1", 2),
+        # m = 23 and v = 23^2, so the step is eta, nearly.
+        ("FedAdagrad", "eta = 0.5, tau = 1e-9", 0.5),
+    ],
+)
+def test_each_client_reaches_the_strategy_alone(script, name, options, expected):
+    script(lambda call, name, tensor: tensor + [1, 2, 4, 8, 100][call.job.client])
+    assert_all(moved(flowers(name, options, num_server_rounds=1)), expected)
+
+
+def test_variances_stay_among_the_clients(script):
+    script(lambda call, name, tensor: tensor / 10)
+    run = train("a", flowers("FedAdagrad", "eta = 5.0", num_server_rounds=1))
+    assert_all(weights(run)["conv2.norm.running_var"], 0.1)
+
+
+def test_its_own_sampling_and_config_are_followed(script):
+    calls = script(lambda call, name, tensor: tensor)
+    run = train("a", flowers("FedProx", "proximal_mu = 0.25, fraction_train = 0.6"))
+    assert [len(line["clients"]) for line in metrics(run)] == [3, 3]
+    assert {call.job.recipe.proximal_mu for call in calls.values()} == {0.25}
+
+
+def test_a_strategy_that_would_wait_for_ever_is_refused():
+    with pytest.raises(FadeError, match="min_train_nodes is 6, but a round has 5 clients"):
+        train("a", flowers("FedAvg", "min_train_nodes = 6"))
