@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,8 +50,10 @@ def weighted_means(current: Tensors, updates: Updates) -> Tensors:
 
 
 def by_samples_over_reach(trained: Trained) -> Sums:
+    # Rounded, so that its products with float32 values are exact and add up in any order.
+    weight = float(np.float32(trained.samples / trained.reach))
     return {
-        name: Sum.of(tensor, trained.samples / (trained.reach if name in trained.learnt else 1))
+        name: Sum.of(tensor, weight if name in trained.learnt else trained.samples)
         for name, tensor in trained.tensors.items()
     }
 

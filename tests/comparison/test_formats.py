@@ -54,7 +54,9 @@ def test_doubts_are_in_every_format(written):
 
 
 def test_the_best_trial_has_the_highest_sum_of_accuracies():
-    tuning = Tuning(key="a", validation={"1": (0.3, 0.72), "2": (0.4, 0.7), "3": (0.41, 0.5), "4": None})
+    tuning = Tuning(
+        key="a", validation={"1": (0.3, 0.72), "2": (0.4, 0.7), "3": (0.41, 0.5), "4": None}
+    )
     assert (tuning.best, tuning.is_at_edge) == ("2", False)
 
 

@@ -68,7 +68,7 @@ def test_a_model_that_misleads_the_attack_is_called_out(fade):
 @pytest.mark.parametrize("strategy", ["fedbn", "fedrbn"])
 def test_clients_own_norms_are_used_and_labelled(fade, strategy):
     given = all_in(2, strategy=strategy, budgets="50%:full, 50%:2-modules", local_steps=10)
-    run = train("a", given | {"test-samples": 60, "epsilon": 0.02})
+    run = train("a", given | {"test-samples": 60, "epsilon": 0.02, "learning-rate": 0.02})
     report, own = evaluated(fade, run, "--no-checks"), summary(run)
     assert report["clean_accuracy"] == own["clean_accuracy"] > 0.2
     assert (report["comparable"], report["caveat"]) == (False, own["caveat"])

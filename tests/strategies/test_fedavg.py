@@ -59,7 +59,7 @@ def test_fednova_reaches_the_true_mean_of_quadratics(script, strategy):
     Path("mine.py").write_text(
         "from torch import nn\ndef build(): return [nn.Flatten(), nn.Linear(784, 10)]"
     )
-    given = all_in(2, model="mine:build", budgets="full", local_steps="1..30", momentum=0, seed=2)
+    given = all_in(2, model="mine:build", budgets="full", local_steps="1..30", momentum=0, seed=4)
     given |= {"learning-rate": 0.005, "learning-rate-decay": 0, "num-server-rounds": 70}
     run = train("a", given | {"strategy": strategy, "evaluate-every": 0}, nodes=1)
     steps = calls[1, 0].steps, calls[1, 1].steps

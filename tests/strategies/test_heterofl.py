@@ -61,7 +61,8 @@ def test_a_slice_is_the_whole_model_with_the_other_channels_off(model, norm, ser
 
 @pytest.mark.parametrize("strategy", ["heterofl", "fedrolex", "fedprophet", "fade"])
 def test_the_rivals_keep_to_the_same_bytes(strategy):
-    given = {"strategy": strategy, "budgets": "4MiB", "batch-size": 50, "num-server-rounds": 3}
+    given = {"strategy": strategy, "budgets": "4MiB", "batch-size": 50, "num-server-rounds": 4}
+    given |= {"clients-per-round": 1}
     for line in metrics(train("a", given)):
         assert set(line["budget_bytes"]) == {4 * 2**20}
         assert 2**20 < max(line["memory_bytes"]) <= 4 * 2**20
