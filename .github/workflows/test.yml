@@ -17,5 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update -qq && sudo apt-get install -y -qq dataset-fashion-mnist
+      # The runner has Chrome already.
+      - run: sudo apt-get update -qq
+      - run: sudo apt-get install -y -qq --no-install-recommends dataset-fashion-mnist texlive-latex-recommended
       - run: bash .ci/run
