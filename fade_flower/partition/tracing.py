@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from fade_flower.partition import shapes
 from fade_flower.training.pgd import UNBOUNDED, Bounds
 
 MAX_MATMUL_BUFFERS = 3 * 2**20
@@ -71,7 +72,7 @@ class Trace(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result = shapes.call(func, args, kwargs)
         operator = func.overloadpacket
         given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         outputs = [t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)]

@@ -1,0 +1,26 @@
+import pytest
+from helpers import tiny
+
+from fade_flower.data.federated import load_spec
+from fade_flower.models.architecture import Architecture
+from fade_flower.partition import costs, shapes
+from fade_flower.training.tactics import Tactics
+
+
+@pytest.mark.parametrize("model", ["cnn7-small", "vit-small"])
+def test_remembering_results_changes_no_cost(monkeypatch, model):
+    settings = tiny({"model": model})
+    architecture = Architecture(model, load_spec(settings), settings.norm)
+    monkeypatch.setattr(costs, "_traces_of", lambda architecture: {})
+    monkeypatch.setattr(shapes, "_results", {})
+
+    def figures():
+        fresh, lean = costs.Costs(architecture, settings), Tactics(2, lean=True)
+        return fresh.memory(fresh.whole, lean), fresh.flops(fresh.whole, lean)
+
+    with monkeypatch.context() as forgetful:
+        forgetful.setattr(shapes, "MOST_REMEMBERED", 0)
+        expected = figures()
+    assert not shapes._results
+    assert figures() == expected
+    assert shapes._results
