@@ -1,6 +1,7 @@
 """Real runs on Ray. Each has a private home and ports, and calls nobody."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -82,14 +83,16 @@ def test_flwr_run_from_the_clone(family, tmp_path_factory):
         family.environment[name] = free_port()
     hundred = TINY | {"num-clients": 100}
     Path("run.toml").write_text(tomli_w.dumps(hundred | {"output-dir": "a"}))
+    # Flower looks at every file under an app, which takes long with a .venv in it.
+    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*"))
 
-    printed, _ = family.run("flwr", "run", ROOT, "--stream", "--run-config", "run.toml")
+    printed, _ = family.run("flwr", "run", "clone", "--stream", "--run-config", "run.toml")
     assert "(2 simulated SuperNodes)" in printed
     assert f"[fade] Run folder: {Path('a').resolve()}" in printed
     assert checkpoint("a") == checkpoint(train("b", hundred, nodes=1))
 
     wrong = "output-dir='a' resume=true seed=1"
-    printed, _ = family.run("flwr", "run", ROOT, "--stream", "--run-config", wrong)
+    printed, _ = family.run("flwr", "run", "clone", "--stream", "--run-config", wrong)
     assert "seed is 0 in the run, not 1" in printed
     assert "num-clients" not in printed
     assert "Traceback" not in printed
