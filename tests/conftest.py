@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from fade_flower import memory
 from fade_flower.cli.main import main
+from fade_flower.hardware import threads_limited_to
 from fade_flower.runs.progress import logger
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -53,6 +54,13 @@ def fade(monkeypatch, capsys):
         return ending.value.code, capsys.readouterr().out
 
     return call
+
+
+@pytest.fixture
+def two_lanes():
+    """A node trains two clients at once, however few threads the tests are given."""
+    with threads_limited_to(2):
+        yield
 
 
 @pytest.fixture

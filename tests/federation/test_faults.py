@@ -52,6 +52,7 @@ def spoil_client_1(monkeypatch, spoil):
     ],
     ids=["raises", "nan", "out-of-memory"],
 )
+@pytest.mark.usefixtures("two_lanes")
 def test_a_failing_client_costs_only_its_update(monkeypatch, log, without_client_1, spoil, said):
     spoil_client_1(monkeypatch, spoil)
     run = train("a", THREE, nodes=1)
@@ -62,6 +63,7 @@ def test_a_failing_client_costs_only_its_update(monkeypatch, log, without_client
         assert "on the budget cuts=conv2. Lower batch-size" in log.text
 
 
+@pytest.mark.usefixtures("two_lanes")
 def test_a_silent_client_costs_only_its_update(monkeypatch, log, without_client_1):
     released = threading.Event()
     spoil_client_1(monkeypatch, lambda trained: released.wait(60))
