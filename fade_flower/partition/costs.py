@@ -24,6 +24,7 @@ from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
+from fade_flower.training.update import OutputDecay
 
 Use = Literal["frozen", "attack", "train", "train first", "examine"]
 
@@ -103,8 +104,6 @@ class Costs:
         updating = resident + update.peak
         if settings.norm_sharing == "dual":  # The clean pass leaves its gradients.
             updating += gradients
-        if settings.output_decay and span.stop < self.whole.stop:
-            updating += 2 * self._bytes(span.stop, batch)
         measuring = prefix + weights + self._measuring(span.stop, tactics.lean)
         replying = 2 * weights + max(part.largest for part in self.parts(span))
         # A sliced layer makes many more small allocations, so it counts twice.
@@ -168,13 +167,17 @@ class Costs:
         return reduce(Pass.then, passes)
 
     def _trace(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:
-        if (key := (place, with_head, use, batch, lean)) not in self._traces:
+        decays = with_head and use.startswith("train") and bool(self.settings.output_decay)
+        if (key := (place, with_head, use, batch, lean, decays)) not in self._traces:
             self._traces[key] = self._trace_layer(*key)
         return self._traces[key]
 
-    def _trace_layer(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:
+    def _trace_layer(
+        self, place: int, with_head: bool, use: Use, batch: int, lean: bool, decays: bool
+    ) -> Pass:
         parts = self.parts(Span(place, place + 1))[: 1 + with_head]
-        layer: nn.Module = nn.Sequential(*(copy.deepcopy(part.skeleton) for part in parts))
+        first, *head = (copy.deepcopy(part.skeleton) for part in parts)
+        layer: nn.Module = nn.Sequential(first, *[OutputDecay(1)] * (decays and bool(head)), *head)
         trains = use.startswith("train")
         if not trains:
             layer.eval().requires_grad_(False)

@@ -37,13 +37,13 @@ def fewest_that_fit(layers: int, memory: Callable[[Span], int], budget: int) -> 
     return next(cut for cut in most_even(layers, memory) if max(map(memory, cut)) <= budget)
 
 
-def packed_greedily(layers: int, fits: Callable[[Span], bool]) -> Partition:
+def packed_greedily(layers: int, fits: Callable[[Span], bool]) -> Partition | None:
     """Each module in turn as long as it can be, while the rest can still be cut to fit."""
     rest: dict[int, Partition] = {layers: ()}
     for start in reversed(range(layers)):
         if stops := [stop for stop in rest if fits(Span(start, stop))]:
             rest[start] = (Span(start, max(stops)), *rest[max(stops)])
-    return rest[0]
+    return rest.get(0)
 
 
 def least_budget(layers: int, memory: Callable[[Span], int]) -> int:

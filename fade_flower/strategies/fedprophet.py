@@ -58,8 +58,14 @@ class FedProphet(ModularStrategy):
         if experiment.data is None:
             raise FadeError("data-dir: fedprophet validates each module on the server's images.")
         self.images = experiment.data.validation.sample(self.validation_samples)
-        least, costs = min(experiment.plans_in_use, key=lambda p: p.budget_bytes), experiment.costs
-        self.modules = packed_greedily(costs.whole.stop, cache(lambda s: bool(least.fit(s, costs))))
+        plans, costs = experiment.plans_in_use, experiment.costs
+        fits_all = cache(lambda module: all(plan.fit(module, costs) for plan in plans))
+        self.modules = packed_greedily(costs.whole.stop, fits_all) or ()
+        if not self.modules:
+            raise FadeError(
+                "budgets: fedprophet needs one partition that fits them all, and there is none. "
+                "Give them all in bytes."
+            )
         if self.settings.schedule_length < len(self.modules):
             raise FadeError(
                 f"num-server-rounds: fedprophet needs {len(self.modules)}, one for each module."

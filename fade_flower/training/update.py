@@ -51,8 +51,9 @@ class OutputDecay(nn.Module):
         self.mu = mu
 
     def forward(self, features: Tensor) -> Tensor:
-        values, alpha = features.detach(), self.mu / len(features)
-        features.register_hook(lambda gradient: gradient.add(values, alpha=alpha))  # type: ignore[no-untyped-call]
+        # The hook lives as long as the graph, so it lets go of the values when it has used them.
+        values, alpha = [features.detach()], self.mu / len(features)
+        features.register_hook(lambda gradient: gradient.add(values.pop(), alpha=alpha))  # type: ignore[no-untyped-call]
         return features
 
 

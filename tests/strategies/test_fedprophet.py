@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, all_in, assert_all, metrics, start_of, train, weights
+from helpers import CPU, all_in, assert_all, metrics, start_of, tiny, train, weights
 
 from fade_flower.data.images import Images, ImageSpec
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.evaluation.cascade import displacement
+from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.partition.cuts import packed_greedily
 from fade_flower.strategies import fedprophet
@@ -60,11 +61,24 @@ def test_a_client_with_room_adds_the_modules_that_follow(validations):
     assert (second["module_starts"], second["module_stops"]) == ([cut, cut], [7, 7])
 
 
+def test_its_modules_fit_budgets_of_both_kinds(validations):
+    validations(*[(40, 20)] * 6)
+    run = train("a", GIVEN | {"budgets": "50%:2-modules, 50%:7.7MiB"})
+    for line in metrics(run):
+        assert all(map(int.__le__, line["memory_bytes"], line["budget_bytes"]))
+
+
+def test_two_modules_give_it_the_same_bytes_as_fade():
+    fade, prophet = (Experiment(tiny(GIVEN | {"strategy": s})) for s in ("fade", "fedprophet"))
+    assert prophet.plans[0].budget_bytes == fade.plans[0].budget_bytes
+
+
 def test_cuts_are_packed_greedily_but_never_into_a_dead_end():
     sizes = [2, 2, 1, 3, 1]
     assert packed_greedily(5, lambda s: sum(sizes[slice(*s)]) <= 5) == (Span(0, 3), Span(3, 5))
     fitting = {Span(0, 1), Span(0, 2), Span(1, 3)}
     assert packed_greedily(3, fitting.__contains__) == (Span(0, 1), Span(1, 3))
+    assert packed_greedily(4, fitting.__contains__) is None
 
 
 def test_displacement_of_a_linear_layer(tmp_path):
