@@ -21,6 +21,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.files import check_unused
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.folder import NOT_STORED, RunFolder
+from fade_flower.runs.recording import check_same_run
 from fade_flower.runs.resuming import new_settings, settle
 from fade_flower.strategies import prepared
 
@@ -40,36 +41,46 @@ class Comparison:
 
     def carry_out(self) -> Record:
         self._check()
-        record = Record(seeds=self.seeds, rows=[RowRecord(name=row.name) for row in self.rows])
+        entries = [RowRecord(name=row.name) for row in self.rows]
         with self._held():
+            # A row keeps its earlier figures until it has new ones, in case this is interrupted.
+            earlier = {entry.name: entry for entry in self._earlier() if entry.results}
+            record = Record(seeds=self.seeds, rows=[earlier.get(e.name, e) for e in entries])
             record.write(self.out)
             try:
-                for row, entry in zip(self.rows, record.rows, strict=True):
+                for place, (row, entry) in enumerate(zip(self.rows, entries, strict=True)):
                     self._fill(row, entry)
+                    record.rows[place] = entry
                     record.write(self.out)
             finally:
                 record.write(self.out)
                 write_tables(Table(record), self.out)
         return record
 
+    def _earlier(self) -> list[RowRecord]:
+        return Record.read(self.out).rows if (self.out / FILE_NAME).exists() else []
+
     def _check(self) -> None:
         """Every row, before any trains."""
-        if (self.out / FILE_NAME).exists():
-            Record.read(self.out)
-        else:
+        if not self._earlier():
             check_unused(self.out)
         if self.attack == "autoattack":
             require_autoattack()
-        for row in self.rows:
+        for row, choice in product(self.rows, self._choices()):
             try:
-                places = product(self._choices(), range(self.seeds))
-                first, *_ = [settle(self._given(row, *place)) for place in places]
-                with displayed():
-                    prepared(Experiment(first.model_copy(update={"resume": False})))
-                if first.tensorboard:
-                    require_tensorboard()
+                self._check_seeds(row, choice)
             except FadeError as error:
                 raise FadeError(f"{row.name}: {error}") from None
+
+    def _check_seeds(self, row: Row, choice: Mapping[str, str]) -> None:
+        seeds = [settle(self._given(row, choice, place)) for place in range(self.seeds)]
+        with displayed():
+            prepared(experiment := Experiment(seeds[0].model_copy(update={"resume": False})))
+        if experiment.settings.tensorboard:
+            require_tensorboard()
+        for folder in (RunFolder(settings.output_dir) for settings in seeds):
+            if folder.rounds_done():
+                check_same_run(folder, experiment)
 
     @contextmanager
     def _held(self) -> Iterator[None]:

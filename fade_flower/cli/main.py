@@ -148,7 +148,8 @@ def compare(
         list[str] | None, Option(metavar="KEY=A,B,C", help="A row for each value. May be repeated.")
     ] = None,
     tune: Annotated[
-        str | None, Option(metavar="KEY=A,B,C", help="Each row takes its best on validation data.")
+        list[str] | None,
+        Option(metavar="KEY=A,B,C", help="Each row takes its best on validation data."),
     ] = None,
     seeds: Annotated[int, Option(min=1, max=1000, help="Runs in each row.")] = 1,
     attack: AttackName = "pgd",
@@ -160,7 +161,9 @@ def compare(
         _chosen("--runtime", runtime, launch.RUNTIMES),
     )
     varied = [Axis.parse(text, "--vary") for text in vary or ()]
-    tuned = Axis.parse(tune, "--tune") if tune else None
+    if tune and len(tune) > 1:
+        raise FadeError("--tune takes one setting. Give the others to --vary.")
+    tuned = Axis.parse(tune[0], "--tune") if tune else None
     shared = read_pairs(pairs or ())
     for key in shared.keys() & {*NOT_STORED, *(axis.key for axis in [*varied, tuned] if axis)}:
         raise FadeError(f"--set: {key} is decided by another of the comparison's flags.")

@@ -23,9 +23,8 @@ def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
     if not made_for.items() <= found.items():
         assessment, request = Assessment(folder, folder.read_settings()), Request(attack)
         # The run itself has tested with PGD, so only the checks are missing.
-        found = (
-            assessment.trust(request, Score()) if attack == "pgd" else assessment.report(request)
-        )
+        known = Score(masked=summary["masked_samples"])
+        found = assessment.trust(request, known) if attack == "pgd" else assessment.report(request)
         write_whole(kept, json.dumps(found := found | made_for, indent=2).encode() + b"\n")
     place = {"folder": folder.path.relative_to(root).as_posix()}
     return Result.model_validate(summary | found | place)

@@ -100,7 +100,8 @@ class Table:
         return ["run", *filter(None, [self.tuned]), *figures, "notes"]
 
     def cells(self, line: Line) -> list[str]:
-        tuned = [line.row.tuning.best or "-"] if line.row.tuning else []
+        tuning = line.row.tuning
+        tuned = [(tuning and tuning.best) or "-"] if self.tuned else []
         figures = line.figures.cells() if line.figures else ["-"] * 6
         marks = sorted((self.marks[note] for note in line.notes), key=lambda m: (len(m), m))
         return [line.row.name, *tuned, *figures, ", ".join(marks)]

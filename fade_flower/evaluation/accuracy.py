@@ -83,6 +83,7 @@ class Score:
             "clean_interval": wilson_interval(self.clean, self.samples),
             "robust_interval": wilson_interval(self.robust, self.samples),
             "samples": self.samples,
+            "masked_samples": self.masked,
             "attack": f"pgd-{attack.steps}",
             "epsilon": attack.radius,
             "attack_step_size": attack.step_size,

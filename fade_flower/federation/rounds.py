@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
@@ -18,6 +19,7 @@ from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines, accuracy_lines
+from fade_flower.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -38,33 +40,43 @@ def train(
     if done:  # A kill may have left the model a round ahead of the checkpoint.
         folder.save_model(model_in(start), done)
     del start
-    board = board_for(folder, done) if settings.tensorboard else lambda line: None
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
-    for server_round in range(done + 1, last + 1):
-        began = time.monotonic()
-        messages = strategy.configure_train(server_round, arrays, ConfigRecord(), grid)
-        replies = grid.send_and_receive(messages, timeout=round_timeout(examiner.roster))
-        updated, metrics = strategy.aggregate_train(server_round, replies)
-        arrays = updated or arrays
-
-        line: dict[str, Any] = {"round": server_round, **(metrics or {})}
-        if (
-            settings.validates(server_round)
-            and (score := examiner.score(arrays, "validation")).samples
-        ):
-            line["validation_clean_accuracy"] = score.clean / score.samples
-            line["validation_robust_accuracy"] = score.robust / score.samples
-            line["validation_samples"] = score.samples
-        line["seconds"] = round(time.monotonic() - began, 3)
-        tensors = decode(arrays)
-        folder.save_round(line, tensors, model_in(tensors))
-        lines.log(line)
-        board(line)
+    with board_for(folder, done) if settings.tensorboard else nullcontext() as board:
+        for server_round in range(done + 1, last + 1):
+            arrays, line = _one_round(server_round, arrays, strategy, grid, examiner, settings)
+            tensors = decode(arrays)
+            folder.save_round(line, tensors, model_in(tensors))
+            lines.log(line)
+            if board:
+                board(line)
 
     report = examiner.score(arrays, "test").report(standard_attack(settings.radius))
     folder.update_summary(status="finished", **report, costs=total_costs(folder.read_metrics()))
     for text in accuracy_lines(folder.read_summary()):
         log.info(text)
     log.info("Run folder: %s", folder.path)
+
+
+def _one_round(
+    server_round: int,
+    arrays: ArrayRecord,
+    strategy: Strategy,
+    grid: Grid,
+    examiner: Examiner,
+    settings: Settings,
+) -> tuple[ArrayRecord, dict[str, Any]]:
+    """The new checkpoint, and the round's line of metrics."""
+    began = time.monotonic()
+    messages = strategy.configure_train(server_round, arrays, ConfigRecord(), grid)
+    replies = grid.send_and_receive(messages, timeout=round_timeout(examiner.roster))
+    updated, metrics = strategy.aggregate_train(server_round, replies)
+    arrays = updated or arrays
+
+    line: dict[str, Any] = {"round": server_round, **(metrics or {})}
+    if settings.validates(server_round) and (score := examiner.score(arrays, "validation")).samples:
+        line["validation_clean_accuracy"] = score.clean / score.samples
+        line["validation_robust_accuracy"] = score.robust / score.samples
+        line["validation_samples"] = score.samples
+    return arrays, line | {"seconds": round(time.monotonic() - began, 3)}

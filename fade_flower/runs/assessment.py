@@ -56,7 +56,8 @@ class Assessment:
         self.bench = Bench(subjects, self.data.test.sample(settings.test_samples), self.device)
 
     def _personal(self) -> Subjects:
-        settings, store = self.settings, ClientStore(self.folder.clients)
+        """By the run's own settings, so that the model does not adapt to another radius."""
+        settings, store = self.folder.read_settings(), ClientStore(self.folder.clients)
         trainer = Trainer(
             settings, Architecture(settings.model, self.spec, settings.norm), self.device
         )

@@ -1,6 +1,7 @@
 """TensorBoard's copy of a run's metrics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,11 +14,10 @@ def require_tensorboard() -> None:
         raise missing_extra("TensorBoard", "tensorboard")
 
 
-def board_for(folder: RunFolder, rounds_done: int) -> Callable[[Mapping[str, Any]], None]:
+@contextmanager
+def board_for(folder: RunFolder, rounds_done: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """What an earlier attempt logged beyond its last checkpoint is hidden."""
     from torch.utils.tensorboard import SummaryWriter
-
-    writer = SummaryWriter(str(folder.tensorboard), purge_step=rounds_done + 1)
 
     def log(line: Mapping[str, Any]) -> None:
         for key, value in line.items():
@@ -25,4 +25,5 @@ def board_for(folder: RunFolder, rounds_done: int) -> Callable[[Mapping[str, Any
                 writer.add_scalar(key.replace("validation_", "validation/"), value, line["round"])
         writer.flush()
 
-    return log
+    with SummaryWriter(str(folder.tensorboard), purge_step=rounds_done + 1) as writer:
+        yield log

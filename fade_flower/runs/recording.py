@@ -33,10 +33,9 @@ def recording(experiment: Experiment) -> Iterator[RunFolder]:
     with folder.held():
         # Another run may have taken the folder since the settings were checked.
         settle({**settings.written(), "output-dir": str(folder.path)})
-        facts = _facts(experiment)
         if folder.rounds_done():
-            _check_same_run(folder, facts, experiment)
-        folder.begin(settings, facts)
+            check_same_run(folder, experiment)
+        folder.begin(settings, _facts(experiment))
         try:
             yield folder
         except KeyboardInterrupt:
@@ -48,18 +47,19 @@ def recording(experiment: Experiment) -> Iterator[RunFolder]:
             raise
 
 
-def _check_same_run(folder: RunFolder, facts: dict[str, Any], experiment: Experiment) -> None:
+def check_same_run(folder: RunFolder, experiment: Experiment) -> None:
     """Equal settings are not enough when they name files, which may have changed."""
-    stored = folder.read_summary()
-    if (
-        read_spec(folder) != experiment.architecture.spec
-        or stored["data_fingerprint"] != facts["data_fingerprint"]
-    ):
+    stored = read_spec(folder), folder.read_summary()["data_fingerprint"]
+    if stored != (experiment.architecture.spec, _fingerprint(experiment)):
         raise FadeError(
             f"data-dir: the images have changed since the run in {folder.path} began. "
             "Restore them, or begin a new run with that folder as its start-weights."
         )
     check_tensors(folder, folder.read_tensors(folder.model), experiment.architecture)
+
+
+def _fingerprint(experiment: Experiment) -> str:
+    return experiment.data.fingerprint if experiment.data else ""
 
 
 def _facts(experiment: Experiment) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _facts(experiment: Experiment) -> dict[str, Any]:
         "dataset": settings.dataset,
         "seed": settings.seed,
         "images": asdict(architecture.spec),
-        "data_fingerprint": experiment.data.fingerprint if experiment.data else "",
+        "data_fingerprint": _fingerprint(experiment),
         "tested_on": "server" if experiment.data else "devices",
         **protocol(settings),
         "layers": [layer.name for layer in architecture.layers],

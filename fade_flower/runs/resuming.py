@@ -15,6 +15,7 @@ FREE_ON_RESUME = {
     *("num-server-rounds", "data-dir", "device", "client-timeout"),
     *("evaluate-every", "evaluate-samples", "test-samples", "report", "tensorboard"),
 }
+LABELS = {"schedule-rounds": "schedule-rounds, by default the first num-server-rounds,"}
 
 
 def settle(given: Mapping[str, object]) -> Settings:
@@ -62,18 +63,26 @@ def _continued(folder: RunFolder, given: Mapping[str, object]) -> Settings:
     ).resolved()
     before, after = stored.written(), settings.written()
     clashes = [
-        f"  {key} is {before[key]!r} in the run, not {after[key]!r}"
+        f"  {LABELS.get(key, key)} is {before[key]!r} in the run, not {after[key]!r}"
         for key in before
         if before[key] != after[key] and key not in FREE_ON_RESUME
     ]
     if (done := folder.rounds_done()) > settings.num_server_rounds:
         clashes.append(f"  num-server-rounds is {settings.num_server_rounds}, but {done} are done")
+    elif done == settings.num_server_rounds and not _can_end_at(done, stored):
+        clashes.append(
+            f"  num-server-rounds must be over {done}: BatchNorm is measured in the last round"
+        )
     if clashes:
         advice = "Leave these out to resume, or choose a new folder."
         raise FadeError(
             "\n".join([f"The settings contradict the run in {folder.path}:", *clashes, advice])
         )
     return settings
+
+
+def _can_end_at(server_round: int, stored: Settings) -> bool:
+    return stored.norm_sharing == "mean" or stored.validates(server_round)
 
 
 def _latest_run() -> str:

@@ -100,7 +100,7 @@ class ModularStrategy(Strategy):
         self.roster.refresh()
         if not self.roster.nodes:
             self.roster.gather()
-        self.arrays, self.state = arrays, decode(under(SERVER_STATE, arrays))
+        self.arrays, self.state = arrays, decode(under(SERVER_STATE, arrays)) or self.state
         jobs = [self.assign(server_round, client) for client in self.cohort(server_round)]
         if self.rule.needs_singles:
             jobs = [replace(job, group=str(job.client)) for job in jobs]

@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from statistics import mean, stdev
 
+import numpy as np
 import pytest
-from helpers import TINY, as_pairs, metrics, summary
+from helpers import TINY, as_pairs, metrics, random_images, summary
 
 from fade_flower.cli import launch
 from fade_flower.report import comparison
@@ -68,6 +69,30 @@ def test_a_failed_run_loses_nothing_and_is_tried_again(compare, monkeypatch):
     assert "momentum is 0.9 in the run, not 0.1" in compare(*words, "--set", "momentum=0.1")[0]
 
 
+def test_an_interruption_keeps_the_rows_that_were_done(compare, monkeypatch):
+    def interrupt(*given, **options):
+        raise KeyboardInterrupt
+
+    tune = "--tune", "momentum=0"
+    compare("fade", *tune)
+    before = table()["fade"]
+    monkeypatch.setattr(launch, "run", interrupt)
+    assert compare("fedavg", "fednova", "fade", *tune)[0] == 130
+    assert table()["fade"] == before
+    lines = Path("c/table.md").read_text().splitlines()[:5]
+    assert {line.count("|") for line in lines} == {10}
+
+
+def test_runs_on_other_images_are_not_mixed_in(compare):
+    def compare_on(seed, *rows):
+        np.savez("x.npz", x=random_images(200, (28, 28), seed), y=np.arange(200) % 10)
+        given = "dataset=folder", "data-dir=x.npz", "split=iid"
+        return compare(*rows, *(word for pair in given for word in ("--set", pair)))[0]
+
+    assert compare_on(0, "fade") == 0
+    assert "the images have changed" in compare_on(1, "fade", "fedavg")
+
+
 def test_tuning_goes_by_validation_and_the_winner_is_tested_in_full(compare):
     assert compare("fedavg", "--tune", "learning-rate=1e-9,0.05,1e-8", "--seeds", 2)[0] == 0
     [row] = json.loads(Path("c/comparison.json").read_text())["rows"]
@@ -91,6 +116,8 @@ def test_tuning_goes_by_validation_and_the_winner_is_tested_in_full(compare):
         (["fade", "--vary", "epsilon=0,0.1"], "decided by another"),
         (["fade", "--vary", "budgets=50%:full,50%:2-modules"], "with semicolons"),
         (["fade", "--tune", "learning-rate=0.1,fast"], "learning-rate"),
+        (["fedprox", "--tune", "proximal-mu=0.01,0"], "fedprox is fedavg"),
+        (["fade", "--tune", "momentum=0,0.5", "--tune", "learning-rate=1,2"], "takes one setting"),
         (
             [
                 "fade",

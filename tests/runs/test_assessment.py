@@ -72,3 +72,5 @@ def test_clients_own_norms_are_used_and_labelled(fade, strategy):
     report, own = evaluated(fade, run, "--no-checks"), summary(run)
     assert report["clean_accuracy"] == own["clean_accuracy"] > 0.2
     assert (report["comparable"], report["caveat"]) == (False, own["caveat"])
+    wider = evaluated(fade, run, "--no-checks", "--epsilon", 0.9, "--steps", 1)
+    assert wider["clean_accuracy"] == own["clean_accuracy"]

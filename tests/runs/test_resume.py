@@ -132,3 +132,17 @@ def test_damaged_and_later_folders_are_named(unbroken):
     (run / "summary.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(FadeError, match="written by a later version"):
         fade_flower.load_model(run)
+
+
+def test_a_run_cannot_end_before_its_batchnorm_is_measured(monkeypatch):
+    save = RunFolder.save_round
+
+    def save_and_die(*given):
+        save(*given)
+        raise Killed
+
+    monkeypatch.setattr(RunFolder, "save_round", save_and_die)
+    with pytest.raises(Killed):
+        train("a", {"norm-sharing": "measured"})
+    with pytest.raises(FadeError, match="num-server-rounds must be over 1"):
+        train("a", RESUME | {"num-server-rounds": 1}, base={})

@@ -81,6 +81,24 @@ def test_the_example_covers_each_layer_in_turn(script):
     assert [line["module_starts"] for line in metrics(run)] == [[0, 2], [4, 0], [2, 4]]
 
 
+def test_state_may_begin_in_prepare(script):
+    script(lambda call, name, tensor: tensor)
+    Path("mine.py").write_text(
+        "import torch\n"
+        "from fade_flower.strategies import Fade\n"
+        "class Counting(Fade):\n"
+        "    def prepare(self, experiment):\n"
+        "        super().prepare(experiment)\n"
+        "        self.state['count'] = torch.tensor([10])\n"
+        "    def conclude(self, server_round, tensors):\n"
+        "        self.state['count'] += 1\n"
+        "        return {'count': int(self.state['count'])}\n"
+    )
+    train("a", {"strategy": "mine:Counting"})
+    run = train("a", {"resume": True, "num-server-rounds": 3}, base={})
+    assert [line["count"] for line in metrics(run)] == [11, 12, 13]
+
+
 def test_the_docs_show_the_example_as_it_is():
     source = (ROOT / "strategies/example.py").read_text()
     assert source[source.index("@dataclass") :] in (ROOT / "docs/strategies.md").read_text()
