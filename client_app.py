@@ -4,10 +4,11 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fade_flower.federation import node
+from fade_flower.federation.aggregation import rule_for
+from fade_flower.federation.exams import examine
 from fade_flower.federation.hosting import Host
 from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
 from fade_flower.federation.plain import train_whole
-from fade_flower.strategies.aggregation import rule_for
 
 app = ClientApp()
 
@@ -30,4 +31,4 @@ def train(message: Message, context: Context) -> Message:
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     exam = read_header(message.content, Exam)
-    return Message(node.examine(Host.of(context), exam, message.content), reply_to=message)
+    return Message(examine(Host.of(context), exam, message.content), reply_to=message)

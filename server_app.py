@@ -11,7 +11,7 @@ from fade_flower.federation import rounds
 from fade_flower.federation.admission import agree_on_images, check_node
 from fade_flower.federation.examiner import Examiner
 from fade_flower.federation.roster import Roster
-from fade_flower.federation.serving import plain_output, settings_of
+from fade_flower.federation.serving import plain_output, poll_often, settings_of
 from fade_flower.report.run import write_run_report
 from fade_flower.runs.recording import recording
 
@@ -22,6 +22,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     with plain_output():
         settings = settings_of(grid, context)
+        poll_often(grid)
         roster = Roster(grid, settings)
         experiment = Experiment(settings, ask_devices=partial(agree_on_images, roster))
         roster.admit_only(partial(check_node, experiment))

@@ -19,13 +19,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, Message, MessageType
-from pydantic import TypeAdapter
+from flwr.app import Message, MessageType
 
 from fade_flower.cli.app_folder import load_apps
 from fade_flower.experiment import Experiment
 from fade_flower.federation.local_grid import LocalGrid
-from fade_flower.federation.messages import Exam, Marks, Order, Receipt, encode, pack, read_reply
+from fade_flower.federation.messages import (
+    Exam,
+    Marks,
+    Order,
+    Receipt,
+    read_reply,
+)
 from fade_flower.models.architecture import names_of
 from fade_flower.partition.costs import FIXED_COST_BYTES
 from fade_flower.partition.cuts import least_budget
@@ -34,6 +39,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules
 from fade_flower.settings.schema import MODELS
 from fade_flower.settings.sources import read_pairs
+from wire import read_header, read_message, write_message
 
 MIB = 2**20
 TOLERANCE = 1.2
@@ -51,8 +57,8 @@ def experiment_for(model: str, folder: Path, changes: dict[str, object]) -> Expe
     return Experiment(Settings.read(given | {"local-steps": 2, "attack-steps": 1} | changes))
 
 
-def cases(experiment: Experiment) -> Iterator[tuple[str, Order | Exam, list[str], int]]:
-    """Each job's name, its header, the tensors that it is sent, and its planned bytes."""
+def cases(experiment: Experiment) -> Iterator[tuple[str, Order | Exam, int]]:
+    """Each job's name, its header, and its planned bytes."""
     costs, architecture = experiment.costs, experiment.architecture
     settings, spec = experiment.settings, architecture.spec
     least = least_budget(costs.whole.stop, least_memory(costs))
@@ -66,11 +72,11 @@ def cases(experiment: Experiment) -> Iterator[tuple[str, Order | Exam, list[str]
             name = architecture.label(module) + " lean" * tactics.lean
             name += f" in {tactics.pieces}" * (tactics.pieces > 1)
             order = Order(settings=settings, spec=spec, jobs=[job])
-            yield name, order, names_of(job.parts(architecture)), costs.memory(module, tactics)
+            yield name, order, costs.memory(module, tactics)
     batch, lean = plan_evaluation(least, costs)
     exam = Exam(settings=settings, spec=spec, part="test", samples=batch, batch=batch, lean=lean)
     name = f"evaluation{' lean' * lean}, {batch} at a time"
-    yield name, exam, names_of(architecture.layers), costs.evaluation_memory(batch, lean=lean)
+    yield name, exam, costs.evaluation_memory(batch, lean=lean)
 
 
 def measure_all(models: list[str], changes: dict[str, object], only: str, results: Path) -> None:
@@ -82,14 +88,12 @@ def measure_all(models: list[str], changes: dict[str, object], only: str, result
             start = experiment.start_tensors()
             # Every test image is of class 0. Get them all right, so that all are attacked.
             start[names_of(experiment.architecture.layers)[-1]][0] += 5
-            for name, array in encode(start).items():
-                (folder / f"{name}.npy").write_bytes(array.data)
-            for name, header, tensors, planned in cases(experiment):
+            for name, header, planned in cases(experiment):
                 if (model, name) in done or only not in name:
                     continue
                 done.add((model, name))
-                (folder / "header.json").write_text(header.model_dump_json(by_alias=True))
-                command = [sys.executable, __file__, "--child", scratch, *tensors]
+                write_message(folder, header, start, experiment.architecture)
+                command = [sys.executable, __file__, "--child", scratch]
                 measured = json.loads(subprocess.check_output(command))
                 row = {"model": model, "module": name, "planned": planned, **measured}
                 with results.open("a") as file:
@@ -102,19 +106,16 @@ def status(field: str) -> int:
     return 1024 * int(fields[field].split()[0])
 
 
-def measure_here(folder: Path, tensors: list[str]) -> dict[str, int]:
+def measure_here(folder: Path) -> dict[str, int]:
     """Run the job twice: what stays after the first run is the fixed cost."""
-    order: Order | Exam = TypeAdapter(Order | Exam).validate_json(
-        (folder / "header.json").read_bytes()
-    )
+    order = read_header(folder)
     kind = MessageType.TRAIN if isinstance(order, Order) else MessageType.EVALUATE
     node_config = {"partition-id": "0", "data-dir": order.settings.data_dir}
     grid = LocalGrid(load_apps()[1], [node_config], {})
 
     def serve() -> None:
-        read = ((name, (folder / f"{name}.npy").read_bytes()) for name in tensors)
-        content = pack(order, arrays={n: Array("", (), "numpy.ndarray", data) for n, data in read})
-        [reply] = grid.send_and_receive([Message(content, next(iter(grid.nodes)), kind)])
+        message = Message(read_message(folder), next(iter(grid.nodes)), kind)
+        [reply] = grid.send_and_receive([message])
         if isinstance(order, Exam):
             if read_reply(reply, Marks).score.clean < order.batch:
                 raise RuntimeError("Only images that the model gets right are attacked.")
@@ -171,7 +172,7 @@ def summarise(rows: list[dict[str, Any]]) -> bool:
 
 def main() -> None:
     if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(measure_here(Path(sys.argv[2]), sys.argv[3:])))
+        print(json.dumps(measure_here(Path(sys.argv[2]))))
         return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)

@@ -22,12 +22,16 @@ def draw_seed(source: np.random.Generator) -> int:
     return int(source.integers(2**63))
 
 
+def generator_of(device: torch.device | None) -> torch.Generator:
+    if device is not None and device.type == "cuda":
+        return torch.cuda.default_generators[device.index or 0]
+    return torch.default_generator
+
+
 @contextmanager
 def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Borrow torch's global generator, the only one that initialisers and dropout can use."""
-    generator = torch.default_generator
-    if device is not None and device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index or 0]
+    generator = generator_of(device)
     with _GLOBAL_GENERATOR:
         state = generator.get_state()
         generator.manual_seed(seed)

@@ -1,4 +1,5 @@
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,14 +10,22 @@ from fade_flower import memory
 from fade_flower.cli.main import main
 from fade_flower.hardware import threads_limited_to
 from fade_flower.runs.progress import logger
+from fade_flower.training.job import Job
+from fade_flower.training.local import Trainer
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
@@ -77,3 +86,35 @@ def learnt_run(tmp_path_factory):
     changes = {"num-server-rounds": 10, "local-steps": 5, "batch-size": 32, "attack-steps": 1}
     changes |= {"split": "iid", "epsilon": 0.05, "test-samples": 500, "learning-rate": 0.05}
     return train(tmp_path_factory.mktemp("learnt"), changes)
+
+
+class Call(NamedTuple):
+    job: Job
+    steps: int
+    samples: int
+    start: dict
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """`script(rule)` replaces SGD, and nothing else, with `rule(call, name, tensor)`.
+
+    It returns the calls by round and client, which fill in as a run goes.
+    """
+
+    def install(rule):
+        calls = {}
+
+        def update(self, job, shard, tensors, steps, stop):
+            parts = job.trained_parts(self.architecture)
+            start = {name: tensors[name].clone() for part in parts for name in part.blanks}
+            calls[job.server_round, job.client] = call = Call(job, steps, len(shard), start)
+            return {
+                name: rule(call, name, tensor) if tensor.is_floating_point() else tensor
+                for name, tensor in start.items()
+            }, 0.0
+
+        monkeypatch.setattr(Trainer, "_update", update)
+        return calls
+
+    return install

@@ -29,6 +29,7 @@ TINY = {
     "evaluate-samples": 4,
     "test-samples": 4,
     "device": "cpu",
+    "bfloat16-attack": False,  # So that simulated clients round as devices do, on any processor.
     "report": False,
 }
 

@@ -1,6 +1,5 @@
 """The two ways to run the apps: under Flower's simulation on Ray, or inside this process."""
 
-import math
 import os
 import site
 import subprocess
@@ -14,21 +13,22 @@ import tomli_w
 import torch
 
 from fade_flower.cli.app_folder import current_app, lay_out, load_apps
+from fade_flower.cli.cluster import Machine, federation_config, survey
 from fade_flower.cli.display import Display
 from fade_flower.errors import FadeError
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
 from fade_flower.files import cache_home
-from fade_flower.hardware import pick_device
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import TAG
 from fade_flower.settings import Settings
 
+BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 # Flower and Ray report usage and listen on every interface unless they are told not to.
 STAY_LOCAL = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    BEYOND_LOOPBACK: "0",
 }
 LINES_SHOWN_ON_CRASH = 30
 
@@ -40,12 +40,19 @@ def run_here(settings: Settings, nodes: int | None) -> None:
 
 
 def run_on_ray(settings: Settings, nodes: int | None, display: Display) -> None:
-    # The guard deletes the workspace, also when this process is killed.
-    workspace = Path(tempfile.mkdtemp(prefix="fade-"))
+    machines, on_cluster = _machines(settings), _on_cluster()
+    resources = federation_config(
+        machines, nodes=nodes, cohort=settings.clients_per_round, starts_ray=not on_cluster
+    )
+    if on_cluster:
+        cores, gpus = map(sum, zip(*machines, strict=True))
+        display.show(f"On a Ray cluster. Machines: {len(machines)}, cores: {cores}, GPUs: {gpus}")
+    # The guard deletes the workspace, also when this process is killed. A cluster's machines
+    # read the app from it, so there it lies beside the run folder, which they share.
+    shared = Path(settings.output_dir).parent if on_cluster else None
+    workspace = Path(tempfile.mkdtemp(prefix=".fade-" if shared else "fade-", dir=shared))
     lay_out(workspace / "app", current_app())
     (workspace / "run.toml").write_text(tomli_w.dumps(settings.written()), encoding="utf-8")
-    gpus = torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0
-    resources = federation_config(nodes, torch.get_num_threads(), gpus, settings.clients_per_round)
     command = [sys.executable, "-P", "-m", "fade_flower.cli.guard", str(workspace)]
     command += [str(workspace / "app"), "--stream", "--run-config", str(workspace / "run.toml")]
     command += ["--federation-config", resources]
@@ -80,16 +87,18 @@ def run_on_ray(settings: Settings, nodes: int | None, display: Display) -> None:
         raise FadeError(summary.get("error") or crash.rstrip())
 
 
-def federation_config(nodes: int | None, cores: int, gpus: int, cohort: int) -> str:
-    """By default a node for each GPU, or for every four cores: its clients share one GIL."""
-    nodes = nodes or min(gpus or math.ceil(cores / 4), cohort)
-    values = {
-        "num-supernodes": nodes,
-        "init-args-num-cpus": cores,
-        "client-resources-num-cpus": max(1, cores // nodes),
-        "client-resources-num-gpus": 1 / math.ceil(nodes / gpus) if gpus else 0.0,
-    }
-    return " ".join(f"{key}={value}" for key, value in values.items())
+def _on_cluster() -> bool:
+    """Ray's own variable, in which `local` asks for a new Ray."""
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def _machines(settings: Settings) -> list[Machine]:
+    if _on_cluster():
+        with tempfile.TemporaryDirectory(prefix="fade-") as home:
+            machines = survey(private_environment(Path(home)))
+    else:
+        machines = [Machine(torch.get_num_threads(), torch.cuda.device_count())]
+    return [each._replace(gpus=0) if settings.device == "cpu" else each for each in machines]
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -104,12 +113,15 @@ def private_environment(home: Path) -> dict[str, str]:
         "XDG_CACHE_HOME": str(cache_home()),
         "PYTHONUSERBASE": site.getuserbase(),
         "FLWR_HOME": str(home / "flwr"),
-        "RAY_TMPDIR": str(home),
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "PATH": os.pathsep.join(scripts),
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8",
     }
+    if not _on_cluster():
+        environment["RAY_TMPDIR"] = str(home)
+    elif BEYOND_LOOPBACK not in os.environ:  # The other machines must reach this one.
+        del environment[BEYOND_LOOPBACK]
     # Ray sets it to each node's share of the cores, but only if it is unset.
     environment.pop("OMP_NUM_THREADS", None)
     return environment

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.random import Generator
-from numpy.typing import NDArray
 
 from fade_flower.data.images import Images, as_tensor
 from fade_flower.seeds import draw_seed
@@ -31,21 +31,20 @@ def batches(
     while True:
         for chosen in rng.permutation(pool)[: len(pool) // size * size].reshape(-1, size):
             images = shard[chosen]
-            pixels = crop_and_flip(images.pixels(), rng) if augment else images.pixels()
+            pixels = images.pixels_on(device)
+            pixels = crop_and_flip(pixels, rng) if augment else pixels
             labels = torch.from_numpy(images.labels).to(device)
             yield Batch(as_tensor(pixels, device), labels, draw_seed(rng))
 
 
-def crop_and_flip(pixels: NDArray[np.uint8], rng: Generator) -> NDArray[np.uint8]:
+def crop_and_flip(pixels: torch.Tensor, rng: Generator) -> torch.Tensor:
     """Shift each image by up to an eighth of its side (4 pixels for CIFAR), and mirror half."""
     count, height, width, _ = pixels.shape
     margin = min(height, width) // 8
-    padded = np.pad(pixels, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
+    padded = F.pad(pixels, (0, 0, margin, margin, margin, margin))
     corners = rng.integers(2 * margin + 1, size=(count, 2))
-    directions = rng.choice([1, -1], count)
-    return np.stack(
-        [
-            image[top : top + height, left : left + width][:, ::direction]
-            for image, (top, left), direction in zip(padded, corners, directions, strict=True)
-        ]
-    )
+    is_mirrored = rng.choice([False, True], (count, 1))
+    rows = corners[:, :1] + np.arange(height)
+    columns = corners[:, 1:] + np.where(is_mirrored, np.arange(width)[::-1], np.arange(width))
+    places = np.arange(count)[:, None, None], rows[:, :, None], columns[:, None]
+    return padded[tuple(torch.from_numpy(each).to(pixels.device) for each in places)]

@@ -25,6 +25,8 @@ class Images:
     """Image, height, width, channel."""
     rows: Rows
     labels: NDArray[np.int64]
+    resident: torch.Tensor | None = None
+    """A copy of the store on a GPU."""
 
     @classmethod
     def of(cls, store: NDArray[np.uint8], labels: NDArray[np.integer]) -> Self:
@@ -40,6 +42,14 @@ class Images:
     def pixels(self) -> NDArray[np.uint8]:
         return np.asarray(self.store[self.rows])
 
+    def pixels_on(self, device: torch.device) -> torch.Tensor:
+        if self.resident is None:
+            return torch.from_numpy(self.pixels()).to(device)
+        return self.resident[torch.from_numpy(self.rows).to(device)]
+
+    def resident_on(self, device: torch.device) -> Self:
+        return replace(self, resident=torch.tensor(self.store, device=device))
+
     def sample(self, count: int) -> Self:
         """At most `count` images (0: all), the same in every run, whatever the order of classes."""
         if not 0 < count < len(self):
@@ -47,9 +57,9 @@ class Images:
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
 
 
-def as_tensor(pixels: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+def as_tensor(pixels: NDArray[np.uint8] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """A batch as models take it: image, channel, height, width, in [0, 1]."""
-    planes = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2)
+    planes = torch.as_tensor(pixels, device=device).permute(0, 3, 1, 2)
     # Not `contiguous()`: for one channel it keeps strides that convolutions read as channels-last.
     return torch.empty(planes.shape, device=device).copy_(planes).div_(255)
 

@@ -143,9 +143,17 @@ class Pgd:
 
 
 def judge(
-    subject: Subject, images: Images, attacker: Attacker, device: torch.device, batch_size: int
+    subject: Subject,
+    images: Images,
+    attacker: Attacker,
+    device: torch.device,
+    batch_size: int,
+    first: int = 0,
 ) -> Verdicts:
-    """The attack's starts are the same for every model, whatever seed it was trained with."""
+    """The attack's starts are the same for every model, whatever seed it was trained with.
+
+    Where the images are a slice of a set, `first` is where it begins.
+    """
     model, for_clean = subject.model, subject.for_clean or subject.model
     verdicts = np.zeros((len(images), len(COLUMNS)), dtype=bool)
     with held_still(model), held_still(for_clean):
@@ -158,7 +166,7 @@ def judge(
             right = is_right(for_clean, pixels, labels)
             pixels, labels = pixels[right], labels[right]
             if len(labels):
-                seed = draw_seed(rng(0, "evaluation", start))
+                seed = draw_seed(rng(0, "evaluation", first + start))
                 rows[right.cpu().numpy()] = attacker(model, pixels, labels, seed).cpu().numpy()
     return verdicts
 

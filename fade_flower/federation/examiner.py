@@ -1,21 +1,25 @@
-"""Scoring the model: on the server, or on the nodes if they hold the images or a part of it."""
+"""Scoring the model: on simulated nodes, on devices that hold the images, or on the server."""
 
 import logging
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from flwr.app import ArrayRecord, Message, MessageType
+from flwr.app import Array, ArrayRecord, Message, MessageType
 
+from fade_flower.data.images import Images
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import BATCH, Score, evaluate, standard_attack
+from fade_flower.evaluation.accuracy import BATCH, Score
 from fade_flower.evaluation.personal import last_round
 from fade_flower.experiment import Experiment
+from fade_flower.federation.arrays import decode, flatten
 from fade_flower.federation.dispatch import round_timeout
+from fade_flower.federation.exams import score_batches
 from fade_flower.federation.messages import (
     Exam,
     HeldOut,
     Marks,
-    decode,
     pack,
     read_reply,
     store_place,
@@ -23,10 +27,9 @@ from fade_flower.federation.messages import (
 )
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import BadUpdate
-from fade_flower.models.architecture import assemble, names_of, released
+from fade_flower.models.architecture import Tensors, names_of, released
 from fade_flower.partition.planner import plan_evaluation
 from fade_flower.runs.folder import RunFolder
-from fade_flower.training.update import ready_to_attack
 
 log = logging.getLogger(__name__)
 
@@ -42,36 +45,63 @@ class Examiner:
         if (data := experiment.data) is None or settings.is_personal:
             return self._ask_nodes(arrays, part, samples)
         images = (data.test if part == "test" else data.validation).sample(samples)
-        model = assemble(experiment.architecture.layers, released(decode(arrays)))
-        attack = standard_attack(settings.radius)
-        return evaluate(
-            ready_to_attack(model.to(experiment.device)), images, attack, experiment.device
+        return self._share_out(self._backbone(released(arrays)), images, self._exam(part, samples))
+
+    def _backbone(self, arrays: Mapping[str, Array]) -> Tensors:
+        return decode({n: arrays[n] for n in names_of(self.experiment.architecture.layers)})
+
+    def _exam(self, part: HeldOut, samples: int) -> Exam:
+        settings, spec = self.experiment.settings, self.experiment.architecture.spec
+        return Exam(
+            settings=settings,
+            spec=spec,
+            part=part,
+            samples=samples,
+            batch=BATCH,
+            lean=False,
+            store=self.store,
         )
+
+    def _send(self, exams: Mapping[int, Exam], backbone: Tensors) -> dict[int, Message]:
+        if not exams:
+            return {}
+        flat = flatten(backbone)
+        messages = [
+            Message(pack(exam, arrays=flat), node, MessageType.EVALUATE)
+            for node, exam in exams.items()
+        ]
+        replies = self.roster.grid.send_and_receive(messages, timeout=round_timeout(self.roster))
+        return {reply.metadata.src_node_id: reply for reply in replies}
+
+    def _share_out(self, backbone: Tensors, images: Images, exam: Exam) -> Score:
+        """Simulated nodes take the batches in turn. The server scores those that none has."""
+        starts = range(0, len(images), BATCH)
+        nodes = self.roster.simulated[: len(starts)] if len(starts) > 1 else []
+        shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
+        exams = {node: exam.model_copy(update={"starts": own}) for node, own in shares.items()}
+        replies, total, left = self._send(exams, backbone), Score(), set(starts)
+        for node, share in shares.items():
+            with suppress(BadUpdate):
+                score = read_reply(replies.get(node), Marks).score
+                if score.samples == sum(min(BATCH, len(images) - start) for start in share):
+                    total, left = total + score, left.difference(share)
+        if left:
+            rest = exam.model_copy(update={"starts": sorted(left)})
+            total += score_batches(rest, self.experiment.architecture, backbone, images)
+        return total
 
     def _ask_nodes(self, arrays: ArrayRecord, part: HeldOut, samples: int) -> Score:
         experiment, settings = self.experiment, self.experiment.settings
         hosts = self._hosts()
-        sent = arrays if settings.is_personal else released(arrays)
-        backbone = {name: sent[name] for name in names_of(experiment.architecture.layers)}
         if experiment.data is None:
             samples = math.ceil(samples / max(1, len(hosts)))
-        checkpoint = decode(arrays)
-        messages = []
+        exam, checkpoint, exams = self._exam(part, samples), decode(arrays), {}
         for node, clients in hosts.items():
             batch, lean = self._batch_for(node, clients)
-            exam = Exam(
-                settings=settings,
-                spec=experiment.architecture.spec,
-                part=part,
-                samples=samples,
-                batch=batch,
-                lean=lean,
-                clients={client: last_round(checkpoint, client) for client in clients},
-                store=self.store,
-            )
-            messages.append(Message(pack(exam, arrays=backbone), node, MessageType.EVALUATE))
-        replies = self.roster.grid.send_and_receive(messages, timeout=round_timeout(self.roster))
-        by_node = {reply.metadata.src_node_id: reply for reply in replies}
+            rounds = {client: last_round(checkpoint, client) for client in clients}
+            exams[node] = exam.model_copy(update={"batch": batch, "lean": lean, "clients": rounds})
+        sent = arrays if settings.is_personal else released(arrays)
+        by_node = self._send(exams, self._backbone(sent))
         total, absent = Score(), settings.num_clients
         for node, clients in hosts.items():
             try:

@@ -64,6 +64,9 @@ class Host:
         data_dir, client = self.data_dir, self.partition_id
         return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
 
+    def tune_memory(self) -> None:
+        (memory.keep_freed_memory if self.simulated_nodes else memory.return_freed_memory)()
+
     def store(self, place: StorePlace) -> ClientStore:
         if self.simulated_nodes:
             return ClientStore(Path(place.folder))

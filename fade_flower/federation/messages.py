@@ -1,14 +1,8 @@
-"""What travels between server and nodes: a JSON header, and named arrays. Never a pickle."""
+"""What travels between server and nodes: a JSON header, and flat arrays. Never a pickle."""
 
-import io
-import math
-import warnings
-from collections.abc import Mapping
 from typing import Annotated, Literal, Self, TypeVar
 
-import numpy as np
-import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fade_flower.data.images import ImageSpec
@@ -16,6 +10,8 @@ from fade_flower.data.names import MAX_CLASSES
 from fade_flower.data.pictures import MAX_PIXELS
 from fade_flower.data.source import MAX_IMAGES
 from fade_flower.evaluation.accuracy import Score
+from fade_flower.federation.arrays import Flat, unflatten
+from fade_flower.federation.shelf import Labels
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.models.architecture import Tensors
 from fade_flower.runs.folder import RunFolder
@@ -23,12 +19,10 @@ from fade_flower.settings import Settings
 from fade_flower.settings.values import MAX_CHANNELS
 from fade_flower.training.job import Job
 
-HEADER, ARRAYS = "fade", "arrays"
-MAX_TEXT = 2000
-WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
-
-# Tensors are views of a message's immutable bytes, and are copied before anything writes to them.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
+RESEND = "resend"
+"""A reply with this record asks for the order again, with the layers that were left out."""
+MAX_TEXT, MAX_NOTES = 2000, 8
 
 
 def tidy(text: str) -> str:
@@ -89,6 +83,9 @@ class Order(Header):
     spec: ImageSpec
     jobs: list[Job]
     store: StorePlace | None = None
+    job_bytes: int = 0
+    """The most memory that a job of this round is planned to take."""
+    shelved: Labels = {}
 
 
 class Report(Header):
@@ -106,6 +103,7 @@ class Receipt(Header):
     failed: dict[int, Text]
     factors: dict[str, tuple[float, float]]
     """Each sum's scale and weight."""
+    notes: list[Text] = Field([], max_length=MAX_NOTES)
 
 
 HeldOut = Literal["validation", "test"]
@@ -120,6 +118,8 @@ class Exam(Header):
     samples: int
     batch: int
     lean: bool
+    starts: list[int] | None = None
+    """Where simulated nodes share out the run's images: the first of each of this one's batches."""
     clients: dict[int, int] = {}
     """Where each has a model of its own: the clients, and the last round of each."""
     store: StorePlace | None = None
@@ -140,10 +140,11 @@ class Marks(Header):
 H = TypeVar("H", bound=Header)
 
 
-def pack(header: Header, **arrays: Mapping[str, Array]) -> RecordDict:
+def pack(header: Header, **groups: Flat) -> RecordDict:
     content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
-    for name, record in arrays.items():
-        content[name] = ArrayRecord(dict(record))
+    for name, flat in groups.items():
+        content[name] = ArrayRecord(dict(flat.arrays))
+        content.config_records[HEADER][name] = flat.layout
     return content
 
 
@@ -166,34 +167,14 @@ def read_reply(reply: Message | None, kind: type[H]) -> H:
     return read_header(reply.content, kind)
 
 
+def read_tensors(content: RecordDict, group: str) -> Tensors:
+    layout = content.config_records[HEADER].get(group, "{}")
+    return unflatten(Flat(content.array_records.get(group, ArrayRecord()), str(layout)))
+
+
 def take_tensors(content: RecordDict) -> Tensors:
     """Empty the message, so that its bytes live only as long as their tensors do."""
-    tensors: Tensors = {}
+    tensors = read_tensors(content, PREFIX) | read_tensors(content, ARRAYS)
     for record in content.array_records.values():
-        tensors |= decode(record)
         record.clear()
     return tensors
-
-
-def encode(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-    return {
-        name: Array(tensor.detach().cpu().contiguous().numpy()) for name, tensor in tensors.items()
-    }
-
-
-def decode(arrays: Mapping[str, Array]) -> Tensors:
-    """Read-only views of the arrays' bytes. `Array.numpy` would copy, and trust a claimed size."""
-    return {name: _view(name, array.data) for name, array in arrays.items()}
-
-
-def _view(name: str, data: bytes) -> torch.Tensor:
-    file = io.BytesIO(data)
-    try:
-        np.lib.format.read_magic(file)
-        shape, column_major, dtype = np.lib.format.read_array_header_1_0(file)
-        if dtype not in WIRE_TYPES:
-            raise ValueError(f"type {dtype}")
-        flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
-        return torch.from_numpy(flat.reshape(shape, order="F" if column_major else "C"))
-    except Exception as error:  # numpy's parser of headers raises many kinds.
-        raise BadUpdate(f"{name} is not a plain array: {error}") from None

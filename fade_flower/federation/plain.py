@@ -5,8 +5,9 @@ from threading import Event
 from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
 
 from fade_flower.data.federated import load_spec
+from fade_flower.federation.arrays import decode, encode
 from fade_flower.federation.hosting import Host
-from fade_flower.federation.messages import ARRAYS, decode, encode
+from fade_flower.federation.messages import ARRAYS
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.settings import Settings

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fade_flower.errors import FadeError
 from fade_flower.federation.messages import Hello, read_reply, tidy
+from fade_flower.federation.shelf import Deliveries
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.settings import Settings
 
@@ -25,6 +26,8 @@ class Roster:
         self.nodes: dict[int, Hello] = {}
         self.devices: dict[int, int] = {}
         """The node of each client that has its own. The latest to arrive counts."""
+        self.deliveries = Deliveries()
+        self._passed_on: set[str] = set()
         self._asked: dict[int, str] = {}
         self._refused: dict[int, str] = {}
         self._check: Callable[[Hello], None] = lambda hello: None
@@ -42,6 +45,13 @@ class Roster:
         """What the client's device says that it can afford, in bytes."""
         node = self.devices.get(client)
         return None if node is None else self.nodes[node].memory_budget
+
+    def pass_on(self, node: int, notes: list[str]) -> None:
+        """Log what a simulated node has to say, once. Its own log does not reach the user."""
+        for note in notes if node in self.simulated else ():
+            if note not in self._passed_on:
+                self._passed_on.add(note)
+                log.warning("%s", note)
 
     def admit_only(self, check: Callable[[Hello], None]) -> None:
         """A node that fails the check stops the run from starting; a latecomer is left out."""

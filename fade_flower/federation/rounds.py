@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
@@ -11,14 +12,15 @@ from flwr.serverapp.strategy import Strategy
 
 from fade_flower.evaluation.accuracy import standard_attack
 from fade_flower.experiment import Experiment
+from fade_flower.federation.arrays import decode, encode
 from fade_flower.federation.dispatch import round_timeout
 from fade_flower.federation.examiner import Examiner
-from fade_flower.federation.messages import decode, encode
 from fade_flower.models.architecture import Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines, accuracy_lines
+from fade_flower.runs.saving import saving_aside
 from fade_flower.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -43,14 +45,19 @@ def train(
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
-    with board_for(folder, done) if settings.tensorboard else nullcontext() as board:
+    def save(line: dict[str, Any], tensors: Tensors) -> None:
+        folder.save_round(line, tensors, model_in(tensors))
+        lines.log(line)
+        if board:
+            board(line)
+
+    logging_to = board_for(folder, done) if settings.tensorboard else nullcontext()
+    with logging_to as board, saving_aside() as saver:
         for server_round in range(done + 1, last + 1):
             arrays, line = _one_round(server_round, arrays, strategy, grid, examiner, settings)
-            tensors = decode(arrays)
-            folder.save_round(line, tensors, model_in(tensors))
-            lines.log(line)
-            if board:
-                board(line)
+            saver.start(partial(save, line, decode(arrays)))
+            if examiner.store:  # A client keeps its state for only one round behind.
+                saver.wait()
 
     report = examiner.score(arrays, "test").report(standard_attack(settings.radius))
     folder.update_summary(status="finished", **report, costs=total_costs(folder.read_metrics()))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from flwr.app import Context
 from flwr.serverapp import Grid
+from flwr.superlink.grid import InMemoryGrid
 
 from fade_flower.errors import FadeError
 from fade_flower.runs.progress import log_to_stdout
@@ -13,10 +14,18 @@ from fade_flower.runs.resuming import settle
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import edited
 
+SECONDS_BETWEEN_POLLS = 0.01
+
 
 def settings_of(grid: Grid, context: Context) -> Settings:
     """Only what the user chose is held against a resumed run: overrides, and edited defaults."""
     return settle(edited(context.run_config) | grid.run.override_config)
+
+
+def poll_often(grid: Grid) -> None:
+    """A simulation's Grid looks for replies ten times a second, which a quick round notices."""
+    if isinstance(grid, InMemoryGrid):
+        grid.pull_interval = SECONDS_BETWEEN_POLLS
 
 
 def _drop_traceback(record: logging.LogRecord) -> bool:

@@ -30,6 +30,12 @@ class Sum:
         total = self.total().add_(other.values, alpha=other.scale)
         return Sum(total, 1, self.weight + other.weight)
 
+    def narrowed(self) -> "Sum":
+        """In float32. As a mean, since a sum might not fit."""
+        if self.values.dtype != torch.float64:
+            return self
+        return Sum.of(self.mean(torch.float32), self.weight)
+
     def mean(self, dtype: torch.dtype) -> torch.Tensor:
         mean = self.total().div_(self.weight)
         return (mean if dtype.is_floating_point else mean.round_()).to(dtype).contiguous()
@@ -47,12 +53,19 @@ class BadUpdate(Exception):
     """An update that must not reach the model."""
 
 
+def _ranges(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
+    """Each one's least and greatest value. A GPU gets all the work before it is waited for."""
+    pairs = {name: torch.stack(tensor.aminmax()) for name, tensor in tensors.items()}
+    return {name: pair.tolist() for name, pair in pairs.items()}
+
+
 def check_sums(sums: Mapping[str, Sum], blanks: Mapping[str, torch.Tensor]) -> None:
     """Raise BadUpdate unless these are the expected tensors, and their means are sound."""
     if extra := sums.keys() - blanks.keys():
         raise BadUpdate(f"it holds {min(extra)!r}, which was not assigned")
     if missing := blanks.keys() - sums.keys():
         raise BadUpdate(f"it lacks {min(missing)!r}")
+    ranges = _ranges({name: part.values for name, part in sums.items() if part.values.numel()})
     for name, part in sums.items():
         blank = blanks[name]
         if part.values.shape != blank.shape:
@@ -63,7 +76,7 @@ def check_sums(sums: Mapping[str, Sum], blanks: Mapping[str, torch.Tensor]) -> N
             raise BadUpdate(f"{name} has a weight that is not a positive count")
         if part.values.numel() == 0:
             continue
-        low, high = (float(end) * part.scale / part.weight for end in part.values.aminmax())
+        low, high = (end * part.scale / part.weight for end in ranges[name])
         limit = torch.finfo(blank.dtype).max if blank.is_floating_point() else 2.0**62
         if not -limit <= low <= high <= limit:
             raise BadUpdate(f"{name} is not finite; if training diverged, lower learning-rate")

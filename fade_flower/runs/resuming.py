@@ -9,10 +9,11 @@ from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
 from fade_flower.settings import Settings, values
 from fade_flower.settings.schema import DEFAULTS
 
-# These leave the trained weights as they are, so a resumed run may change them.
+# These change the trained weights by no more than rounding, so a resumed run may change them.
 FREE_ON_RESUME = {
     *NOT_STORED,
     *("num-server-rounds", "data-dir", "device", "client-timeout"),
+    *("cuda-graphs", "compile", "clients-at-once"),
     *("evaluate-every", "evaluate-samples", "test-samples", "report", "tensorboard"),
 }
 LABELS = {"schedule-rounds": "schedule-rounds, by default the first num-server-rounds,"}

@@ -184,6 +184,14 @@ class Settings(BaseModel):
         "auto", f"{listed(DEVICES)}. `auto` takes a GPU if there is one."
     )
     fast_path: bool = setting(True, "False trains with the plain reference update.")
+    bfloat16_attack: bool = setting(
+        True, "Simulated clients run their attack in bfloat16, where the hardware has it."
+    )
+    cuda_graphs: bool = setting(True, "Simulated clients on a GPU replay their step as one graph.")
+    compile: Switch = setting(AUTO, "Compile that graph's attack. `auto`: if the run repays it.")
+    clients_at_once: Count = setting(
+        0, "On a simulated node. 0: one for each core, or up to 8 on a GPU.", ge=0, le=256
+    )
     client_timeout: Number = setting(
         1800, "Seconds that a client may take before the round goes on without it.", gt=0, le=86_400
     )

@@ -9,10 +9,10 @@ from flwr.app import Array
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.federation.messages import decode
+from fade_flower.federation.aggregation import Updates
+from fade_flower.federation.arrays import decode
 from fade_flower.models.architecture import Tensors
 from fade_flower.partition.planner import Plan, plan_evaluation
-from fade_flower.strategies.aggregation import Updates
 from fade_flower.training.tactics import Tactics
 
 if TYPE_CHECKING:

@@ -18,11 +18,12 @@ from flwr.serverapp.strategy import Strategy
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.federation.messages import ARRAYS, decode, encode
+from fade_flower.federation.aggregation import Updates
+from fade_flower.federation.arrays import decode, encode
+from fade_flower.federation.messages import ARRAYS
 from fade_flower.models.architecture import Tensors, under
 from fade_flower.seeds import draw_seed
 from fade_flower.strategies import attributes
-from fade_flower.strategies.aggregation import Updates
 from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.training.job import Job
 

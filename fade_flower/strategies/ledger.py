@@ -5,10 +5,19 @@ from collections.abc import Callable
 from flwr.app import MetricRecord
 
 from fade_flower.experiment import Experiment
-from fade_flower.federation.dispatch import Outcome
+from fade_flower.federation.aggregation import Updates, Work
+from fade_flower.federation.dispatch import Cost, Outcome
 from fade_flower.partition.planner import Plan
-from fade_flower.strategies.aggregation import Updates, Work
+from fade_flower.training.job import Job
 from fade_flower.training.recipe import local_steps
+
+
+def planned_cost(job: Job, experiment: Experiment) -> Cost:
+    settings, costs, data = experiment.settings, experiment.costs_at(job.width), experiment.data
+    samples = len(data.shard_rows[job.client]) if data else settings.batch_size
+    steps = local_steps(settings, job.server_round, job.client, samples)
+    flops = costs.flops(job.module, job.tactics, job.recipe) * steps
+    return Cost(flops * min(samples, settings.batch_size), costs.memory(job.module, job.tactics))
 
 
 def _steps(outcome: Outcome, experiment: Experiment) -> list[int]:

@@ -15,16 +15,17 @@ from numpy.random import Generator
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import LAST_ROUNDS
 from fade_flower.experiment import Experiment
+from fade_flower.federation.aggregation import Updates, rule_for, with_momentum
+from fade_flower.federation.arrays import decode, encode
 from fade_flower.federation.dispatch import Dispatch, Outcome
-from fade_flower.federation.messages import decode, encode, store_place
+from fade_flower.federation.messages import store_place
 from fade_flower.federation.roster import Roster
 from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Tensors, under
 from fade_flower.partition.planner import Plan
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import rng
-from fade_flower.strategies.aggregation import Updates, rule_for, with_momentum
 from fade_flower.strategies.census import check_census, take_census
-from fade_flower.strategies.ledger import round_metrics, updates_of
+from fade_flower.strategies.ledger import planned_cost, round_metrics, updates_of
 from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -110,7 +111,8 @@ class ModularStrategy(Strategy):
     def dispatch_of(self, jobs: list[Job], arrays: Mapping[str, Array]) -> Dispatch:
         if (rounds := self.state.get(LAST_ROUNDS)) is not None:
             jobs = [replace(job, last_round=int(rounds[job.client])) for job in jobs]
-        return Dispatch(jobs, arrays, self.experiment.architecture, self.roster, self.store)
+        costs = {job: planned_cost(job, self.experiment) for job in jobs}
+        return Dispatch(costs, arrays, self.experiment.architecture, self.roster, self.store)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -1,11 +1,12 @@
 """One client's work in one round: from its images and the tensors sent, to a trained module."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 import torch
+from torch import nn
 
 from fade_flower.data.batches import Batch, batches
 from fade_flower.data.images import Images
@@ -21,6 +22,15 @@ from fade_flower.training.recipe import local_steps
 from fade_flower.training.reference import plain_update
 from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import fast_update
+
+Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
+"""Trains a module on features, and returns the mean loss."""
+
+
+def eager(
+    module: nn.Sequential, batches: Iterable[Batch], job: Job, *, bfloat16: bool = False
+) -> float:
+    return fast_update(module, batches, job.recipe, job.tactics, bfloat16=bfloat16)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Trainer:
     settings: Settings
     architecture: Architecture
     device: torch.device
+    engine: Engine = eager
 
     def train(self, job: Job, shard: Images, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
@@ -106,7 +117,7 @@ class Trainer:
         )
         trim_heap()
         if settings.fast_path:
-            loss = fast_update(module, features, job.recipe, job.tactics)
+            loss = self.engine(module, features, job)
         else:
             loss = plain_update(module, features, job.recipe)
-        return {name: tensor.cpu() for name, tensor in module.state_dict().items()}, loss
+        return dict(module.state_dict()), loss

@@ -40,7 +40,7 @@ def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, lean: bo
         own = {name: tensors[name].to(device, copy=True) for name in part.statistics}
         with norm_momentum(layer := frozen(part, tensors | own, device, lean=lean), 1):
             features = layer(features)
-        found |= {name: tensor.cpu() for name, tensor in own.items()}
+        found |= own
     return found
 
 
@@ -62,7 +62,8 @@ def donation(adversarial: Tensors, clean: Tensors) -> Tensors:
 
 
 def _moved(statistics: Tensors, clean: Tensors, pull: float) -> Tensors:
-    means = {n: statistics[n] + pull * t for n, t in clean.items() if n.endswith("running_mean")}
+    pairs = [(name, statistics[name].to(own.device), own) for name, own in clean.items()]
+    means = {n: theirs + pull * own for n, theirs, own in pairs if n.endswith("running_mean")}
     return means | {
-        n: statistics[n] * (t + TINY) ** pull for n, t in clean.items() if n.endswith("running_var")
+        n: theirs * (own + TINY) ** pull for n, theirs, own in pairs if n.endswith("running_var")
     }

@@ -1,6 +1,7 @@
 """Other forms of a model that compute the same function. They share its weights."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -45,32 +46,46 @@ class FoldedConv(nn.Module):
     """A convolution and the BatchNorm after it, in eval mode, as one convolution."""
 
     @torch.no_grad()
-    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> None:
         super().__init__()
         assert norm.running_mean is not None
         assert norm.running_var is not None
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
-        self.weight = conv.weight * scale.view(-1, 1, 1, 1)
-        self.bias = norm.bias + shift * scale
+        self.weight = (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype)
+        self.bias = (norm.bias + shift * scale).to(dtype)
         self.options: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, *self.options)
 
 
-def _fold(steps: list[nn.Module]) -> tuple[nn.Module, int] | None:
+def _fold(steps: list[nn.Module], dtype: torch.dtype | None) -> tuple[nn.Module, int] | None:
     match steps[:2]:
         case [conv, norm] if is_plain_conv(conv) and is_plain_batch_norm(norm):
-            return FoldedConv(conv, norm), 2
+            return FoldedConv(conv, norm, dtype or conv.weight.dtype), 2
         case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
             return nn.Sequential(pool, relu), 2
     return None
 
 
-def folded(model: nn.Module) -> nn.Module:
+def folded(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """The model as it is now, in eval mode, made quick to attack."""
-    return rewritten(model, _fold)
+    return rewritten(model, partial(_fold, dtype=dtype))
+
+
+class Lowered(nn.Module):
+    """Convolutions and products in bfloat16, whose range is float32's: no gradient underflows."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # A CUDA graph cannot hold autocast's cache.
+        with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):
+            logits: Tensor = self.model(inputs)
+        return logits.to(inputs.dtype)
 
 
 def takes_channels_last(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The tuned local update. It gives what `reference.plain_update` gives, up to rounding."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from statistics import fmean
 
 import torch
@@ -11,9 +12,9 @@ from fade_flower.data.batches import Batch
 from fade_flower.hardware import threads_limited_to
 from fade_flower.seeds import seeded_torch
 from fade_flower.training.norms import norm_momentum
-from fade_flower.training.pgd import pgd
+from fade_flower.training.pgd import Number, Stride, add_scaled, climb, noise_like
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
+from fade_flower.training.rewrites import Lowered, channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
 
@@ -31,15 +32,23 @@ class Sgd:
         self.anchors = {p: p.detach().clone() for p in self.decays if recipe.proximal_mu}
 
     @torch.no_grad()
-    def step(self) -> None:
-        pull = self.recipe.proximal_mu
+    def restart(self) -> None:
+        """For another client, whose weights are now in the module."""
+        for velocity in self.velocities.values():
+            velocity.zero_()
+        for weights, anchor in self.anchors.items():
+            anchor.copy_(weights)
+
+    @torch.no_grad()
+    def step(self, learning_rate: Number) -> None:
+        pull, downhill = self.recipe.proximal_mu, -learning_rate
         for weights, velocity in self.velocities.items():
             if weights.grad is not None:
                 velocity.mul_(self.recipe.momentum).add_(weights.grad)
                 velocity.add_(weights, alpha=self.decays[weights] + pull)
                 if pull:
                     velocity.sub_(self.anchors[weights], alpha=pull)
-                weights.sub_(velocity, alpha=self.recipe.learning_rate)
+                add_scaled(weights, velocity, downhill)
                 weights.grad = None
 
 
@@ -70,38 +79,74 @@ def ready_to_attack(model: nn.Module) -> nn.Module:
     return folded(model)
 
 
+class Update:
+    """The steps of a module, whose last child is its head."""
+
+    def __init__(
+        self, module: nn.Sequential, recipe: Recipe, tactics: Tactics, *, bfloat16: bool
+    ) -> None:
+        self.module, self.recipe, self.tactics, self.bfloat16 = module, recipe, tactics, bfloat16
+        self.relayout = _to_channels_last(module)
+        self.optimiser = Sgd(module, recipe)
+        self.decay = OutputDecay(recipe.output_decay)
+        trainee = module
+        if recipe.output_decay:
+            trainee = nn.Sequential(module[:-1], self.decay, module[-1])
+        self.trainee = (sliced(trainee) if tactics.lean else trainee).train()
+
+    def laid_out(self, features: Tensor) -> Tensor:
+        return channels_last(features) if self.relayout else features.contiguous()
+
+    def target(self) -> nn.Module:
+        """The module as it is now, for the attack."""
+        dtype = torch.bfloat16 if self.bfloat16 else None
+        model = self.module if self.tactics.lean else folded(self.module, dtype)
+        return Lowered(model) if self.bfloat16 else model
+
+    def attack(self, features: Tensor, labels: Tensor, noise: Tensor, stride: Stride) -> Tensor:
+        attack, pieces = self.recipe.attack, self.tactics.pieces
+        return climb(self.target(), features, labels, noise, attack, stride, pieces)
+
+    def learn(
+        self, clean: Tensor, attacked: Tensor, labels: Tensor, rate: Number, seed: int | None
+    ) -> Tensor:
+        """One step of SGD. Returns its loss. Only a module that draws nothing may lack a seed."""
+
+        def add_gradient(inputs: Tensor, offset: int, share: float) -> Tensor:
+            self.decay.mu = share * self.recipe.output_decay
+            with nullcontext() if seed is None else seeded_torch(seed + offset, inputs.device):
+                loss = F.cross_entropy(self.trainee(inputs), labels)
+            # oneDNN may keep a copy of a weight's gradient for each thread. Budgets allow for two.
+            with threads_limited_to(min(2, torch.get_num_threads())):
+                torch.autograd.backward(share * loss)
+            return loss.detach()
+
+        if clean_share := self.recipe.clean_share:
+            with norm_momentum(self.module, 0):
+                add_gradient(clean, 2, clean_share)
+        loss = add_gradient(attacked, 1, 1 - clean_share)
+        self.optimiser.step(rate)
+        return loss
+
+
 def fast_update(
-    module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe, tactics: Tactics
+    module: nn.Sequential,
+    batches: Iterable[Batch],
+    recipe: Recipe,
+    tactics: Tactics,
+    *,
+    bfloat16: bool = False,
 ) -> float:
     """Train a module, whose last child is its head, on features. Return the mean loss."""
-    relayout = _to_channels_last(module)
-    optimiser = Sgd(module, recipe)
-    trainee: nn.Module = module
-    decay = OutputDecay(recipe.output_decay)
-    if recipe.output_decay:
-        trainee = nn.Sequential(module[:-1], decay, module[-1])
-    trainee = (sliced(trainee) if tactics.lean else trainee).train()
-
-    def add_gradient(inputs: Tensor, labels: Tensor, seed: int, share: float) -> float:
-        decay.mu = share * recipe.output_decay
-        with seeded_torch(seed, inputs.device):
-            loss = F.cross_entropy(trainee(inputs), labels)
-        # oneDNN may keep a copy of a weight's gradient for each thread, and budgets allow for two.
-        with threads_limited_to(min(2, torch.get_num_threads())):
-            torch.autograd.backward(share * loss)
-        return loss.item()
+    update = Update(module, recipe, tactics, bfloat16=bfloat16)
+    stride = Stride(recipe.attack.radius, recipe.attack.step_size)
 
     def step(batch: Batch) -> float:
-        features, labels, seed = batch
-        features = channels_last(features) if relayout else features.contiguous()
-        target = module if tactics.lean or not recipe.attack.radius else folded(module)
-        adversarial = pgd(target, features, labels, recipe.attack, seed=seed, pieces=tactics.pieces)
-        del target
-        if recipe.clean_share:
-            with norm_momentum(module, 0):
-                add_gradient(features, labels, seed + 2, recipe.clean_share)
-        loss = add_gradient(adversarial, labels, seed + 1, 1 - recipe.clean_share)
-        optimiser.step()
-        return loss
+        attacked = features = update.laid_out(batch.inputs)
+        if recipe.attack.radius:
+            noise = noise_like(features, batch.seed)
+            attacked = update.attack(features, batch.labels, noise, stride)
+        rate = recipe.learning_rate
+        return update.learn(features, attacked, batch.labels, rate, batch.seed).item()
 
     return fmean(map(step, batches))

@@ -7,7 +7,6 @@ import pytest
 from helpers import TINY, as_pairs, summary
 
 from fade_flower.cli.display import Display
-from fade_flower.cli.runtimes import federation_config
 
 
 def test_a_log_gets_plain_lines(fade):
@@ -93,18 +92,3 @@ def test_split_writes_a_folder_for_each_device(fade):
     ]
     assert len(list(Path("devices").glob("*/train/T-shirt_top/*.png"))) == 540
     assert "never overwritten" in fade("split", *given)[0]
-
-
-@pytest.mark.parametrize(
-    ("nodes", "cores", "gpus", "expected"),
-    [
-        (None, 2, 0, (1, 2, 0)),
-        (None, 16, 0, (4, 4, 0)),
-        (None, 16, 2, (2, 8, 1)),
-        (4, 2, 1, (4, 1, 0.25)),
-    ],
-)
-def test_nodes_share_the_cores_and_gpus(nodes, cores, gpus, expected):
-    config = dict(pair.split("=") for pair in federation_config(nodes, cores, gpus, 10).split())
-    keys = "num-supernodes", "client-resources-num-cpus", "client-resources-num-gpus"
-    assert tuple(float(config[key]) for key in keys) == expected

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -46,6 +47,11 @@ class Family:
         with self.start(*command) as process:
             return process.communicate(timeout=300)[0], process.returncode
 
+    def kill(self):
+        for process in self.alive():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
     def dies_out(self):
         deadline = time.monotonic() + 30
         while self.alive() and time.monotonic() < deadline:
@@ -57,9 +63,7 @@ class Family:
 def family():
     started = Family()
     yield started
-    for process in started.alive():
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    started.kill()
 
 
 def read_until(process, text):
@@ -120,6 +124,38 @@ def test_kill_then_ctrl_c_then_resume_equals_the_unbroken_run(family):
     unbroken = train("b", LONG)
     assert checkpoint("a") == checkpoint(unbroken)
     assert metrics("a") == metrics(unbroken)
+
+
+def test_a_cluster_of_two_machines_gives_the_same_run(family, tmp_path_factory):
+    address, home = f"127.0.0.1:{free_port()}", tmp_path_factory.mktemp("h")
+    family.environment |= private_environment(home) | STAY_LOCAL | {"RAY_ADDRESS": address}
+    Path("mine.py").write_text(
+        "import os, pathlib\n"
+        "from torch import nn\n"
+        "class Telling(nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        if 'MACHINE' in os.environ: pathlib.Path(os.environ['MACHINE']).touch()\n"
+        "        return super().forward(x)\n"
+        "def build(): return [nn.Flatten(), Telling(784, 10)]\n"
+    )
+    given = TINY | {"model": "mine:build", "budgets": "full", "test-samples": 300}
+    head = ["--head", "--include-dashboard=false", "--port", address.partition(":")[2]]
+    with tempfile.TemporaryDirectory() as short:  # pytest's paths are too long for Ray's sockets.
+        family.environment["RAY_TMPDIR"] = short
+        for name, role in {"head": head, "worker": ["--address", address]}.items():
+            command = ["ray", "start", *role, "--num-cpus=1", "--node-ip-address=127.0.0.1"]
+            command += ["--min-worker-port=0", "--max-worker-port=0"]
+            environment = family.environment | {"MACHINE": str(Path(name).resolve())}
+            subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+        printed, status = family.run(*FADE, "run", *as_pairs(given), "--out", "a")
+        family.kill()
+    assert status == 0, printed
+    assert "Machines: 2, cores: 2" in printed
+    assert Path("head").exists()
+    assert Path("worker").exists()
+    here = train("b", given, nodes=1)
+    assert checkpoint("a") == checkpoint(here)
+    assert summary("a")["robust_accuracy"] == summary(here)["robust_accuracy"]
 
 
 def test_ctrl_c_in_one_process(family):

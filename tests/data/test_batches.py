@@ -1,7 +1,9 @@
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from helpers import CPU, random_images
 
 from fade_flower.data.batches import batches, crop_and_flip
@@ -27,10 +29,21 @@ def test_a_pass_shows_each_image_once_with_its_own_pixels():
     assert np.allclose(drawn[0].inputs, expected)
 
 
+def test_resident_images_give_the_same_batches():
+    shard = Images.of(random_images(20), np.arange(20))
+    plain, resident = (
+        next(batches(images[5:], 4, np.random.default_rng(0), augment=True, device=CPU))
+        for images in (shard, replace(shard.resident_on(CPU), store=None))
+    )
+    torch.testing.assert_close(plain, resident, rtol=0, atol=0)
+
+
 def test_crops_shift_by_up_to_four_pixels_and_half_are_mirrored():
     pixels = np.zeros((2000, 32, 32, 1), np.uint8)
     pixels[:, 10, 8] = 255
-    _, rows, columns, _ = crop_and_flip(pixels, np.random.default_rng(0)).nonzero()
+    _, rows, columns, _ = (
+        crop_and_flip(torch.tensor(pixels), np.random.default_rng(0)).numpy().nonzero()
+    )
     assert set(rows) == set(range(6, 15))
     assert set(columns) == {*range(4, 13), *range(19, 28)}
     assert (columns > 16).mean() == pytest.approx(0.5, abs=0.04)

@@ -10,9 +10,10 @@ from helpers import checkpoint, metrics, summary, train
 
 from fade_flower import FadeError
 from fade_flower.cli.app_folder import load_apps
+from fade_flower.federation.arrays import Flat, flatten
 from fade_flower.federation.dispatch import Dispatch
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
-from fade_flower.federation.messages import Receipt, pack, read_header
+from fade_flower.federation.messages import Receipt, pack, read_header, read_tensors
 from fade_flower.federation.roster import Roster
 from fade_flower.hardware import threads_limited_to
 from fade_flower.runs.folder import RunFolder
@@ -76,13 +77,24 @@ def test_a_silent_client_costs_only_its_update(monkeypatch, log, without_client_
 def with_array(make):
     def spoil(receipt, arrays):
         name = next(name for name in arrays if name.endswith("running_var"))
-        return pack(receipt, arrays=arrays | {name: make(arrays[name].numpy())})
+        return pack(receipt, arrays=flatten(arrays | {name: make(arrays[name])}))
+
+    return spoil
+
+
+def with_flat(array=None, layout=None):
+    def spoil(receipt, arrays):
+        flat = flatten(arrays)
+        changed = flat.arrays | ({"float32": array} if array else {})
+        return pack(receipt, arrays=Flat(changed, layout or flat.layout))
 
     return spoil
 
 
 def with_receipt(change):
-    return lambda receipt, arrays: pack(receipt.model_copy(update=change(receipt)), arrays=arrays)
+    return lambda receipt, arrays: pack(
+        receipt.model_copy(update=change(receipt)), arrays=flatten(arrays)
+    )
 
 
 def with_weight(weight):
@@ -92,18 +104,17 @@ def with_weight(weight):
 
 
 BAD_REPLIES = {
-    "is not finite": with_array(lambda values: Array(values * np.nan)),
-    "not finite": with_array(lambda values: Array(values.astype(float) * 1e300)),
-    "is negative": with_array(lambda values: Array(-values)),
-    "has shape": with_array(lambda values: Array(values[:1])),
-    "not a plain array": with_array(
-        lambda values: Array("float32", (1,), "numpy.ndarray", b"junk")
-    ),
-    "type <U": with_array(lambda values: Array(values.astype(str))),
-    "was not assigned": lambda r, arrays: pack(
-        r, arrays=arrays | {"head@fc1.x": Array(np.ones(1))}
-    ),
-    "it lacks": lambda receipt, arrays: pack(receipt, arrays=dict(list(arrays.items())[1:])),
+    "is not finite": with_array(lambda values: values * np.nan),
+    "not finite": with_array(lambda values: values.double() * 1e300),
+    "is negative": with_array(lambda values: -values),
+    "has shape": with_array(lambda values: values[:1]),
+    "not a plain array": with_flat(Array("float32", (1,), "numpy.ndarray", b"junk")),
+    "type <U": with_flat(Array(np.array(["text"]))),
+    "do not match their layout": with_flat(Array(np.ones(3, np.float32))),
+    "match their layout": with_flat(layout='{"float32": {"x": [1099511627775, 1099511627775]}}'),
+    "their layout": with_flat(layout="["),
+    "was not assigned": lambda r, arrays: pack(r, arrays=flatten(arrays | {"x": torch.ones(1)})),
+    "it lacks": lambda r, arrays: pack(r, arrays=flatten(dict(list(arrays.items())[1:]))),
     "not a positive count": with_weight(0.0),
     "a positive count": with_weight(-5.0),
     "is for round 0": with_receipt(lambda receipt: {"server_round": 0}),
@@ -118,7 +129,7 @@ def test_a_bad_reply_is_dropped_and_logged(log, without_client_1, said):
         reply = app(message, context)
         if context.node_config["partition-id"] != 1 or message.metadata.message_type != "train":
             return reply
-        receipt, arrays = read_header(reply.content, Receipt), dict(reply.content["arrays"])
+        receipt, arrays = read_header(reply.content, Receipt), read_tensors(reply.content, "arrays")
         return Message(BAD_REPLIES[said](receipt, arrays), reply_to=message)
 
     with threads_limited_to(1):  # As a simulated client has, so that devices round alike.

@@ -128,6 +128,6 @@ def test_pyproject_lists_every_default():
 
 def test_the_docs_list_every_setting():
     text = (ROOT / "docs/settings.md").read_text()
-    rows = re.findall(r"^\| `([a-z-]+)` \| `(.*?)` \| (.*) \|$", text, re.MULTILINE)
+    rows = re.findall(r"^\| `([a-z0-9-]+)` \| `(.*?)` \| (.*) \|$", text, re.MULTILINE)
     documented = {key: (tomllib.loads(f"v = {value}")["v"], said) for key, value, said in rows}
     assert documented == {key: (field.default, field.description) for key, field in FIELDS.items()}

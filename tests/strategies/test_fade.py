@@ -13,8 +13,9 @@ from helpers import CPU, TINY, checkpoint, metrics, random_images, tiny, train, 
 from fade_flower.cli.app_folder import load_apps
 from fade_flower.data.batches import batches
 from fade_flower.experiment import Experiment
+from fade_flower.federation.arrays import decode, encode
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
-from fade_flower.federation.messages import Order, decode, encode, read_header
+from fade_flower.federation.messages import Order, read_header, read_tensors
 from fade_flower.federation.roster import Roster
 from fade_flower.hardware import threads_limited_to
 from fade_flower.models.architecture import Span, names_of
@@ -150,19 +151,20 @@ def test_modules_are_drawn_evenly_from_the_clients_own_partition():
 def test_a_client_receives_what_it_needs_and_uploads_what_it_trained():
     seen = {}
 
+    def owners(message, group):
+        return {name.partition(".")[0] for name in read_tensors(message.content, group)}
+
     def spy(app, message, context):
         if message.metadata.message_type != "train":
             return app(message, context)
         [job] = read_header(message.content, Order).jobs
-        owners = [
-            {name.partition(".")[0] for name in message.content[key]}
-            for key in ("prefix", "arrays")
-        ]
+        sent = owners(message, "prefix"), owners(message, "arrays")
         reply = app(message, context)
-        seen[job.module] = *owners, {name.partition(".")[0] for name in reply.content["arrays"]}
+        seen[job.module] = *sent, owners(reply, "arrays")
         return reply
 
-    train("a", {"budgets": "cuts=conv2+conv3", "num-server-rounds": 3}, nodes=4, through=spy)
+    devices = [{"partition-id": client} for client in range(12)]
+    train("a", {"budgets": "cuts=conv2+conv3", "num-server-rounds": 3}, nodes=devices, through=spy)
     first, last = {"conv1", "conv2", "head@conv2"}, {"conv4", "conv5", "fc1", "fc2"}
     assert seen == {
         Span(0, 2): (set(), first, first),

@@ -6,6 +6,7 @@ from threading import Event
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import CPU, tiny
 from torch import nn
 
@@ -17,18 +18,14 @@ from fade_flower.models.architecture import Architecture, Span, assemble, names_
 from fade_flower.partition.features import trace_features
 from fade_flower.training import local, prefix
 from fade_flower.training.local import Trainer
-from fade_flower.training.pgd import Attack
+from fade_flower.training.norms import norm_momentum
+from fade_flower.training.pgd import Attack, Stride, noise_like, pgd
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.reference import plain_update
 from fade_flower.training.tactics import Tactics
-from fade_flower.training.update import fast_update
+from fade_flower.training.update import Update, fast_update
 
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    ),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("update", [plain_update, lambda *given: fast_update(*given, Tactics())])
@@ -92,6 +89,27 @@ def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("model", ["cnn7-small", "resnet18", "vit-small"])
+def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, lean, device):
+    torch.manual_seed(0)
+    module = Architecture(model, ImageSpec((3, 8, 8), tuple("abc")), "batch").build().to(device)
+    pixels, labels = torch.rand(12, 3, 8, 8, device=device), torch.arange(12, device=device) % 3
+    with torch.no_grad(), norm_momentum(module, 1):
+        module(pixels)
+    recipe, stride = Recipe(Attack(0.03, 0.01, 4), 0.05, 0.9, 0, None), Stride(0.03, 0.01)
+    update = Update(module, recipe, Tactics(lean=lean), bfloat16=True)
+    lowered = update.attack(pixels, labels, noise_like(pixels, 0), stride)
+    exact = pgd(module, pixels, labels, recipe.attack, seed=0)
+
+    clean, *attacked = (F.cross_entropy(module.eval()(x), labels) for x in (pixels, lowered, exact))
+    assert (attacked[0] - clean).item() == pytest.approx((attacked[1] - clean).item(), rel=0.05)
+    assert not torch.equal(lowered, exact)
+    assert (lowered - pixels).abs().max() <= 0.03 + 1e-7
+    assert 0 <= lowered.min() <= lowered.max() <= 1
+
+
 @pytest.fixture(scope="module")
 def experiment():
     return Experiment(tiny({"budgets": "cuts=conv2+conv4", "epsilon": 0}))
@@ -144,9 +162,9 @@ def test_a_streamed_prefix_gives_the_same_update_and_is_gone_before_training(
     gc.collect()
     alive = []
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         alive.append(sum(storage() is not None for storage in frozen))
-        return fast_update(*arguments)
+        return fast_update(*arguments, **options)
 
     monkeypatch.setattr(local, "fast_update", counting)
     trained = train_middle(experiment, sent, Tactics(pieces=4, lean=True, features_first=True))

@@ -6,7 +6,7 @@ from helpers import all_in, assert_all, start_of, tiny, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.strategies.aggregation import Updates, Work, rule_for
+from fade_flower.federation.aggregation import Updates, Work, rule_for
 from fade_flower.training.local import Trained
 
 WEIGHT, VARIANCE = "conv2.conv.weight", "conv2.norm.running_var"

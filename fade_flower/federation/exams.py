@@ -1,0 +1,94 @@
+"""A node's part in scoring the model."""
+
+import math
+from contextlib import closing
+from functools import partial
+from threading import Event
+
+import numpy as np
+from flwr.app import RecordDict
+
+from fade_flower.data.images import Images
+from fade_flower.evaluation.accuracy import Pgd, Score, Subject, judge, standard_attack
+from fade_flower.evaluation.bench import Bench, Subjects, one_model
+from fade_flower.evaluation.personal import personal_subjects
+from fade_flower.federation.hosting import Host
+from fade_flower.federation.lanes import side_by_side
+from fade_flower.federation.messages import Exam, Marks, pack, take_tensors
+from fade_flower.federation.workshop import lanes_on
+from fade_flower.hardware import pick_device, threads_limited_to
+from fade_flower.models.architecture import Architecture, Tensors, assemble
+from fade_flower.training.local import Trainer
+from fade_flower.training.prefix import frozen_model
+from fade_flower.training.tactics import Tactics
+from fade_flower.training.update import ready_to_attack
+
+SECONDS_FOR_A_BATCH = 86_400
+
+
+def examine(host: Host, exam: Exam, content: RecordDict) -> RecordDict:
+    """Score the whole model on held-out images."""
+    host.tune_memory()
+    architecture = Architecture(exam.settings.model, exam.spec, exam.settings.norm)
+    data = host.data(exam.settings, exam.spec)
+    images = (data.test if exam.part == "test" else data.validation).sample(exam.samples)
+    if exam.starts is not None:
+        score = score_batches(exam, architecture, take_tensors(content), images)
+    else:
+        score = _score_clients(host, exam, architecture, content, images)
+    return pack(Marks(score=score))
+
+
+def score_batches(
+    exam: Exam, architecture: Architecture, tensors: Tensors, images: Images
+) -> Score:
+    """A share of the run's own images, a batch to a core."""
+    settings, device = exam.settings, pick_device(exam.settings.device)
+    model = ready_to_attack(assemble(architecture.layers, tensors).to(device))
+    subject = Subject(model.eval().requires_grad_(False))
+    attacker = Pgd(standard_attack(settings.radius))
+
+    def score(start: int, stop: Event) -> Score:
+        batch = images[start : start + exam.batch]
+        return Score.of(judge(subject, batch, attacker, device, exam.batch, first=start))
+
+    tasks = [partial(score, start) for start in exam.starts or ()]
+    lanes, threads = lanes_on(device, settings)
+    results, total = side_by_side(tasks, lanes=lanes, timeout=SECONDS_FOR_A_BATCH), Score()
+    with threads_limited_to(threads), closing(results):
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+            total += result
+    return total
+
+
+def _score_clients(
+    host: Host, exam: Exam, architecture: Architecture, content: RecordDict, images: Images
+) -> Score:
+    """Within a budget: the model is read in place from the message."""
+    settings, data = exam.settings, host.data(exam.settings, exam.spec)
+    device, tensors = pick_device(settings.device), take_tensors(content)
+    subjects: Subjects
+    if settings.is_personal:
+        store = host.store(exam.store) if exam.store else None
+        tactics = Tactics(math.ceil(settings.batch_size / exam.batch), exam.lean)
+        subjects = partial(
+            personal_subjects,
+            Trainer(settings, architecture, device),
+            data,
+            shared=tensors,
+            kept=lambda client: store.load(client, exam.clients[client]) if store else {},
+            clients=exam.clients,
+            tactics=tactics,
+        )
+    else:
+        model = frozen_model(architecture.layers, tensors, device, lean=exam.lean)
+        subjects = one_model(Subject(model))
+    del tensors
+    verdicts = Bench(subjects, images, device).judge(
+        Pgd(standard_attack(settings.radius)), exam.batch
+    )
+    if settings.is_personal:
+        verdicts = verdicts[np.isin(data.owners_of(images), list(exam.clients))]
+    return Score.of(verdicts)

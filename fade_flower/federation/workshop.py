@@ -1,0 +1,100 @@
+"""How a node uses its hardware: the clients at once, the threads of each, and the engine."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from fade_flower.data.federated import FederatedData
+from fade_flower.federation.hosting import Host
+from fade_flower.federation.messages import Order
+from fade_flower.hardware import has_bfloat16, pick_device
+from fade_flower.settings import Settings
+from fade_flower.training import card
+from fade_flower.training.local import Engine, eager
+from fade_flower.training.recipe import local_steps
+from fade_flower.training.slots import Slots, kind_of
+
+# More streams than this gained nothing in bare trials of VGG-11 on an H100.
+MOST_STREAMS = 8
+MOST_SLOTS = 64
+# There, compiling took 20 s, and saved 1.5 ms a step.
+STEPS_THAT_REPAY_COMPILING = 15_000
+# Shares of the card's free memory. The rest is for the sums, the prefixes and evaluation.
+SHARE_FOR_SLOTS, SHARE_FOR_IMAGES = 0.5, 0.2
+# A slot holds a module and its graph's pool, and the client in it another copy of the module.
+PLANS_IN_A_SLOT, WORKSPACE_BYTES = 3, 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Workshop:
+    device: torch.device
+    data: FederatedData
+    lanes: int
+    threads: int
+    engine: Engine = eager
+    turn: Callable[[], AbstractContextManager[None]] = nullcontext
+    """A client works inside this."""
+    notes: set[str] = field(default_factory=set)
+    """For the server's log."""
+
+
+_on_card: dict[tuple[int, Settings], Workshop] = {}
+"""The latest run's alone. It lasts between messages, with its graphs and images."""
+
+
+def workshop_for(host: Host, order: Order) -> Workshop:
+    settings = order.settings
+    device, data = pick_device(settings.device), host.data(settings, order.spec)
+    if not host.simulated_nodes:  # Its budget allows for nothing more.
+        return Workshop(device, data, lanes=1, threads=torch.get_num_threads())
+    bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
+    workshop = Workshop(
+        device, data, *lanes_on(device, settings), partial(eager, bfloat16=bfloat16)
+    )
+    if not (card.has_graphs(device) and settings.fast_path and settings.cuda_graphs):
+        return workshop
+    if (key := (host.run_id, settings)) not in _on_card:
+        _on_card.clear()
+        _on_card[key] = _with_graphs(workshop, order, bfloat16=bfloat16)
+    return _on_card[key]
+
+
+def lanes_on(device: torch.device, settings: Settings) -> tuple[int, int]:
+    """A simulated node's lanes, and the threads of each. With one, all nodes round alike."""
+    cores = torch.get_num_threads()
+    lanes = 1 if device.type == "cuda" else settings.clients_at_once or cores
+    return lanes, max(1, cores // lanes)
+
+
+def _with_graphs(workshop: Workshop, order: Order, *, bfloat16: bool) -> Workshop:
+    data, free = workshop.data, card.free_bytes(workshop.device)
+    if data.train.store.nbytes <= SHARE_FOR_IMAGES * free:
+        data = replace(data, train=data.train.resident_on(workshop.device))
+    fitting = int(SHARE_FOR_SLOTS * free) // (PLANS_IN_A_SLOT * order.job_bytes + WORKSPACE_BYTES)
+    lanes = order.settings.clients_at_once or max(1, min(fitting, MOST_STREAMS))
+    turns = card.Turns()
+    slots = Slots(
+        partial(card.record_graph, turns=turns),
+        most=max(lanes, min(fitting, MOST_SLOTS)),
+        bfloat16=bfloat16,
+        compiler="inductor" if compiles(order, data) else None,
+    )
+    return replace(
+        workshop, data=data, lanes=lanes, engine=slots, turn=turns.taken, notes=slots.notes
+    )
+
+
+def compiles(order: Order, data: FederatedData) -> bool:
+    """Takes this round for a typical one. Each kind of job is compiled apart."""
+    settings, jobs = order.settings, order.jobs
+    if settings.compile is not None:
+        return settings.compile
+    steps = sum(
+        local_steps(settings, job.server_round, job.client, len(data.shard(job.client)))
+        for job in jobs
+    )
+    rounds_left = settings.num_server_rounds - jobs[0].server_round + 1
+    return rounds_left * steps >= STEPS_THAT_REPAY_COMPILING * len(set(map(kind_of, jobs)))

@@ -1,0 +1,68 @@
+"""All that is particular to CUDA: recording a graph, and running it beside others."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fade_flower.training.replay import Step
+
+WARM_UP_STEPS = 2
+
+
+class Turns:
+    """Only one client's Python runs at a time. It gives way while the card works on its step.
+
+    Recording and compiling both need that, and the GIL would allow little more.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        with self._lock:
+            yield
+
+    @contextmanager
+    def given_up(self) -> Iterator[None]:
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def record_graph(step: Step, turns: Turns) -> Step:
+    """Only replays leave the default stream, so no tensor is freed while another stream uses it."""
+    # Recorded on the stream that replays it, since cuBLAS has a workspace for each stream.
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        try:
+            with torch.cuda.stream(stream):
+                for _ in range(WARM_UP_STEPS):
+                    step()
+        finally:
+            stream.synchronize()
+        # Other threads may be waiting for their own streams, or adding up updates.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            step()
+
+    def replay() -> None:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            graph.replay()
+        with turns.given_up():
+            stream.synchronize()
+
+    return replay
+
+
+def free_bytes(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0])

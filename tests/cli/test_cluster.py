@@ -1,0 +1,38 @@
+import os
+import socket
+
+import pytest
+
+from fade_flower import FadeError
+from fade_flower.cli import cluster
+from fade_flower.cli.cluster import Machine, federation_config
+from fade_flower.cli.runtimes import STAY_LOCAL
+
+
+@pytest.mark.parametrize(
+    ("machines", "nodes", "expected"),
+    [
+        ([(2, 0)], None, (1, 2, 0)),
+        ([(16, 0)], None, (4, 4, 0)),
+        ([(16, 2)], None, (2, 8, 1)),
+        ([(2, 1)], 4, (4, 1, 0.25)),
+        ([(64, 0)], None, (10, 6, 0)),
+        ([(8, 0), (4, 0)], None, (3, 4, 0)),
+        ([(4, 0), (32, 4), (12, 2)], None, (6, 6, 1)),
+    ],
+)
+def test_nodes_share_the_cores_and_gpus(machines, nodes, expected):
+    machines = [Machine(*each) for each in machines]
+    words = federation_config(machines, nodes=nodes, cohort=10, starts_ray=False).split()
+    assert tuple(float(word.partition("=")[2]) for word in words) == expected
+
+
+@pytest.mark.slow
+def test_a_cluster_that_does_not_answer_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(cluster, "SECONDS_TO_CONNECT", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(FadeError, match=f"no Ray cluster answers at {address}"):
+            cluster.survey(
+                os.environ | STAY_LOCAL | {"RAY_ADDRESS": address, "HOME": str(tmp_path)}
+            )

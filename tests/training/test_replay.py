@@ -1,0 +1,131 @@
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from tape import record_tape
+from torch import nn
+
+from fade_flower.data.batches import Batch
+from fade_flower.data.images import ImageSpec
+from fade_flower.models.architecture import Architecture, Span
+from fade_flower.training import card
+from fade_flower.training.job import Job
+from fade_flower.training.pgd import Attack
+from fade_flower.training.recipe import Recipe
+from fade_flower.training.reference import plain_update
+from fade_flower.training.slots import Slots
+from fade_flower.training.tactics import Tactics
+
+RECIPE = Recipe(Attack(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
+JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, Tactics(), "full")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def slots(device):
+    turns = card.Turns()
+    record = partial(card.record_graph if device == "cuda" else record_tape, turns=turns)
+    with turns.taken():
+        yield Slots(record, most=2, bfloat16=False, compiler=None)
+
+
+def backbone(name="cnn7-small"):
+    return Architecture(name, ImageSpec((3, 8, 8), tuple("abc")), "batch").build()
+
+
+def assert_as_reference(slots, module, job, device, size=4):
+    """In float64, where rounding cannot flip the sign of a gradient."""
+    plain = module.to(device, torch.float64)
+    replayed = copy.deepcopy(plain)
+    steps = [
+        Batch(inputs, torch.randint(3, (size,), device=device), int(torch.randint(999, ())))
+        for inputs in torch.rand(2, size, 3, 8, 8, dtype=torch.float64, device=device)
+    ]
+    assert slots(replayed, steps, job) == pytest.approx(plain_update(plain, steps, job.recipe))
+    torch.testing.assert_close(replayed.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    ("model", "changes", "tactics"),
+    [
+        ("cnn7-small", {}, Tactics()),
+        ("cnn7-small", {}, Tactics(pieces=2, lean=True)),
+        ("cnn7-small", {"attack": Attack(0, 0, 2)}, Tactics()),
+        ("vit-small", {}, Tactics()),
+        (
+            "cnn7-small",
+            {"attack": Attack(0.1, 0.04, 2, norm="l2"), "head_decay": 0.02, "proximal_mu": 2}
+            | {"output_decay": 1e-3, "clean_share": 0.5},
+            Tactics(),
+        ),
+    ],
+    ids=["plain", "lean", "no-attack", "transformer", "with-the-baselines-parts"],
+)
+def test_one_recording_gives_each_client_the_reference_update(
+    slots, device, model, changes, tactics
+):
+    torch.manual_seed(0)
+    recipe = replace(RECIPE, **changes)
+    for share in (1, 0.5):  # Other weights, images, rate and radius.
+        attack = replace(recipe.attack, radius=share * recipe.attack.radius, step_size=share / 25)
+        own = replace(recipe, attack=attack, learning_rate=share / 20)
+        assert_as_reference(
+            slots, backbone(model), replace(JOB, recipe=own, tactics=tactics), device
+        )
+    assert (len(slots.idle), slots.notes) == (1, set())
+
+
+def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(slots, device):
+    torch.manual_seed(0)
+    longer = replace(JOB, recipe=replace(RECIPE, attack=replace(RECIPE.attack, steps=3)))
+    for job, size in [(JOB, 4), (longer, 4), (JOB, 4), (JOB, 5)]:
+        assert_as_reference(slots, backbone(), job, device, size)
+    kept = [(slot.update.recipe.attack.steps, len(slot.labels)) for _, slot in slots.idle]
+    assert kept == [(2, 4), (2, 5)]
+
+
+class Branching(nn.Module):
+    def forward(self, inputs):
+        return inputs if inputs.sum() > 0 else -inputs
+
+
+@pytest.mark.parametrize(
+    ("odd", "said"), [(nn.Dropout(), "draws random numbers"), (Branching(), "depends on its data")]
+)
+def test_what_cannot_be_recorded_trains_without_and_says_so(slots, device, odd, said):
+    torch.manual_seed(0)
+    assert_as_reference(slots, nn.Sequential(nn.Flatten(), odd, nn.Linear(192, 3)), JOB, device)
+    [note] = slots.notes
+    assert said in note
+    assert not slots.idle
+
+
+@pytest.mark.slow
+def test_all_slots_of_a_kind_share_one_compilation():
+    graphs = []
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+    def compiler(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for _ in range(2):
+        slots = Slots(lambda step: step, most=1, bfloat16=False, compiler=compiler)
+        assert_as_reference(slots, backbone(), JOB, "cpu")
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_a_compiler_that_fails_costs_only_speed(slots, device):
+    slots.compiler = "no such backend"
+    assert_as_reference(slots, backbone(), JOB, device)
+    assert len(slots.idle) == 1
+    assert [note.partition(":")[0] for note in slots.notes] == ["Going on without torch.compile"]
