@@ -1,4 +1,4 @@
-"""Tensors as Flower's arrays: one for each name, or laid end to end in one for each type.
+"""Tensors as Flower's arrays: one for each name, or laid end to end in a few.
 
 Flower's transport pays for each array, so messages carry the flat form.
 """
@@ -6,7 +6,7 @@ Flower's transport pays for each array, so messages carry the flat form.
 import io
 import math
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
@@ -18,6 +18,8 @@ from pydantic import Field, TypeAdapter
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.models.architecture import Tensors
 
+# An array ends soon after this size, since Flower holds three copies of one while it receives it.
+ARRAY_BYTES = 8 * 2**20
 WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**40)], ...], Field(max_length=16)]
 LAYOUT = TypeAdapter(dict[str, dict[str, Shape]])
@@ -44,11 +46,13 @@ def decode(arrays: Mapping[str, Array]) -> Tensors:
 
 
 def flatten(tensors: Mapping[str, torch.Tensor]) -> Flat:
-    by_type = defaultdict[str, Tensors](dict)
+    groups, filled = defaultdict[str, Tensors](dict), Counter[str]()
     for name, tensor in tensors.items():
-        by_type[str(tensor.dtype).removeprefix("torch.")][name] = tensor.detach()
-    layout = {kind: {n: tuple(t.shape) for n, t in own.items()} for kind, own in by_type.items()}
-    arrays = {kind: _joined(list(own.values()), kind) for kind, own in by_type.items()}
+        kind = _kind(tensor)
+        groups[f"{kind}-{filled[kind] // ARRAY_BYTES}"][name] = tensor.detach()
+        filled[kind] += tensor.nbytes
+    layout = {key: {n: tuple(t.shape) for n, t in own.items()} for key, own in groups.items()}
+    arrays = {key: _joined(list(own.values())) for key, own in groups.items()}
     return Flat(arrays, LAYOUT.dump_json(layout).decode())
 
 
@@ -56,18 +60,22 @@ def unflatten(flat: Flat) -> Tensors:
     """Read-only views. An array's bytes live as long as any of its tensors."""
     tensors: Tensors = {}
     try:
-        for kind, shapes in LAYOUT.validate_json(flat.layout).items():
+        for key, shapes in LAYOUT.validate_json(flat.layout).items():
             sizes = [math.prod(shape) for shape in shapes.values()]
-            pieces = torch.split(_view(kind, flat.arrays[kind].data), sizes)
+            pieces = torch.split(_view(key, flat.arrays[key].data), sizes)
             tensors |= {n: t.view(shapes[n]) for n, t in zip(shapes, pieces, strict=True)}
     except (ValueError, KeyError, RuntimeError, TypeError, IndexError):
         raise BadUpdate("its arrays do not match their layout") from None
     return tensors
 
 
-def _joined(tensors: list[torch.Tensor], kind: str) -> Array:
+def _kind(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _joined(tensors: list[torch.Tensor]) -> Array:
     """Each tensor is copied once, from any device and layout, into the bytes that are sent."""
-    dtype, sizes = np.dtype(kind), [tensor.numel() for tensor in tensors]
+    dtype, sizes = np.dtype(_kind(tensors[0])), [tensor.numel() for tensor in tensors]
     file, count = io.BytesIO(), sum(sizes)
     header = {"descr": dtype.str, "fortran_order": False, "shape": (count,)}
     np.lib.format.write_array_header_1_0(file, header)
@@ -77,7 +85,7 @@ def _joined(tensors: list[torch.Tensor], kind: str) -> Array:
         file.write(b"\0")
         _fill(torch.from_numpy(np.frombuffer(file.getbuffer(), dtype, count, start)), tensors)
     # With no view of it left, BytesIO hands over its buffer without a copy.
-    return Array(kind, (count,), "numpy.ndarray", file.getvalue())
+    return Array(dtype.name, (count,), "numpy.ndarray", file.getvalue())
 
 
 def _fill(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:

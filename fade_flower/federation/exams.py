@@ -54,7 +54,10 @@ def score_batches(
 
     tasks = [partial(score, start) for start in exam.starts or ()]
     lanes, threads = lanes_on(device, settings)
-    results, total = side_by_side(tasks, lanes=lanes, timeout=SECONDS_FOR_A_BATCH), Score()
+    results = side_by_side(
+        tasks, lanes=lanes, timeout=SECONDS_FOR_A_BATCH, keep_threads=device.type == "cuda"
+    )
+    total = Score()
     with threads_limited_to(threads), closing(results):
         for result in results:
             if isinstance(result, Exception):

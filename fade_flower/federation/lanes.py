@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,19 +14,43 @@ Task = Callable[[threading.Event], T]
 SECONDS_TO_STOP = 30
 
 
-class _Lane(threading.Thread, Generic[T]):
+_resting: list[SimpleQueue[Callable[[], None]]] = []
+
+
+def _in_new_thread(work: Callable[[], None]) -> None:
+    # A daemon, so that a client that hangs cannot keep the process alive.
+    threading.Thread(target=work, daemon=True).start()
+
+
+def _in_kept_thread(work: Callable[[], None]) -> None:
+    """cuDNN plans its convolutions for each thread, and never frees those of one that has ended."""
+
+    def serve() -> None:
+        while True:
+            inbox.get()()
+            _resting.append(inbox)
+
+    if _resting:
+        inbox = _resting.pop()
+    else:
+        inbox = SimpleQueue()
+        _in_new_thread(serve)
+    inbox.put(work)
+
+
+class _Lane(Generic[T]):
     def __init__(self, task: Task[T], timeout: float, wake: threading.Event) -> None:
-        # A daemon, so that a client that hangs cannot keep the process alive.
-        super().__init__(daemon=True)
         self.task, self.wake, self.timeout = task, wake, timeout
         self.stop, self.deadline = threading.Event(), time.monotonic() + timeout
         self.results: list[T | Exception] = []
+        self.ended = threading.Event()
 
     def run(self) -> None:
         try:
             self._settle(self.task(self.stop))
         except Exception as error:
             self._settle(error)
+        self.ended.set()
 
     def _settle(self, result: T | Exception) -> None:
         self.results.append(result)
@@ -39,7 +64,7 @@ class _Lane(threading.Thread, Generic[T]):
 
 
 def side_by_side(
-    tasks: Sequence[Task[T]], *, lanes: int, timeout: float
+    tasks: Sequence[Task[T]], *, lanes: int, timeout: float, keep_threads: bool = False
 ) -> Generator[T | Exception]:
     """Each task's result or error, in order. `lanes` of them run at once."""
     waiting, started = deque(tasks), deque[_Lane[T]]()
@@ -50,7 +75,7 @@ def side_by_side(
             busy = [lane for lane in started if lane.is_busy()]
             if waiting and len(busy) < lanes:
                 started.append(_Lane(waiting.popleft(), timeout, wake))
-                started[-1].start()
+                (_in_kept_thread if keep_threads else _in_new_thread)(started[-1].run)
             elif started[0].results:
                 yield started.popleft().results[0]
             else:
@@ -60,4 +85,4 @@ def side_by_side(
             lane.stop.set()
         # Python aborts if it exits while a thread is inside torch.
         for lane in filter(_Lane.is_busy, started):
-            lane.join(SECONDS_TO_STOP)
+            lane.ended.wait(SECONDS_TO_STOP)

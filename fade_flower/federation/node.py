@@ -74,7 +74,12 @@ def train(host: Host, order: Order, content: RecordDict, contribute: Contribute)
     ]
     sent.clear()
 
-    results = side_by_side(tasks, lanes=workshop.lanes, timeout=settings.client_timeout)
+    results = side_by_side(
+        tasks,
+        lanes=workshop.lanes,
+        timeout=settings.client_timeout,
+        keep_threads=workshop.device.type == "cuda",
+    )
     with threads_limited_to(workshop.threads), closing(results):
         return _reply(order.jobs, results, architecture, workshop)
 

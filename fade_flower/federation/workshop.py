@@ -70,6 +70,7 @@ def lanes_on(device: torch.device, settings: Settings) -> tuple[int, int]:
 
 
 def _with_graphs(workshop: Workshop, order: Order, *, bfloat16: bool) -> Workshop:
+    card.prepare()
     data, free = workshop.data, card.free_bytes(workshop.device)
     if data.train.store.nbytes <= SHARE_FOR_IMAGES * free:
         data = replace(data, train=data.train.resident_on(workshop.device))
@@ -81,6 +82,7 @@ def _with_graphs(workshop: Workshop, order: Order, *, bfloat16: bool) -> Worksho
         most=max(lanes, min(fitting, MOST_SLOTS)),
         bfloat16=bfloat16,
         compiler="inductor" if compiles(order, data) else None,
+        batch_size=order.settings.batch_size,
     )
     return replace(
         workshop, data=data, lanes=lanes, engine=slots, turn=turns.taken, notes=slots.notes

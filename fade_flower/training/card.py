@@ -38,20 +38,34 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def prepare() -> None:
+    """Before any convolution, since cuDNN keeps its first choice of algorithm for each shape."""
+    torch.backends.cudnn.benchmark = True
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Puts cuBLAS's in the graph's pool. torch has 32 streams, and frees theirs with any graph."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def record_graph(step: Step, turns: Turns) -> Step:
     """Only replays leave the default stream, so no tensor is freed while another stream uses it."""
-    # Recorded on the stream that replays it, since cuBLAS has a workspace for each stream.
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    with torch.cuda.stream(stream):  # Also puts the stream back after a recording that fails.
         try:
-            with torch.cuda.stream(stream):
-                for _ in range(WARM_UP_STEPS):
-                    step()
+            for _ in range(WARM_UP_STEPS):
+                step()
         finally:
             stream.synchronize()
         # Other threads may be waiting for their own streams, or adding up updates.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with _own_workspaces(), recording:
             step()
 
     def replay() -> None:

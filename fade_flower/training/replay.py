@@ -6,12 +6,14 @@ Nothing here is particular to CUDA, so tests record on a CPU.
 
 import copy
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fade_flower.data.batches import Batch
 from fade_flower.seeds import generator_of, seeded_torch
@@ -40,9 +42,8 @@ class _Rehearsal(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if WAITS_FOR_VALUES & set(func.tags):
             raise NotRecordable(f"its course depends on its data ({func})")
         result = func(*args, **(kwargs or {}))
-        devices = {
-            each.device for each in (*args, result) if isinstance(each, Tensor) and each.ndim
-        }
+        tensors = (each for each in tree_leaves((args, result)) if isinstance(each, Tensor))
+        devices = {tensor.device for tensor in tensors if tensor.ndim}
         if len(devices) > 1:
             raise NotRecordable(f"it moves tensors between devices ({func})")
         return result
@@ -51,6 +52,13 @@ class _Rehearsal(TorchDispatchMode):  # type: ignore[no-untyped-call]
 def _call(model: nn.Module, inputs: Tensor) -> Tensor:
     logits: Tensor = model(inputs)
     return logits
+
+
+def _many_variants() -> AbstractContextManager[None]:
+    """All kinds of module go through one function, which torch would compile only 8 times."""
+    from torch._dynamo import config  # Slow to import.
+
+    return cast(AbstractContextManager[None], config.patch(recompile_limit=256))
 
 
 class _Compiled(nn.Module):
@@ -114,7 +122,8 @@ class Slot:
         self.update.compiled_call = (
             torch.compile(_call, backend=compiler, dynamic=False) if compiler else None
         )
-        self._replay = record(self._step)
+        with _many_variants() if compiler else nullcontext():
+            self._replay = record(self._step)
 
     def train(self, module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe) -> float:
         """As `fast_update`. The recipe may differ from the recorded one in its rate and stride."""

@@ -22,7 +22,11 @@ def kind_of(job: Job) -> Hashable:
 class Slots:
     """An engine for `Trainer`. Its callers take turns: none runs while another records."""
 
-    def __init__(self, record: Record, *, most: int, bfloat16: bool, compiler: str | None) -> None:
+    def __init__(
+        self, record: Record, *, most: int, bfloat16: bool, compiler: str | None, batch_size: int
+    ) -> None:
+        """Only batches of `batch_size` repay the compiler. A small shard has a size of its own."""
+        self.batch_size = batch_size
         self.record, self.most, self.bfloat16, self.compiler = record, most, bfloat16, compiler
         self.idle: list[tuple[Hashable, Slot]] = []
         """The one that was used longest ago comes first."""
@@ -59,18 +63,20 @@ class Slots:
         try:
             slot = Slot(module, batch, job.recipe, job.tactics, bfloat16=self.bfloat16)
             slot.rehearse()
-            self._record(slot)
+            self._record(slot, is_common=len(batch.labels) == self.batch_size)
         except Exception as error:  # A user's model can fail in any way. The plain path will too.
             if is_out_of_memory(error):
                 self.idle.clear()
-            self.refused.add(kind_of(job))
+                self.most = max(1, self.busy)
+            else:
+                self.refused.add(kind_of(job))
             reason = error if isinstance(error, NotRecordable) else _first_line(error)
             self.notes.add(f"A module trains without a CUDA graph, and so more slowly: {reason}")
             return None
         return slot
 
-    def _record(self, slot: Slot) -> None:
-        if self.compiler:
+    def _record(self, slot: Slot, *, is_common: bool) -> None:
+        if self.compiler and is_common:
             try:
                 slot.record(self.record, compiler=self.compiler)
                 return

@@ -72,6 +72,7 @@ def read_until(process, text):
         line = process.stdout.readline()
         assert line, seen
         seen += line
+    return seen
 
 
 def free_port():
@@ -126,9 +127,21 @@ def test_kill_then_ctrl_c_then_resume_equals_the_unbroken_run(family):
     assert metrics("a") == metrics(unbroken)
 
 
+# Unlike `ray start`, this joins a second machine while Ray is held to loopback.
+TWO_MACHINES = """
+import os, signal
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for name in ("head", "worker"):
+    os.environ["MACHINE"] = os.path.abspath(name)
+    cluster.add_node(num_cpus=1, include_dashboard=False)
+print("up at", cluster.address)
+signal.pause()
+"""
+
+
 def test_a_cluster_of_two_machines_gives_the_same_run(family, tmp_path_factory):
-    address, home = f"127.0.0.1:{free_port()}", tmp_path_factory.mktemp("h")
-    family.environment |= private_environment(home) | STAY_LOCAL | {"RAY_ADDRESS": address}
+    family.environment |= private_environment(tmp_path_factory.mktemp("h")) | STAY_LOCAL
     Path("mine.py").write_text(
         "import os, pathlib\n"
         "from torch import nn\n"
@@ -139,16 +152,14 @@ def test_a_cluster_of_two_machines_gives_the_same_run(family, tmp_path_factory):
         "def build(): return [nn.Flatten(), Telling(784, 10)]\n"
     )
     given = TINY | {"model": "mine:build", "budgets": "full", "test-samples": 300}
-    head = ["--head", "--include-dashboard=false", "--port", address.partition(":")[2]]
     with tempfile.TemporaryDirectory() as short:  # pytest's paths are too long for Ray's sockets.
         family.environment["RAY_TMPDIR"] = short
-        for name, role in {"head": head, "worker": ["--address", address]}.items():
-            command = ["ray", "start", *role, "--num-cpus=1", "--node-ip-address=127.0.0.1"]
-            command += ["--min-worker-port=0", "--max-worker-port=0"]
-            environment = family.environment | {"MACHINE": str(Path(name).resolve())}
-            subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
-        printed, status = family.run(*FADE, "run", *as_pairs(given), "--out", "a")
-        family.kill()
+        with family.start(sys.executable, "-c", TWO_MACHINES) as cluster:
+            try:
+                family.environment["RAY_ADDRESS"] = read_until(cluster, "up at").split()[-1]
+                printed, status = family.run(*FADE, "run", *as_pairs(given), "--out", "a")
+            finally:
+                family.kill()
     assert status == 0, printed
     assert "Machines: 2, cores: 2" in printed
     assert Path("head").exists()

@@ -85,7 +85,7 @@ def with_array(make):
 def with_flat(array=None, layout=None):
     def spoil(receipt, arrays):
         flat = flatten(arrays)
-        changed = flat.arrays | ({"float32": array} if array else {})
+        changed = flat.arrays | ({"float32-0": array} if array else {})
         return pack(receipt, arrays=Flat(changed, layout or flat.layout))
 
     return spoil
@@ -111,7 +111,7 @@ BAD_REPLIES = {
     "not a plain array": with_flat(Array("float32", (1,), "numpy.ndarray", b"junk")),
     "type <U": with_flat(Array(np.array(["text"]))),
     "do not match their layout": with_flat(Array(np.ones(3, np.float32))),
-    "match their layout": with_flat(layout='{"float32": {"x": [1099511627775, 1099511627775]}}'),
+    "match their layout": with_flat(layout='{"float32-0": {"x": [1099511627775, 1099511627775]}}'),
     "their layout": with_flat(layout="["),
     "was not assigned": lambda r, arrays: pack(r, arrays=flatten(arrays | {"x": torch.ones(1)})),
     "it lacks": lambda r, arrays: pack(r, arrays=flatten(dict(list(arrays.items())[1:]))),

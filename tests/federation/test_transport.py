@@ -34,6 +34,13 @@ def test_tensors_come_back_from_one_plain_array_for_each_type(kinds):
     assert sent == sum(tensor.nbytes for tensor in tensors.values())
 
 
+def test_a_large_model_travels_in_several_arrays():
+    tensors = {str(place): torch.full((2**20,), float(place)) for place in range(5)}
+    flat = flatten(tensors)
+    assert [array.shape for array in flat.arrays.values()] == [(2**21,), (2**21,), (2**20,)]
+    torch.testing.assert_close(unflatten(flat), tensors)
+
+
 def test_a_narrowed_sum_has_the_same_mean():
     total = Sum.of(torch.tensor([3e38]), 1) + Sum.of(torch.tensor([1e38]), 3)
     narrowed = total.narrowed()

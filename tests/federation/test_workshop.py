@@ -9,6 +9,7 @@ from tape import record_tape
 
 from fade_flower.experiment import Experiment
 from fade_flower.federation import workshop
+from fade_flower.federation.lanes import side_by_side
 from fade_flower.federation.messages import Order
 from fade_flower.hardware import threads_limited_to
 from fade_flower.training import card
@@ -57,6 +58,16 @@ def test_replaying_in_lanes_gives_the_reference_run(device, changes, log):
     # A GPU's sums travel in float32.
     reference = train("b", given | {"fast-path": False}, nodes=1)
     torch.testing.assert_close(weights(replayed), weights(reference), rtol=1e-5, atol=1e-6)
+
+
+def test_on_a_gpu_threads_are_kept_and_a_stuck_one_is_replaced():
+    released = threading.Event()
+    tasks = [lambda stop: released.wait(60)] + [lambda stop: threading.current_thread()] * 200
+    stuck, *threads = side_by_side(tasks, lanes=1, timeout=1, keep_threads=True)
+    released.set()
+    assert isinstance(stuck, TimeoutError)
+    assert all(thread.is_alive() for thread in threads)
+    assert len(set(threads)) < 20
 
 
 @pytest.mark.gpu

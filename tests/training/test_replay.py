@@ -32,7 +32,7 @@ def slots(device):
     turns = card.Turns()
     record = partial(card.record_graph if device == "cuda" else record_tape, turns=turns)
     with turns.taken():
-        yield Slots(record, most=2, bfloat16=False, compiler=None)
+        yield Slots(record, most=2, bfloat16=False, compiler=None, batch_size=4)
 
 
 def backbone(name="cnn7-small"):
@@ -91,6 +91,26 @@ def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(slots, device):
     assert kept == [(2, 4), (2, 5)]
 
 
+@pytest.mark.gpu
+def test_a_graph_outlives_the_one_that_shared_its_stream():
+    turns = card.Turns()
+    record = partial(card.record_graph, turns=turns)
+    slots = Slots(record, most=33, bfloat16=False, compiler=None, batch_size=4)
+    with turns.taken():
+        for size in [*range(2, 42), *range(34, 42)]:
+            module = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+            assert_as_reference(slots, module, JOB, "cuda", size)
+    assert not slots.notes
+
+
+def test_running_out_of_memory_once_does_not_end_recording(slots, device):
+    record, slots.record = slots.record, lambda step: torch.empty(2**60, dtype=torch.uint8)
+    assert_as_reference(slots, backbone(), JOB, device)
+    slots.record = record
+    assert_as_reference(slots, backbone(), JOB, device)
+    assert (len(slots.idle), slots.most) == (1, 1)
+
+
 class Branching(nn.Module):
     def forward(self, inputs):
         return inputs if inputs.sum() > 0 else -inputs
@@ -118,7 +138,7 @@ def test_all_slots_of_a_kind_share_one_compilation():
         return graph
 
     for _ in range(2):
-        slots = Slots(lambda step: step, most=1, bfloat16=False, compiler=compiler)
+        slots = Slots(lambda step: step, most=1, bfloat16=False, compiler=compiler, batch_size=4)
         assert_as_reference(slots, backbone(), JOB, "cpu")
     assert len(graphs) == 1
 
