@@ -54,9 +54,7 @@ def score_batches(
 
     tasks = [partial(score, start) for start in exam.starts or ()]
     lanes, threads = lanes_on(device, settings)
-    results = side_by_side(
-        tasks, lanes=lanes, timeout=SECONDS_FOR_A_BATCH, keep_threads=device.type == "cuda"
-    )
+    results = side_by_side(tasks, lanes=lanes, timeout=SECONDS_FOR_A_BATCH, keep_threads=True)
     total = Score()
     with threads_limited_to(threads), closing(results):
         for result in results:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Sequence
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+import torch
+
 T = TypeVar("T")
 Task = Callable[[threading.Event], T]
 """Should end soon after its event is set."""
@@ -23,7 +25,7 @@ def _in_new_thread(work: Callable[[], None]) -> None:
 
 
 def _in_kept_thread(work: Callable[[], None]) -> None:
-    """cuDNN plans its convolutions for each thread, and never frees those of one that has ended."""
+    """Each thread has its own heap and plans of convolutions, and cuDNN never frees the plans."""
 
     def serve() -> None:
         while True:
@@ -43,10 +45,12 @@ class _Lane(Generic[T]):
         self.task, self.wake, self.timeout = task, wake, timeout
         self.stop, self.deadline = threading.Event(), time.monotonic() + timeout
         self.results: list[T | Exception] = []
-        self.ended = threading.Event()
+        self.ended, self.threads = threading.Event(), torch.get_num_threads()
 
     def run(self) -> None:
         try:
+            if torch.get_num_threads() != self.threads:  # A kept thread has those of its last task.
+                torch.set_num_threads(self.threads)
             self._settle(self.task(self.stop))
         except Exception as error:
             self._settle(error)
@@ -64,9 +68,9 @@ class _Lane(Generic[T]):
 
 
 def side_by_side(
-    tasks: Sequence[Task[T]], *, lanes: int, timeout: float, keep_threads: bool = False
+    tasks: Sequence[Task[T]], *, lanes: int, timeout: float, keep_threads: bool
 ) -> Generator[T | Exception]:
-    """Each task's result or error, in order. `lanes` of them run at once."""
+    """Each task's result or error, in order. `lanes` run at once, with the caller's threads."""
     waiting, started = deque(tasks), deque[_Lane[T]]()
     wake = threading.Event()
     try:

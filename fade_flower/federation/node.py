@@ -78,7 +78,7 @@ def train(host: Host, order: Order, content: RecordDict, contribute: Contribute)
         tasks,
         lanes=workshop.lanes,
         timeout=settings.client_timeout,
-        keep_threads=workshop.device.type == "cuda",
+        keep_threads=bool(host.simulated_nodes),
     )
     with threads_limited_to(workshop.threads), closing(results):
         return _reply(order.jobs, results, architecture, workshop)

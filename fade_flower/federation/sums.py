@@ -26,10 +26,6 @@ class Sum:
     def total(self) -> torch.Tensor:
         return self.values.to(torch.float64, copy=True).mul_(self.scale)
 
-    def __add__(self, other: "Sum") -> "Sum":
-        total = self.total().add_(other.values, alpha=other.scale)
-        return Sum(total, 1, self.weight + other.weight)
-
     def narrowed(self) -> "Sum":
         """In float32. As a mean, since a sum might not fit."""
         if self.values.dtype != torch.float64:
@@ -41,12 +37,22 @@ class Sum:
         return (mean if dtype.is_floating_point else mean.round_()).to(dtype).contiguous()
 
 
+class _Running(Sum):
+    """Its values belong to the sums that hold it, and may be added to in place."""
+
+
 Sums = dict[str, Sum]
 
 
 def add_into(sums: Sums, more: Mapping[str, Sum]) -> None:
+    """Never changes the tensors of `more`."""
     for name, addend in more.items():
-        sums[name] = sums[name] + addend if name in sums else addend
+        if (held := sums.get(name)) is None:
+            sums[name] = Sum(addend.values, addend.scale, addend.weight)
+        else:
+            total = held.values if isinstance(held, _Running) else held.total()
+            total.add_(addend.values, alpha=addend.scale)
+            sums[name] = _Running(total, 1, held.weight + addend.weight)
 
 
 class BadUpdate(Exception):

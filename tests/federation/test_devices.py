@@ -1,9 +1,11 @@
 import dataclasses
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from flwr.app import Message
-from helpers import CPU, checkpoint, metrics, summary, tiny, train, write_tree
+from helpers import CPU, ROOT, checkpoint, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError, memory
 from fade_flower.data.device_folders import write_device_folders
@@ -147,3 +149,12 @@ def test_auto_respects_a_containers_limit(tmp_path):
     assert memory.auto_budget(CPU, tmp_path) == 300 * 2**20
     (tmp_path / "memory.max").write_text("max\n")
     assert memory.auto_budget(CPU, tmp_path) > 10_000_000
+
+
+@pytest.mark.slow
+def test_a_device_imports_only_its_own_path():
+    code = "import sys, client_app; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
+    heavy = {"torchvision", "torch._dynamo", "triton", "ray", "matplotlib", "fade_flower.partition"}
+    assert "fade_flower.training.update" in loaded
+    assert not loaded & heavy

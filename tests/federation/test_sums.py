@@ -7,9 +7,10 @@ from fade_flower.federation.sums import Sum, add_into
 
 
 def test_batch_norm_means_and_counters():
-    means = Sum.of(torch.tensor([0.0]), 5) + Sum.of(torch.tensor([2.0]), 5)
-    counter = (Sum.of(torch.tensor(3), 1) + Sum.of(torch.tensor(7), 2)).mean(torch.int64)
-    assert means.mean(torch.float32).tolist() == [1]
+    sums = {"mean": Sum.of(torch.tensor([0.0]), 5), "count": Sum.of(torch.tensor(3), 1)}
+    add_into(sums, {"mean": Sum.of(torch.tensor([2.0]), 5), "count": Sum.of(torch.tensor(7), 2)})
+    counter = sums["count"].mean(torch.int64)
+    assert sums["mean"].mean(torch.float32).tolist() == [1]
     assert (counter.dtype, counter.item()) == (torch.int64, 6)
 
 
@@ -19,7 +20,8 @@ def test_any_grouping_on_nodes_gives_numpys_weighted_mean(clients):
     nodes, total = [{}, {}, {}, {}], {}
     for row, (samples, node) in zip(values, clients, strict=True):
         add_into(nodes[node], {"w": Sum.of(torch.from_numpy(row), samples)})
-    for node in nodes:
-        add_into(total, node)
+    for merged in ({}, total):  # Twice, since merging must leave the nodes' sums as they are.
+        for node in nodes:
+            add_into(merged, node)
     expected = np.average(values.astype(float), axis=0, weights=[samples for samples, _ in clients])
     assert np.array_equal(total["w"].mean(torch.float32), expected.astype(np.float32))

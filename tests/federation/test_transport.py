@@ -12,7 +12,7 @@ from fade_flower.federation.arrays import flatten, unflatten
 from fade_flower.federation.dispatch import Cost, deal
 from fade_flower.federation.messages import RESEND, Exam, read_header, read_tensors
 from fade_flower.federation.shelf import Shelf
-from fade_flower.federation.sums import Sum
+from fade_flower.federation.sums import Sum, add_into
 from fade_flower.runs.folder import RunFolder
 from fade_flower.strategies import Fade
 from fade_flower.training.rewrites import channels_last
@@ -42,8 +42,9 @@ def test_a_large_model_travels_in_several_arrays():
 
 
 def test_a_narrowed_sum_has_the_same_mean():
-    total = Sum.of(torch.tensor([3e38]), 1) + Sum.of(torch.tensor([1e38]), 3)
-    narrowed = total.narrowed()
+    sums = {"w": Sum.of(torch.tensor([3e38]), 1)}
+    add_into(sums, {"w": Sum.of(torch.tensor([1e38]), 3)})
+    narrowed = sums["w"].narrowed()
     assert (narrowed.values.dtype, narrowed.weight) == (torch.float32, 4)
     assert narrowed.mean(torch.float32).item() == pytest.approx(1.5e38)
 

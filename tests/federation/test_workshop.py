@@ -60,7 +60,7 @@ def test_replaying_in_lanes_gives_the_reference_run(device, changes, log):
     torch.testing.assert_close(weights(replayed), weights(reference), rtol=1e-5, atol=1e-6)
 
 
-def test_on_a_gpu_threads_are_kept_and_a_stuck_one_is_replaced():
+def test_threads_are_kept_and_a_stuck_one_is_replaced():
     released = threading.Event()
     tasks = [lambda stop: released.wait(60)] + [lambda stop: threading.current_thread()] * 200
     stuck, *threads = side_by_side(tasks, lanes=1, timeout=1, keep_threads=True)
