@@ -78,13 +78,16 @@ def as_latex(table: Table) -> str:
     def row(cells: list[str]) -> str:
         return " & ".join(map(_latex, cells)) + r" \\"
 
+    # A word to a line, so that the table fits a page.
+    stacks = (r"\\".join(map(_latex, title.split())) for title in table.header)
+    header = " & ".join(rf"\shortstack[r]{{{stack}}}" for stack in stacks) + r" \\"
     lines = [
         r"% Needs \usepackage{booktabs}",
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{_latex(' '.join([table.caption, *table.footnotes]))}}}",
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 2)}l}}",
-        *(r"\toprule", row(table.header), r"\midrule"),
+        *(r"\toprule", header, r"\midrule"),
         *(row(table.cells(line)) for line in table.lines),
         *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
     ]

@@ -172,7 +172,7 @@ def robustness_against_memory(lines: Sequence[Line]) -> Figure:
     accuracy.set(xlabel="test accuracy", xlim=(0, 1), ylim=(-0.7, len(rows) - 0.3))
     accuracy.xaxis.set_major_formatter(PercentFormatter(1))
     accuracy.grid(alpha=0.3)
-    memory.set(xlabel="memory on the smallest clients that train (MiB)")
+    memory.set(xlabel="MiB on the smallest\nclients that train")
     memory.margins(x=0.15)
     figure.legend(loc="outside upper center", ncols=4)
     return figure
