@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
-.PHONY: run test quick lint
+.PHONY: run test quick lint gpu
 
 run: .venv/.run
 	$(BIN)/fade run $(ARGS)
@@ -14,6 +14,15 @@ test: lint
 
 quick: lint
 	$(PYTEST) -m "not slow"
+
+# All that needs a GPU: its tests, then the speed and the budgets. A second call carries on.
+gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No GPU here.')"
+	$(INSTALL) ".[benchmark]"
+	$(BIN)/pytest -m gpu
+	mkdir -p runs
+	$(BIN)/python benchmarks/speed.py runs/gpu-speed.jsonl --device cuda
+	$(BIN)/python benchmarks/memory.py runs/gpu-memory.jsonl --device cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

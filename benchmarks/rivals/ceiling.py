@@ -1,0 +1,41 @@
+"""A round's samples through one model in large batches, by our quickest step. No federation."""
+
+from functools import partial
+
+import torch
+
+from fade_flower import memory
+from fade_flower.data.batches import Batch
+from fade_flower.hardware import has_bfloat16
+from fade_flower.models.architecture import Span
+from fade_flower.training import card
+from fade_flower.training.job import Job
+from fade_flower.training.local import Engine, eager
+from fade_flower.training.pgd import PIXELS
+from fade_flower.training.recipe import recipe
+from fade_flower.training.slots import Slots
+from fade_flower.training.tactics import Tactics
+from rivals.work import SETTINGS, device, end_round, new_model, shard
+
+# Larger batches fall out of a CPU's cache.
+BATCH = {"cpu": 100, "cuda": 1500}
+
+if __name__ == "__main__":
+    memory.keep_freed_memory()
+    model, turns, bfloat16 = new_model(), card.Turns(), has_bfloat16(device())
+    engine: Engine = partial(eager, bfloat16=bfloat16)
+    if card.has_graphs(device()):
+        record = partial(card.record_graph, turns=turns)
+        engine = Slots(
+            record, most=1, bfloat16=bfloat16, compiler="inductor", batch_size=BATCH["cuda"]
+        )
+    shards = map(shard, range(SETTINGS.clients_per_round))
+    pixels, labels = (
+        torch.split(torch.cat(each), BATCH[device().type]) for each in zip(*shards, strict=True)
+    )
+    whole = recipe(SETTINGS, 1, input_cut=None, output_cut=None, bounds=PIXELS)
+    job = Job(0, 1, Span(0, len(model)), (), whole, Tactics(), "full")
+    with turns.taken():
+        for _ in range(SETTINGS.num_server_rounds):
+            engine(model, map(Batch, pixels, labels, range(len(labels))), job)
+            end_round()
