@@ -15,13 +15,14 @@ test: lint
 quick: lint
 	$(PYTEST) -m "not slow"
 
-# All that needs a GPU: its tests, then the speed and the budgets. A second call carries on.
+# All that needs a GPU: its tests, then speed, accuracy and budgets. A second call carries on.
 gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No GPU here.')"
 	$(INSTALL) ".[benchmark]"
 	$(BIN)/pytest -m gpu
 	mkdir -p runs
 	$(BIN)/python benchmarks/speed.py runs/gpu-speed.jsonl --device cuda
+	$(BIN)/python benchmarks/parity.py runs/gpu-parity --device cuda
 	$(BIN)/python benchmarks/memory.py runs/gpu-memory.jsonl --device cuda
 
 lint: .venv/.dev

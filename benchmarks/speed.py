@@ -22,6 +22,7 @@ import tomli_w
 import torch
 
 from fade_flower.cli.runtimes import STAY_LOCAL
+from fade_flower.hardware import has_bfloat16
 from stopwatch import time_rounds
 
 CLIENTS, BATCH, GIB = 100, 50, 2**30
@@ -88,13 +89,14 @@ def contenders(folder: Path, device: str) -> dict[str, list[str]]:
     widths = sorted({1, torch.get_num_threads()}) if on_cpu else [1, 2, 4, 8]
     # NCCL, which pfl uses on GPUs, refuses two processes on one card.
     most = widths[-1] if on_cpu else 1
+    mixed = {f"pfl-research, {most} at once, bfloat16": pfl(most, "bfloat16")}
     switches = ["bfloat16-attack=false", "clients-at-once=1"]
     switches += [] if on_cpu else ["compile=false", "cuda-graphs=false"]
     return {
         PLAIN: ["-m", "rivals.plain"],
         **{f"stock Flower, {n} at once": ["-m", "rivals.stock_flower", str(n)] for n in widths},
         **{f"pfl-research, {n} at once": pfl(n) for n in sorted({1, most})},
-        f"pfl-research, {most} at once, bfloat16": pfl(most, "bfloat16"),
+        **(mixed if has_bfloat16(torch.device(device)) else {}),
         "ours": ours(),
         **{f"ours, `{pair}`": ours(pair) for pair in switches},
         "ceiling": ["-m", "rivals.ceiling"],
