@@ -10,7 +10,7 @@ from fade_flower.hardware import has_bfloat16
 from fade_flower.models.architecture import Span
 from fade_flower.training import card
 from fade_flower.training.job import Job
-from fade_flower.training.local import Engine, eager
+from fade_flower.training.local import unbudgeted
 from fade_flower.training.pgd import PIXELS
 from fade_flower.training.recipe import recipe
 from fade_flower.training.slots import Slots
@@ -23,7 +23,7 @@ BATCH = {"cpu": 100, "cuda": 1500}
 if __name__ == "__main__":
     memory.keep_freed_memory()
     model, turns, bfloat16 = new_model(), card.Turns(), has_bfloat16(device())
-    engine: Engine = partial(eager, bfloat16=bfloat16)
+    engine = unbudgeted(device(), bfloat16=bfloat16)
     if card.has_graphs(device()):
         record = partial(card.record_graph, turns=turns)
         engine = Slots(

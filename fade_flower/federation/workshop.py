@@ -13,7 +13,7 @@ from fade_flower.federation.messages import Order
 from fade_flower.hardware import has_bfloat16, pick_device
 from fade_flower.settings import Settings
 from fade_flower.training import card
-from fade_flower.training.local import Engine, eager
+from fade_flower.training.local import Engine, eager, unbudgeted
 from fade_flower.training.recipe import local_steps
 from fade_flower.training.slots import Slots, kind_of
 
@@ -52,7 +52,7 @@ def workshop_for(host: Host, order: Order) -> Workshop:
         return Workshop(device, data, lanes=1, threads=torch.get_num_threads())
     bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
     workshop = Workshop(
-        device, data, *lanes_on(device, settings), partial(eager, bfloat16=bfloat16)
+        device, data, *lanes_on(device, settings), unbudgeted(device, bfloat16=bfloat16)
     )
     if not (card.has_graphs(device) and settings.fast_path and settings.cuda_graphs):
         return workshop

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice, takewhile
 
 import torch
@@ -28,9 +29,21 @@ Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
 
 
 def eager(
-    module: nn.Sequential, batches: Iterable[Batch], job: Job, *, bfloat16: bool = False
+    module: nn.Sequential,
+    batches: Iterable[Batch],
+    job: Job,
+    *,
+    bfloat16: bool = False,
+    mixed_layout: bool = False,
 ) -> float:
-    return fast_update(module, batches, job.recipe, job.tactics, bfloat16=bfloat16)
+    return fast_update(
+        module, batches, job.recipe, job.tactics, bfloat16=bfloat16, mixed_layout=mixed_layout
+    )
+
+
+def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
+    """The quickest eager engine, for clients that are not held to their planned memory."""
+    return partial(eager, bfloat16=bfloat16, mixed_layout=device.type == "cpu" and not bfloat16)
 
 
 @dataclass(frozen=True)

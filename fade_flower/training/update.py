@@ -14,7 +14,13 @@ from fade_flower.seeds import seeded_torch
 from fade_flower.training.norms import norm_momentum
 from fade_flower.training.pgd import Number, Stride, add_scaled, climb, noise_like
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.rewrites import Lowered, channels_last, folded, takes_channels_last
+from fade_flower.training.rewrites import (
+    Lowered,
+    channels_last,
+    folded,
+    in_mixed_layout,
+    takes_channels_last,
+)
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
 
@@ -83,15 +89,24 @@ class Update:
     """The steps of a module, whose last child is its head."""
 
     def __init__(
-        self, module: nn.Sequential, recipe: Recipe, tactics: Tactics, *, bfloat16: bool
+        self,
+        module: nn.Sequential,
+        recipe: Recipe,
+        tactics: Tactics,
+        *,
+        bfloat16: bool,
+        mixed_layout: bool = False,
     ) -> None:
-        self.module, self.recipe, self.tactics, self.bfloat16 = module, recipe, tactics, bfloat16
+        self.module: nn.Module = module
+        self.recipe, self.tactics, self.bfloat16 = recipe, tactics, bfloat16
         self.relayout = _to_channels_last(module)
-        self.optimiser = Sgd(module, recipe)
         self.decay = OutputDecay(recipe.output_decay)
-        trainee = module
+        trainee: nn.Module = module
         if recipe.output_decay:
             trainee = nn.Sequential(module[:-1], self.decay, module[-1])
+        if mixed_layout and not tactics.lean:
+            self.module, trainee = in_mixed_layout(module), in_mixed_layout(trainee)
+        self.optimiser = Sgd(module, recipe)
         self.trainee = (sliced(trainee) if tactics.lean else trainee).train()
 
     def laid_out(self, features: Tensor) -> Tensor:
@@ -136,9 +151,10 @@ def fast_update(
     tactics: Tactics,
     *,
     bfloat16: bool = False,
+    mixed_layout: bool = False,
 ) -> float:
     """Train a module, whose last child is its head, on features. Return the mean loss."""
-    update = Update(module, recipe, tactics, bfloat16=bfloat16)
+    update = Update(module, recipe, tactics, bfloat16=bfloat16, mixed_layout=mixed_layout)
     stride = Stride(recipe.attack.radius, recipe.attack.step_size)
 
     def step(batch: Batch) -> float:

@@ -89,6 +89,26 @@ def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_update(mixed):
+    torch.manual_seed(0)
+    narrow, wide = nn.Conv2d(2, 256, 3, padding=1), nn.Conv2d(256, 512, 3, padding=1)
+    body = nn.Sequential(narrow, wide, nn.BatchNorm2d(512), nn.ReLU(), nn.Flatten())
+    fast = nn.Sequential(body, nn.Linear(512 * 4, 3)).double()
+    plain, in_default_layout = copy.deepcopy(fast), {}
+    for conv in (narrow, wide):
+        conv.register_forward_hook(
+            lambda conv, _, output: in_default_layout.update({conv: output.is_contiguous()})
+        )
+    steps = [Batch(torch.rand(3, 2, 2, 2).double(), torch.arange(3), seed) for seed in range(2)]
+    recipe = Recipe(Attack(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
+
+    fast_update(fast, steps, recipe, Tactics(), mixed_layout=mixed)
+    plain_update(plain, steps, recipe)
+    assert in_default_layout == {narrow: False, wide: mixed}
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("lean", [False, True])
 @pytest.mark.parametrize("model", ["cnn7-small", "resnet18", "vit-small"])
