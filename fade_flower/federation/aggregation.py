@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +13,9 @@ from fade_flower.federation.sums import Sum, Sums, add_into
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trained
+
+# So few that weighted float32 values of unlike size still add up in float64 without rounding.
+WEIGHT_BITS = 16
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ def weighted_means(current: Tensors, updates: Updates) -> Tensors:
 
 
 def by_samples_over_reach(trained: Trained) -> Sums:
-    # Rounded, so that its products with float32 values are exact and add up in any order.
-    weight = float(np.float32(trained.samples / trained.reach))
+    fraction, exponent = math.frexp(trained.samples / trained.reach)
+    weight = math.ldexp(round(fraction * 2**WEIGHT_BITS), exponent - WEIGHT_BITS)
     return {
         name: Sum.of(tensor, weight if name in trained.learnt else trained.samples)
         for name, tensor in trained.tensors.items()

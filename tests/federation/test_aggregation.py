@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -30,7 +32,22 @@ def test_fednova_goes_layer_by_layer_and_leaves_buffers_to_the_mean():
     found = combined({"aggregation": "fednova"}, current, clients)
     # a: sum p a = 0.25 + 37.5, and sum p delta / a = 0.25 * 2 + 0.75 * 100 / 50.
     expected = {"a": 1 + 37.75 * 2, "b": 5, "variance": 0.3}
-    assert {name: tensor.item() for name, tensor in found.items()} == pytest.approx(expected)
+    values = {name: tensor.item() for name, tensor in found.items()}
+    assert values == pytest.approx(expected, rel=2**-16)  # The weights have 16 bits.
+
+
+@pytest.mark.parametrize("rule", ["mean", "fednova"])
+def test_the_order_of_clients_does_not_show(rule):
+    """Values that cancel give means halfway between two floats, where any rounding shows."""
+    values = torch.randn(3, 100_000, generator=torch.Generator().manual_seed(0))
+    values[1] /= 8
+    values[2] = -values[0] + values[2] / 64
+    clients = [Trained({"a": each}, 1350, 0, 2.9, frozenset("a")) for each in values]
+    current = {"a": torch.zeros(100_000)}
+    first, *others = (
+        combined({"aggregation": rule}, current, order)["a"] for order in permutations(clients)
+    )
+    assert all(torch.equal(first, other) for other in others)
 
 
 @given(st.lists(st.integers(-99, 99), min_size=1, max_size=12), st.integers(0, 99))
