@@ -10,6 +10,7 @@ import argparse
 import ctypes
 import gc
 import json
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
-from fade_flower.cli.app_folder import load_apps
+from fade_flower.cli.app_folder import current_app
 from fade_flower.experiment import Experiment
 from fade_flower.federation.local_grid import LocalGrid
 from fade_flower.federation.messages import (
@@ -111,7 +112,8 @@ def measure_here(folder: Path) -> dict[str, int]:
     order = read_header(folder)
     kind = MessageType.TRAIN if isinstance(order, Order) else MessageType.EVALUATE
     node_config = {"partition-id": "0", "data-dir": order.settings.data_dir}
-    grid = LocalGrid(load_apps()[1], [node_config], {})
+    app = runpy.run_path(str(current_app() / "client_app.py"))["app"]
+    grid = LocalGrid(app, [node_config], {})
 
     def serve() -> None:
         message = Message(read_message(folder), next(iter(grid.nodes)), kind)
