@@ -1,6 +1,7 @@
 """The one error that users are meant to read."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -8,15 +9,18 @@ class FadeError(Exception):
     """A problem that the user can mend. Its message says how, and is shown without a traceback."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that is spelt most like `word`."""
-    return difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)[0]
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, after a space, that names the choice which `word` misspells. Empty if none."""
+    digits = re.findall(r"\d", word)  # resnet50 is no slip for resnet18.
+    known = {c.lower(): c for c in choices if not digits or re.findall(r"\d", c) == digits}
+    likeness = min(0.8, 0.99 - 1 / max(3, len(word)))  # A short word may have one wrong letter.
+    found = difflib.get_close_matches(word.lower(), known, n=1, cutoff=likeness)
+    return f" Did you mean {known[found[0]]!r}?" if found else ""
 
 
 def unknown_choice(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
-    guess = nearest(word, known)
-    return f"{word!r} is unknown. Did you mean {guess!r}? Choose from {', '.join(known)}"
+    return f"{word!r} is unknown.{did_you_mean(word, known)} Choose from {', '.join(known)}"
 
 
 def missing_extra(feature: str, extra: str) -> FadeError:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 
 
 def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
@@ -22,8 +22,8 @@ def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
             "Work in the folder that holds its file, or install its package."
         ) from None
     if not callable(found := getattr(module, name, None)):
-        guess = nearest(name, dir(module))
-        raise FadeError(f"{setting}: {module_name} has no {kind} {name!r}. Did you mean {guess!r}?")
+        hint = did_you_mean(name, dir(module))
+        raise FadeError(f"{setting}: {module_name} has no {kind} {name!r}.{hint}")
     return found  # type: ignore[no-any-return]
 
 

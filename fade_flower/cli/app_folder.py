@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import tomli_w
 
 import fade_flower_assets
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import check_unused
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
@@ -121,5 +121,5 @@ def _find(config: Path) -> Path:
         return named[str(config).lower()]
     if "=" in str(config):
         raise FadeError(f"{config} is not a file. Did you mean --set {config}?")
-    guess = nearest(config.stem, named)
-    raise FadeError(f"{config} is neither a file nor a config's name. Did you mean {guess!r}?")
+    hint = did_you_mean(config.stem, named) or f" The names are: {', '.join(sorted(named))}."
+    raise FadeError(f"{config} is neither a file nor a config's name.{hint}")

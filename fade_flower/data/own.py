@@ -16,7 +16,7 @@ from fade_flower.data.cache import cached, digest
 from fade_flower.data.images import Dataset, Images, ImageSpec
 from fade_flower.data.source import ROLES, UNLABELLED, Role, Shape, Source
 from fade_flower.data.tree import LAYOUT, Tree
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 
@@ -117,7 +117,7 @@ def _numbers(source: Source, classes: tuple[str, ...], unlabelled: bool) -> NDAr
         if names.key(label) not in known and not unlabelled:
             raise FadeError(
                 f"data-dir: {source.path} has images of the class {label!r}, which the run does "
-                f"not train on. Did you mean {nearest(label, classes)!r}?"
+                f"not train on.{did_you_mean(label, classes)}"
             )
         number[label] = known.get(names.key(label), len(classes))
     return np.array([number[item.label] for item in source.items])

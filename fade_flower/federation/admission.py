@@ -5,7 +5,7 @@ from statistics import median_low
 from fade_flower.data import names
 from fade_flower.data.images import ImageSpec
 from fade_flower.data.own import chosen_shape
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
 from fade_flower.federation.messages import Hello
 from fade_flower.federation.roster import Roster
@@ -46,9 +46,7 @@ def check_node(experiment: Experiment, hello: Hello) -> None:
     known = set(map(names.key, classes))
     for name in hello.holdings.classes if hello.holdings and reads_labels else ():
         if names.key(name) not in known:
-            raise FadeError(
-                f"its class {name!r} is not the run's. Is it {nearest(name, classes)!r}?"
-            )
+            raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
     plan = experiment.plan_of(hello.partition_id, hello.memory_budget)
     if experiment.data is None or experiment.settings.is_personal:
         plan_evaluation(plan.budget_bytes, experiment.costs)

@@ -11,7 +11,7 @@ from fade_flower import memory
 from fade_flower.data import names, own
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.data.images import ImageSpec
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.federation.messages import Hello, Holdings, StorePlace
 from fade_flower.files import state_home
 from fade_flower.hardware import pick_device
@@ -37,9 +37,7 @@ class Host:
     def of(cls, context: Context) -> Self:
         config = context.node_config
         for key in config.keys() - NODE_KEYS:
-            raise FadeError(
-                f"--node-config has no {key!r}. Did you mean {nearest(key, NODE_KEYS)!r}?"
-            )
+            raise FadeError(f"--node-config has no {key!r}.{did_you_mean(key, NODE_KEYS)}")
         if "partition-id" not in config:
             raise FadeError("--node-config needs partition-id, this device's number as a client.")
         # Flower's simulation gives its nodes these two keys and no others.

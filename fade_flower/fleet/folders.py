@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.settings import values
 from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.fields import Count
@@ -73,7 +73,7 @@ class _Folder(BaseModel):
             key, reason = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
             if first["type"] == "extra_forbidden":
                 keys = (str(field.alias) for field in cls.model_fields.values())
-                raise FadeError(f"{file} has no {key!r}. Is it {nearest(key, keys)!r}?") from None
+                raise FadeError(f"{file} has no {key!r}.{did_you_mean(key, keys)}") from None
             source = "--" if key in (changes or {}) else f"{file}: "
             raise FadeError(f"{source}{key}: {reason}.") from None
 

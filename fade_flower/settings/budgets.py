@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import ByteSize, TypeAdapter
 
-from fade_flower.errors import nearest
+from fade_flower.errors import did_you_mean
 from fade_flower.settings.values import number
 
 EXAMPLE = "'20%:full, 80%:2-modules'"
@@ -32,13 +32,15 @@ class Bytes:
     size: int
 
     def __str__(self) -> str:
-        """The shortest text that reads back as the same size."""
+        """The shortest text that reads back as the same size, in bare bytes only if it must be."""
         forms = (
-            f"{round(self.size / factor, 3):.15g}{unit}"
+            f"{self.size / factor:.{decimals}f}{unit}"
             for unit, factor in UNITS.items()
+            for decimals in range(7)
             if self.size >= factor
         )
-        return min((form for form in forms if parse_size(form) == self), key=len)
+        exact = (form for form in forms if parse_size(form) == self)
+        return min(exact, key=lambda form: (form[-2].isdigit(), len(form)))
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,9 @@ def parse_budget(text: str) -> Budget:
         raise ValueError("'auto' is for a device to say: --node-config \"memory-budget='auto'\"")
     if re.fullmatch(r"[-\d.]+\s*\w{0,3}", word):
         return parse_size(text)
-    guess = nearest(word, ["full", "2-modules", "3-modules", "64MiB", "cuts=conv2+conv4"])
-    raise ValueError(f"{text.strip()!r} is not a budget. Did you mean {guess!r}?")
+    examples = ["full", "2-modules", "64MiB", "cuts=conv2+conv4"]
+    hint = did_you_mean(word, examples) or f" Write it like {', '.join(examples)}"
+    raise ValueError(f"{text.strip()!r} is not a budget.{hint}")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from fade_flower.errors import FadeError, nearest, unknown_choice
+from fade_flower.errors import FadeError, did_you_mean, unknown_choice
 from fade_flower.settings.budgets import SHARE_TOLERANCE, Budget, parse_budget
 from fade_flower.settings.fields import Count, Number, explained
 from fade_flower.settings.schema import FLEETS
@@ -137,7 +137,7 @@ def read_fleet(name: str) -> Fleet:
     if first["type"] == "extra_forbidden":
         table = Fleet if len(first["loc"]) == 1 else Kind if first["loc"][0] == "kinds" else Profile
         keys = [str(field.alias) for field in table.model_fields.values()]
-        reason = f"no such key. Did you mean {nearest(str(first['loc'][-1]), [*keys, 'like'])!r}?"
+        reason = f"no such key.{did_you_mean(str(first['loc'][-1]), [*keys, 'like'])}"
     else:
         reason = "it is missing." if first["type"] == "missing" else explained(first)
     raise FadeError(f"fleet-file: in {name}, {place and place + ': '}{reason}")

@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from fade_flower.errors import FadeError, nearest
+from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.settings import presets, values
 from fade_flower.settings.clashes import clashes
 from fade_flower.settings.fields import (
@@ -387,7 +387,9 @@ def edited(config: Mapping[str, object]) -> dict[str, object]:
 def _explain(error: ErrorDetails) -> str:
     key = str(error["loc"][0]) if error["loc"] else ""
     if error["type"] == "extra_forbidden":
-        return f"{key}: no such setting. Did you mean {nearest(key, FIELDS)!r}?"
+        return (
+            f"{key}: no such setting.{did_you_mean(key, FIELDS) or ' docs/settings.md lists them.'}"
+        )
     reason = explained(error)
     if key in ("epsilon", "train-epsilon") and error["type"] == "less_than_equal":
         reason += f" Pixels lie in [0, 1]: did you mean {error['input']:g}/255?"

@@ -109,7 +109,7 @@ def test_a_devices_file_as_people_edit_it(fleet):
     assert (config["partition-id"], config["memory-budget"]) == (1, "64 MB")
     assert config["data-dir"] == str((fleet / "device-1/data").resolve())
 
-    for wrong, said in (("data-dirr", "Is it 'data-dir'"), ("'64'", "'64' is not a size")):
+    for wrong, said in (("data-dirr", "Did you mean 'data-dir'"), ("'64'", "'64' is not a size")):
         file.write_text(text.replace("data-dir" if "dir" in wrong else "'64 MB'", wrong))
         with pytest.raises(FadeError, match=said):
             DeviceFolder.read(file.parent)
