@@ -54,7 +54,7 @@ class Accountant(Watcher):
         self._simulated_seconds, self._turns = simulate(self._efforts, number, self.settings)
         lost = {c: LOSSES[turn.fate] for c, turn in self._turns.items() if turn.fate in LOSSES}
         for client, reason in lost.items():
-            log.info("Round %d goes on without client %d: %s (simulated)", number, client, reason)
+            self._log("Round %d goes on without client %d: %s (simulated)", number, client, reason)
         return [job for job in jobs if job.client not in lost]
 
     def _advise(self) -> None:
@@ -63,7 +63,12 @@ class Accountant(Watcher):
             advice = [f"{effort.mhz:.0f} MHz"] if effort.mhz else []
             advice += [f"transmit at {effort.radio_watts:.2g} W"] if effort.radio_watts else []
             text = ", ".join(advice) or "none"
-            log.info("  client %d  %d steps  advice: %s", client, effort.steps, text)
+            self._log("  client %d  %d steps  advice: %s", client, effort.steps, text)
+
+    def _log(self, text: str, *values: object) -> None:
+        """A line about a client would show that it was sampled."""
+        if not self.settings.is_private:
+            log.info(text, *values)
 
     def hear(self, replies: Iterable[Message]) -> None:
         self._heard += [(reply.metadata.src_node_id, reading_in(reply)) for reply in replies]

@@ -14,7 +14,10 @@ def as_changes(trained: Tensors, starts: Mapping[str, torch.Tensor]) -> None:
     """In place: what has a start is replaced by how far it has moved, in the start's type."""
     for name in trained.keys() & starts.keys():
         start = starts[name].to(trained[name].device)
-        trained[name] = trained[name].sub_(start).to(start.dtype)
+        if start.is_floating_point():
+            trained[name] = trained[name].sub_(start).to(start.dtype)
+        else:  # A change of a flag or of a byte does not fit its type.
+            trained[name] = trained[name].long() - start.long()
 
 
 def clip(changes: Tensors, norm: float) -> bool:

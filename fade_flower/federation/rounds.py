@@ -18,6 +18,7 @@ from fade_flower.federation.watcher import Line
 from fade_flower.models.architecture import Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
+from fade_flower.runs.coverage import untrained_warnings
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.result_lines import ending_lines
@@ -88,7 +89,10 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
                 saver.wait()
 
     report = examiner.test(arrays)
-    folder.update_summary(status="finished", **report, costs=total_costs(folder.read_metrics()))
+    metrics = folder.read_metrics()
+    if "warnings" in report:
+        report["warnings"] += untrained_warnings(folder.read_summary()["layers"], metrics)
+    folder.update_summary(status="finished", **report, costs=total_costs(metrics))
     for text in ending_lines(folder.read_summary()):
         log.info(text)
     log.info("Run folder: %s", folder.path)

@@ -9,7 +9,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from fade_flower.models.narrowing import BatchNorm, Mixer
+from fade_flower.models.narrowing import Mixer
+from fade_flower.models.norms import is_batch_norm
 
 
 @torch.no_grad()
@@ -18,7 +19,7 @@ def rescale(encoder: nn.Sequential) -> None:
     *_, last = encoder.modules()
     chains = (module for module in encoder.modules() if isinstance(module, nn.Sequential))
     for step, after in (pair for chain in chains for pair in pairwise(chain)):
-        is_normed = isinstance(after, BatchNorm | nn.GroupNorm)
+        is_normed = is_batch_norm(after) or isinstance(after, nn.GroupNorm)
         is_end = after is last and isinstance(after, nn.ReLU)
         if not (isinstance(step, Mixer) and (is_normed or is_end)):
             continue

@@ -14,7 +14,8 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import backbone_builder
 from fade_flower.models.heads import build_head, build_projector
-from fade_flower.models.narrowing import WHOLE, BatchNorm, Width, narrow
+from fade_flower.models.narrowing import WHOLE, Width, narrow
+from fade_flower.models.norms import is_batch_norm
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
@@ -65,12 +66,19 @@ class Part:
     @cached_property
     def norms(self) -> frozenset[str]:
         """The names of all BatchNorm's tensors."""
-        paths = {path for path, m in self.skeleton.named_modules() if isinstance(m, BatchNorm)}
+        paths = {path for path, m in self.skeleton.named_modules() if is_batch_norm(m)}
         return frozenset(name for name in self.blanks if name.rpartition(".")[0] in paths)
 
     @cached_property
     def statistics(self) -> frozenset[str]:
         return self.norms - self.learnt
+
+    def traceable(self) -> nn.Sequential:
+        """A copy of the skeleton that runs without values, also in training mode."""
+        model = copy.deepcopy(self.skeleton)
+        for norm in filter(is_batch_norm, model.modules()):
+            norm.momentum = 0.1  # With None, it would read its count of batches.
+        return model
 
 
 def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:

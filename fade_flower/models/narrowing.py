@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.errors import FadeError
+from fade_flower.models.norms import is_batch_norm
 
-BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 Mixer = nn.Conv2d | nn.Linear
 
 
@@ -33,7 +33,7 @@ def narrow(model: nn.Module, width: Width) -> dict[str, int]:
     cells: dict[str, int] = {}
     previous, channels_before = None, 0
     for place, (path, step) in enumerate(steps):
-        if isinstance(step, BatchNorm):
+        if is_batch_norm(step):
             step.num_features = width.of(step.num_features)
             _resize(step, step.num_features)
         elif isinstance(step, Mixer) and getattr(step, "groups", 1) == 1:
@@ -44,7 +44,7 @@ def narrow(model: nn.Module, width: Width) -> dict[str, int]:
             kept = channels if previous is None else width.of(channels)
             _resize(step, outputs if step is mixers[-1] else width.of(outputs))
             step.weight.data = step.weight.data[:, : kept * (inputs // channels)].clone()
-            is_normed = any(isinstance(after, BatchNorm) for _, after in steps[place + 1 :][:1])
+            is_normed = any(is_batch_norm(after) for _, after in steps[place + 1 :][:1])
             if previous is not None and not is_normed:
                 scale = Width(width.widest).of(channels) / kept
                 step.register_forward_pre_hook(partial(_scaled, scale))

@@ -11,6 +11,10 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
 from fade_flower.own_code import import_own, with_place
 
+BUFFER_TYPES = {
+    *(torch.float16, torch.float32, torch.float64),
+    *(torch.int32, torch.int64, torch.uint8, torch.bool),
+}
 HOW_TO_WRITE = """\
 Write a function that returns an nn.Sequential, or a list of layers, such as:
 
@@ -68,11 +72,26 @@ def _as_sequential(model: str, built: object, spec: ImageSpec) -> nn.Sequential:
     if max(uses.values()) > 1:
         raise cannot_cut(model, "two of its parts share weights")
     for path, module in built.named_modules():
+        if not _has_plain_state(module):
+            raise FadeError(
+                f"model: the extra state of {path} ({type(module).__name__}) is not a tensor, so "
+                "it cannot be sent or saved. Remove get_extra_state, or keep the value in a buffer."
+            )
         if loose := [name for name, value in vars(module).items() if torch.is_tensor(value)]:
             raise cannot_cut(model, f"{path}.{loose[0]} is neither a parameter nor a buffer")
         for name, buffer in module.named_buffers(path, recurse=False):
+            if buffer.dtype not in BUFFER_TYPES:
+                raise FadeError(
+                    f"model: {name} is of {buffer.dtype}, which cannot be sent. "
+                    "Make it float32, int64 or bool."
+                )
             if not buffer.is_meta and not buffer.isfinite().all():
                 raise FadeError(f"model: {name} cannot be averaged. Use -1e9 in place of -inf.")
         # A client builds layers from the tensors that it is sent, so all of them must travel.
         module._non_persistent_buffers_set.clear()
     return built.train()
+
+
+def _has_plain_state(module: nn.Module) -> bool:
+    has_extra = type(module).get_extra_state is not nn.Module.get_extra_state
+    return not has_extra or torch.is_tensor(module.get_extra_state())

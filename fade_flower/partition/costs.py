@@ -3,7 +3,6 @@
 Each layer is traced once in each form that it can run in; a module's cost is composed from those.
 """
 
-import copy
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -230,7 +229,7 @@ class Costs:
         self, place: int, with_head: bool, use: Use, batch: int, lean: bool, decays: bool
     ) -> Pass:
         parts = self.parts(Span(place, place + 1))[: 1 + with_head]
-        first, *head = (copy.deepcopy(part.skeleton) for part in parts)
+        first, *head = (part.traceable() for part in parts)
         layer: nn.Module = nn.Sequential(first, *[OutputDecay(1)] * (decays and bool(head)), *head)
         trains = use.startswith("train")
         if not trains:

@@ -1,6 +1,5 @@
 """The shape and range of the features at every cut."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +25,7 @@ def trace_features(architecture: Architecture) -> list[Features]:
     for layer in architecture.layers:
         try:
             _after(layer, found[-1], batch=1)
+            _after(layer, found[-1], batch=2, training=True)
             found.append(_after(layer, found[-1], batch=3))
         except Exception as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -41,9 +41,9 @@ def trace_features(architecture: Architecture) -> list[Features]:
     return found
 
 
-def _after(layer: Part, features: Features, batch: int) -> Features:
+def _after(layer: Part, features: Features, batch: int, *, training: bool = False) -> Features:
     inputs = torch.empty(batch, *features.shape, device=META)
-    model = copy.deepcopy(layer.skeleton).eval()
+    model = layer.traceable().train(training)
     with Trace() as trace, torch.no_grad():
         trace.bounds[inputs.untyped_storage()] = features.bounds
         outputs = model(inputs)

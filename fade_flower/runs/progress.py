@@ -56,9 +56,11 @@ class RoundLines:
     def log(self, line: Mapping[str, Any], seconds: float) -> None:
         self.recent.append(seconds)
         left = clock(fmean(self.recent) * (self.total - line["round"]))
-        spent = line.get("privacy_epsilon")
-        figure = f"loss {line['loss']:.3f}" if spent is None else f"privacy's epsilon {spent:.3g}"
-        parts = [f"round {line['round']}/{self.total}", figure, f"{left} left"]
+        parts = [f"round {line['round']}/{self.total}"]
+        if (spent := line.get("privacy_epsilon")) is None:
+            parts += [f"loss {line['loss']:.3f}", f"{left} left"]
+        else:  # The time left would give away a round's length, and so its cohort's size.
+            parts.append(f"privacy's epsilon {spent:.3g}")
         if scores := [f"{kind} {value:.1%}" for kind, value in validated(line).items()]:
             parts.append(f"{VALIDATION}: {', '.join(scores)}")
         logger.info("  ".join(parts))

@@ -13,6 +13,7 @@ NO_CLASSIFIER = (
     "fedmkd trains an encoder, and no classifier to attack. Its probe's accuracy is in its "
     "summary.json. To train a classifier on it, give its run folder as start-weights."
 )
+ROBUST_AGGREGATIONS, LEAST_FOR_A_MEDIAN = ("median", "trimmed-mean"), 3
 BOUNDED_STRATEGIES = ("fade", "fade-plus", "fedavg", "fedprox", "feddynat", "feddynat-partial")
 
 
@@ -26,7 +27,8 @@ def clashes(settings: "Settings") -> Iterator[str]:
         )
     if settings.local_epochs and settings.local_steps.least < settings.local_steps.most:
         yield "local-epochs: it replaces local-steps, so a range of steps would have no effect"
-    if settings.aggregation in ("median", "trimmed-mean") and settings.clients_per_round < 3:
+    is_robust = settings.aggregation in ROBUST_AGGREGATIONS
+    if is_robust and settings.clients_per_round < LEAST_FOR_A_MEDIAN:
         yield (
             f"aggregation: {settings.aggregation!r} needs 3 or more clients-per-round, "
             "since of two it is the mean"

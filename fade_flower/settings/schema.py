@@ -387,9 +387,8 @@ def edited(config: Mapping[str, object]) -> dict[str, object]:
 def _explain(error: ErrorDetails) -> str:
     key = str(error["loc"][0]) if error["loc"] else ""
     if error["type"] == "extra_forbidden":
-        return (
-            f"{key}: no such setting.{did_you_mean(key, FIELDS) or ' docs/settings.md lists them.'}"
-        )
+        hint = did_you_mean(key, FIELDS) or " docs/settings.md lists them all."
+        return f"{key}: no such setting.{hint}"
     reason = explained(error)
     if key in ("epsilon", "train-epsilon") and error["type"] == "less_than_equal":
         reason += f" Pixels lie in [0, 1]: did you mean {error['input']:g}/255?"

@@ -18,6 +18,7 @@ from fade_flower.strategies.fedprophet import FedProphet
 from fade_flower.strategies.fedrbn import FedRBN
 from fade_flower.strategies.flowers_own import FlowersOwn
 from fade_flower.strategies.heterofl import FedRolex, HeteroFL
+from fade_flower.strategies.hooks import check_hooks
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.strategies.private import Private
 from fade_flower.strategies.secure import Secure
@@ -62,6 +63,7 @@ def _build(name: str, options: dict[str, object], parts: list[type]) -> Strategy
             f"strategy: {name} is no subclass of fade_flower.strategies.ModularStrategy, "
             "nor of flwr.serverapp.strategy.Strategy."
         )
+    check_hooks(kind)
     accepted = inspect.signature(kind).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
         for option in sorted(options.keys() - accepted.keys()):

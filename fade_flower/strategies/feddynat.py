@@ -10,6 +10,7 @@ from dataclasses import replace
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.partition.planner import Plan
+from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN, ROBUST_AGGREGATIONS
 from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.training.job import Job
 
@@ -37,6 +38,13 @@ class FedDynATDrop(FedAvg):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         require_whole_client(experiment, "nobody would train")
+        counts, rule = experiment.typical_clients, self.settings.aggregation
+        able = sum(n for client, n in counts.items() if experiment.plan_of(client).is_whole)
+        if rule in ROBUST_AGGREGATIONS and able < LEAST_FOR_A_MEDIAN:
+            raise FadeError(
+                f"aggregation: only {able} of the clients can afford the whole model, and of so "
+                f"few {rule!r} is the mean. Give {LEAST_FOR_A_MEDIAN} or more the budget 'full'."
+            )
 
     def candidates(self) -> Sequence[int]:
         return [client for client in self.roster.clients() if self.plan_of(client).is_whole]

@@ -5,6 +5,7 @@ nodes, and each client's update as a reply of its own.
 """
 
 import logging
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import cast
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Bulyan, FedMedian, FedTrimmedAvg, MultiKrum, Strategy
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
@@ -27,6 +28,8 @@ from fade_flower.seeds import draw_seed
 from fade_flower.strategies import attributes
 from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.training.job import Job
+
+log = logging.getLogger(__name__)
 
 # Node 1 is the SuperLink.
 FIRST_NODE = 2
@@ -52,7 +55,9 @@ class FlowersOwn(FedAvg):
         self.require("aggregation", "mean", because="it combines the updates itself")
         self.require("server-momentum", 0, because="it takes the server's step itself")
         self.rule = replace(self.rule, needs_singles=True)
-        self._check_enough(self.settings.clients_per_round)
+        active = self.settings.num_clients - len(self.settings.withdrawn_clients)
+        self._check_enough(cohort := min(active, self.settings.clients_per_round))
+        self._check_outvoted(cohort)
         # Flower's optimisers cannot step an integer, and none is needed: they only count batches.
         layers = experiment.architecture.layers
         self.names = [n for part in layers for n, t in part.blanks.items() if t.is_floating_point()]
@@ -66,6 +71,28 @@ class FlowersOwn(FedAvg):
                     f"strategy-options: {option} is {wanted}, but a round has {clients} clients. "
                     "Lower it, or raise clients-per-round."
                 )
+
+    def _check_outvoted(self, cohort: int) -> None:
+        """Flower's robust rules need enough updates to set the faulty ones aside."""
+        inner, name = self.inner, type(self.inner).__name__
+        sampled = int(cohort * getattr(inner, "fraction_train", 1))
+        updates = max(sampled, getattr(inner, "min_train_nodes", 0))
+        match inner:
+            case Bulyan(num_malicious_nodes=faulty):
+                needed = 4 * faulty + 3
+            case MultiKrum(num_malicious_nodes=faulty):
+                needed = 2 * faulty + 3
+            case FedMedian():
+                needed = 3
+            case FedTrimmedAvg(beta=share) if share:
+                needed = math.ceil(1 / share)
+            case _:
+                return
+        if updates < needed:
+            text = f"{name} needs {needed} updates a round to set faulty ones aside, not {updates}"
+            if isinstance(inner, Bulyan):  # The others go on, unprotected.
+                raise FadeError(f"clients-per-round: {text}. Raise it, or assume fewer faulty.")
+            log.warning("%s. Raise clients-per-round", text)
 
     @contextmanager
     def _calling(self, server_round: int) -> Iterator[None]:

@@ -29,6 +29,7 @@ from fade_flower.seeds import rng
 from fade_flower.strategies import attendance
 from fade_flower.strategies.census import check_census, take_census
 from fade_flower.strategies.ledger import planned_cost, round_metrics, updates_of
+from fade_flower.strategies.statistics import check_measurable
 from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,10 @@ class ModularStrategy(Strategy):
     def prepare(self, experiment: Experiment) -> None:
         """Before anything is written. Raises FadeError for settings that make no sense."""
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
-        self.rule = rule_for(self.settings)
+        self.rule, self._attendance = rule_for(self.settings), attendance.Warnings()
         self.require("norm-sharing", *self.norm_sharings)
         if self.settings.norm_sharing != "mean":
+            check_measurable(experiment.architecture, self.settings.norm_sharing)
             check_census(experiment)
 
     def require(self, key: str, *allowed: object, because: str = "") -> None:
@@ -137,7 +139,7 @@ class ModularStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         self.outcome = outcome = self.dispatch.collect(replies)
-        attendance.review(server_round, outcome, self.experiment, self.roster)
+        attendance.review(server_round, outcome, self.experiment, self.roster, self._attendance)
 
         current = decode(self.arrays)
         changed = self.step(server_round, current, updates_of(outcome, self.experiment))

@@ -24,6 +24,7 @@ from fade_flower.strategies import attendance
 from fade_flower.strategies.fade import Fade
 from fade_flower.strategies.ledger import expected_metrics
 from fade_flower.strategies.modular import ModularStrategy
+from fade_flower.strategies.statistics import check_no_statistics
 from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,7 @@ NORM = "clipping-norm"
 class Private(ModularStrategy):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
-        if any(layer.norms for layer in experiment.architecture.layers):
-            raise FadeError(
-                "norm: BatchNorm's statistics would go round the noise of differential privacy. "
-                "Set norm to 'group', and leave BatchNorm out of a model of your own."
-            )
+        check_no_statistics(experiment.architecture)
         self.accountant, self._failures = PrivacyAccountant(self.settings), 0
         self.denominators = self._denominators()
 

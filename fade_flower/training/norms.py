@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.models.architecture import Part, Tensors
-from fade_flower.models.narrowing import BatchNorm
+from fade_flower.models.norms import is_batch_norm
 from fade_flower.training.prefix import frozen
 from fade_flower.training.rewrites import channels_last, takes_channels_last
 
@@ -19,7 +19,7 @@ TINY = 1e-10
 @contextmanager
 def norm_momentum(model: nn.Module, momentum: float) -> Iterator[None]:
     """BatchNorm uses each batch's statistics, and moves its own this far towards them."""
-    norms = {m: (m.training, m.momentum) for m in model.modules() if isinstance(m, BatchNorm)}
+    norms = {m: (m.training, m.momentum) for m in model.modules() if is_batch_norm(m)}
     for norm in norms:
         norm.training, norm.momentum = True, momentum
     try:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -203,3 +204,18 @@ def test_what_would_leak_is_refused(fade, changes, message):
     error, _ = fade("run", *as_pairs(TINY | PRIVATE | changes), "--out", "run")
     assert message in error
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("nodes", [1, [{"partition-id": client} for client in range(12)]])
+def test_the_log_does_not_show_who_was_sampled(script, sample, log, nodes):
+    def fail_on_seven(call, name, tensor):
+        if call.job.client == 7:
+            raise MemoryError
+        return tensor
+
+    script(fail_on_seven)
+    sample([3, 7, 11])
+    train("run", PRIVATE | {"fleet-file": "mixed", "allocation": "none"}, nodes=nodes)
+    lines = [line for line in log.messages if "has joined" not in line]
+    assert not [line for line in lines if re.search(r"(?i)client \d| left$", line)]
+    assert sum("Updates are being lost" in line for line in lines) == 1

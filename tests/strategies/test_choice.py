@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, all_in, checkpoint, metrics, random_images, summary, train
+from helpers import ROOT, TINY, all_in, checkpoint, metrics, random_images, summary, tiny, train
 
 import fade_flower
 from fade_flower import FadeError
+from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
-from fade_flower.strategies.choice import SHIPPED
+from fade_flower.strategies.choice import SHIPPED, prepared
 
 CONFIGS = {p.stem: tomllib.loads(p.read_text()) for p in sorted(ROOT.glob("strategies/*.toml"))}
 MIXES = {
@@ -140,3 +141,62 @@ def test_what_makes_no_sense_is_refused_with_the_reason(changes, said):
     with pytest.raises(FadeError, match=said):
         fade_flower.run(TINY | changes, runtime="local")
     assert list(Path().iterdir()) == []
+
+
+def own_strategy(base, body):
+    source = f"from fade_flower.strategies import {base}\nclass Mine({base}):\n{body}"
+    Path("mine.py").write_text(source)
+    return prepared(Experiment(tiny({"strategy": "mine:Mine"})))
+
+
+@pytest.mark.parametrize(
+    ("base", "method", "said"),
+    [
+        ("Fade", "choose_modules", "Did you mean 'choose_module'"),
+        ("FedAvg", "conclued", "Did you mean 'conclude'"),
+        ("FedAvg", "choose_module", "Only a subclass of Fade"),
+    ],
+)
+def test_a_hook_that_nothing_would_call_is_refused(base, method, said):
+    with pytest.raises(FadeError, match=f"Mine.{method}. {said}"):
+        own_strategy(base, f"    def {method}(self, *given): pass")
+
+
+def test_a_helper_may_be_named_like_a_hook():
+    body = "    def cohorts(self): return [3]\n    def candidates(self): return self.cohorts()"
+    assert own_strategy("Fade", body).candidates() == [3]
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (
+            {"strategy": "feddynat-drop", "aggregation": "median", "num-clients": 8},
+            "only 2 of the clients .* is the mean",
+        ),
+        (
+            {
+                "strategy": "flwr.serverapp.strategy:Bulyan",
+                "strategy-options": "num_malicious_nodes = 1",
+            },
+            "Bulyan needs 7 updates .* not 4",
+        ),
+    ],
+)
+def test_a_robust_rule_with_too_few_clients_is_refused_before_training(changes, said):
+    with pytest.raises(FadeError, match=said):
+        prepared(Experiment(tiny(changes)))
+
+
+def test_a_median_of_two_and_a_layer_that_nobody_trained_are_pointed_out(script, log):
+    script(lambda call, name, tensor: tensor)
+    Path("mine.py").write_text(
+        "from fade_flower.strategies import Fade\n"
+        "class Mine(Fade):\n"
+        "    def choose_module(self, server_round, client, modules): return modules[client // 2]"
+    )
+    given = all_in(4, strategy="mine:Mine", aggregation="median", budgets="cuts=conv1+conv5")
+    [warning] = [each for each in summary(train("a", given))["warnings"] if "No client" in each]
+    assert "the layers fc1, fc2 in any round" in warning
+    assert warning in log.text
+    assert log.text.count("only 2 of the clients trained layer conv1") == 1
