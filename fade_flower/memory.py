@@ -8,21 +8,21 @@ from pathlib import Path
 import psutil
 import torch
 
+from fade_flower.limits import CGROUP, left_by_rlimits, left_in_cgroups
+
 # Of what is free, the share that `auto` takes. The rest is for the runtime, and for other programs.
 AUTO_SHARE = 0.75
 MIB = 2**20
-CGROUP = Path("/sys/fs/cgroup")
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 # In plain RuntimeErrors: from the CPU's allocator, CUDA, its libraries, and torch on a Jetson.
 OUT_OF_MEMORY = ("DefaultCPUAllocator", "error: out of memory", "_ALLOC_FAILED", "NVML_SUCCESS ==")
+# Whole messages, from C++ and oneDNN, whose own allocations can be the ones to meet `ulimit`.
+UNDER_ULIMIT = ("std::bad_alloc", "could not create a primitive", "could not execute a primitive")
 
 
 def free_bytes(device: torch.device, cgroup: Path = CGROUP) -> int:
     free = [psutil.virtual_memory().available]
-    limit = cgroup / "memory.max"
-    if limit.exists() and limit.read_text().strip().isdigit():  # In a container.
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        free.append(int(limit.read_text()) - int(used["anon"]))
+    free += [*left_in_cgroups(cgroup), left_by_rlimits()]
     if device.type == "cuda":
         free.append(torch.cuda.mem_get_info(device)[0])
     return int(min(free))
@@ -73,5 +73,5 @@ def _tune_malloc(options: dict[int, int]) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_worded_so = any(words in str(error) for words in OUT_OF_MEMORY)
+    is_worded_so = any(words in str(error) for words in OUT_OF_MEMORY) or str(error) in UNDER_ULIMIT
     return is_worded_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
