@@ -1,5 +1,6 @@
 """Images in a `.npz` file, read a block at a time so that it may be larger than memory."""
 
+import itertools
 import math
 import re
 import zipfile
@@ -17,14 +18,16 @@ from PIL import Image
 from fade_flower.data import names
 from fade_flower.data.cache import digest, stamp
 from fade_flower.data.pictures import MAX_PIXELS, fitted
-from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Item, Role, Shape
+from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Decoded, Item, Role, Shape
 from fade_flower.errors import FadeError
+from fade_flower.file_names import check_utf8
 from fade_flower.settings.values import MAX_CHANNELS
 
 IMAGE_WORDS, LABEL_WORDS = {"x", "images", "data"}, {"y", "labels", "targets"}
 BLOCK_BYTES = 2**24
 ROUNDING = 0.001
 MAX_LABEL_BYTES = 2**30
+NAMING = "Name the arrays x_train and y_train, and if you have them x_val, y_val, x_test and y_test"
 
 
 class Arrays:
@@ -35,12 +38,12 @@ class Arrays:
         self._image_keys: list[str] = []
         with self._reading(), zipfile.ZipFile(path) as archive:
             keys = [name.removesuffix(".npy") for name in archive.namelist()]
-        images, labels = _by_role(keys, IMAGE_WORDS), _by_role(keys, LABEL_WORDS)
+            images, labels = _by_role(keys, IMAGE_WORDS), _by_role(keys, LABEL_WORDS)
         if "train" not in images or not (unlabelled or images.keys() == labels.keys()):
-            raise self._error(
-                f"it holds {', '.join(keys)}. Name the arrays x_train and y_train, and if you "
-                "have them x_val, y_val, x_test and y_test"
-            )
+            raise self._error(f"it holds {', '.join(keys) or 'nothing'}. {NAMING}")
+        used = {*images.values(), *(labels[role] for role in labels.keys() & images.keys())}
+        if unused := [key for key in keys if key not in used]:
+            self.notes.append(f"Skipped {names.listed(unused)} in {path}. {NAMING}")
         self.roles = set(images)
         for role in sorted(images):
             count = self._layout(images[role])[0]
@@ -61,7 +64,7 @@ class Arrays:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise self._error(error) from None
 
     @contextmanager
@@ -96,12 +99,21 @@ class Arrays:
         if labels.shape[1] != 1:
             if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
                 raise self._error(f"{key} gives an image several labels, or none")
+            if unused := [str(column) for column in np.flatnonzero(~labels.any(axis=0))]:
+                self.notes.append(
+                    f"{key} in {self.path} has no image of class {names.listed(unused)}"
+                )
             labels = labels.argmax(axis=1)
         if labels.dtype.kind in "bf":
             if not (np.isfinite(labels) & (labels == labels.astype(float).round())).all():
                 raise self._error(f"{key} holds labels that are not whole numbers")
             labels = labels.astype(np.int64)
-        return [str(label) for label in labels.ravel().astype(str)]
+        if labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8", "surrogateescape")
+        found = [str(label) for label in labels.ravel().astype(str)]
+        for label in sorted(set(found)):
+            check_utf8(label, f"data-dir: in {key} of {self.path}, the class")
+        return found
 
     def _layout(self, key: str) -> tuple[int, Shape, bool]:
         """The number of images, their shape, and whether channels come first."""
@@ -136,18 +148,18 @@ class Arrays:
             )
         return 255 if high <= 1 + ROUNDING else 1
 
-    def images(self, shape: Shape) -> Iterator[NDArray[np.uint8]]:
+    def images(self, shape: Shape) -> Iterator[Decoded]:
         for key in self._image_keys:
             _, (channels, height, width), channels_first = self._layout(key)
             if channels != shape[0] and {channels, shape[0]} != {1, 3}:
                 raise self._error(f"{key} has {channels} channels, not {shape[0]}")
-            scale = self._scale(key)
+            scale, rows = self._scale(key), itertools.count()
             for block in self._blocks(key):
                 block = np.moveaxis(block, 1, -1) if channels_first else block
                 if block.dtype != np.uint8 or scale != 1:
                     block = np.rint(block * np.float32(scale)).astype(np.uint8)
                 for image in block.reshape(-1, height, width, channels):
-                    yield _fit(image, shape)
+                    yield Decoded(_fit(image, shape), f"{key}[{next(rows)}]", int(image.max()))
 
 
 def _by_role(keys: list[str], words: set[str]) -> dict[Role, str]:
@@ -155,8 +167,12 @@ def _by_role(keys: list[str], words: set[str]) -> dict[Role, str]:
     found: dict[Role, str] = {}
     for key in keys:
         parts = set(re.split("[-_ ]", key.lower()))
-        if len(rest := parts - words) < len(parts) and rest <= ROLES.keys():
-            found[ROLES[rest.pop()] if rest else "train"] = key
+        rest = parts - words
+        if rest != parts and len(rest) <= 1 and rest <= ROLES.keys():
+            role = ROLES[rest.pop()] if rest else "train"
+            if role in found:
+                raise ValueError(f"{found[role]} and {key} are both for the {role} set. Keep one")
+            found[role] = key
     return found
 
 

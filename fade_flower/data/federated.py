@@ -1,6 +1,8 @@
 """A dataset as a run sees it: a shard for each client, a validation set and a test set."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,14 +61,19 @@ def _source(settings: Settings) -> Source:
     return own.open_source(settings.data_dir, by_folder=by_folder, unlabelled=unlabelled)
 
 
-def load_data(settings: Settings, spec: ImageSpec | None = None) -> FederatedData:
-    """Given the `spec` of a run, a user's images are fitted and numbered as in that run."""
+def load_data(
+    settings: Settings, spec: ImageSpec | None = None, *, warn: bool = False
+) -> FederatedData:
+    """Given the `spec` of a run, a user's images are fitted and numbered as in that run.
+
+    The run has then given the warnings about them, so they are repeated only with `warn`.
+    """
     if settings.dataset == "folder":
         source = _source(settings)
-        for note in source.notes if spec is None else ():
-            log.warning(note)
-        spec = spec or own.read_spec(source, settings)
-        dataset = own.load_own(source, spec, unlabelled=settings.is_self_supervised)
+        source.notes += own.untested_classes(source)
+        with _warning_of(source) if warn or spec is None else nullcontext():
+            spec = spec or own.read_spec(source, settings)
+            dataset = own.load_own(source, spec, unlabelled=settings.is_self_supervised)
     else:
         dataset = load_published(settings.dataset, settings.data_dir)
     kept, validation, test = _set_aside(dataset, settings)
@@ -98,10 +105,21 @@ def load_device_data(
     """A device's own images, as one client's."""
     unlabelled = settings.is_self_supervised
     source = own.open_source(data_dir, unlabelled=unlabelled)
-    dataset = own.load_own(source, spec, unlabelled=unlabelled)
+    with _warning_of(source):
+        dataset = own.load_own(source, spec, unlabelled=unlabelled)
     kept, validation, test = _set_aside(dataset, settings)
     shards = {client: np.arange(len(kept))}
     return FederatedData(spec, dataset.train[kept], shards, validation, test, dataset.fingerprint)
+
+
+@contextmanager
+def _warning_of(source: Source) -> Iterator[None]:
+    """Also if reading fails, since a note may tell why."""
+    try:
+        yield
+    finally:
+        for note in source.notes:
+            log.warning("%s", note)
 
 
 def _set_aside(dataset: Dataset, settings: Settings) -> tuple[Rows, Images, Images]:

@@ -2,12 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fade_flower.errors import FadeError
 
 MAX_CLASSES = 10_000
 UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
+
+
+def listed(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(names[:most]) + rest
 
 
 def file_name(name: str) -> str:

@@ -14,9 +14,11 @@ from fade_flower.data import names
 from fade_flower.data.arrays import Arrays
 from fade_flower.data.cache import cached, digest
 from fade_flower.data.images import Dataset, Images, ImageSpec
+from fade_flower.data.quality import QualityCheck
 from fade_flower.data.source import ROLES, UNLABELLED, Role, Shape, Source
-from fade_flower.data.tree import LAYOUT, Tree
+from fade_flower.data.tree import LAYOUT, Tree, loose_data
 from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.file_names import check_utf8, legible
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 
@@ -24,25 +26,54 @@ log = logging.getLogger(__name__)
 
 # Larger images, photographs mostly, are scaled down unless `image-size` asks for more.
 LARGEST_AUTO_SIDE = 224
-NEARLY_BLACK = 16
+ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
+# Raise it with any new check in decoding, which images in the cache would otherwise escape.
+DECODER_VERSION = 2
 
 
 def open_source(data_dir: str, *, by_folder: bool = False, unlabelled: bool = False) -> Source:
     """With `unlabelled`, images that are in no class count too."""
-    path = Path(data_dir)
+    check_utf8(data_dir, "data-dir:")
+    try:
+        source = _open(Path(data_dir), by_folder, unlabelled)
+    except FadeError as error:
+        raise FadeError(legible(error)) from None
+    source.notes = list(map(legible, source.notes))
+    return source
+
+
+def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
     if not path.exists():
         raise FadeError(f"data-dir: {path} does not exist.")
     if path.is_file():
         if path.suffix.lower() != ".npz":
-            raise FadeError(f"data-dir: {path} is neither a folder nor a .npz file. Unpack it.")
+            hint = " Unpack it." if path.suffix.lower() in ARCHIVES else ""
+            raise FadeError(
+                f"data-dir: {path} is neither a folder of images nor a .npz file.{hint}"
+            )
         return Arrays(path, unlabelled=unlabelled)
     visible = [entry for entry in path.iterdir() if entry.name[0] != "."]
     arrays = [entry for entry in visible if entry.suffix.lower() == ".npz"]
-    if arrays and not any(entry.is_dir() for entry in visible):
-        if len(arrays) > 1:
-            raise FadeError(f"data-dir: {path} holds several .npz files. Name one of them.")
-        return Arrays(arrays[0], unlabelled=unlabelled)
-    return Tree(path, by_folder=by_folder, unlabelled=unlabelled)
+    if not arrays or any(entry.is_dir() for entry in visible):
+        return Tree(path, by_folder=by_folder, unlabelled=unlabelled)
+    if len(arrays) > 1:
+        raise FadeError(f"data-dir: {path} holds several .npz files. Name one of them.")
+    check_utf8(arrays[0], "data-dir:")
+    source = Arrays(arrays[0], unlabelled=unlabelled)
+    if beside := sorted(set(loose_data(path)) - {str(source.path)}):
+        source.notes.append(f"Skipped the images beside {source.path}: {names.listed(beside)}")
+    return source
+
+
+def untested_classes(source: Source) -> list[str]:
+    """Notes on the classes that are missing from a set which the user put aside."""
+    items, notes = set(source.items), []
+    trained = names.agreed({item.label for item in items if item.role == "train"} - {UNLABELLED})
+    for role in sorted({item.role for item in items} - {"train"}):
+        present = {names.key(item.label) for item in items if item.role == role}
+        if absent := [repr(name) for name in trained if names.key(name) not in present]:
+            notes.append(f"The {role} set of {source.path} has no image of {names.listed(absent)}")
+    return notes
 
 
 def natural_shape(source: Source) -> Shape:
@@ -84,9 +115,14 @@ def spec_alone(source: Source, settings: Settings) -> ImageSpec:
 
 
 def load_own(source: Source, spec: ImageSpec, *, unlabelled: bool = False) -> Dataset:
-    """With `unlabelled`, an image of no known class gets the number after the last class's."""
+    """With `unlabelled`, an image of no known class gets the number after the last class's.
+
+    What decoding has to say is added to the source's notes.
+    """
     labels = _numbers(source, spec.classes, unlabelled)
-    entry = cached((source.path, spec.shape), source.version, lambda to: _decode(source, spec, to))
+    version = digest([DECODER_VERSION, source.version])
+    entry = cached((source.path, spec.shape), version, lambda to: _decode(source, spec, to))
+    source.notes += json.loads((entry / "notes.json").read_bytes())
     channels, height, width = spec.shape
     store = np.memmap(entry / "pixels", np.uint8, "r", shape=(len(labels), height, width, channels))
     everything = Images.of(store, labels)
@@ -131,15 +167,11 @@ def _decode(source: Source, spec: ImageSpec, folder: Path) -> None:
             f"has {size_text(free)} free. Lower image-size, or set XDG_CACHE_HOME to a larger disk."
         )
     log.info("Decoding %s images into the cache, once", f"{len(source.items):,}")
-    hasher, brightest = hashlib.sha256(), 0
+    hasher, quality = hashlib.sha256(), QualityCheck(source.path)
     with (folder / "pixels").open("wb") as file:
-        for image in source.images(spec.shape):
-            hasher.update(raw := image.tobytes())
+        for image, item in zip(source.images(spec.shape), source.items, strict=True):
+            hasher.update(raw := image.pixels.tobytes())
             file.write(raw)
-            brightest = max(brightest, int(image.max())) if brightest <= NEARLY_BLACK else brightest
-    if brightest <= NEARLY_BLACK:
-        raise FadeError(
-            f"data-dir: the images in {source.path} are nearly black: no pixel is above "
-            f"{brightest} of 255. Rescale them to the whole range of their type."
-        )
+            quality.add(image, item.role)
+    (folder / "notes.json").write_text(json.dumps(quality.notes()))
     (folder / "sha256").write_text(hasher.hexdigest())

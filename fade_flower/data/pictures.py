@@ -1,5 +1,6 @@
 """Reading one image file as a person sees it, and fitting it to the model's shape."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fade_flower.data.source import Shape
+from fade_flower.data.source import Decoded, Shape
 from fade_flower.errors import FadeError
+from fade_flower.file_names import legible
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -22,6 +24,18 @@ SUFFIXES = {
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
 SIDEWAYS = (5, 6, 7, 8)
+# Pillow's raw modes of 16 bits a channel. It opens such a colour image as plain RGB.
+SIXTEEN_BITS = re.compile(";16[BLN]")
+
+
+class Unreadable(FadeError):
+    def __init__(self, path: str | Path, cause: Exception) -> None:
+        reason = {
+            UnidentifiedImageError: "no known format",
+            MemoryError: "it is too large for the memory that is free",
+        }.get(type(cause), str(cause) or type(cause).__name__)
+        self.problem = legible(f"{path}: {reason}")
+        super().__init__(f"Cannot read the image {self.problem}. Convert or remove it.")
 
 
 @contextmanager
@@ -35,8 +49,7 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
                 raise ValueError("its pixels are floats of unknown range")
             yield image
     except Exception as error:  # Pillow's decoders raise many kinds.
-        reason = "no known format" if isinstance(error, UnidentifiedImageError) else error
-        raise FadeError(f"Cannot read the image {path}: {reason}. Convert or remove it.") from None
+        raise Unreadable(path, error) from None
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -56,9 +69,14 @@ def has_colour(image: Image.Image) -> bool:
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Upright RGB of 8 bits, with anything transparent on white."""
+    # A TIFF can say that it has 12 bits, and Pillow leaves those unscaled.
+    bits = 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 16
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scale.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() >= 2**16:
+            raise ValueError(f"its pixels run from {values.min()} to {values.max()}, not 0..65535")
+        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -72,9 +90,21 @@ def fitted(image: Image.Image, height: int, width: int) -> Image.Image:
 
 
 def read_picture(path: str | Path, shape: Shape) -> NDArray[np.uint8]:
+    return decoded(path, shape).pixels
+
+
+def decoded(path: str | Path, shape: Shape) -> Decoded:
     channels, height, width = shape
     with opened(path) as image:
+        has_16_bits = image.mode.startswith("I") or bool(SIXTEEN_BITS.search(str(image.tile)))
+        # The further frames of a camera's JPEG are previews and depth maps.
+        has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
         # A large JPEG decodes several times faster at a fraction of its size.
         image.draft(None, (2 * max(height, width),) * 2)
-        seen = as_seen(image).convert("RGB" if channels == 3 else "L")
-        return np.asarray(fitted(seen, height, width)).reshape(height, width, channels)
+        seen = as_seen(image)
+        brightest = int(np.max(seen.getextrema()))
+        pixels = np.asarray(fitted(seen.convert("RGB" if channels == 3 else "L"), height, width))
+    name = legible(path)
+    return Decoded(
+        pixels.reshape(height, width, channels), name, brightest, has_16_bits, has_frames
+    )

@@ -26,6 +26,17 @@ class Item(NamedTuple):
     client: str = ""
 
 
+class Decoded(NamedTuple):
+    pixels: NDArray[np.uint8]
+    """Fitted to a shape: height, width, channel."""
+    name: str
+    """By which the user can find it."""
+    brightest: int
+    """Before it was fitted."""
+    has_16_bits: bool = False
+    has_frames: bool = False
+
+
 class Source(Protocol):
     path: Path
     items: list[Item]
@@ -39,5 +50,5 @@ class Source(Protocol):
     def natural_shape(self) -> Shape:
         """Channels, height and width of a typical image."""
 
-    def images(self, shape: Shape) -> Iterator[NDArray[np.uint8]]:
-        """Each item's pixels, fitted to the shape: height, width, channel."""
+    def images(self, shape: Shape) -> Iterator[Decoded]:
+        """One for each item."""

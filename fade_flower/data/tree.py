@@ -4,16 +4,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median_low
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fade_flower.data import names, pictures
 from fade_flower.data.cache import digest, stamp
-from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Item, Role, Shape
+from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Decoded, Item, Role, Shape
 from fade_flower.errors import FadeError
+from fade_flower.file_names import check_utf8
 
 # Left behind by archivers and file servers. Names that start with a dot are skipped as well.
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
@@ -21,6 +20,7 @@ LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume in
 FILLERS = {"set", "data", "dataset", "split", "images", "imgs", "seg"}
 WITHOUT_LABELS = {UNLABELLED, "unlabeled"}
 LAYOUT = "Images go in <class>/<image>, with or without train/ and test/ above that."
+MOST_UNREADABLE_NAMED = 100
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
@@ -45,6 +45,21 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
                 yield from _files(Path(entry.path), (*above, real))
             else:
                 yield entry.path
+
+
+def _loose(folder: Path) -> list[str]:
+    return [entry.path for entry in _visible(folder) if not entry.is_dir()]
+
+
+def loose_data(folder: Path) -> list[str]:
+    """The images and arrays directly in it."""
+    return [file for file in _loose(folder) if _is_image(file) or file.lower().endswith(".npz")]
+
+
+def _stamp(file: str) -> object:
+    with suppress(OSError):  # A broken link is named later, with the other unreadable images.
+        return stamp(file)
+    return file
 
 
 def _holds_images(folder: Path) -> bool:
@@ -84,12 +99,14 @@ class Tree:
         self.notes: list[str] = []
         self._found: list[tuple[Item, tuple[str, str], str]] = []
         self._skipped: list[str] = []
+        self._empty: list[str] = []
         if by_folder:
             self._read_clients(client_folders(path))
         else:
             inner = _subfolders(path)
             # Unpacking an archive often adds one folder around everything.
             is_wrapped = len(inner) == 1 and not _has_roles(path) and _has_roles(inner[0])
+            self._skipped += loose_data(path) if is_wrapped else []
             self._read_owner(inner[0] if is_wrapped else path, "")
         if not any(item.role == "train" for item, *_ in self._found):
             raise FadeError(f"data-dir: found no training images in {path}. {LAYOUT}")
@@ -98,11 +115,15 @@ class Tree:
         self._found.sort(key=lambda found: (found[1], names.key(found[0].label), found[2]))
         self.items = [item for item, *_ in self._found]
         self._paths = [file for *_, file in self._found]
-        self.version = digest([by_folder, *map(stamp, self._paths)])
+        self.version = digest([by_folder, *map(_stamp, self._paths)])
         if self._skipped:
             self.notes.append(
                 f"Skipped {len(self._skipped):,} files that are not images in a class's folder, "
                 f"such as {min(self._skipped)}"
+            )
+        if self._empty:
+            self.notes.append(
+                f"Skipped these folders, which hold no images: {names.listed(self._empty)}"
             )
         del self._found
 
@@ -110,6 +131,9 @@ class Tree:
         for folder in folders:
             self._read_owner(folder, folder.name)
         self._read_roles([sub for sub in _subfolders(self.path) if _role(sub)], "")
+        self._skipped += loose_data(self.path)
+        others = set(_subfolders(self.path)) - set(folders)
+        self._empty += sorted(str(sub) for sub in others if _role(sub) is None)
         present = {(item.client, item.role) for item, *_ in self._found}
         for role in ("train", *sorted(self.roles - {"train"})):
             lacking = [folder for folder in folders if (folder.name, role) not in present]
@@ -131,6 +155,7 @@ class Tree:
             self._read_roles(held_out, client)
             return
         self._read_roles([sub for sub in _subfolders(folder) if _role(sub)], client)
+        self._skipped += loose_data(folder)
         for sub in _subfolders(folder):
             if self._is_unlabelled(sub):
                 self._add(_files(sub), sub, Item("train", UNLABELLED, client))
@@ -148,7 +173,7 @@ class Tree:
     def _read_classes(
         self, folder: Path, role: Role, client: str, but: Collection[Path] = ()
     ) -> None:
-        loose = [entry.path for entry in _visible(folder) if not entry.is_dir()]
+        loose = _loose(folder)
         if self._takes_unlabelled and role == "train":
             self._add(loose, folder, Item(role, UNLABELLED, client))
         else:
@@ -157,7 +182,12 @@ class Tree:
         self.notes += names.merges((sub.name for sub in classes), folder)
         for sub in classes:
             label = UNLABELLED if self._is_unlabelled(sub) else sub.name
+            before = len(self._found)
             self._add(_files(sub), sub, Item(role, label, client))
+            if len(self._found) == before:
+                self._empty.append(str(sub))
+            else:
+                check_utf8(sub.name, f"data-dir: in {folder}, the class")
         self._check_not_clients(classes)
 
     def _is_unlabelled(self, folder: Path) -> bool:
@@ -190,13 +220,35 @@ class Tree:
     def natural_shape(self) -> Shape:
         sizes, is_colour = [], False
         for file in self._paths:
-            with pictures.opened(file) as image:
+            with self._naming_all_unreadable(), pictures.opened(file) as image:
                 sizes.append(pictures.upright_size(image))
                 is_colour = is_colour or pictures.has_colour(image)
         height, width = map(median_low, zip(*sizes, strict=True))
         return 3 if is_colour else 1, height, width
 
-    def images(self, shape: Shape) -> Iterator[NDArray[np.uint8]]:
+    def images(self, shape: Shape) -> Iterator[Decoded]:
         if shape[0] not in (1, 3):
             raise FadeError(f"channels: image files have 1 or 3, not {shape[0]}. Use a .npz file.")
-        return (pictures.read_picture(file, shape) for file in self._paths)
+        with self._naming_all_unreadable():
+            yield from (pictures.decoded(file, shape) for file in self._paths)
+
+    @contextmanager
+    def _naming_all_unreadable(self) -> Iterator[None]:
+        """After one failure every file is tried, so that they can all be mended at once."""
+        try:
+            yield
+        except pictures.Unreadable as first:
+            problems = {first.problem}
+            for file in self._paths:
+                try:
+                    pictures.decoded(file, (1, 1, 1))
+                except pictures.Unreadable as error:
+                    problems.add(error.problem)
+            if len(problems) == 1:
+                raise
+            lines = names.listed(
+                [f"\n  {each}" for each in sorted(problems)], MOST_UNREADABLE_NAMED, ""
+            )
+            raise FadeError(
+                f"Cannot read {len(problems):,} images. Convert or remove them:{lines}"
+            ) from None
