@@ -1,7 +1,7 @@
 """The limits that a container, a batch job or `ulimit` puts on this process's memory."""
 
-import math
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -31,9 +31,9 @@ def left_in_cgroups(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> Itera
                 yield max(0, int(limit.read_text()) - sum(int(used.get(key, 0)) for key in held))
 
 
-def left_by_rlimits() -> float:
+def left_by_rlimits() -> int:
     """Bytes under `ulimit -d` and `ulimit -v`. Past them, an allocation fails with an error."""
-    used, left = psutil.Process().memory_info(), math.inf
+    used, left = psutil.Process().memory_info(), sys.maxsize
     for kind, field in ((resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             left = min(left, max(0, limit - getattr(used, field, 0)))

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from fade_flower.errors import FadeError
+from fade_flower.evaluation.causes import Cause
 from fade_flower.files import write_whole
 from fade_flower.settings.values import number
 
@@ -24,6 +25,8 @@ class Result(BaseModel):
     clean_accuracy: float
     robust_accuracy: float
     trusted: bool | None
+    depends_on: list[Cause] | None = None
+    """None if that was not looked into."""
     caveat: str = ""
     costs: dict[str, int]
 

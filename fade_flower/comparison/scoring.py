@@ -7,8 +7,10 @@ from typing import Any
 from fade_flower.comparison.record import Result
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import Score
+from fade_flower.evaluation.causes import with_dependence
 from fade_flower.files import write_whole
 from fade_flower.runs.assessment import Assessment, Request
+from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
 
 
@@ -19,7 +21,7 @@ def validation_of(folder: RunFolder) -> tuple[float, float]:
 
 
 def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
-    summary, kept = folder.read_summary(), folder.path / f"evaluation-{attack}.json"
+    summary, kept = checked_summary(folder), folder.path / f"evaluation-{attack}.json"
     made_for = {"rounds": summary["rounds"], "samples": summary["samples"]}
     found: dict[str, Any] = json.loads(kept.read_bytes()) if kept.exists() else {}
     if not made_for.items() <= found.items():
@@ -29,4 +31,5 @@ def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
         found = assessment.trust(request, known) if attack == "pgd" else assessment.report(request)
         write_whole(kept, json.dumps(found := found | made_for, indent=2).encode() + b"\n")
     place = {"folder": folder.path.relative_to(root).as_posix()}
-    return Result.model_validate(summary | found | place)
+    causes = found.get("depends_on") or summary.get("depends_on", [])
+    return Result.model_validate(with_dependence(summary | found | place, causes))

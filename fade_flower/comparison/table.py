@@ -6,6 +6,7 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from fade_flower.comparison.record import Record, Result, RowRecord
+from fade_flower.evaluation.causes import dependence_warnings
 
 MIB = 2**20
 
@@ -82,7 +83,8 @@ class Table:
     def _notes(self, row: RowRecord) -> list[str]:
         results = row.results
         notes = [f"Not comparable: {result.caveat}." for result in results if result.caveat]
-        if any(result.trusted is False for result in results):
+        notes += dependence_warnings([c for result in results for c in result.depends_on or ()])
+        if any(result.trusted is False and not result.depends_on for result in results):
             notes.append("Robust accuracy cannot be trusted: a check for masked gradients failed.")
         if any(result.costs["jobs_over_budget"] for result in results):
             notes.append("Small clients go over their memory budget.")

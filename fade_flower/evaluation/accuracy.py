@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -11,18 +12,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fade_flower.data.images import Images, as_tensor
+from fade_flower.data.images import Images
+from fade_flower.evaluation.batches import Batches, SeededAttack, with_few_shapes
+from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.seeds import draw_seed, rng
-from fade_flower.training.pgd import Attack, held_still, input_gradient, pgd, summed_cross_entropy
+from fade_flower.training.pgd import Attack, held_still, input_gradient, summed_cross_entropy
 
 STEPS = 20
-BATCH = 100
 
 Verdicts = NDArray[np.bool_]
 """A row for each image, with these columns, which `Score` explains."""
 CLEAN, ROBUST, SATURATED, MASKED = COLUMNS = range(4)
-Attacker = Callable[[nn.Module, Tensor, Tensor, int], Tensor]
-"""From a model, images that it gets right, their labels and a seed, to their verdicts."""
+Attacker = Callable[[nn.Module, Batches, int], Tensor]
+"""From a model, images that it gets right and a seed, to verdicts that no size of batch changes."""
 
 
 class Subject(NamedTuple):
@@ -125,21 +127,26 @@ class Pgd:
     attack: Attack
     restarts: int = 1
 
-    def __call__(self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
-        verdicts = verdicts_of(torch.ones_like(labels, dtype=torch.bool))
+    def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
+        verdicts = verdicts_of(torch.ones(len(batches), dtype=torch.bool))
         for restart in range(self.restarts if self.attack.radius else 0):
             left = verdicts[:, ROBUST].nonzero()[:, 0]
             for loss, when_flat in ((summed_cross_entropy, SATURATED), (summed_margin, MASKED)):
                 if not len(left):
                     break
-                truth = labels[left]
-                point = pgd(model, pixels[left], truth, self.attack, seed=seed + restart, loss=loss)
-                survived = is_right(model, point, truth)
-                has_slope = (input_gradient(model, point, truth, loss).abs() > 0).flatten(1).any(1)
+                attack = SeededAttack(self.attack, seed + restart, loss)
+                survived, has_slope = batches[left].map(partial(_outcomes, attack, model)).T
                 verdicts[left, ROBUST] = survived & has_slope
                 left = left[survived & ~has_slope]
                 verdicts[left, when_flat] = True
         return verdicts
+
+
+def _outcomes(attack: SeededAttack, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
+    """For each image: whether it survives, and whether it then has a gradient."""
+    point = attack(model, pixels, labels)
+    has_slope = (input_gradient(model, point, labels, attack.loss).abs() > 0).flatten(1).any(1)
+    return torch.stack([is_right(model, point, labels), has_slope], dim=1)
 
 
 def judge(
@@ -150,24 +157,24 @@ def judge(
     batch_size: int,
     first: int = 0,
 ) -> Verdicts:
-    """The attack's starts are the same for every model, whatever seed it was trained with.
+    """The attack's starts are the same for every model and seed of training, in any `batch_size`.
 
     Where the images are a slice of a set, `first` is where it begins.
     """
-    model, for_clean = subject.model, subject.for_clean or subject.model
+    models = subject.model, subject.for_clean or subject.model
     verdicts = np.zeros((len(images), len(COLUMNS)), dtype=bool)
-    with held_still(model), held_still(for_clean):
-        for start in range(0, len(images), batch_size):
-            batch, rows = images[start : start + batch_size], verdicts[start : start + batch_size]
-            pixels, labels = (
-                as_tensor(batch.pixels(), device),
-                torch.tensor(batch.labels).to(device),
-            )
-            right = is_right(for_clean, pixels, labels)
-            pixels, labels = pixels[right], labels[right]
-            if len(labels):
-                seed = draw_seed(rng(0, "evaluation", first + start))
-                rows[right.cpu().numpy()] = attacker(model, pixels, labels, seed).cpu().numpy()
+
+    def judge_block(start: int, size: int) -> None:
+        model, for_clean = (with_few_shapes(each, size, device) for each in models)
+        batches = Batches(images[start : start + BATCH], size, device)
+        right = batches.map(partial(is_right, for_clean)).nonzero()[:, 0]
+        if len(right):
+            seed = draw_seed(rng(0, "evaluation", first + start))
+            verdicts[start + right.numpy()] = attacker(model, batches[right], seed).numpy()
+
+    with held_still(models[0]), held_still(models[1]):
+        for start in range(0, len(images), BATCH):
+            shrinking(partial(judge_block, start), min(batch_size, BATCH))
     return verdicts
 
 

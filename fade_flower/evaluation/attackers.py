@@ -1,17 +1,23 @@
 """Attacks other than PGD: the published AutoAttack, and a search that needs no gradients."""
 
 import logging
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fade_flower.errors import missing_extra
 from fade_flower.evaluation.accuracy import is_right, margins, verdicts_of
+from fade_flower.evaluation.batches import Batches
 
 # Targeted APGD's loss compares the four highest logits.
 CLASSES_FOR_TARGETED_APGD = 4
+# AutoAttack keeps some dozens of copies of the images that it is given: this many numbers each.
+NUMBERS_FOR_AUTOATTACK = 2**21
 
 
 def require_autoattack() -> None:
@@ -39,6 +45,20 @@ class _Contiguous(nn.Module):
         return logits
 
 
+class _InPieces(nn.Module):
+    """Runs `size` images at a time. The backward pass makes each piece's activations again."""
+
+    def __init__(self, model: nn.Module, size: int) -> None:
+        super().__init__()
+        self.model, self.size = model, size
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pieces = torch.split(pixels, self.size)
+        if len(pieces) > 1 and pixels.requires_grad and torch.is_grad_enabled():
+            return torch.cat([checkpoint(self.model, each, use_reentrant=False) for each in pieces])
+        return torch.cat([self.model(each) for each in pieces])
+
+
 @dataclass(frozen=True)
 class AutoAttack:
     """The standard version (Croce and Hein, 2020), with no more targets than there are classes."""
@@ -46,7 +66,13 @@ class AutoAttack:
     radius: float
     classes: int
 
-    def __call__(self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
+    def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
+        """It draws for all its images at once, so their number follows from their size alone."""
+        at_once = max(1, NUMBERS_FOR_AUTOATTACK // math.prod(batches.images.store.shape[1:]))
+        attack = partial(self._verdicts, _InPieces(model, batches.size), seed)
+        return replace(batches, size=at_once).map(attack)
+
+    def _verdicts(self, model: nn.Module, seed: int, pixels: Tensor, labels: Tensor) -> Tensor:
         import pyautoattack
 
         if self.radius == 0:
@@ -72,14 +98,24 @@ class RandomSearch:
     radius: float
     queries: int = 300
 
+    def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
+        count, found = len(batches), []
+        places = torch.split(torch.arange(count), batches.size)
+        for (pixels, labels), own in zip(batches, places, strict=True):
+            found.append(self._search(model, pixels, labels, seed, own, count).cpu())
+        return torch.cat(found)
+
     @torch.no_grad()
-    def __call__(self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
+    def _search(
+        self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int, own: Tensor, count: int
+    ) -> Tensor:
+        """Draws for all `count` images, and uses the rows that are this batch's `own`."""
         generator = torch.Generator().manual_seed(seed)
-        count, channels, height, width = pixels.shape
+        _, channels, height, width = pixels.shape
 
         def corner(columns: int) -> Tensor:
             signs = 2 * torch.randint(2, (count, channels, 1, columns), generator=generator) - 1
-            return (pixels + self.radius * signs.to(pixels)).clamp(0, 1)
+            return (pixels + self.radius * signs[own].to(pixels)).clamp(0, 1)
 
         point = corner(width)
         best = margins(model(point), labels)

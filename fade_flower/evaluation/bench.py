@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from fade_flower.data.images import Images, Rows
-from fade_flower.evaluation.accuracy import BATCH, COLUMNS, Attacker, Subject, Verdicts, judge
+from fade_flower.evaluation.accuracy import COLUMNS, Attacker, Subject, Verdicts, judge
+from fade_flower.evaluation.sizing import BATCH
 
 Subjects = Callable[[Images], Iterable[tuple[Subject, Rows]]]
 """The models that share out some images, and the places of each one's."""
@@ -23,12 +24,13 @@ class Bench:
     subjects: Subjects
     images: Images
     device: torch.device
+    batch: int = BATCH
 
     def sample(self, count: int) -> Self:
         return replace(self, images=self.images.sample(count))
 
-    def judge(self, attacker: Attacker, batch: int = BATCH) -> Verdicts:
+    def judge(self, attacker: Attacker) -> Verdicts:
         verdicts = np.zeros((len(self.images), len(COLUMNS)), dtype=bool)
         for subject, rows in self.subjects(self.images):
-            verdicts[rows] = judge(subject, self.images[rows], attacker, self.device, batch)
+            verdicts[rows] = judge(subject, self.images[rows], attacker, self.device, self.batch)
         return verdicts

@@ -1,14 +1,17 @@
 """What FedProphet's server measures of a model whose later modules are not trained yet."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fade_flower.data.images import Images, as_tensor
-from fade_flower.evaluation.accuracy import BATCH, Score, evaluate, standard_attack
+from fade_flower.data.images import Images
+from fade_flower.evaluation.accuracy import Score, evaluate, standard_attack
+from fade_flower.evaluation.batches import Batches, SeededAttack
+from fade_flower.evaluation.sizing import BATCH, shrinking, whole
 from fade_flower.models.architecture import Part, Span, Tensors
-from fade_flower.training.pgd import Attack, lengths, pgd
+from fade_flower.training.pgd import Attack, lengths
 from fade_flower.training.prefix import frozen_model
 from fade_flower.training.update import ready_to_attack
 
@@ -16,11 +19,16 @@ STEPS = 10
 
 
 def cascade_score(
-    parts: Sequence[Part], tensors: Tensors, images: Images, radius: float, device: torch.device
+    parts: Sequence[Part],
+    tensors: Tensors,
+    images: Images,
+    radius: float,
+    device: torch.device,
+    batch: int = BATCH,
 ) -> Score:
     """Of the first layers and their head, attacked on the pixels."""
-    model = ready_to_attack(frozen_model(parts, tensors, device, lean=False))
-    return evaluate(model, images, standard_attack(radius, STEPS), device)
+    model = whole(lambda: ready_to_attack(frozen_model(parts, tensors, device, lean=False)))
+    return evaluate(model, images, standard_attack(radius, STEPS), device, batch)
 
 
 def displacement(
@@ -30,17 +38,24 @@ def displacement(
     images: Images,
     attack: Attack,
     device: torch.device,
+    batch: int = BATCH,
 ) -> float:
     """How far, in L2 and on average, this attack on a module's input can move its output."""
     prefix = frozen_model(layers[: module.start], tensors, device, lean=False)
     model = frozen_model(layers[module.start : module.stop], tensors, device, lean=False)
-    total = 0.0
-    for start in range(0, len(images), BATCH):
-        features = prefix(as_tensor(images[start : start + BATCH].pixels(), device))
+
+    def moved(attack: SeededAttack, pixels: Tensor, labels: Tensor) -> Tensor:
+        features = prefix(pixels)
         clean = model(features)
-        attacked = pgd(model, features, clean, attack, seed=start, loss=_squared_distance)
-        total += float(lengths(model(attacked) - clean).sum())
-    return total / len(images)
+        return lengths(model(attack(model, features, clean)) - clean)
+
+    def total(start: int, size: int) -> float:
+        seeded = SeededAttack(attack, start, _squared_distance)
+        block = Batches(images[start : start + BATCH], size, device)
+        return float(block.map(partial(moved, seeded)).sum())
+
+    starts = range(0, len(images), BATCH)
+    return sum(shrinking(partial(total, start), batch) for start in starts) / len(images)
 
 
 def _squared_distance(outputs: Tensor, clean: Tensor) -> Tensor:

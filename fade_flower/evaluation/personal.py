@@ -1,6 +1,8 @@
 """Testing where each client has its own BatchNorm, as under FedBN and FedRBN."""
 
+import math
 from collections.abc import Callable, Container, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from fade_flower.data import splits
 from fade_flower.data.federated import FederatedData
 from fade_flower.data.images import Images, Rows
 from fade_flower.evaluation.accuracy import Subject
+from fade_flower.evaluation.sizing import shrinking
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trainer
@@ -57,17 +60,21 @@ def personal_subjects(
     *,
     kept: Callable[[int], Tensors],
     clients: Container[int],
-    tactics: Tactics,
+    at_once: int,
+    lean: bool = False,
 ) -> Iterator[tuple[Subject, Rows]]:
     """Each client's model, and the places of its images. One is built at a time."""
 
     def model(tensors: Tensors) -> nn.Module:
         layers = trainer.architecture.layers
-        return frozen_model(layers, tensors, trainer.device, lean=tactics.lean)
+        return frozen_model(layers, tensors, trainer.device, lean=lean)
 
-    has_oracle = trainer.settings.norm_sharing == "dual"
+    def subject(client: int, piece: int) -> Subject:
+        own, tactics = shared | kept(client), Tactics(math.ceil(batch / piece), lean)
+        clean, attacked = trainer.test_statistics(client, data.shard(client), own, tactics)
+        return Subject(model(own | attacked), model(own | clean) if has_oracle else None)
+
+    batch, has_oracle = trainer.settings.batch_size, trainer.settings.norm_sharing == "dual"
     for client, rows in enumerate(splits.grouped(data.owners_of(images))):
         if len(rows) and client in clients:
-            own = shared | kept(client)
-            clean, attacked = trainer.test_statistics(client, data.shard(client), own, tactics)
-            yield Subject(model(own | attacked), model(own | clean) if has_oracle else None), rows
+            yield shrinking(partial(subject, client), min(batch, at_once)), rows

@@ -2,17 +2,21 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType
 
 from fade_flower.data.images import Images
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import BATCH, Pgd, Score, judge, standard_attack
+from fade_flower.evaluation.accuracy import Pgd, Score, judge, standard_attack
+from fade_flower.evaluation.causes import Cause, with_dependence
+from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
+from fade_flower.evaluation.sizing import BATCH, bytes_per_image, fitting_batch, room_for_images
 from fade_flower.experiment import Experiment
 from fade_flower.federation.arrays import decode, flatten
 from fade_flower.federation.exams import score_batches, subject_of
@@ -28,9 +32,10 @@ from fade_flower.federation.messages import (
 )
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import BadUpdate
-from fade_flower.models.architecture import SERVER_STATE, Tensors, names_of, released
+from fade_flower.models.architecture import SERVER_STATE, Part, Tensors, names_of, released
 from fade_flower.partition.planner import plan_evaluation
 from fade_flower.runs.folder import RunFolder
+from fade_flower.training.prefix import frozen_model
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,7 @@ class Examiner:
     def __init__(self, experiment: Experiment, roster: Roster, folder: RunFolder) -> None:
         self.experiment, self.roster = experiment, roster
         self.store = store_place(experiment.settings, folder)
+        self.image_bytes = bytes_per_image(experiment.costs)
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the round's line of metrics."""
@@ -52,7 +58,18 @@ class Examiner:
 
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the summary."""
-        return self._score(arrays, "test").report(standard_attack(self.experiment.settings.radius))
+        report = self._score(arrays, "test").report(
+            standard_attack(self.experiment.settings.radius)
+        )
+        return with_dependence(
+            report, self._dependence(self.experiment.architecture.layers, arrays)
+        )
+
+    def _dependence(self, layers: Sequence[Part], arrays: ArrayRecord) -> list[Cause]:
+        data, shape = self.experiment.data, self.experiment.architecture.spec.shape
+        tensors = self._backbone(released(arrays))
+        model = frozen_model(layers, tensors, torch.device("cpu"), lean=False)
+        return dependence(model, shape, data.test if data else None)
 
     def _score(self, arrays: ArrayRecord, part: HeldOut) -> Score:
         experiment, settings = self.experiment, self.experiment.settings
@@ -70,7 +87,8 @@ class Examiner:
         experiment, device = self.experiment, self.experiment.device
         subject = subject_of(experiment.architecture, backbone, device)
         attacker = Pgd(standard_attack(experiment.settings.radius))
-        return Score.of(judge(subject, images, attacker, device, BATCH))
+        batch = fitting_batch(self.image_bytes, device)
+        return Score.of(judge(subject, images, attacker, device, batch))
 
     def _backbone(self, arrays: Mapping[str, Array]) -> Tensors:
         return decode({n: arrays[n] for n in names_of(self.experiment.architecture.layers)})
@@ -84,6 +102,7 @@ class Examiner:
             samples=samples,
             batch=BATCH,
             lean=False,
+            image_bytes=self.image_bytes,
             store=self.store,
         )
 
@@ -100,11 +119,13 @@ class Examiner:
         return {reply.metadata.src_node_id: reply for reply in replies}
 
     def _share_out(self, backbone: Tensors, images: Images, exam: Exam) -> Score:
-        """Simulated nodes take the batches in turn. The server scores those that none has."""
+        """Simulated nodes take the blocks in turn. The server scores those that none has."""
         starts = range(0, len(images), BATCH)
-        nodes = self.roster.simulated[: len(starts)] if len(starts) > 1 else []
+        most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))
+        nodes = self.roster.simulated[:most] if len(starts) > 1 else []
         shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
-        exams = {node: exam.model_copy(update={"starts": own}) for node, own in shares.items()}
+        shared = exam.model_copy(update={"nodes_at_once": len(nodes)})
+        exams = {node: shared.model_copy(update={"starts": own}) for node, own in shares.items()}
         replies, total, left = self._send(exams, backbone), Score(), set(starts)
         for node, share in shares.items():
             with suppress(BadUpdate):
@@ -125,12 +146,12 @@ class Examiner:
         last_rounds = decode(arrays).get(SERVER_STATE + LAST_ROUNDS)
         for node, clients in list(hosts.items()):
             try:
-                batch, lean = self._batch_for(node, clients)
+                sizes = self._batch_for(node, clients)
             except FadeError as error:  # Its budget was lowered after it was admitted.
                 log.warning("The %s set lacks client %d: %s", part, hosts.pop(node)[0], error)
                 continue
             rounds = {client: last_round(last_rounds, client) for client in clients}
-            exams[node] = exam.model_copy(update={"batch": batch, "lean": lean, "clients": rounds})
+            exams[node] = exam.model_copy(update=sizes | {"clients": rounds})
         sent = arrays if settings.is_personal else released(arrays)
         by_node = self._send(exams, self._backbone(sent))
         total, absent = Score(), settings.num_clients - len(settings.withdrawn_clients)
@@ -160,8 +181,15 @@ class Examiner:
             n: rest[at :: len(simulated)] for at, n in enumerate(simulated[: len(rest)])
         }
 
-    def _batch_for(self, node: int, clients: list[int]) -> tuple[int, bool]:
+    def _batch_for(self, node: int, clients: list[int]) -> dict[str, Any]:
+        """What an exam says of its batch. A device's is within its budget."""
         if self.roster.nodes[node].simulated_nodes:
-            return BATCH, False
+            return {"nodes_at_once": len(self.roster.simulated)}
+        costs = self.experiment.costs
         plan = self.experiment.plan_of(clients[0], self.roster.own_budget(clients[0]))
-        return plan_evaluation(plan.budget_bytes, self.experiment.costs)
+        batch, lean = plan_evaluation(plan.budget_bytes, costs)
+        return {
+            "batch": batch,
+            "lean": lean,
+            "image_bytes": bytes_per_image(costs, batch, lean=lean),
+        }

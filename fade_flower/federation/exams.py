@@ -1,6 +1,6 @@
 """A node's part in scoring the model."""
 
-import math
+import sys
 from contextlib import closing
 from functools import partial
 from threading import Event
@@ -13,6 +13,7 @@ from fade_flower.data.images import Images
 from fade_flower.evaluation.accuracy import Pgd, Score, Subject, judge, standard_attack
 from fade_flower.evaluation.bench import Bench, Subjects, one_model
 from fade_flower.evaluation.personal import personal_subjects
+from fade_flower.evaluation.sizing import BATCH, TooLittleMemory, halved_to, room_for_images, whole
 from fade_flower.federation.hosting import Host
 from fade_flower.federation.lanes import side_by_side
 from fade_flower.federation.messages import Exam, Marks, pack, take_tensors
@@ -21,7 +22,6 @@ from fade_flower.hardware import pick_device, threads_limited_to
 from fade_flower.models.architecture import Architecture, Tensors, assemble
 from fade_flower.training.local import Trainer
 from fade_flower.training.prefix import frozen_model
-from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import ready_to_attack
 
 SECONDS_FOR_A_BATCH = 86_400
@@ -41,32 +41,44 @@ def examine(host: Host, exam: Exam, content: RecordDict) -> RecordDict:
 
 
 def subject_of(architecture: Architecture, tensors: Tensors, device: torch.device) -> Subject:
-    model = ready_to_attack(assemble(architecture.layers, tensors).to(device))
+    model = whole(lambda: ready_to_attack(assemble(architecture.layers, tensors).to(device)))
     return Subject(model.eval().requires_grad_(False))
+
+
+def _room(exam: Exam, device: torch.device) -> int:
+    """This node's share, in images."""
+    if not exam.image_bytes:
+        return sys.maxsize
+    return max(1, room_for_images(exam.image_bytes, device) // exam.nodes_at_once)
 
 
 def score_batches(
     exam: Exam, architecture: Architecture, tensors: Tensors, images: Images
 ) -> Score:
-    """A share of the run's own images, a batch to a core."""
+    """A share of the run's own images, a block to a core."""
     settings, device = exam.settings, pick_device(exam.settings.device)
     subject = subject_of(architecture, tensors, device)
-    attacker = Pgd(standard_attack(settings.radius))
+    attacker, starts = Pgd(standard_attack(settings.radius)), exam.starts or []
+    room, (lanes, threads) = _room(exam, device), lanes_on(device, settings)
+    lanes = max(1, min(lanes, len(starts), room))
+    batch = halved_to(room // lanes, exam.batch)
 
-    def score(start: int, stop: Event) -> Score:
-        batch = images[start : start + exam.batch]
-        return Score.of(judge(subject, batch, attacker, device, exam.batch, first=start))
+    def score(start: int, stop: Event | None = None) -> Score:
+        block = images[start : start + BATCH]
+        return Score.of(judge(subject, block, attacker, device, batch, first=start))
 
-    tasks = [partial(score, start) for start in exam.starts or ()]
-    lanes, threads = lanes_on(device, settings)
+    tasks = [partial(score, start) for start in starts]
     results = side_by_side(tasks, lanes=lanes, timeout=SECONDS_FOR_A_BATCH, keep_threads=True)
-    total = Score()
+    total, crowded_out = Score(), []
     with threads_limited_to(threads), closing(results):
-        for result in results:
-            if isinstance(result, Exception):
+        for start, result in zip(starts, results, strict=True):
+            if isinstance(result, TooLittleMemory) and lanes > 1:
+                crowded_out.append(start)
+            elif isinstance(result, Exception):
                 raise result
-            total += result
-    return total
+            else:
+                total += result
+        return sum(map(score, crowded_out), total)
 
 
 def _score_clients(
@@ -75,10 +87,10 @@ def _score_clients(
     """Within a budget: the model is read in place from the message."""
     settings, data = exam.settings, host.data(exam.settings, exam.spec)
     device, tensors = pick_device(settings.device), take_tensors(content)
+    batch = halved_to(_room(exam, device), exam.batch)
     subjects: Subjects
     if settings.is_personal:
         store = host.store(exam.store) if exam.store else None
-        tactics = Tactics(math.ceil(settings.batch_size / exam.batch), exam.lean)
         subjects = partial(
             personal_subjects,
             Trainer(settings, architecture, device),
@@ -86,15 +98,14 @@ def _score_clients(
             shared=tensors,
             kept=lambda client: store.load(client, exam.clients[client]) if store else {},
             clients=exam.clients,
-            tactics=tactics,
+            at_once=batch,
+            lean=exam.lean,
         )
     else:
-        model = frozen_model(architecture.layers, tensors, device, lean=exam.lean)
+        model = whole(partial(frozen_model, architecture.layers, tensors, device, lean=exam.lean))
         subjects = one_model(Subject(model))
     del tensors
-    verdicts = Bench(subjects, images, device).judge(
-        Pgd(standard_attack(settings.radius)), exam.batch
-    )
+    verdicts = Bench(subjects, images, device, batch).judge(Pgd(standard_attack(settings.radius)))
     if settings.is_personal:
         verdicts = verdicts[np.isin(data.owners_of(images), list(exam.clients))]
     return Score.of(verdicts)

@@ -124,9 +124,14 @@ class Exam(Header):
     part: HeldOut
     samples: int
     batch: int
+    """The most images at once. The node takes fewer if it is short of memory."""
     lean: bool
+    image_bytes: int = 0
+    """What the attack is planned to take for each image. 0 if that is not known."""
+    nodes_at_once: int = 1
+    """How many may be using the same machine's memory."""
     starts: list[int] | None = None
-    """Where simulated nodes share out the run's images: the first of each of this one's batches."""
+    """Where simulated nodes share out the run's images: the first of each of this one's blocks."""
     clients: dict[int, int] = {}
     """Where each has a model of its own: the clients, and the last round of each."""
     store: StorePlace | None = None

@@ -57,11 +57,12 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
-    def save(line: Line, arrays: ArrayRecord, seconds: float) -> None:
+    def save(line: Line, arrays: ArrayRecord, seconds: float, failure: Exception | None) -> None:
+        """A validation that has failed ends the run, but only once its round is safe."""
         if not settings.is_private:  # A round's length would tell of who was sampled.
             line["seconds"] = round(seconds, 3)
         if settings.evaluate_beside:
-            _validate(line, arrays, examiner)
+            failure = _validate(line, arrays, examiner)
         tensors = decode(arrays)
         folder.save_round(line, tensors, model_in(tensors), watcher.add_up([line]))
         if settings.keep_every and line["round"] % settings.keep_every == 0:
@@ -69,6 +70,9 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
         lines.log(line, seconds)
         if board:
             board(line)
+        if failure:
+            log.info("Round %d is saved without its validation. --resume goes on.", line["round"])
+            raise failure
 
     logging_to = board_for(folder, done) if settings.tensorboard else nullcontext()
     with logging_to as board, saving_aside() as saver:
@@ -82,26 +86,29 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
             except NoMoreRounds as reason:
                 folder.update_summary(stopped_early=str(reason))
                 break
-            if not settings.evaluate_beside:
-                _validate(line, arrays, examiner)
-            saver.start(partial(save, line, arrays, time.monotonic() - began))
-            if examiner.store:  # A client keeps its state for only one round behind.
+            failure = None if settings.evaluate_beside else _validate(line, arrays, examiner)
+            saver.start(partial(save, line, arrays, time.monotonic() - began, failure))
+            if failure or examiner.store:  # A client keeps its state for only one round behind.
                 saver.wait()
 
-    report = examiner.test(arrays)
-    metrics = folder.read_metrics()
-    if "warnings" in report:
-        report["warnings"] += untrained_warnings(folder.read_summary()["layers"], metrics)
-    folder.update_summary(status="finished", **report, costs=total_costs(metrics))
+    report, history = examiner.test(arrays), folder.read_metrics()
+    if not settings.is_self_supervised:  # An encoder's last layer is never trained.
+        report["warnings"] += untrained_warnings(folder.read_summary()["layers"], history)
+    folder.update_summary(status="finished", **report, costs=total_costs(history))
     for text in ending_lines(folder.read_summary()):
         log.info(text)
     log.info("Run folder: %s", folder.path)
 
 
-def _validate(line: Line, arrays: ArrayRecord, examiner: Examiner) -> None:
+def _validate(line: Line, arrays: ArrayRecord, examiner: Examiner) -> Exception | None:
+    """Returns its error, if it has one."""
     if examiner.experiment.settings.validates(line["round"]):
-        with examiner.roster.watcher.validating(line):
-            line |= examiner.validation(arrays)
+        try:
+            with examiner.roster.watcher.validating(line):
+                line |= examiner.validation(arrays)
+        except Exception as error:
+            return error
+    return None
 
 
 def _trained(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from flwr.app import ArrayRecord
 from torch import Tensor, nn
 
 from fade_flower.data.images import Images, as_tensor
+from fade_flower.evaluation.causes import with_dependence
+from fade_flower.evaluation.sizing import fitting_batch, shrinking
 from fade_flower.federation.arrays import decode
 from fade_flower.federation.examiner import Examiner
 from fade_flower.mkd.byol import network
@@ -39,11 +42,16 @@ def fitted(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
 
 
 def probe_hits(
-    encoder: nn.Module, known: Images, tested: Images, classes: int, device: torch.device
+    encoder: nn.Module,
+    known: Images,
+    tested: Images,
+    classes: int,
+    device: torch.device,
+    batch: int = BATCH,
 ) -> int:
     @torch.no_grad()
     def features(images: Images) -> Tensor:
-        pieces = (images[at : at + BATCH].pixels() for at in range(0, len(images), BATCH))
+        pieces = (images[at : at + batch].pixels() for at in range(0, len(images), batch))
         return torch.cat([MeanOverPlaces()(encoder(as_tensor(each, device))) for each in pieces])
 
     seen = features(known)
@@ -69,12 +77,14 @@ class ProbeExaminer(Examiner):
         assert data
         hits, samples = self._probe(decode(arrays), data.test, count)
         untrained, _ = self._probe(self.experiment.start_tensors(), data.test, count)
-        return {
+        report = {
             "probe_accuracy": hits / samples if samples else None,
             "untrained_probe_accuracy": untrained / samples if samples else None,
             "probe_labels": len(self._known()),
             "samples": samples,
         }
+        encoder = self.experiment.architecture.layers[:-1]
+        return with_dependence(report, self._dependence(encoder, arrays))
 
     def _labelled(self, images: Images) -> Images:
         classes = len(self.experiment.architecture.spec.classes)
@@ -98,4 +108,5 @@ class ProbeExaminer(Examiner):
             return 0, 0
         encoder = network(architecture.layers[:-1], tensors, device).eval()
         classes = len(architecture.spec.classes)
-        return probe_hits(encoder, known, tested, classes, device), len(tested)
+        hits = partial(probe_hits, encoder, known, tested, classes, device)
+        return shrinking(hits, fitting_batch(self.image_bytes, device, BATCH)), len(tested)

@@ -9,6 +9,7 @@ from fade_flower.report import charts, energy
 from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import Section, write_page
 from fade_flower.report.run import LAYERS_TITLE
+from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.values import number
 
@@ -16,7 +17,10 @@ MOST_PANELS = 48
 
 
 def write_comparison_report(out: Path) -> Path:
-    table = Table(record := Record.read(out))
+    record = Record.read(out)
+    for result in (each for row in record.rows for each in row.results if each.depends_on is None):
+        result.depends_on = checked_summary(RunFolder(out / result.folder)).get("depends_on")
+    table = Table(record)
     cells = [table.header, *map(table.cells, table.lines)]
     sections = [Section("Results", table.caption, table=cells, notes=table.footnotes)]
     done = [row for row in record.rows if row.results]

@@ -7,15 +7,17 @@ import torch
 from PIL import Image
 
 from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.data.images import as_tensor
 from fade_flower.data.source import UNLABELLED
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import standard_attack
+from fade_flower.evaluation.batches import Batches, SeededAttack
+from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, shrinking
+from fade_flower.models.architecture import Architecture
+from fade_flower.partition.costs import Costs
 from fade_flower.report import charts
 from fade_flower.report.page import Pair, Section, data_uri
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import load_model, read_spec
-from fade_flower.training.pgd import pgd
 
 PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
 
@@ -47,22 +49,33 @@ def _split(data: FederatedData, whose: str) -> Section:
 
 
 def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
-    images, classes = data.test.sample(PAIRS), data.spec.classes
-    model, attack = load_model(folder.path), standard_attack(folder.read_settings().radius)
-    clean = as_tensor(images.pixels(), torch.device("cpu"))
-    attacked = pgd(model, clean, torch.tensor(images.labels), attack, seed=0)
-    with torch.no_grad():
-        guesses = [[classes[at] for at in model(each).argmax(dim=1)] for each in (clean, attacked)]
+    images, classes, settings = data.test.sample(PAIRS), data.spec.classes, folder.read_settings()
+    model, attack = load_model(folder.path).requires_grad_(False), standard_attack(settings.radius)
+    costs, cpu = (
+        Costs(Architecture(settings.model, data.spec, settings.norm), settings),
+        torch.device("cpu"),
+    )
+
+    def pairs(batch: int) -> list[Pair]:
+        seeded, found = SeededAttack(attack, seed=0), []
+        for clean, labels in Batches(images, batch, cpu):
+            attacked = seeded(model, clean, labels)
+            guesses = [
+                [classes[at] for at in model(each).argmax(dim=1)] for each in (clean, attacked)
+            ]
+            found += [
+                Pair(classes[label], (_png(before), _png(after)), (first, second))
+                for label, before, after, first, second in zip(
+                    labels, clean, attacked, *guesses, strict=True
+                )
+            ]
+        return found
+
     return Section(
         "Images beside their adversarial versions",
         f"Random test images: clean on the left, and on the right after PGD-{attack.steps} "
         f"at radius {attack.radius:.4g}. Below each is the answer of the saved model of {whose}.",
-        pairs=[
-            Pair(classes[label], (_png(before), _png(after)), (first, second))
-            for label, before, after, first, second in zip(
-                images.labels, clean, attacked, *guesses, strict=True
-            )
-        ],
+        pairs=shrinking(pairs, fitting_batch(bytes_per_image(costs), cpu, PAIRS)),
     )
 
 

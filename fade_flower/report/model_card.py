@@ -11,6 +11,7 @@ from fade_flower.comparison.formats import markdown_text
 from fade_flower.energy.books import Account
 from fade_flower.files import write_whole
 from fade_flower.report.wording import energy_rows, quantity
+from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.result_lines import accuracy_lines, privacy_lines
 from fade_flower.settings import Settings
@@ -19,7 +20,11 @@ Facts = Mapping[str, Any]
 
 
 def write_model_card(folder: RunFolder) -> Path:
-    summary, settings, lines = folder.read_summary(), folder.read_settings(), folder.read_metrics()
+    summary, settings, lines = (
+        checked_summary(folder),
+        folder.read_settings(),
+        folder.read_metrics(),
+    )
     with folder.model.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     versions = [f"{name} {version}" for name, version in summary["versions"].items()]

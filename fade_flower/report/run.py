@@ -8,15 +8,20 @@ from typing import Any
 from fade_flower.report import charts, energy
 from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import Section, write_page
+from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.result_lines import attack_name, privacy_lines, probe_lines
+from fade_flower.runs.result_lines import attack_name, privacy_lines, probe_lines, warning_lines
 
 LAYERS_TITLE = "Which layers were trained in which round"
 EXPECTED = "Under differential privacy, only the expected numbers are known."
 
 
 def write_run_report(folder: RunFolder) -> Path:
-    summary, settings, lines = folder.read_summary(), folder.read_settings(), folder.read_metrics()
+    summary, settings, lines = (
+        checked_summary(folder),
+        folder.read_settings(),
+        folder.read_metrics(),
+    )
     lead = (
         f"{settings.strategy} trains {settings.model} on {settings.dataset}, with seed "
         f"{settings.seed}: {len(lines):,} of {settings.num_server_rounds:,} rounds, "
@@ -27,8 +32,9 @@ def write_run_report(folder: RunFolder) -> Path:
         sections.append(_probe(summary))
     if lines:
         layers = {"": (summary["layers"], lines)}
+        unsaid = [] if sections else warning_lines(summary)
         sections += [
-            Section("Learning curves", chart=charts.learning(lines)),
+            Section("Learning curves", chart=charts.learning(lines), notes=unsaid),
             _memory(summary, lines),
             Section(LAYERS_TITLE, EXPECTED * settings.is_private, charts.layers_trained(layers)),
             *energy.run_sections(lines, settings),
@@ -44,8 +50,7 @@ def _result(summary: Mapping[str, Any]) -> Section:
         low, high = summary[f"{kind}_interval"]
         return [kind, f"{summary[f'{kind}_accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
 
-    notes = [f"Warning: {warning}" for warning in summary["warnings"]]
-    notes += privacy_lines(summary)
+    notes = [*warning_lines(summary), *privacy_lines(summary)]
     if not summary["comparable"]:
         notes += [f"Not comparable with a global test: {summary['caveat']}.", summary["model_note"]]
     return Section(
@@ -61,7 +66,9 @@ def _probe(summary: Mapping[str, Any]) -> Section:
     keys = {"trained": "probe_accuracy", "before training": "untrained_probe_accuracy"}
     rows = [[name, f"{summary[key]:.1%}"] for name, key in keys.items() if summary[key] is not None]
     table = [["encoder", "accuracy"], *rows] if rows else []
-    return Section("Linear probe", probe_lines(summary)[0], table=table)
+    return Section(
+        "Linear probe", probe_lines(summary)[0], table=table, notes=warning_lines(summary)
+    )
 
 
 def _memory(summary: Mapping[str, Any], lines: Sequence[Mapping[str, Any]]) -> Section:

@@ -20,16 +20,19 @@ from fade_flower.evaluation.accuracy import (
 )
 from fade_flower.evaluation.attackers import AutoAttack, autoattack_parts, require_autoattack
 from fade_flower.evaluation.bench import Bench, Subjects, one_model
+from fade_flower.evaluation.causes import with_dependence
+from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.masking import check_masking
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_subjects, protocol
+from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import SERVER_STATE, Architecture
+from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import load_model, read_spec
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trainer
-from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import ready_to_attack
 
 
@@ -47,20 +50,23 @@ class Assessment:
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self.folder, self.settings, self.summary = folder, settings, folder.read_summary()
         self.device, self.spec = pick_device(settings.device), read_spec(folder)
-        model = ready_to_attack(load_model(folder.path).to(self.device))
+        model = load_model(folder.path)
         self.data: FederatedData = load_data(settings, self.spec)
+        self.depends_on = dependence(model, self.spec.shape, self.data.test)
+        attacked = whole(lambda: ready_to_attack(model.to(self.device)))
+        self.architecture = Architecture(settings.model, self.spec, settings.norm)
+        batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.norm_sharing == "local" and not any(folder.clients.glob("*/*"))
         self.is_personal = settings.is_personal and not lacks_norms
-        subjects = self._personal() if self.is_personal else one_model(Subject(model))
-        self.bench = Bench(subjects, self.data.test.sample(settings.test_samples), self.device)
+        subjects = self._personal(batch) if self.is_personal else one_model(Subject(attacked))
+        images = self.data.test.sample(settings.test_samples)
+        self.bench = Bench(subjects, images, self.device, batch)
 
-    def _personal(self) -> Subjects:
+    def _personal(self, batch: int) -> Subjects:
         """By the run's own settings, so that the model does not adapt to another radius."""
         settings, store = self.folder.read_settings(), ClientStore(self.folder.clients)
-        trainer = Trainer(
-            settings, Architecture(settings.model, self.spec, settings.norm), self.device
-        )
+        trainer = Trainer(settings, self.architecture, self.device)
         checkpoint = self.folder.read_tensors(self.folder.checkpoint)
         rounds = checkpoint.get(SERVER_STATE + LAST_ROUNDS)
         return lambda images: personal_subjects(
@@ -70,7 +76,7 @@ class Assessment:
             checkpoint,
             kept=lambda client: store.load(client, last_round(rounds, client)),
             clients=sorted(set(range(settings.num_clients)) - settings.withdrawn_clients),
-            tactics=Tactics(),
+            at_once=batch,
         )
 
     def report(self, request: Request) -> dict[str, Any]:
@@ -100,7 +106,7 @@ class Assessment:
         failed = [check for check in checks if not check.passed]
         # AutoAttack has its own black-box part, and so stands where PGD's figure falls.
         is_doubtful = bool(score.masked) or (bool(failed) and request.attack == "pgd")
-        if failed:
+        if failed and not self.depends_on:  # Then AutoAttack is no remedy.
             findings = "; ".join(check.finding for check in failed)
             verdict = (
                 "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"
@@ -108,11 +114,12 @@ class Assessment:
                 else "PGD is no fair test of this model, so quote only AutoAttack's figure"
             )
             warnings.append(f"{verdict}: {findings}.")
-        return {
+        found = {
             "checks": [asdict(check) for check in checks],
             "trusted": False if is_doubtful else True if checks or not radius else None,
             "warnings": warnings,
         }
+        return with_dependence(found, self.depends_on)
 
     def _attacker(self, request: Request, radius: float) -> Attacker:
         if request.attack == "autoattack":

@@ -10,6 +10,10 @@ def attack_name(report: Mapping[str, Any]) -> str:
     return name + (f" with {report['restarts']} restarts" if report.get("restarts", 1) > 1 else "")
 
 
+def warning_lines(report: Mapping[str, Any]) -> list[str]:
+    return [f"Warning: {warning}" for warning in report.get("warnings", [])]
+
+
 def probe_lines(summary: Mapping[str, Any]) -> list[str]:
     if summary["probe_accuracy"] is None:
         return ["No linear probe: it needs training and test images of two classes or more."]
@@ -18,6 +22,7 @@ def probe_lines(summary: Mapping[str, Any]) -> list[str]:
         f"{summary['samples']:,} clean images of {summary['dataset']}",
         f"  on the encoder     {summary['probe_accuracy']:.1%}",
         f"  before training    {summary['untrained_probe_accuracy']:.1%}",
+        *warning_lines(summary),
     ]
 
 
@@ -35,7 +40,7 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
         f"  clean accuracy   {figure('clean')}",
         f"  robust accuracy  {figure('robust')}",
         *(f"Not comparable with a global test: {c}." for c in filter(None, [report.get("caveat")])),
-        *(f"Warning: {warning}" for warning in report["warnings"]),
+        *warning_lines(report),
     ]
 
 

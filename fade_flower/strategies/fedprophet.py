@@ -14,6 +14,7 @@ from pydantic.dataclasses import dataclass
 
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.cascade import cascade_score, displacement
+from fade_flower.evaluation.sizing import TooLittleMemory, bytes_per_image, fitting_batch
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Span, Tensors
 from fade_flower.partition.cuts import packed_greedily
@@ -59,6 +60,7 @@ class FedProphet(ModularStrategy):
         if experiment.data is None:
             raise FadeError("data-dir: fedprophet validates each module on the server's images.")
         self.images = experiment.data.validation.sample(self.validation_samples)
+        self.failure: TooLittleMemory | None = None
         plans, costs = experiment.plans_in_use, experiment.costs
         fits_all = cache(lambda module: all(plan.fit(module, costs) for plan in plans))
         self.modules = packed_greedily(costs.whole.stop, fits_all) or ()
@@ -97,6 +99,8 @@ class FedProphet(ModularStrategy):
 
     def assign(self, server_round: int, client: int) -> Job:
         """A client with room to spare adds the modules that follow."""
+        if self.failure:
+            raise self.failure
         plan, ahead = self.plan_of(client), self.modules[self.stage.number :]
         for last in reversed(ahead):
             module = Span(ahead[0].start, last.stop)
@@ -109,24 +113,32 @@ class FedProphet(ModularStrategy):
         )
 
     def conclude(self, server_round: int, tensors: Tensors) -> Mapping[str, float]:
+        metrics = {"stage": self.stage.number, "alpha": self.stage.alpha}
+        try:
+            self._validate(server_round, tensors)
+        except TooLittleMemory as error:  # It ends the next round, by when this one is saved.
+            self.failure = error
+        return metrics
+
+    def _validate(self, server_round: int, tensors: Tensors) -> None:
         stage, costs = self.stage, self.experiment.costs
         module, device = self.modules[stage.number], self.experiment.device
-        metrics = {"stage": stage.number, "alpha": stage.alpha}
-        score = cascade_score(
-            costs.parts(Span(0, module.stop)), tensors, self.images, self.settings.radius, device
+        parts, batch = (
+            costs.parts(Span(0, module.stop)),
+            fitting_batch(bytes_per_image(costs), device),
         )
+        score = cascade_score(parts, tensors, self.images, self.settings.radius, device, batch)
         ratio, merit = score.clean / max(1, score.robust), score.clean + score.robust
         stale_rounds = 0 if merit > stage.best else stage.stale_rounds + 1
         is_over = server_round - stage.first_round + 1 >= self.allowance(stage)
         if module != self.modules[-1] and (is_over or stale_rounds >= self.patience):
             attack, layers = self.recipe(server_round, module).attack, costs.architecture.layers
-            shift = displacement(layers, module, tensors, self.images, attack, device)
+            shift = displacement(layers, module, tensors, self.images, attack, device, batch)
             stage = Stage(stage.number + 1, server_round + 1, self.alpha, shift, ratio)
         else:
             stage = stage.adapted(ratio) if stage.number else stage
             stage = replace(stage, best=max(merit, stage.best), stale_rounds=stale_rounds)
         self.state["stage"] = torch.tensor(astuple(stage), dtype=torch.float64)
-        return metrics
 
     def describe(self, plan: Plan) -> str:
         labels = ", then ".join(map(self.experiment.architecture.label, self.modules))

@@ -1,0 +1,80 @@
+"""Images and attacks a batch at a time, in such a way that the batch's size changes no result."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.data.images import Images, as_tensor
+from fade_flower.training.pgd import Attack, Loss, Stride, climb, summed_cross_entropy
+
+PADDED_SIZES = 4
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Pixels and labels. Only one batch is ever held as floats."""
+
+    images: Images
+    size: int
+    device: torch.device
+
+    def __len__(self) -> int:
+        """In images."""
+        return len(self.images)
+
+    def __getitem__(self, chosen: Tensor) -> Self:
+        return replace(self, images=self.images[chosen.numpy()])
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(self), self.size):
+            batch = self.images[start : start + self.size]
+            yield as_tensor(batch.pixels(), self.device), torch.tensor(batch.labels).to(self.device)
+
+    def map(self, work: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """A row for each image, on the CPU."""
+        return torch.cat([work(pixels, labels).cpu() for pixels, labels in self])
+
+
+class SeededAttack:
+    """PGD on one batch after another. An image's start depends only on how many came before it."""
+
+    def __init__(self, attack: Attack, seed: int, loss: Loss = summed_cross_entropy) -> None:
+        self.attack, self.loss = attack, loss
+        # A GPU's generator would deal out its numbers by the shape that is asked for.
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        if self.attack.radius == 0:
+            return inputs
+        noise = torch.empty_like(inputs).copy_(torch.rand(inputs.shape, generator=self._generator))
+        stride = Stride(self.attack.radius, self.attack.step_size)
+        return climb(model, inputs, targets, noise, self.attack, stride, loss=self.loss)
+
+
+class _Padded(nn.Module):
+    def __init__(self, model: nn.Module, batch: int) -> None:
+        super().__init__()
+        self.model, self.batch, self.step = model, batch, math.ceil(batch / PADDED_SIZES)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        count = len(inputs)
+        missing = min(-count % self.step, self.batch - count)
+        filler = inputs[:1].detach().expand(missing, *inputs.shape[1:])
+        outputs: Tensor = self.model(torch.cat([inputs, filler]))
+        return outputs[:count]
+
+
+def searches_for_algorithms(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.backends.cudnn.benchmark
+
+
+def with_few_shapes(model: nn.Module, batch: int, device: torch.device) -> nn.Module:
+    """cuDNN times its algorithms anew for each size of batch, and attacks meet any up to `batch`.
+
+    Turning that off would also reach the clients that train on other threads.
+    """
+    return _Padded(model, batch).eval() if searches_for_algorithms(device) else model

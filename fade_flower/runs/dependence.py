@@ -1,0 +1,19 @@
+"""A run's summary, with what its model's answers depend on even if the run did not record that."""
+
+from contextlib import suppress
+from typing import Any
+
+from fade_flower.errors import FadeError
+from fade_flower.evaluation.causes import with_dependence
+from fade_flower.evaluation.dependence import dependence
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.trained import load_model, read_spec
+
+
+def checked_summary(folder: RunFolder) -> dict[str, Any]:
+    """An unfinished run has no record, nor has one by version 0.1.0. The folder is not changed."""
+    if "depends_on" not in (summary := folder.read_summary()):
+        with suppress(FadeError):  # A report needs neither the model nor its code.
+            causes = dependence(load_model(folder.path), read_spec(folder).shape)
+            return with_dependence(summary, causes)
+    return summary
