@@ -4,6 +4,7 @@
 
 Linux only. Each module runs in a fresh process, through the ClientApp, as on a device. Results are
 appended to the file, so a second call carries on. `docs/budgets.md` explains the method.
+A GPU is held to each module's planned figure, so a module that needs more ends in an error.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ from fade_flower.federation.messages import (
     StorePlace,
     read_reply,
 )
+from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.models.architecture import Tensors, names_of
 from fade_flower.models.narrowing import Width
 from fade_flower.partition.costs import FIXED_COST_BYTES
@@ -67,10 +69,10 @@ def experiment_for(
 
 def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, Order | Exam, int]]:
     """Each job's name, its header, and its planned bytes. For the chosen budgets, or a range."""
-    costs, architecture = experiment.costs, experiment.architecture
+    costs, architecture = experiment.costs.on(gpu_of(experiment.device)), experiment.architecture
     settings, spec = experiment.settings, architecture.spec
     least = least_budget(costs.whole.stop, least_memory(costs))
-    whole = plan(Modules(1), costs).budget_bytes
+    whole = costs.memory(costs.whole, Tactics())
     sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
     budgets: list[Budget] = [*map(Modules, (1, 2, 3)), *map(Bytes, (*sizes, least))]
     for budget in chosen or budgets:
@@ -79,8 +81,8 @@ def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, O
             job = experiment.job(settings.num_server_rounds, 0, made, module)
             name = architecture.label(module) + " lean" * tactics.lean
             name += f" in {tactics.pieces}" * (tactics.pieces > 1)
-            order = Order(settings=settings, spec=spec, jobs=[job])
-            yield name, order, costs.memory(module, tactics)
+            name += " bfloat16" * tactics.bfloat16
+            yield name, Order(settings=settings, spec=spec, jobs=[job]), experiment.memory_of(job)
     if chosen:
         return
     batch, lean = plan_evaluation(least, costs)
@@ -95,9 +97,16 @@ def encoder_cases(experiment: Experiment) -> Iterator[tuple[str, Order, int]]:
     for width in map(Width, (1, 0.5, 0.25)):
         store = StorePlace(run=uuid.uuid4().hex, folder="")
         job = experiment.job(last, 0, experiment.whole_plan, architecture.encoder, Tactics(), width)
-        job = replace(job, byol=True, last_round=last)
+        job = replace(job, byol=True, last_round=last, gpu=gpu_of(experiment.device))
         order = Order(settings=experiment.settings, spec=architecture.spec, jobs=[job], store=store)
         yield f"encoder, {width.share:.0%} wide", order, experiment.memory_of(job)
+
+
+def limited(header: Order | Exam, limit: int) -> Order | Exam:
+    """As for a device whose GPU is held to this budget, or with 0 to none."""
+    if isinstance(header, Exam):
+        return header.model_copy(update={"limit": limit})
+    return header.model_copy(update={"jobs": [replace(job, limit=limit) for job in header.jobs]})
 
 
 def tensors_for(header: Order | Exam, experiment: Experiment) -> Tensors:
@@ -125,7 +134,7 @@ def measure_all(arguments: argparse.Namespace) -> None:
                     continue
                 done.add((model, name))
                 tensors = tensors_for(header, experiment)
-                write_message(folder, header, tensors, experiment.architecture)
+                write_message(folder, limited(header, planned), tensors, experiment.architecture)
                 command = [sys.executable, __file__, "--child", scratch]
                 measured = json.loads(subprocess.check_output(command))
                 row = {"model": model, "module": name, "planned": planned, **measured}
@@ -164,16 +173,22 @@ def measure_here(folder: Path) -> dict[str, int]:
     cold = status("VmHWM")
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    if order.settings.device == "cuda":
+    return peak_of(serve, pick_device(order.settings.device)) | {"cold_process": cold}
+
+
+def peak_of(work: Callable[[], None], device: torch.device) -> dict[str, int]:
+    """On a GPU, all that torch reserves counts, and so does the host's copy in shared memory."""
+    if on_gpu := device.type == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        on_card = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_reserved()
     Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
     fixed = status("VmRSS")
-    serve()
-    peak = status("VmHWM") - fixed
-    if order.settings.device == "cuda":
-        peak = torch.cuda.max_memory_allocated() - on_card
-    return {"measured": peak, "fixed": fixed, "cold_process": cold}
+    work()
+    host = status("VmHWM") - fixed
+    reserved = torch.cuda.max_memory_reserved() - before if on_gpu else 0
+    peak = host + reserved if shares_memory(device) else max(host, reserved)
+    return {"measured": peak, "host": host, "reserved": reserved, "fixed": fixed}
 
 
 def read_rows(results: Path) -> list[dict[str, Any]]:
@@ -204,7 +219,7 @@ def summarise(rows: list[dict[str, Any]]) -> bool:
         )
     beside = max(row["cold_process"] - row["planned"] for row in rows)
     print(f"\nA whole first run peaked at most {beside / MIB:.0f} MiB above its plan; ", end="")
-    print(f"`fade plan` states {FIXED_COST_BYTES / MIB:.0f} MiB.")
+    print(f"`fade plan` states {FIXED_COST_BYTES / MIB:.0f} MiB for a CPU.")
     return all(row["measured"] <= row["planned"] for row in rows)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.images import ImageSpec
-from fade_flower.hardware import pick_device
+from fade_flower.hardware import Gpu, pick_device
 from fade_flower.models.architecture import Architecture, Span, Tensors
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.models.start_weights import StartWeights, read_start_weights
@@ -45,7 +45,7 @@ class Experiment:
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
         self.byol_costs_at = cache(lambda w: ByolCosts(self.architecture.narrowed(w), settings))
         self.costs: Costs = self.costs_at(WHOLE)
-        self._plan = cache(lambda budget: plan(budget, self.costs))
+        self._plan = cache(lambda budget, gpu=None: plan(budget, self.costs.on(gpu)))
         self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
         self._plan_of_client = deal_budgets(settings)
         self.fleet = read_fleet(settings.fleet_file) if settings.fleet_file else None
@@ -55,14 +55,15 @@ class Experiment:
         if settings.start_weights and not settings.resume:
             self._given_weights()
 
-    def plan_of(self, client: int, own_budget: int | None = None) -> Plan:
+    def plan_of(self, client: int, own_budget: int | None = None, gpu: Gpu | None = None) -> Plan:
         """What a device says of itself overrides the share that the client was dealt."""
         if own_budget is not None:
-            return self._plan(Bytes(own_budget))
+            return self._plan(Bytes(own_budget), gpu)
         # A fleet may have grown past `num-clients`.
         dealt = self.plans[int(self._plan_of_client[client % self.settings.num_clients])]
         memory = self.fleet.kinds[self.kind_of(client)].memory if self.fleet else None
-        return self._capped(dealt, memory) if memory else dealt
+        made = self._capped(dealt, memory) if memory else dealt
+        return self._plan(made.budget, gpu) if gpu else made
 
     def _capped(self, dealt: Plan, memory: Budget) -> Plan:
         if isinstance(memory, Bytes) and memory.size >= dealt.budget_bytes:
@@ -94,7 +95,7 @@ class Experiment:
         return len(self.data.shard_rows[client]) if self.data else self.settings.batch_size
 
     def costs_of(self, job: Job) -> Costs:
-        return (self.byol_costs_at if job.byol else self.costs_at)(job.width)
+        return (self.byol_costs_at if job.byol else self.costs_at)(job.width).on(job.gpu)
 
     def memory_of(self, job: Job) -> int:
         return self.costs_of(job).memory(job.module, job.tactics)
@@ -128,6 +129,8 @@ class Experiment:
             tactics=tactics or plan.tactics[module],
             budget=str(plan.budget),
             width=width,
+            gpu=plan.gpu,
+            limit=plan.limit,
         )
 
     def recipe(self, settings: Settings, server_round: int, module: Span) -> Recipe:

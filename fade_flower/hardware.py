@@ -3,10 +3,20 @@
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from fade_flower.errors import FadeError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a plan needs to know of a device's GPU."""
+
+    shares_memory: bool
+    """With the CPU, as on a Jetson."""
+    bfloat16: bool
 
 
 def pick_device(setting: str) -> torch.device:
@@ -24,6 +34,15 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def shares_memory(device: torch.device) -> bool:
+    """Whether it is a GPU whose tensors lie in the host's RAM."""
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    return Gpu(shares_memory(device), has_bfloat16(device)) if device.type == "cuda" else None
 
 
 def describe(device: torch.device) -> str:

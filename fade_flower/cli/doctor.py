@@ -49,6 +49,7 @@ class Doctor:
     memory_budget: str
     profile_file: Path | None = None
     spec: "ImageSpec | None" = None
+    fixed_bytes: int = 0
 
     def findings(self) -> Iterator[Finding]:
         checks: dict[str, Callable[[], str]] = {
@@ -95,6 +96,7 @@ class Doctor:
     def convolution(self) -> str:
         from fade_flower.cli.trial import convolution_error
         from fade_flower.hardware import describe, pick_device
+        from fade_flower.memory import measure_fixed_cost
 
         device = pick_device(self.settings.device)
         if device.type == "cpu" and self.settings.device == "auto" and JETSON_MARK.exists():
@@ -104,6 +106,7 @@ class Doctor:
             )
         remedy = f"This torch was not built for it. {USE_AN_IMAGE}."
         try:
+            self.fixed_bytes = measure_fixed_cost(device)  # Before anything else loads kernels.
             error = convolution_error(device)
         except RuntimeError as failure:
             reason = str(failure).strip().splitlines()[0]
@@ -116,11 +119,10 @@ class Doctor:
     def memory(self) -> str:
         from fade_flower.hardware import pick_device
         from fade_flower.memory import free_bytes
-        from fade_flower.partition.costs import FIXED_COST_BYTES
 
-        # This process holds the runtime already, as a ClientApp would.
         free, budget = free_bytes(pick_device(self.settings.device)), self._budget()
-        found = f"{size_text(free)} free beside the runtime (up to {size_text(FIXED_COST_BYTES)})"
+        found = f"{size_text(free)} free beside the runtime"
+        found += f" (measured at {size_text(self.fixed_bytes)})" if self.fixed_bytes else ""
         if budget > free:
             raise FadeError(
                 f"{found}, for a budget of {size_text(budget)}. Lower memory-budget or set it to "

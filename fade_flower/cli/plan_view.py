@@ -78,6 +78,7 @@ def show_plans(plans: dict[str, Any]) -> None:
     console.print(
         "\nAll figures are modelled; a full bar is the whole model's memory.\nBeside its budget, "
         f"a device needs up to {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower."
+        "\nThat is on a CPU. On a GPU both are larger: run `fade doctor` on the device."
     )
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from fade_flower import memory
 from fade_flower.data.images import Images, ImageSpec
 from fade_flower.experiment import Experiment
+from fade_flower.hardware import gpu_of
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import DEFAULTS
 from fade_flower.training.job import Job
@@ -57,12 +58,16 @@ def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
     pixels = random.integers(256, size=(count, *sides, channels), dtype=np.uint8)
     images = Images.of(pixels, random.integers(len(spec.classes), size=count))
     trainer = Trainer(settings, experiment.architecture, experiment.device)
-    [plan], tensors = experiment.plans, experiment.start_tensors()
+    plan, tensors = (
+        experiment.plan_of(0, budget, gpu_of(trainer.device)),
+        experiment.start_tensors(),
+    )
     memory.return_freed_memory()
 
     def seconds(job: Job) -> float:
         began = time.perf_counter()
-        trainer.train(job, images, dict(tensors), Event())
+        with memory.held_to(job.limit, trainer.device, message=job.bytes(trainer.architecture)):
+            trainer.train(job, images, dict(tensors), Event())
         return time.perf_counter() - began
 
     jobs = {experiment.architecture.label(m): experiment.job(1, 0, plan, m) for m in plan.modules}

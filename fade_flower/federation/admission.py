@@ -9,7 +9,6 @@ from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
 from fade_flower.federation.messages import Hello
 from fade_flower.federation.roster import Roster
-from fade_flower.partition.planner import plan_evaluation
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_spec
 
@@ -47,6 +46,6 @@ def check_node(experiment: Experiment, hello: Hello) -> None:
     for name in hello.holdings.classes if hello.holdings and reads_labels else ():
         if names.key(name) not in known:
             raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
-    plan = experiment.plan_of(hello.partition_id, hello.memory_budget)
+    plan = experiment.plan_of(hello.partition_id, hello.memory_budget, hello.gpu)
     if experiment.data is None or experiment.settings.is_personal:
-        plan_evaluation(plan.budget_bytes, experiment.costs)
+        plan.evaluation(experiment.costs)

@@ -33,7 +33,6 @@ from fade_flower.federation.messages import (
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.models.architecture import SERVER_STATE, Part, Tensors, names_of, released
-from fade_flower.partition.planner import plan_evaluation
 from fade_flower.runs.folder import RunFolder
 from fade_flower.training.prefix import frozen_model
 
@@ -186,10 +185,11 @@ class Examiner:
         if self.roster.nodes[node].simulated_nodes:
             return {"nodes_at_once": len(self.roster.simulated)}
         costs = self.experiment.costs
-        plan = self.experiment.plan_of(clients[0], self.roster.own_budget(clients[0]))
-        batch, lean = plan_evaluation(plan.budget_bytes, costs)
+        plan = self.experiment.plan_of(clients[0], *self.roster.means(clients[0]))
+        batch, lean = plan.evaluation(costs)
         return {
             "batch": batch,
             "lean": lean,
+            "limit": plan.limit,
             "image_bytes": bytes_per_image(costs, batch, lean=lean),
         }

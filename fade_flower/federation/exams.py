@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from flwr.app import RecordDict
 
+from fade_flower import memory
 from fade_flower.data.images import Images
 from fade_flower.evaluation.accuracy import Pgd, Score, Subject, judge, standard_attack
 from fade_flower.evaluation.bench import Bench, Subjects, one_model
@@ -36,7 +37,9 @@ def examine(host: Host, exam: Exam, content: RecordDict) -> RecordDict:
     if exam.starts is not None:
         score = score_batches(exam, architecture, take_tensors(content), images)
     else:
-        score = _score_clients(host, exam, architecture, content, images)
+        size = sum(layer.bytes for layer in architecture.layers)
+        with memory.held_to(exam.limit, pick_device(exam.settings.device), message=size):
+            score = _score_clients(host, exam, architecture, content, images)
     return pack(Marks(score=score))
 
 

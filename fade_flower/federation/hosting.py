@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
+import torch
 from flwr.app import Context
 
 from fade_flower import memory
@@ -14,7 +15,7 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.federation.messages import Hello, Holdings, StorePlace
 from fade_flower.files import state_home
-from fade_flower.hardware import pick_device
+from fade_flower.hardware import gpu_of, pick_device
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
@@ -32,6 +33,7 @@ class Host:
     state_dir: str
     memory_budget: str
     takes_unlabelled: bool
+    keeps_to_cpu: bool
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -51,14 +53,21 @@ class Host:
             memory_budget=str(config.get("memory-budget", "")),
             takes_unlabelled=values.plain_name(context.run_config.get("strategy"))
             == SELF_SUPERVISED,
+            keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
         )
 
     def hello(self) -> Hello:
+        device, fixed_bytes = pick_device("cpu" if self.keeps_to_cpu else "auto"), 0
+        if not self.simulated_nodes:  # First, so that `auto` counts none of it as free.
+            self.tune_memory()
+            fixed_bytes = memory.measure_fixed_cost(device)
         return Hello(
             partition_id=self.partition_id,
             simulated_nodes=self.simulated_nodes,
-            device=pick_device("auto").type,
-            memory_budget=self._budget_bytes(),
+            device=device.type,
+            gpu=gpu_of(device),
+            fixed_bytes=fixed_bytes,
+            memory_budget=self._budget_bytes(device),
             holdings=self._holdings() if self.data_dir else None,
         )
 
@@ -74,9 +83,9 @@ class Host:
             return ClientStore(Path(place.folder))
         return ClientStore(Path(self.state_dir or state_home() / "fade-flower", place.run))
 
-    def _budget_bytes(self) -> int | None:
+    def _budget_bytes(self, device: torch.device) -> int | None:
         if values.is_auto(self.memory_budget):
-            return memory.auto_budget(pick_device("auto"))
+            return memory.auto_budget(device)
         try:
             return parse_size(self.memory_budget).size if self.memory_budget else None
         except ValueError as error:

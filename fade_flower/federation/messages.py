@@ -13,6 +13,7 @@ from fade_flower.evaluation.accuracy import Score
 from fade_flower.federation.arrays import Flat, unflatten
 from fade_flower.federation.shelf import Labels
 from fade_flower.federation.sums import BadUpdate
+from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Tensors
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
@@ -60,6 +61,9 @@ class Hello(Header):
     device: Text
     memory_budget: int | None = Field(gt=0, lt=2**50)
     holdings: Holdings | None
+    gpu: Gpu | None = None
+    fixed_bytes: int = Field(0, ge=0, lt=2**50)
+    """What a device's process takes without a job, as it has measured."""
 
 
 class StorePlace(Header):
@@ -130,6 +134,8 @@ class Exam(Header):
     """What the attack is planned to take for each image. 0 if that is not known."""
     nodes_at_once: int = 1
     """How many may be using the same machine's memory."""
+    limit: int = 0
+    """As a job's."""
     starts: list[int] | None = None
     """Where simulated nodes share out the run's images: the first of each of this one's blocks."""
     clients: dict[int, int] = {}

@@ -44,7 +44,8 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
         if host.simulated_nodes and settings.skip_tactics:
             job = replace(job, tactics=Tactics())
-        with workshop.turn():
+        limit = memory.held_to(job.limit, workshop.device, message=job.bytes(architecture))
+        with workshop.turn(), limit:
             shard = workshop.data.shard(job.client)
             return carry_out(job, shard, tensors, stop, trainer=trainer, store=store)
 

@@ -15,7 +15,9 @@ from fade_flower.federation.shelf import Deliveries
 from fade_flower.federation.sums import BadUpdate
 from fade_flower.federation.watcher import Watcher
 from fade_flower.fleet.names import client_named
+from fade_flower.hardware import Gpu
 from fade_flower.settings import Settings
+from fade_flower.settings.budgets import size_text
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,11 @@ class Roster:
         node = self.devices.get(client)
         said = None if node is None else self.nodes[node].memory_budget
         return min(filter(None, [said, self.lowered.get(client)]), default=None)
+
+    def means(self, client: int) -> tuple[int | None, Gpu | None]:
+        """The budget of the client's device, and the GPU that it says it has."""
+        node = self.devices.get(client)
+        return self.own_budget(client), None if node is None else self.nodes[node].gpu
 
     def pass_on(self, node: int, notes: list[str]) -> None:
         """Log what a simulated node has to say, once. Its own log does not reach the user."""
@@ -177,11 +184,13 @@ class Roster:
         is_extra = self._registered and settings.data_is_on_devices
         if client >= settings.num_clients and not (hello.simulated_nodes or is_extra):
             raise BadUpdate(f"its partition-id, {client}, is not below num-clients")
+        if settings.device == "cpu":
+            hello = hello.model_copy(update={"gpu": None})
         self._check(hello)
         for twin in [n for n, other in self.nodes.items() if other.partition_id == client][-1:]:
             log.warning("Node %d also has partition-id %d, and is no longer used", twin, client)
         if not hello.simulated_nodes:
-            log.info("Client %d has joined, on its %s", client, hello.device.upper())
+            log.info("Client %d has joined, on its %s", client, _described(hello))
         return hello
 
     def _check_claim(self, node: int, hello: Hello) -> None:
@@ -199,3 +208,12 @@ class Roster:
             return len(simulated) + len(self._refused) >= expected
         accounted_for = self.devices.keys() | self.settings.withdrawn_clients
         return len(accounted_for) + len(self._refused) >= self.settings.num_clients
+
+
+def _described(hello: Hello) -> str:
+    text = hello.device.upper()
+    if hello.gpu and hello.gpu.shares_memory:
+        text += ", with shared memory"
+    if hello.fixed_bytes:
+        text += f". Its runtime takes {size_text(hello.fixed_bytes)}"
+    return text

@@ -25,7 +25,8 @@ class ByolCosts(Costs):
         update = self._module_pass(span, "train", batch, lean=False)
         heads = FLOAT * (COPIES_OF_HIDDEN * batch * PROJECTOR_HIDDEN + self._heads(span))
         held = COPIES_OF_WEIGHTS * weights + COPIES_OF_IMAGES * self._bytes(0, batch)
-        return with_margin(held + heads + update.peak + update.buffers, span.stop + 4)
+        peak = held + heads + update.peak + update.buffers
+        return with_margin(self._with_gpu(peak, weights), span.stop + 4)
 
     def flops(self, span: Span, tactics: Tactics, recipe: Recipe | None = None) -> int:
         """For each view: the target's forward pass, and the online network's update."""

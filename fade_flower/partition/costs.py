@@ -3,18 +3,21 @@
 Each layer is traced once in each form that it can run in; a module's cost is composed from those.
 """
 
+import copy
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, reduce
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import nn
 
+from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import META, Architecture, Part, Span
 from fade_flower.models.backbones import SHIPPED
 from fade_flower.partition.features import Features, trace_features
+from fade_flower.partition.gpu_costs import on_gpu
 from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
 from fade_flower.training.pgd import PIXELS
@@ -28,7 +31,7 @@ from fade_flower.training.update import OutputDecay
 Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "examine"]
 
 FLOAT = 4
-# A ClientApp's process without its job, as `benchmarks/memory.py` measures it.
+# A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
 FIXED_COST_BYTES = 700 * 2**20
 # Flower quantises and masks in 64 bits, and makes a new array at each step.
 COPIES_IN_MASKING = 23
@@ -60,6 +63,8 @@ def _traces_of(architecture: Architecture) -> Traces:
 
 
 class Costs:
+    gpu: Gpu | None = None
+
     def __init__(self, architecture: Architecture, settings: Settings) -> None:
         self.architecture, self.settings = architecture, settings
         traces = _traces_of(architecture)
@@ -68,6 +73,17 @@ class Costs:
         self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
         self._traces = traces.passes
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
+
+    def on(self, gpu: Gpu | None) -> Self:
+        """The same for a device with this GPU, or with none. They share their traces."""
+        if gpu == self.gpu:
+            return self
+        other = copy.copy(self)
+        other.gpu = gpu
+        return other
+
+    def _with_gpu(self, tensors: int, message: int) -> int:
+        return on_gpu(self.gpu, tensors, message) if self.gpu else tensors
 
     def parts(self, span: Span) -> tuple[Part, ...]:
         layers = self.architecture.layers[span.start : span.stop]
@@ -105,7 +121,10 @@ class Costs:
         gradients = FLOAT * self.parameters(span)
         optimiser = gradients * (2 if settings.proximal_mu else 1)  # Momentum, and the anchor.
         inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
-        prefix = sum(layer.bytes for layer in self.architecture.layers[: span.start])
+        before = [layer.bytes for layer in self.architecture.layers[: span.start]]
+        prefix, message = sum(before), sum(before) + weights
+        if self.gpu and tactics.lean and settings.attack_on == "features":
+            prefix = max(before, default=0)  # The other layers wait on the host.
 
         frozen = [self._trace(at, False, "frozen", piece, tactics.lean) for at in range(span.start)]
         attack = self._attack_pass(span, piece, tactics.lean)
@@ -132,6 +151,8 @@ class Costs:
         result, ball = self._bytes(attacked, batch), 2 * self._bytes(attacked, piece)
         resident = weights + optimiser + buffers + held + result
         attacking = resident + attack.copies + max(result, ball + attack.peak)
+        if tactics.bfloat16:  # Copies at half the size. What its activations save is not counted.
+            attacking += (weights + sum(before[attacked:]) + result) // 2
         updating = resident + update.peak + inputs * (attacked < span.start)
         if settings.norm_sharing == "dual":  # The clean pass leaves its gradients.
             updating += gradients
@@ -141,9 +162,10 @@ class Costs:
         layers = span.stop + tactics.lean * (span.stop - span.start)
         peak = max(measuring, featuring, attacking, updating, replying)
         if settings.half_transfer:  # The prefix is widened, and the module's start is kept.
-            peak = max(peak, prefix * 3 // 2 + weights) + weights // 2
+            peak = max(peak, sum(before) * 3 // 2 + weights) + weights // 2
         if settings.sends_changes:  # The module's start is kept, and a norm is taken in float64.
             peak = max(peak, replying + max(part.largest for part in self.parts(span))) + weights
+        peak = self._with_gpu(peak, message)
         if settings.secure_aggregation:
             peak = max(peak, COPIES_IN_MASKING * weights)
         return with_margin(peak, layers)
@@ -159,6 +181,9 @@ class Costs:
 
     def best(self, span: Span, tactics: Tactics) -> Tactics:
         """These tactics, keeping the prefix or the features, whichever is smaller."""
+        # A lean attack has no room for a copy of the weights in bfloat16.
+        if self.gpu and self.gpu.bfloat16 and self.settings.fast_path and not tactics.lean:
+            tactics = replace(tactics, bfloat16=self.settings.bfloat16_attack)
         # With epochs or an allocation, the steps are not known yet, nor is the features' size.
         knows_steps = not self.settings.local_epochs and self.settings.allocation == "none"
         can = self.attacked(span).start > 0 and knows_steps
@@ -174,7 +199,7 @@ class Costs:
         peak = 7 * self._bytes(0, batch) + attack.peak + attack.buffers
         if measuring := self._measuring(self.whole.stop, lean):
             peak = max(peak + 2 * self._bytes(0, self.settings.batch_size), measuring)
-        return with_margin(weights + peak, self.whole.stop)
+        return with_margin(self._with_gpu(weights + peak, weights), self.whole.stop)
 
     def flops(self, span: Span, tactics: Tactics, recipe: Recipe | None = None) -> int:
         """Of one local step: the prefix, the attack, and the update. By default, the first."""

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, islice, pairwise
 
 from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
@@ -25,6 +26,18 @@ class Plan:
     budget: Budget
     budget_bytes: int
     tactics: dict[Span, Tactics]
+    gpu: Gpu | None = None
+    """That of the device which it is for."""
+
+    @property
+    def sized_for(self) -> Gpu | None:
+        """Only a budget in bytes goes by the hardware. `2-modules` means the same on any."""
+        return self.gpu if isinstance(self.budget, Bytes) else None
+
+    @property
+    def limit(self) -> int:
+        """The bytes to which its device holds a GPU, or 0."""
+        return self.budget_bytes if self.sized_for else 0
 
     @property
     def modules(self) -> Partition:
@@ -36,13 +49,20 @@ class Plan:
 
     def fit(self, module: Span, costs: Costs) -> Tactics | None:
         """How this budget would hold a module that is not of its own partition."""
-        return fitting(module, self.budget, self.budget_bytes, costs)
+        return fitting(module, self.budget, self.budget_bytes, costs.on(self.sized_for))
+
+    def evaluation(self, costs: Costs) -> tuple[int, bool]:
+        return plan_evaluation(self.budget_bytes, costs.on(self.sized_for))
 
 
 def plan(budget: Budget, costs: Costs) -> Plan:
     """Only a budget in bytes, or an attack on pixels, makes clients trade time for memory."""
     if isinstance(budget, Bytes):
-        return _plan_for_bytes(budget, costs)
+        return replace(_plan_for_bytes(budget, costs), gpu=costs.gpu)
+    if costs.gpu:
+        usual = plan(budget, costs.on(None))
+        tactics = {module: costs.best(module, own) for module, own in usual.tactics.items()}
+        return replace(usual, tactics=tactics, gpu=costs.gpu)
     plain = _memory_under(costs.on_features, [Tactics()])
     modules = _even_cut(budget, costs) if isinstance(budget, Modules) else _named(budget, costs)
     size = max(map(plain, modules))
@@ -125,11 +145,12 @@ def fitting(module: Span, budget: Budget, size: int, costs: Costs) -> Tactics | 
 
 def finer_budget(failed: Plan, used: int, costs: Costs) -> int | None:
     """For a client that could not hold a module of `used` bytes: less, and in more modules."""
-    layers, memory = costs.whole.stop, least_memory(costs)
+    layers, memory = costs.whole.stop, least_memory(costs.on(failed.gpu))
     least = least_budget(layers, memory)
-    if least >= failed.budget_bytes or not costs.settings.fast_path:
+    had = failed.budget_bytes if failed.sized_for == failed.gpu else used
+    if least >= had or not costs.settings.fast_path:
         return None
-    size = int(AFTER_FAILURE * min(used, failed.budget_bytes))
+    size = int(AFTER_FAILURE * min(used, had))
     while (cut := fewest_that_fit(layers, memory, size)) and len(cut) <= len(failed.modules):
         size = max(map(memory, cut)) - 1
     return max(size, least)
@@ -144,7 +165,7 @@ def _too_small(budget: Bytes, costs: Costs) -> str:
 
     def fits(batch: int) -> bool:
         smaller = Costs(architecture, settings.model_copy(update={"batch_size": batch}))
-        return least_budget(layers, least_memory(smaller)) <= budget.size
+        return least_budget(layers, least_memory(smaller.on(costs.gpu))) <= budget.size
 
     remedy = "No batch-size would fit: the weights alone are too large. Choose a smaller model."
     if fits(2):
@@ -153,8 +174,9 @@ def _too_small(budget: Bytes, costs: Costs) -> str:
             middle = (low + high) // 2
             low, high = (middle, high) if fits(middle) else (low, middle)
         remedy = f"Or set batch-size to {low}, which would fit."
+    where = " on this GPU" if costs.gpu else ""
     return (
-        f"budgets: no cut of {architecture.model} fits {budget}. At batch-size "
+        f"budgets: no cut of {architecture.model} fits {budget}{where}. At batch-size "
         f"{settings.batch_size}, any module with layer {hungriest} needs "
         f"{size_text(max(needs))}. The least budget that works is "
         f"{size_text(least_budget(layers, memory))}. {remedy}"

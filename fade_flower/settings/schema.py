@@ -229,7 +229,7 @@ class Settings(BaseModel):
     )
     fast_path: bool = setting(True, "False trains with the plain reference update.")
     bfloat16_attack: bool = setting(
-        True, "Simulated clients run their attack in bfloat16, where the hardware has it."
+        True, "Simulated clients and devices' GPUs attack in bfloat16, where the hardware has it."
     )
     skip_tactics: bool = setting(
         True, "Simulated clients skip the slower steps by which a device keeps to its budget."

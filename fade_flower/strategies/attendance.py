@@ -50,7 +50,7 @@ def review(
     for job in on_devices:
         _log_device(job, outcome, experiment)
     for client, budget in lowered.items():
-        _log_lowered(client, budget, experiment)
+        _log_lowered(client, budget, experiment, roster)
     if (count := len(outcome.trained)) < needed:
         reasons = Counter(outcome.failed.values())
         reason = max(reasons, key=reasons.__getitem__, default="no more could be sampled")
@@ -96,19 +96,20 @@ def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
 
 
 def _lower_budget(job: Job, experiment: Experiment, roster: Roster) -> int | None:
-    plan = experiment.plan_of(job.client, roster.own_budget(job.client))
+    plan = experiment.plan_of(job.client, *roster.means(job.client))
     if budget := finer_budget(plan, experiment.memory_of(job), experiment.costs):
         roster.lowered[job.client] = budget
     return budget
 
 
-def _log_lowered(client: int, budget: int | None, experiment: Experiment) -> None:
+def _log_lowered(client: int, budget: int | None, experiment: Experiment, roster: Roster) -> None:
     if budget is None:
         log.warning("Client %d ran out of memory, and no partition is finer", client)
     else:
+        finer = experiment.plan_of(client, *roster.means(client))
         log.warning(
             "Client %d ran out of memory. From now on it has %s, in %d modules",
-            *(client, size_text(budget), len(experiment.plan_of(client, budget).modules)),
+            *(client, size_text(budget), len(finer.modules)),
         )
 
 

@@ -12,7 +12,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.federation.aggregation import Updates
 from fade_flower.federation.arrays import decode
 from fade_flower.models.architecture import Tensors
-from fade_flower.partition.planner import Plan, plan_evaluation
+from fade_flower.partition.planner import Plan
 from fade_flower.training.tactics import Tactics
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ MOST_CLIENTS = 30
 
 
 def _tactics(plan: Plan, experiment: Experiment) -> Tactics:
-    batch, lean = plan_evaluation(plan.budget_bytes, experiment.costs)
+    batch, lean = plan.evaluation(experiment.costs)
     return Tactics(math.ceil(experiment.settings.batch_size / batch), lean)
 
 

@@ -20,6 +20,7 @@ from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.federation.aggregation import Updates
 from fade_flower.federation.arrays import decode, encode
+from fade_flower.hardware import Gpu
 from fade_flower.mkd import byol, distillation
 from fade_flower.mkd.probe import ProbeExaminer
 from fade_flower.mkd.rescaling import rescale
@@ -65,15 +66,15 @@ class FedMKD(ModularStrategy):
         experiment, size = self.experiment, 0
         for client, count in experiment.typical_clients.items():
             job = self._job(1, client, experiment.plan_of(client))
-            size += count * sum(part.bytes for part in job.parts(experiment.architecture))
+            size += count * job.bytes(experiment.architecture)
         if size > MOST_STATE_BYTES:
             raise FadeError(
                 f"num-clients: fedmkd's server keeps an encoder for each client: {size_text(size)} "
                 f"in all, over the limit of {size_text(MOST_STATE_BYTES)}. Use fewer clients."
             )
 
-    def _memory(self, width: Width) -> int:
-        return self.experiment.byol_costs_at(width).memory(self.encoder, Tactics())
+    def _memory(self, width: Width, gpu: Gpu | None = None) -> int:
+        return self.experiment.byol_costs_at(width).on(gpu).memory(self.encoder, Tactics())
 
     def _scaled(self, plan: Plan) -> Plan:
         """`full` holds the whole encoder, and `2-modules` the same share of that as under FADE."""
@@ -85,17 +86,17 @@ class FedMKD(ModularStrategy):
     def plan_of(self, client: int) -> Plan:
         return self._scaled(super().plan_of(client))
 
-    def _widest_within(self, size: int) -> Width:
-        if width := next((w for w in map(Width, SHARES) if self._memory(w) <= size), None):
+    def _widest_within(self, size: int, gpu: Gpu | None) -> Width:
+        if width := next((w for w in map(Width, SHARES) if self._memory(w, gpu) <= size), None):
             return width
-        least = size_text(self._memory(Width(SHARES[-1])))
+        least = size_text(self._memory(Width(SHARES[-1]), gpu))
         raise FadeError(
             f"budgets: the narrowest encoder needs {least}, more than {size_text(size)}. "
             "Raise that, or lower batch-size."
         )
 
     def _job(self, server_round: int, client: int, plan: Plan) -> Job:
-        width = self._widest(self._scaled(plan).budget_bytes)
+        width = self._widest(self._scaled(plan).budget_bytes, plan.sized_for)
         job = self.experiment.job(server_round, client, plan, self.encoder, Tactics(), width)
         return replace(job, byol=True)
 
@@ -171,7 +172,8 @@ class FedMKD(ModularStrategy):
 
     def describe(self, plan: Plan) -> str:
         return (
-            f"an encoder with {self._widest(plan.budget_bytes).share:.0%} of each layer's channels"
+            f"an encoder with {self._widest(plan.budget_bytes, plan.sized_for).share:.0%} "
+            "of each layer's channels"
         )
 
 

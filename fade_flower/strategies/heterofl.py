@@ -17,6 +17,7 @@ from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.federation.aggregation import Updates
 from fade_flower.federation.arrays import decode, encode
+from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Tensors
 from fade_flower.models.narrowing import SHARES, WHOLE, Width, window
 from fade_flower.partition.planner import Plan, fitting
@@ -42,11 +43,13 @@ class FedRolex(ModularStrategy):
         return server_round - 1
 
     def slice_for(self, plan: Plan) -> tuple[Width, Tactics]:
-        return self._fit(plan.budget, plan.budget_bytes, self.widest)
+        return self._fit(plan.budget, plan.budget_bytes, plan.sized_for, self.widest)
 
-    def _widest_fit(self, budget: Budget, size: int, widest: float) -> tuple[Width, Tactics]:
+    def _widest_fit(
+        self, budget: Budget, size: int, gpu: Gpu | None, widest: float
+    ) -> tuple[Width, Tactics]:
         def fit(width: Width) -> Tactics | None:
-            costs = self.experiment.costs_at(width)
+            costs = self.experiment.costs_at(width).on(gpu)
             return fitting(costs.whole, budget, size, costs)
 
         widths = [Width(share, widest) for share in SHARES if share <= widest]

@@ -74,7 +74,7 @@ class ModularStrategy(Strategy):
         return rng(self.settings.seed, purpose, *numbers)
 
     def plan_of(self, client: int) -> Plan:
-        return self.experiment.plan_of(client, self.roster.own_budget(client))
+        return self.experiment.plan_of(client, *self.roster.means(client))
 
     def candidates(self) -> Sequence[int]:
         """The clients that may be sampled."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Architecture, Part, Span, Tensors, projector_part
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.settings import Settings
@@ -33,6 +34,10 @@ class Job:
     """Under differential privacy."""
     byol: bool = False
     """Train the module as an encoder, without labels or attack. Its head is a projector."""
+    gpu: Gpu | None = None
+    """That of the device for which it was planned."""
+    limit: int = 0
+    """The budget in bytes to which that device holds its GPU, if it has one."""
 
     def local_steps(self, settings: Settings, samples: int) -> int:
         return self.steps or local_steps(settings, self.server_round, self.client, samples)
@@ -49,6 +54,10 @@ class Job:
     def parts(self, architecture: Architecture) -> tuple[Part, ...]:
         """All that the client receives."""
         return self.prefix_parts(architecture) + self.trained_parts(architecture)
+
+    def bytes(self, architecture: Architecture) -> int:
+        """Of all that the client receives, at full precision."""
+        return sum(part.bytes for part in self.parts(architecture))
 
     def learnt(self, architecture: Architecture) -> frozenset[str]:
         """The names of the weights that it trains, as against buffers."""

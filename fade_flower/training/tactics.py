@@ -12,3 +12,5 @@ class Tactics:
     and the prefix is unpacked one layer at a time."""
     features_first: bool = False
     """Compute the features for all steps, then let go of the prefix before training."""
+    bfloat16: bool = False
+    """The attack runs in bfloat16. It is for a device whose GPU has that."""

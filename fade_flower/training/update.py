@@ -101,7 +101,7 @@ class Update:
         mixed_layout: bool = False,
     ) -> None:
         self.module: nn.Module = module
-        self.recipe, self.tactics, self.bfloat16 = recipe, tactics, bfloat16
+        self.recipe, self.tactics, self.bfloat16 = recipe, tactics, bfloat16 or tactics.bfloat16
         self.relayout = _to_channels_last(module)
         self.decay = OutputDecay(recipe.output_decay)
         trainee: nn.Module = module

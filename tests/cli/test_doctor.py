@@ -27,6 +27,7 @@ def test_a_sound_machine_passes_and_each_module_is_timed(fade):
     assert [line.split()[:2] for line in printed.splitlines()] == [
         ["ok", check] for check in ("python", "flwr", "torch", "convolution", "memory", "step")
     ]
+    assert re.search(r"runtime \(measured at (\d{3}[\d.]*MiB|[\d.]+GiB)\)", printed)
     assert re.search(r": conv1\S+ [\d.]+ s, \S+fc2 [\d.]+ s$", printed)
 
 
