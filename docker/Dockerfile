@@ -8,13 +8,18 @@
 
 ARG BASE=docker.io/library/python:3.12-slim
 
-FROM ${BASE} AS wheel
+FROM ${BASE} AS base
 USER root
+# Empty: pip's own default. The base's settings for pip are dropped, since JetPack's images name an
+# index that is gone, and NVIDIA's pin packages against Flower's versions.
+ARG PACKAGE_INDEX=""
+ENV PIP_INDEX_URL=${PACKAGE_INDEX} PIP_EXTRA_INDEX_URL="" PIP_CONSTRAINT="" PIP_CONFIG_FILE=/dev/null
+
+FROM base AS wheel
 COPY . /source
 RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 
-FROM ${BASE} AS device
-USER root
+FROM base AS device
 # Only for a base without torch.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 COPY docker/install.sh docker/device.txt /tmp/fade/
@@ -27,8 +32,7 @@ WORKDIR /state
 ENTRYPOINT ["fade"]
 CMD ["join", "/device", "--data-dir", "/data", "--state-dir", "/state"]
 
-FROM ${BASE} AS server
-USER root
+FROM base AS server
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN apt-get update \
     && apt-get install -y --no-install-recommends nginx \

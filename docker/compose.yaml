@@ -18,6 +18,8 @@ x-server-build: &server-build
   context: ..
   dockerfile: docker/Dockerfile
   target: server
+  args:
+    PACKAGE_INDEX: ${PACKAGE_INDEX:-}
 
 x-device: &device
   <<: *confined

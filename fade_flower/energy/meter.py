@@ -16,11 +16,11 @@ from fade_flower.energy import sensors
 from fade_flower.hardware import pick_device
 from fade_flower.settings.values import plain_name
 
-RECORD, SECONDS_BETWEEN_SAMPLES, MAX_CHARACTERS = "energy", 0.5, 1000
+RECORD, MAX_CHARACTERS = "energy", 1000
 
 
 class Reading(BaseModel):
-    source: Literal["INA3221", "NVML", "RAPL"]
+    source: Literal["INA3221", "INA238", "NVML", "RAPL"]
     sensor: str
     """The same for all processes that read one sensor."""
     began: float = Field(ge=0, lt=1e11)
@@ -41,7 +41,7 @@ def measured(sensor: sensors.Sensor | None) -> Iterator[list[Reading]]:
     def sample() -> None:
         with suppress(OSError):
             joules = next(increments)
-            while not is_over.wait(SECONDS_BETWEEN_SAMPLES):
+            while not is_over.wait(sensor.seconds_between_samples):
                 joules += next(increments)
             totals.append(joules + next(increments))
 

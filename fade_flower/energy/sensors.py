@@ -5,14 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
 SYS = Path("/sys")
+THOR = ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0")
 # Each board's rails that add up to the whole module. Its other rails lie inside these.
-TOTALS = (("VDD_IN",), ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"))
+TOTALS = (("VDD_IN",), ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"), THOR)
+# A one-second average lags by half a second, which is a twentieth of this.
+LEAST_SECONDS_IF_AVERAGED = 10
 
 
 class Sensor(ABC):
@@ -21,6 +24,7 @@ class Sensor(ABC):
     """A shorter window says nothing."""
     part: str = ""
     """Which one of its kind, where a machine has several."""
+    seconds_between_samples: float = 0.5
 
     @abstractmethod
     def increments(self) -> Iterator[float]:
@@ -33,6 +37,7 @@ class PowerSensor(Sensor):
     watts: Callable[[], float]
     part: str = ""
     least_seconds: float = 1
+    seconds_between_samples: float = 0.1
 
     def increments(self) -> Iterator[float]:
         then, before = time.monotonic(), self.watts()
@@ -71,15 +76,17 @@ def _number(file: Path) -> int:
 
 def jetson(sys: Path) -> Sensor | None:
     labels = sys.glob("bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[1-3]_label")
-    rails = {label.read_text().strip(): label for label in labels}
+    rails = {label.read_text().strip(): (label.parent, label.name[2]) for label in labels}
 
-    def watts(label: Path) -> float:
-        channel = label.name.removeprefix("in").removesuffix("_label")
-        volts, amps = (_number(label.with_name(f"{k}{channel}_input")) for k in ("in", "curr"))
+    def watts(chip: Path, channel: str) -> float:
+        volts, amps = (_number(chip / f"{kind}{channel}_input") for kind in ("in", "curr"))
         return 1e-6 * volts * amps
 
     names = next((names for names in TOTALS if rails.keys() >= set(names)), None)
-    return PowerSensor("INA3221", lambda: sum(watts(rails[n]) for n in names)) if names else None
+    # Thor's total, VIN, is on a chip of the carrier board, which not every carrier has.
+    if names == THOR and (vin := next(sys.glob("bus/i2c/drivers/ina238/*/hwmon/hwmon*"), None)):
+        return PowerSensor("INA238", lambda: watts(vin, "1"))
+    return PowerSensor("INA3221", lambda: sum(watts(*rails[n]) for n in names)) if names else None
 
 
 def rapl(sys: Path) -> Sensor | None:
@@ -98,16 +105,27 @@ def nvml(device: torch.device) -> Sensor | None:
     # NVML numbers the cards in its own way, whichever ones this process is shown.
     card = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
-    def watts() -> float:
+    def watts(milliwatts: Callable[[object], int]) -> float:
         try:
-            milliwatts = pynvml.nvmlDeviceGetPowerUsage(pynvml.nvmlDeviceGetHandleByUUID(card))
+            return milliwatts(pynvml.nvmlDeviceGetHandleByUUID(card)) / 1000
         except pynvml.NVMLError as error:
             raise OSError(str(error)) from None
-        return float(milliwatts) / 1000
+
+    def instant(handle: object) -> int:
+        [field] = pynvml.nvmlDeviceGetFieldValues(handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])
+        if field.nvmlReturn != pynvml.NVML_SUCCESS:
+            raise pynvml.NVMLError(field.nvmlReturn)
+        return int(field.value.uiVal)
 
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    return PowerSensor("NVML", watts, card)
+    # Old drivers lack this field, and so does the old package that also installs as pynvml.
+    with suppress(OSError, AttributeError):
+        watts(instant)
+        return PowerSensor("NVML", partial(watts, instant), card)
+    # On Ampere and later cards, but for the A100, this one is an average over a second.
+    averaged = partial(watts, pynvml.nvmlDeviceGetPowerUsage)
+    return PowerSensor("NVML", averaged, card, LEAST_SECONDS_IF_AVERAGED)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Sensors, on directory trees that are laid out like each board's."""
 
+import itertools
 import sys
 import time
 from types import SimpleNamespace
@@ -24,6 +25,14 @@ AGX = {
     },
     "1-0041/hwmon/hwmon2": {1: ("NC", 0, 0), 2: ("VDDQ_VDD2_1V8AO", 5000, 200)},
 }
+THOR = {
+    "2-0040/hwmon/hwmon4": SUM
+    | {
+        1: ("VDD_GPU", 20000, 2000),
+        2: ("VDD_CPU_SOC_MSS", 20000, 500),
+        3: ("VIN_SYS_5V0", 5000, 1000),
+    }
+}
 
 
 def write(folder, **files):
@@ -32,13 +41,22 @@ def write(folder, **files):
         (folder / name).write_text(f"{value}\n")
 
 
-@pytest.mark.parametrize(("chips", "watts"), [(NANO, 7), (AGX, 10 + 2 + 4)])
-def test_a_jetsons_total_counts_each_rail_once(tmp_path, chips, watts):
+@pytest.mark.parametrize(
+    ("chips", "has_ina238", "watts"),
+    [(NANO, 0, 7), (NANO, 1, 7), (AGX, 0, 10 + 2 + 4), (THOR, 0, 40 + 10 + 5), (THOR, 1, 28 * 2.5)],
+)
+def test_a_jetsons_total_counts_each_rail_once(tmp_path, chips, has_ina238, watts):
+    if has_ina238:  # Its in0 is the voltage across the shunt.
+        vin = tmp_path / "bus/i2c/drivers/ina238/2-0044/hwmon/hwmon5"
+        write(vin, in0_input=5, in1_input=28000, curr1_input=2500)
     for chip, rails in chips.items():
         for n, (label, volts, amps) in rails.items():
             files = {f"in{n}_label": label, f"in{n}_input": volts, f"curr{n}_input": amps}
             write(tmp_path / "bus/i2c/drivers/ina3221" / chip, **files)
     assert sensor_for(torch.device("cuda"), tmp_path).watts() == pytest.approx(watts)
+    with measured(sensor_for(CPU, tmp_path)) as readings:
+        pass
+    assert readings[0].source == ("INA238" if watts == 70 else "INA3221")
 
 
 def test_rapl_adds_packages_and_memory_across_a_wrap(tmp_path):
@@ -77,6 +95,35 @@ def test_nvml_reads_torchs_card_and_may_have_no_power(tmp_path, monkeypatch):
     )
     assert sensor_for(torch.device("cuda", 0), tmp_path) is None
     assert sensor_for(torch.device("cuda", 1), tmp_path).watts() == 250
+
+
+@pytest.mark.parametrize(("has_instant", "watts", "least_seconds"), [(1, 300, 1), (0, 180, 10)])
+def test_nvml_avoids_the_average_over_a_second(
+    tmp_path, monkeypatch, has_instant, watts, least_seconds
+):
+    import pynvml
+
+    def fields(handle, asked):
+        field = pynvml.c_nvmlFieldValue_t(nvmlReturn=pynvml.NVML_ERROR_NOT_SUPPORTED)
+        if has_instant and asked == [186]:  # NVML_FI_DEV_POWER_INSTANT in nvml.h.
+            field.nvmlReturn, field.value.uiVal = 0, 300_000
+        return [field]
+
+    monkeypatch.setattr(pynvml, "nvmlInit", list)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetFieldValues", fields)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda handle: 180_000)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
+    sensor = sensor_for(torch.device("cuda", 0), tmp_path)
+    assert (sensor.watts(), sensor.least_seconds) == (watts, least_seconds)
+
+
+def test_a_step_in_power_is_read_to_within_3_percent_over_two_seconds(monkeypatch):
+    sensor = PowerSensor("NVML", itertools.chain([0], itertools.repeat(100)).__next__)
+    clock = itertools.count(0, sensor.seconds_between_samples)
+    monkeypatch.setattr(sensors, "time", SimpleNamespace(monotonic=clock.__next__))
+    samples = 1 + round(2 / sensor.seconds_between_samples)
+    assert sum(itertools.islice(sensor.increments(), samples)) == pytest.approx(200, rel=0.03)
 
 
 @pytest.mark.gpu
