@@ -2,7 +2,8 @@
 
 import runpy
 import shutil
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import tomli_w
 
 import fade_flower_assets
+from fade_flower.cli.own_imports import sources_of, with_imports
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import check_unused
 from fade_flower.settings import Settings
@@ -40,9 +42,22 @@ fab-include = ["**/*.py"]
 
 [tool.flwr.app.components]
 serverapp = "server_app:app"
-clientapp = "client_app:app"
+# The app of client_app.py, by way of a package that readies Flower for a proxy, a long TMPDIR and
+# a large .venv.
+clientapp = "fade_flower.entry.client:app"
 
 [tool.flwr.app.config]
+"""
+# Flower bundles every Python file that git would not ignore, and refuses over 10 MB of them.
+GITIGNORE = """\
+/runs/
+/build/
+/.venv/
+__pycache__/
+node_modules/
+# Environments, whatever they are called.
+**/lib/python3*/
+**/site-packages/
 """
 
 
@@ -62,7 +77,15 @@ def current_app() -> Path:
 
 
 def load_apps() -> tuple["ServerApp", "ClientApp"]:
-    server, client = (runpy.run_path(str(current_app() / name))["app"] for name in APP_FILES)
+    """As under Flower, they can import from their own folder."""
+    folder = current_app()
+    sys.path.insert(0, str(folder))
+    try:
+        server, client = (runpy.run_path(str(folder / name))["app"] for name in APP_FILES)
+    finally:
+        # From now on last, so that a stray file cannot stand in for a library.
+        sys.path.remove(str(folder))
+        sys.path += [] if str(folder) in sys.path else [str(folder)]
     return server, client
 
 
@@ -70,29 +93,28 @@ def lay_out(target: Path, source: Path) -> None:
     check_unused(target)
     junk = shutil.ignore_patterns("__pycache__")
     shutil.copytree(shipped_app() / "strategies", target / "strategies", ignore=junk)
-    for own in (source / "strategies").glob("*.py"):
-        shutil.copyfile(own, target / "strategies" / own.name)
-    for name in APP_FILES:
-        shutil.copyfile(source / name, target / name)
+    code = [*(source / "strategies").glob("*.py"), *(source / name for name in APP_FILES)]
+    _copy(with_imports(code, source), source, target)
     entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in DEFAULTS.items())
     (target / "pyproject.toml").write_text(PYPROJECT + "".join(entries), encoding="utf-8")
-    (target / ".gitignore").write_text("/runs/\n__pycache__/\n")
+    (target / ".gitignore").write_text(GITIGNORE)
 
 
 def pack_code(target: Path, settings: Settings) -> None:
     """For other machines: this package, so that all run one version, and the user's own code."""
-    here, sources = Path.cwd(), [Path(__file__).parent.parent]
+    package, here = Path(__file__).parent.parent, Path.cwd()
+    _copy(package.rglob("*.py"), package.parent, target)
     for name in (settings.model, settings.strategy):
-        top = name.partition(":")[0].partition(".")[0]
-        if ":" in name and ((here / top).is_dir() or (here / f"{top}.py").is_file()):
-            sources.append(here / top)
-            for file in {*here.glob("*.py")} - {here / each for each in APP_FILES}:
-                shutil.copyfile(file, target / file.name)
-    for folder in sources:
-        for file in folder.rglob("*.py"):
-            copy = target / file.relative_to(folder.parent)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+        if ":" in name and (own := sources_of(name.partition(":")[0].partition(".")[0], here)):
+            neighbours = {*here.glob("*.py")} - {here / each for each in APP_FILES}
+            _copy(with_imports([*own, *neighbours], here), here, target)
+
+
+def _copy(files: Iterable[Path], source: Path, target: Path) -> None:
+    for file in files:
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def merged(*configs: Config) -> dict[str, object]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fade_flower.cli.app_folder import current_app, lay_out, pack_code, shipped_app
 from fade_flower.cli.display import Display
-from fade_flower.cli.superlink import SuperLink, flowers_environment
+from fade_flower.cli.superlink import SuperLink, flowers_environment, temporary_root
 from fade_flower.errors import FadeError
 from fade_flower.federation.registry import keys_registered
 from fade_flower.fleet import certificates
@@ -57,7 +57,9 @@ def _serving(server: ServerFolder, display: Display) -> Iterator[tuple[SuperLink
     options = ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
     options += ["--ssl-ca-certfile", str(server.authority), "--ssl-keyfile", str(server.key)]
     options += ["--ssl-certfile", str(server.certificate)]
-    with tempfile.TemporaryDirectory(prefix="fade-", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(
+        prefix="fade-", dir=temporary_root(), ignore_cleanup_errors=True
+    ) as scratch:
         workspace = Path(scratch)
         environment = flowers_environment(workspace / "flwr")
         link = SuperLink(workspace, environment, options, server.authority)
@@ -73,7 +75,8 @@ def _nginx_command(server: ServerFolder, link: SuperLink) -> list[str]:
     config.write_text(text.replace("@LISTEN@", listen).replace("@SUPERLINK@", link.address))
     for file in (server.certificate, server.key):  # So that no path needs nginx's quoting.
         (link.workspace / file.name).symlink_to(file)
-    return [_find_nginx(), "-e", "stderr", "-p", str(link.workspace), "-c", str(config)]
+    # Not `-e stderr`, which Ubuntu 22.04's nginx 1.18 lacks. The config sends the log there.
+    return [_find_nginx(), "-p", str(link.workspace), "-c", str(config)]
 
 
 def _find_nginx() -> str:

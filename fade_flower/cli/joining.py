@@ -1,18 +1,23 @@
 """`fade join`: keeping a device's SuperNode running, through whatever happens to the server."""
 
+import os
 import subprocess
 import time
+from pathlib import Path
 
 import tomli_w
 
+from fade_flower.cli.doctor import JETSON_MARK
 from fade_flower.cli.guard import ending_with_parent, free_port
 from fade_flower.cli.superlink import flowers_environment
 from fade_flower.errors import FadeError
 from fade_flower.federation.registry import check_registered
+from fade_flower.file_names import check_utf8
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
 
 SECONDS_BETWEEN_TRIES, SECONDS_AFTER_FAILURE, SECONDS_TO_LEAVE = 2, 10, 10
+GPU_FILES = Path("/dev/dri")
 
 
 def join(device: DeviceFolder) -> None:
@@ -24,13 +29,25 @@ def join(device: DeviceFolder) -> None:
             f"data-dir: {device.data} does not exist. Put this device's images there, or give "
             "--data-dir."
         )
+    for setting, folder in (("data-dir", device.data), ("state-dir", device.state)):
+        check_utf8(folder.resolve(), f"{setting}:")
     device.state.mkdir(parents=True, exist_ok=True)
+    if JETSON_MARK.exists() and (closed := _closed_gpu_files()):
+        print(
+            f"Warning: this user cannot open {closed[0]}, so the Jetson will train on its CPU. "
+            f"Give it the group render, number {closed[0].stat().st_gid} (docs/deployment.md).",
+            flush=True,
+        )
     while True:
         _await_server(device)
         print(f"Joining {device.address} as client {device.client}", flush=True)
         if _run_supernode(device):
             print("Trying again. After a crash, the server takes a minute to free this key.")
             time.sleep(SECONDS_AFTER_FAILURE)
+
+
+def _closed_gpu_files() -> list[Path]:
+    return sorted(file for file in GPU_FILES.glob("renderD*") if not os.access(file, os.W_OK))
 
 
 def _await_server(device: DeviceFolder) -> None:

@@ -10,7 +10,12 @@ import torch
 from fade_flower.cli.app_folder import current_app, lay_out, load_apps
 from fade_flower.cli.cluster import Machine, federation_config, survey
 from fade_flower.cli.display import Display
-from fade_flower.cli.superlink import FLOWER_STAYS_LOCAL, SuperLink, flowers_environment
+from fade_flower.cli.superlink import (
+    FLOWER_STAYS_LOCAL,
+    SuperLink,
+    flowers_environment,
+    temporary_root,
+)
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
 from fade_flower.files import cache_home
 from fade_flower.settings import Settings
@@ -37,7 +42,8 @@ def run_on_ray(settings: Settings, nodes: int | None, display: Display) -> None:
     # The guard deletes the workspace, also when this process is killed. A cluster's machines
     # read the app from it, so there it lies beside the run folder, which they share.
     shared = Path(settings.output_dir).parent if on_cluster else None
-    workspace = Path(tempfile.mkdtemp(prefix=".fade-" if shared else "fade-", dir=shared))
+    prefix = ".fade-" if shared else "fade-"
+    workspace = Path(tempfile.mkdtemp(prefix=prefix, dir=shared or temporary_root()))
     lay_out(workspace / "app", current_app())
     link = SuperLink(workspace, private_environment(workspace), ["--insecure", "--simulation"])
     link.run(settings, display, flags=["--federation-config", resources], beside=[])

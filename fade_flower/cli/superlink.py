@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ import tomli_w
 from fade_flower.cli.display import Display
 from fade_flower.cli.guard import HOST, PLAN, free_port
 from fade_flower.errors import FadeError
+from fade_flower.file_names import legible
+from fade_flower.proxies import proxy_variables
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import ERROR, TAG
 from fade_flower.settings import Settings
@@ -24,12 +27,19 @@ FLOWER_STAYS_LOCAL = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK"
 LINES_SHOWN_ON_CRASH = 30
 
 
+def temporary_root() -> str:
+    """Flower puts the app that lies below it on PYTHONPATH, and sends that path as UTF-8."""
+    root = tempfile.gettempdir()
+    return root if os.pathsep not in root and legible(root) == root else "/tmp"
+
+
 def flowers_environment(home: Path) -> dict[str, str]:
     scripts = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
     return {
         **FLOWER_STAYS_LOCAL,
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25",
         **os.environ,
+        **proxy_variables(os.environ),
         "FLWR_HOME": str(home),
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "PATH": os.pathsep.join(scripts),

@@ -20,6 +20,7 @@ from fade_flower.errors import FadeError
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
 from fade_flower.fleet.names import name_of
+from fade_flower.proxies import exempt_loopback, is_proxied
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ SECONDS_BETWEEN_LOOKS = 0.5
 def keys_registered(server: ServerFolder, superlink: str) -> Iterator[None]:
     """Meanwhile, the SuperLink lets in exactly the keys that lie in the server's folder."""
     done, trusted = Event(), server.authority.read_bytes()
+    exempt_loopback()
     control = ControlHttpClient.from_server_address(superlink, False, trusted, interceptors=[])
 
     def keep() -> None:
@@ -74,13 +76,19 @@ def check_registered(device: DeviceFolder) -> None:
     signer, trusted = NodeAuthHttpInterceptor(key, key.public_key()), device.authority.read_bytes()
     # The SuperLink checks the key before the interval, so a wrong one asks without joining.
     request = ActivateNodeRequest(public_key=public_key_to_bytes(key.public_key()))
+    exempt_loopback(device.server)
     try:
         with FleetHttpClient.from_server_address(where, False, trusted, [signer]) as fleet:
             fleet.ActivateNode(request)
     except httpx.HTTPStatusError as error:
         _check_answer(error.response, device)
     except httpx.TransportError as error:
-        raise FadeError(_unreachable(error, where, device.path / device.FILE_NAME)) from None
+        reason = _unreachable(error, where, device.path / device.FILE_NAME)
+        if is_proxied(device.server):
+            reason += (
+                f" The call went to a proxy. To call directly, add {device.server} to no_proxy."
+            )
+        raise FadeError(reason) from None
 
 
 def _check_answer(response: httpx.Response, device: DeviceFolder) -> None:

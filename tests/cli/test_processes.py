@@ -25,12 +25,14 @@ LONG = TINY | {"num-server-rounds": 25}
 def test_flwr_run_from_the_clone(family, tmp_path_factory):
     home = tmp_path_factory.mktemp("h")
     family.environment |= private_environment(home) | STAY_LOCAL
-    del family.environment["RAY_TMPDIR"]  # pytest's paths are too long for Ray's sockets.
+    for name in ("RAY_TMPDIR", "no_proxy", "NO_PROXY"):  # The app must see to these itself.
+        del family.environment[name]
+    (scratch := home / "a batch job's scratch".ljust(110, "x")).mkdir()
+    family.environment["TMPDIR"] = str(scratch)
     for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
         family.environment[name] = str(free_port())
     hundred = TINY | {"num-clients": 100}
     Path("run.toml").write_text(tomli_w.dumps(hundred | {"output-dir": "a"}))
-    # Flower looks at every file under an app, which takes long with a .venv in it.
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*"))
 
     printed, _ = family.run("flwr", "run", "clone", "--stream", "--run-config", "run.toml")

@@ -1,17 +1,24 @@
 """The files in docker/ against the project that they install and start."""
 
+import os
+import re
 import shlex
 import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from helpers import ROOT
 from packaging.requirements import Requirement
 
+from fade_flower.cli import fleet_server, joining
 from fade_flower.cli.app_folder import pack_code
+from fade_flower.fleet import kit
+from fade_flower.fleet.folders import DeviceFolder, ServerFolder
 from fade_flower.settings import Settings
 
 DOCKER = ROOT / "docker"
@@ -49,6 +56,48 @@ def test_in_the_fleet_each_sees_only_its_own_folder_and_cannot_change_it():
         place = shlex.split(service["command"])[2 if name == "server" else 1]
         assert service["volumes"] == [f"{name}:{place}:ro", f"{name}-state:/state"]
         assert "ports" not in service
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", ["", "https://mirror.invalid/simple"])
+def test_pip_forgets_the_bases_index(index):
+    Path("pip.conf").write_text("[global]\nextra-index-url = https://gone.invalid\n")
+    base = {"PIP_INDEX_URL": "https://gone.invalid", "PIP_CONFIG_FILE": "pip.conf"}
+    stages = (DOCKER / "Dockerfile").read_text().split("\nFROM ")[1:]
+    assert [stage.split()[0] for stage in stages] == ["${BASE}", "base", "base", "base"]
+    line = re.search("^ENV (.*)", stages[0], re.MULTILINE)[1].replace("${PACKAGE_INDEX}", index)
+    ours = dict(word.split("=") for word in shlex.split(line))
+    code = "from pip._internal.commands import create_command as c; "
+    code += "o = c('install').parse_args([])[0]; print(o.index_url, *o.extra_index_urls)"
+    [used] = subprocess.check_output([sys.executable, "-c", code], env=base | ours).split()
+    assert used.decode() == index if index else b".invalid" not in used
+
+
+def test_a_jetsons_user_is_in_the_group_render():
+    device = yaml.safe_load((DOCKER / "compose.device.yaml").read_text())["services"]["device"]
+    assert device["group_add"] == ["video", "${RENDER_GID:-1000}"]
+    assert "\nSupplementaryGroups=video render\n" in (DOCKER / "fade-device.service").read_text()
+
+
+@pytest.mark.parametrize("may_open", [True, False])
+def test_a_jetson_that_cannot_open_its_gpu_says_so(tmp_path, monkeypatch, capsys, may_open):
+    kit.create(tmp_path / "fleet", ["localhost"], 8443, devices=1)
+    Path("renderD128").touch()
+    monkeypatch.setattr(joining, "JETSON_MARK", tmp_path)
+    monkeypatch.setattr(joining, "GPU_FILES", tmp_path)
+    monkeypatch.setattr(os, "access", lambda *_: may_open)
+    monkeypatch.setattr(joining, "_await_server", sys.exit)
+    with pytest.raises(SystemExit):
+        joining.join(DeviceFolder.read(Path("fleet/device-0"), {"data-dir": str(tmp_path)}))
+    assert ("the group render" in capsys.readouterr().out) != may_open
+
+
+def test_nginx_gets_only_options_that_version_1_18_has(tmp_path, monkeypatch):
+    kit.create(tmp_path / "fleet", ["localhost"], 8443, devices=1)
+    monkeypatch.setattr(fleet_server, "_find_nginx", lambda: "nginx")
+    link = SimpleNamespace(workspace=tmp_path, address="127.0.0.1:1")
+    command = fleet_server._nginx_command(ServerFolder.find(tmp_path / "fleet"), link)
+    assert {word for word in command if word.startswith("-")} <= {"-c", "-g", "-p", "-q"}
 
 
 def test_a_users_model_travels_to_the_devices_with_its_neighbours(tmp_path):
