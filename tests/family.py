@@ -1,6 +1,7 @@
 """Real processes for a test, which can all be found and ended afterwards."""
 
 import os
+import socket
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,10 @@ import psutil
 
 from fade_flower.cli.runtimes import STAY_LOCAL
 
+_REFUSING = socket.socket()
+_REFUSING.bind(("127.0.0.1", 0))
+PROXY = f"http://127.0.0.1:{_REFUSING.getsockname()[1]}"
+
 
 class Family:
     """The processes that one test started, known by a mark in their environment."""
@@ -18,6 +23,9 @@ class Family:
     def __init__(self):
         self.mark = uuid.uuid4().hex
         self.environment = {**os.environ, **STAY_LOCAL, "FADE_TEST_FAMILY": self.mark}
+        # As on a campus. Whatever goes to this proxy fails.
+        self.environment |= dict.fromkeys(("http_proxy", "HTTPS_PROXY"), PROXY)
+        self.environment |= {"no_proxy": "", "NO_PROXY": ""}
         # Ray renames its workers by overwriting the memory that their environment is read from.
         self.environment["SPT_NOENV"] = "1"
 

@@ -102,7 +102,7 @@ class Doctor:
         if device.type == "cpu" and self.settings.device == "auto" and JETSON_MARK.exists():
             raise FadeError(
                 f"this is a Jetson, but torch sees no GPU. {USE_AN_IMAGE}, with the nvidia "
-                "runtime and a user in the group video."
+                "runtime and a user in the groups video and render."
             )
         remedy = f"This torch was not built for it. {USE_AN_IMAGE}."
         try:

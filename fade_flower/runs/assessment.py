@@ -51,7 +51,7 @@ class Assessment:
         self.folder, self.settings, self.summary = folder, settings, folder.read_summary()
         self.device, self.spec = pick_device(settings.device), read_spec(folder)
         model = load_model(folder.path)
-        self.data: FederatedData = load_data(settings, self.spec)
+        self.data: FederatedData = load_data(settings, self.spec, warn=True)
         self.depends_on = dependence(model, self.spec.shape, self.data.test)
         attacked = whole(lambda: ready_to_attack(model.to(self.device)))
         self.architecture = Architecture(settings.model, self.spec, settings.norm)

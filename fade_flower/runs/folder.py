@@ -18,6 +18,7 @@ import tomli_w
 from safetensors import SafetensorError, safe_open
 
 from fade_flower.errors import FadeError
+from fade_flower.file_names import check_utf8
 from fade_flower.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
@@ -54,6 +55,7 @@ class RunFolder:
         """Or a new, empty one under `runs/`. Making it keeps it from runs that start with us."""
         if settings.output_dir:
             return cls(settings.output_dir)
+        check_utf8(Path.cwd(), "output-dir: the working directory")
         stem = f"{settings.strategy}-{datetime.now():%Y%m%d-%H%M%S}"
         for number in count(1):
             path = RUNS / (stem if number == 1 else f"{stem}-{number}")

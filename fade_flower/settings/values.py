@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fade_flower.errors import unknown_choice
+from fade_flower.file_names import legible
 
 AUTO = "auto"
 MAX_SIDE, MAX_CHANNELS = 1024, 64
@@ -113,7 +114,10 @@ def path(value: object) -> str:
         raise ValueError(
             f"{text!r} holds a control character. In TOML, put a path in 'single quotes'"
         )
-    return str(Path(text).expanduser().resolve()) if text else ""
+    whole = str(Path(text).expanduser().resolve()) if text else ""
+    if legible(whole) != whole:
+        raise ValueError(f"{legible(whole)} has a name that is not UTF-8. Rename it")
+    return whole
 
 
 def options(text: str) -> dict[str, Any]:

@@ -200,3 +200,14 @@ def test_only_an_archive_is_to_be_unpacked(name, end):
     with pytest.raises(FadeError) as refusal:
         load(name)
     assert str(refusal.value).endswith(end)
+
+
+@pytest.mark.parametrize(
+    ("where", "flags"),
+    [(".", ["--out", LATIN_1]), (".", ["--set", f"data-dir={LATIN_1}"]), (LATIN_1, [])],
+)
+def test_a_run_refuses_a_path_that_it_cannot_record(fade, monkeypatch, where, flags):
+    Path(LATIN_1).mkdir()
+    monkeypatch.chdir(where)
+    error, _ = fade("run", "--runtime", "local", *flags)
+    assert r"caf\xe9 has a name that is not UTF-8" in error
