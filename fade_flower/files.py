@@ -10,19 +10,41 @@ from filelock import FileLock, Timeout
 from fade_flower.errors import FadeError
 
 DRAFT_SUFFIX, LOCK = ".draft", ".lock"
+PATHS = str, bytes, Path
+
+
+class WriteFailed(FadeError, OSError):
+    """A full disk, a quota or a permission. The system's own error often names no file."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Around whatever writes this file, or files in this folder."""
+    try:
+        yield
+    except WriteFailed:
+        raise
+    except OSError as error:
+        named = Path(os.fsdecode(error.filename)) if isinstance(error.filename, PATHS) else path
+        if not named.is_relative_to(path.parent) and not path.is_relative_to(named):
+            raise  # Of a file that was being read.
+        failure = WriteFailed(f"Cannot write {path}: {error.strerror or error}.")
+        failure.errno = error.errno
+        raise failure from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write; it takes the place of `path` once it is whole and on disk."""
     draft = path.with_name(f".{path.name}{DRAFT_SUFFIX}")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -33,11 +55,12 @@ def write_whole(path: Path, content: bytes) -> None:
 @contextmanager
 def only_writer(folder: Path, *, rival: str, patience: float) -> Iterator[None]:
     """The lock dies with its process, so a kill leaves none behind."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK).acquire(timeout=patience)
-    except Timeout:
-        raise FadeError(f"Another {rival} is writing to {folder}. Stop it first.") from None
+    with writing(folder / LOCK):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / LOCK).acquire(timeout=patience)
+        except Timeout:
+            raise FadeError(f"Another {rival} is writing to {folder}. Stop it first.") from None
     with lock:
         yield
 

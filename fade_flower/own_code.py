@@ -1,19 +1,31 @@
 """Importing what a setting names as `package.module:name`."""
 
+import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 
 from fade_flower.errors import FadeError, did_you_mean
 
+OWN_NAME = re.compile(r"(?!\d)[\w.]+:(?!\d)\w+")
+
+
+def own_settings(written: Mapping[str, object]) -> dict[str, str]:
+    """The settings that name own code. A path is absolute, so it never has this form."""
+    return {k: v for k, v in written.items() if isinstance(v, str) and OWN_NAME.fullmatch(v)}
+
+
+def look_in_working_directory() -> None:
+    """Flower puts its bundle on the path; `fade` and a user's script have only the app folder."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+
 
 def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
     module_name, _, name = path.partition(":")
-    # Flower puts its bundle on the path; `fade` and a user's script have only the app folder.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    look_in_working_directory()
     try:
         module = import_module(module_name)
     except Exception as error:

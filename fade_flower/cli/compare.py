@@ -2,29 +2,34 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
 from fade_flower.cli import launch
-from fade_flower.cli.checking import checked
+from fade_flower.cli.checking import checked, current_code
 from fade_flower.cli.display import displayed
 from fade_flower.comparison.design import Axis, Given, Row
 from fade_flower.comparison.formats import one_line, write_tables
-from fade_flower.comparison.record import FILE_NAME, Record, RowRecord, Tuning
+from fade_flower.comparison.record import Record, RecordLost, RowRecord, Tuning, is_comparison
 from fade_flower.comparison.scoring import result_of, validation_of
 from fade_flower.comparison.table import Table
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.attackers import require_autoattack
 from fade_flower.files import check_unused, only_writer
+from fade_flower.own_code import own_settings
+from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.folder import NOT_STORED, RunFolder
+from fade_flower.runs.provenance import Code, changes, check_same_code, is_of_unknown_code
 from fade_flower.runs.recording import check_same_run
 from fade_flower.runs.resuming import new_settings, settle
+from fade_flower.settings import Settings
 from fade_flower.settings.clashes import NO_CLASSIFIER
 
 # A trial is judged on validation data, so it skips most of its test. The winner is tested in full.
-TRIAL = {"test-samples": 100}
+TRIAL: Given = {"test-samples": 100}
 MAX_REASON = 200
+UNKNOWN_CODE = "Trained before runs recorded their own code, which may have changed since."
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,15 @@ class Comparison:
     seeds: int
     attack: str
     runtime: str
+    _codes: dict[str, Code] = field(default_factory=dict, init=False)
+    """As they were when the comparison began, by the settings that name them."""
 
     def carry_out(self) -> Record:
         self._check()
         entries = [RowRecord(name=row.name) for row in self.rows]
         with only_writer(self.out, rival="comparison", patience=0):
             # A row keeps its earlier figures until it has new ones, in case this is interrupted.
-            earlier = {entry.name: entry for entry in self._earlier() if entry.results}
+            earlier = {entry.name: entry for entry in self._earlier() if self._stands(entry)}
             record = Record(seeds=self.seeds, rows=[earlier.get(e.name, e) for e in entries])
             record.write(self.out)
             try:
@@ -55,11 +62,24 @@ class Comparison:
         return record
 
     def _earlier(self) -> list[RowRecord]:
-        return Record.read(self.out).rows if (self.out / FILE_NAME).exists() else []
+        """A record that is lost is made again, from the runs."""
+        try:
+            return Record.read(self.out).rows
+        except RecordLost:
+            return []
+
+    def _stands(self, entry: RowRecord) -> bool:
+        """Not if a run was deleted, to be made again."""
+        folders = [RunFolder(self.out / result.folder) for result in entry.results]
+        return bool(folders) and not any(folder.is_empty() for folder in folders)
 
     def _check(self) -> None:
         """Every row, before any trains."""
-        if not self._earlier():
+        if (
+            not self._earlier()
+            and not is_comparison(self.out)
+            and not RunFolder(self.out).is_empty()
+        ):
             check_unused(self.out)
         if self.attack == "autoattack":
             require_autoattack()
@@ -70,14 +90,27 @@ class Comparison:
                 raise FadeError(f"{row.name}: {error}") from None
 
     def _check_seeds(self, row: Row, choice: Mapping[str, str]) -> None:
-        seeds = [settle(self._given(row, choice, place)) for place in range(self.seeds)]
+        seeds = []
+        for given in (self._given(row, choice, place) for place in range(self.seeds)):
+            with _advising(RunFolder(str(given["output-dir"]))):
+                seeds.append(settle(given))
         if seeds[0].is_self_supervised:
             raise FadeError(NO_CLASSIFIER)
         with displayed():
             experiment = checked(seeds[0].model_copy(update={"resume": False}))
-        for folder in (RunFolder(settings.output_dir) for settings in seeds):
-            if folder.rounds_done():
-                check_same_run(folder, experiment)
+        code = self._code(seeds[0])
+        for settings in seeds:
+            with _advising(folder := RunFolder(settings.output_dir)):
+                check_complete(folder, settings)
+                if folder.rounds_done():
+                    check_same_run(folder, experiment, code)
+
+    def _code(self, settings: Settings) -> Code:
+        now = current_code(settings)
+        first = self._codes.setdefault(str(own_settings(settings.written())), now)
+        for change in changes(first, now, settings):
+            raise FadeError(f"{change}, since the comparison began.")
+        return now
 
     def _choices(self) -> list[dict[str, str]]:
         return [{self.tuned.key: value} for value in self.tuned.values] if self.tuned else [{}]
@@ -96,7 +129,7 @@ class Comparison:
             for value in self._trials(self.tuned, tuning):
                 tuning.validation[value] = None
                 with _noted_in(entry, f"The trial of {tuning.key} = {value}"):
-                    trial = self._finished(self._given(row, {tuning.key: value}, 0), TRIAL)
+                    trial = self._finished(self._given(row, {tuning.key: value}, 0), TRIAL, entry)
                     tuning.validation[value] = validation_of(trial)
             if tuning.best is None:
                 return
@@ -104,23 +137,40 @@ class Comparison:
         for place in range(self.seeds):
             given = self._given(row, choice, place)
             with _noted_in(entry, f"Seed {given['seed']}"):
-                entry.results.append(result_of(self._finished(given, {}), self.out, self.attack))
+                folder = self._finished(given, {}, entry)
+                entry.results.append(result_of(folder, self.out, self.attack))
 
     def _trials(self, axis: Axis, tuning: Tuning) -> Iterator[str]:
         yield from axis.values
         while tuning.best and (value := axis.beyond(tuning.best, tuning.validation)):
             yield value
 
-    def _finished(self, given: Given, unless_done: Mapping[str, object]) -> RunFolder:
-        folder = RunFolder(str(given["output-dir"]))
-        if folder.config.exists() and folder.read_summary()["status"] == "finished":
-            stored = folder.read_settings().written()
-            matter = given.keys() - {*NOT_STORED, *unless_done}
-            if all(stored[key] == given[key] for key in matter):
-                return folder
-        print(f"\n{folder.path.relative_to(self.out)}", flush=True)
-        launch.run(given, unless_done, {"resume": not folder.is_empty()}, runtime=self.runtime)
+    def _finished(self, given: Given, unless_done: Given, entry: RowRecord) -> RunFolder:
+        folder, settings = RunFolder(str(given["output-dir"])), Settings.read(given)
+        code = self._code(settings)
+        if not _is_finished(folder, given, unless_done):
+            print(f"\n{folder.path.relative_to(self.out)}", flush=True)
+            launch.run(given, unless_done, {"resume": not folder.is_empty()}, runtime=self.runtime)
+        check_same_code(folder, settings, code)
+        if is_of_unknown_code(folder, code) and UNKNOWN_CODE not in entry.notes:
+            entry.notes.append(UNKNOWN_CODE)
         return folder
+
+
+def _is_finished(folder: RunFolder, given: Given, unless_done: Given) -> bool:
+    if not folder.config.exists() or folder.read_summary()["status"] != "finished":
+        return False
+    stored = folder.read_settings().written()
+    return all(stored[key] == given[key] for key in given.keys() - {*NOT_STORED, *unless_done})
+
+
+@contextmanager
+def _advising(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except FadeError as error:
+        advice = f"\nTo train that run anew, move {folder.path} away, or choose another --out."
+        raise FadeError(f"{error}{'' if folder.is_empty() else advice}") from None
 
 
 @contextmanager

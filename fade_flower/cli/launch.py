@@ -7,7 +7,7 @@ from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 
-from fade_flower.cli.app_folder import Config, merged
+from fade_flower.cli.app_folder import Config, current_app, merged
 from fade_flower.cli.display import Display, displayed
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.fleet.folders import ServerFolder
@@ -97,12 +97,16 @@ def _runner(
 
 def _claimed(settings: Settings, *, asks_devices: bool) -> RunFolder:
     """It holds the settings, so that `--resume` alone can carry on, if those can be checked yet."""
-    if asks_devices:
-        return RunFolder.named_in(settings)
-    from fade_flower.cli.checking import checked
+    from fade_flower.cli.checking import check_code, checked
+    from fade_flower.runs.completeness import check_complete
     from fade_flower.runs.recording import recording
 
-    with recording(checked(settings)) as folder:
+    if asks_devices:
+        check_complete(folder := RunFolder.named_in(settings), settings)
+        if folder.rounds_done():
+            check_code(folder, settings)
+        return folder
+    with recording(checked(settings), current_app()) as folder:
         return folder
 
 

@@ -15,7 +15,7 @@ from fade_flower.cli.app_folder import lay_out, merged, shipped_app
 from fade_flower.cli.display import displayed
 from fade_flower.cli.options import AsJson, Configs, Pairs
 from fade_flower.comparison.design import Axis, rows_of
-from fade_flower.comparison.record import FILE_NAME
+from fade_flower.comparison.record import is_comparison
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.files import check_unused
 from fade_flower.runs.folder import NOT_STORED, RunFolder
@@ -148,7 +148,10 @@ def evaluate(
 
     from fade_flower.cli.results_view import show_evaluation
     from fade_flower.runs.assessment import Assessment, Request
+    from fade_flower.runs.completeness import check_client_states
 
+    if any(folder.clients.glob("*/*")):  # With none, the result says that it tests their average.
+        check_client_states(folder, settings)
     radii = [min(1, share * settings.radius) for share in CURVE] if curve else []
     report = Assessment(folder, settings).report(Request(attack, steps, restarts, radii, checks))
     if as_json:
@@ -223,11 +226,14 @@ def report(
     from fade_flower.report.run import write_run_report
 
     with displayed():
-        if (directory / FILE_NAME).exists():
+        if is_comparison(directory):
             print(f"Wrote {write_comparison_report(directory.resolve())}")
         else:
-            print(f"Wrote {write_run_report(folder := RunFolder(directory))}")
-            if folder.rounds_done() and "energy" in folder.read_summary():
+            folder = RunFolder(directory)
+            if has_card := bool(folder.read_metrics()) and "energy" in folder.read_summary():
+                folder.read_model()  # The card has its digest.
+            print(f"Wrote {write_run_report(folder)}")
+            if has_card:
                 print(f"Wrote {write_model_card(folder)}")
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fade_flower.cli import launch
+from fade_flower.cli.checking import check_code
 from fade_flower.files import check_unused
 from fade_flower.runs import withdrawal
 from fade_flower.runs.folder import RunFolder
@@ -25,12 +26,14 @@ def withdraw(
         before.written() | {"withdrawn": f"{before.withdrawn} {clients}".strip()}
     )
     gone = settings.withdrawn_clients
-    with source.held(), target.held():
+    check_code(source, before)
+    with source.held():
         first = withdrawal.first_round_of(source, gone)
         clean = withdrawal.last_clean_round(source, first)
-        source.write_settings(settings)
-        withdrawal.delete_state(source, gone)
-        withdrawal.branch(source, target, settings, clean)
+        with target.held():
+            source.write_settings(settings)
+            withdrawal.delete_state(source, gone)
+            withdrawal.branch(source, target, settings, clean)
 
     rounds = settings.num_server_rounds
     if settings.is_private:

@@ -1,5 +1,6 @@
 """`comparison.json`: what each run of a comparison came to. Tables and the report come from it."""
 
+import json
 from pathlib import Path
 from typing import Self
 
@@ -7,11 +8,21 @@ from pydantic import BaseModel, ValidationError
 
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.causes import Cause
-from fade_flower.files import write_whole
+from fade_flower.files import LOCK, write_whole
 from fade_flower.settings.values import number
 
 FILE_NAME = "comparison.json"
 FORMAT_VERSION = 1
+
+
+class RecordLost(FadeError):
+    """The file is missing, empty or cut short."""
+
+
+def is_comparison(folder: Path) -> bool:
+    """Also one that has lost its record."""
+    has_runs = (folder / LOCK).exists() and any(folder.glob("runs/*/**/seed-*"))
+    return (folder / FILE_NAME).exists() or has_runs
 
 
 class Result(BaseModel):
@@ -57,6 +68,7 @@ class RowRecord(BaseModel):
     tuning: Tuning | None = None
     results: list[Result] = []
     failures: list[str] = []
+    notes: list[str] = []
 
 
 class Record(BaseModel):
@@ -67,7 +79,14 @@ class Record(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            record = cls.model_validate_json((folder / FILE_NAME).read_bytes())
+            stored = json.loads((folder / FILE_NAME).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise RecordLost(
+                f"{folder / FILE_NAME} is lost or damaged. "
+                "The same `fade compare` command makes it again, from the runs."
+            ) from None
+        try:
+            record = cls.model_validate(stored)
         except ValidationError:
             raise FadeError(f"{folder / FILE_NAME} is damaged, or of a later version.") from None
         if record.format_version > FORMAT_VERSION:

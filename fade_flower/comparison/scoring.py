@@ -1,6 +1,7 @@
 """A finished run's figures for the table. What takes time is kept in its folder."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ def validation_of(folder: RunFolder) -> tuple[float, float]:
 def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
     summary, kept = checked_summary(folder), folder.path / f"evaluation-{attack}.json"
     made_for = {"rounds": summary["rounds"], "samples": summary["samples"]}
-    found: dict[str, Any] = json.loads(kept.read_bytes()) if kept.exists() else {}
+    found: dict[str, Any] = {}
+    with suppress(FileNotFoundError, ValueError):
+        found = json.loads(kept.read_bytes())
     if not made_for.items() <= found.items():
         assessment, request = Assessment(folder, folder.read_settings()), Request(attack)
         # The run itself has tested with PGD, so only the checks are missing.

@@ -23,6 +23,7 @@ from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.result_lines import ending_lines
 from fade_flower.runs.saving import saving_aside
+from fade_flower.runs.trained import outputs_record
 from fade_flower.runs.withdrawal import keep_checkpoint
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,9 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
         if settings.evaluate_beside:
             failure = _validate(line, arrays, examiner)
         tensors = decode(arrays)
-        folder.save_round(line, tensors, model_in(tensors), watcher.add_up([line]))
+        model = model_in(tensors)
+        outputs = outputs_record(experiment.architecture, model, line["round"])
+        folder.save_round(line, tensors, model, {**watcher.add_up([line]), **outputs})
         if settings.keep_every and line["round"] % settings.keep_every == 0:
             keep_checkpoint(folder, tensors, line["round"])
         lines.log(line, seconds)

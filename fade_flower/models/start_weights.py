@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from fade_flower.data.names import key
@@ -16,6 +16,7 @@ from fade_flower.models.resnet import LARGE_IMAGE, our_name
 # Not learnt, so other libraries' files often lack them.
 OPTIONAL = (".standardise.mean", ".standardise.std", ".num_batches_tracked")
 MOST_LISTED = 40
+CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,15 @@ def read_start_weights(
     for name in fresh:
         if name not in names:
             raise FadeError(f"fresh-layers: {unknown_choice(name, names)}.")
-    given = _load(source, is_resnet=architecture.model in ("resnet18", "resnet34"))
-    has_other_classes = _run_classes(source) not in (
-        None,
-        list(map(key, architecture.spec.classes)),
-    )
+    file, classes = _file_in(source), _run_classes(source)
+    given = _load(file, is_resnet=architecture.model in ("resnet18", "resnet34"))
+    has_other_classes = classes not in (None, list(map(key, architecture.spec.classes)))
     taken: Tensors = {}
     left_out = ["That run had other classes"] if has_other_classes else []
+    if source.is_dir() and classes is None:
+        left_out.append("It has no readable summary.json, so its classes are taken to be ours")
+    if source.is_dir() and file.name != CHECKPOINT:
+        left_out.append("It has no readable checkpoint, so the heads start fresh")
     wrong, wrong_layers = [], []
     for layer in architecture.layers:
         found = _take(given, layer)
@@ -76,10 +79,18 @@ def _run_classes(source: Path) -> list[str] | None:
         return None
 
 
-def _load(source: Path, *, is_resnet: bool) -> Tensors:
-    path = source / "checkpoint.safetensors" if source.is_dir() else source
-    if source.is_dir() and not path.exists():
-        path = source / "model.safetensors"
+def _file_in(source: Path) -> Path:
+    """Of a folder, the checkpoint. The model stands in for one that is lost or damaged."""
+    if not source.is_dir():
+        return source
+    try:
+        with safe_open(source / CHECKPOINT, "pt"):
+            return source / CHECKPOINT
+    except (OSError, SafetensorError):
+        return source / "model.safetensors"
+
+
+def _load(path: Path, *, is_resnet: bool) -> Tensors:
     try:
         tensors = released(load_file(path))
     except (OSError, SafetensorError) as error:

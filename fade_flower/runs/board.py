@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from fade_flower.errors import missing_extra
+from fade_flower.files import writing
 from fade_flower.runs.folder import RunFolder
 
 
@@ -19,11 +20,17 @@ def board_for(folder: RunFolder, rounds_done: int) -> Iterator[Callable[[Mapping
     """What an earlier attempt logged beyond its last checkpoint is hidden."""
     from torch.utils.tensorboard import SummaryWriter
 
+    @writing(folder.tensorboard)
     def log(line: Mapping[str, Any]) -> None:
         for key, value in line.items():
             if key != "round" and isinstance(value, int | float):
                 writer.add_scalar(key.replace("validation_", "validation/"), value, line["round"])
         writer.flush()
 
-    with SummaryWriter(str(folder.tensorboard), purge_step=rounds_done + 1) as writer:
+    with writing(folder.tensorboard):
+        writer = SummaryWriter(str(folder.tensorboard), purge_step=rounds_done + 1)
+    try:
         yield log
+    finally:
+        with writing(folder.tensorboard):
+            writer.close()

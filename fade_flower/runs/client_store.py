@@ -8,7 +8,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 
 from fade_flower.files import write_whole
@@ -23,6 +23,13 @@ class ClientStore:
 
     def _path(self, client: int, server_round: int) -> Path:
         return self.folder / str(client) / f"round-{server_round}.safetensors"
+
+    def has(self, client: int, server_round: int) -> bool:
+        try:
+            with safe_open(self._path(client, server_round), "pt"):
+                return True
+        except (OSError, SafetensorError):
+            return False
 
     def load(self, client: int, server_round: int) -> Tensors:
         """Round 0 stands for a client that has not trained yet."""

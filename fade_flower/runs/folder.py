@@ -5,10 +5,11 @@ The checkpoint is a round's commit: a line of metrics beyond it is dropped on re
 
 import json
 import os
+import re
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from itertools import count, islice
 from pathlib import Path
@@ -19,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 
 from fade_flower.errors import FadeError
 from fade_flower.file_names import check_utf8
-from fade_flower.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole
+from fade_flower.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole, writing
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
 
@@ -30,6 +31,8 @@ FORMAT_VERSION = 1
 RUNS = Path("runs")
 # Says where and how to run, not what: left out of config.toml, so that it can be run again.
 NOT_STORED = ("output-dir", "resume")
+# Every version writes this setting last. Without it, config.toml has been cut short.
+LAST_STORED = "tensorboard"
 SECONDS_FOR_LOCK = 3
 _ONE_UPDATE_AT_A_TIME = threading.Lock()
 
@@ -43,6 +46,7 @@ class RunFolder:
         self.model = self.path / "model.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.clients = self.path / "clients"
+        self.run_id = self.clients / "run-id"
         self.report = self.path / "report.html"
         self.kept = self.path / "kept"
         self.privacy = self.path / "privacy.json"
@@ -69,11 +73,21 @@ class RunFolder:
             return not self.path.exists()
         return all(p == self.lock or p.suffix == DRAFT_SUFFIX for p in self.path.iterdir())
 
+    def lost(self, path: Path, consequence: str) -> FadeError:
+        """For a file that cannot be rebuilt."""
+        has_weights = any(map(_round_in, (self.checkpoint, self.model)))
+        return FadeError(
+            f"{path} is lost or damaged, so {consequence}. Restore it from a copy, or begin a new "
+            f"run in another folder{', with this one as its start-weights' * has_weights}."
+        )
+
     def read_summary(self) -> dict[str, Any]:
         try:
             summary: dict[str, Any] = json.loads(self.summary.read_bytes())
             is_newer = summary["format_version"] > FORMAT_VERSION
         except (OSError, ValueError, KeyError, TypeError):
+            if self.checkpoint.exists() or (self.config.exists() and self.metrics.exists()):
+                raise self.lost(self.summary, "the run's classes and state are unknown") from None
             raise FadeError(
                 f"{self.path} is not a run folder: it has no run's summary.json."
             ) from None
@@ -83,44 +97,80 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         self.read_summary()
-        return Settings.read(read_config(self.config))
+        try:
+            stored = read_config(self.config)
+        except FadeError as error:
+            lost = self.lost(self.config, "the run's settings are unknown")
+            raise FadeError(f"{error}\n{lost}" if self.config.exists() else str(lost)) from None
+        if LAST_STORED not in stored:
+            raise self.lost(self.config, "some of the run's settings are unknown")
+        return Settings.read(stored)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """A line for each round that the checkpoint holds."""
-        if not (rounds := self.rounds_done()):
-            return []
-        with self.metrics.open("rb") as file:
-            try:
-                return [json.loads(line) for line in islice(file, rounds)]
-            except ValueError as error:
-                raise FadeError(f"{self.metrics} is damaged: {error}") from None
+        """A line for each round that was done."""
+        rounds, lines = max(self._rounds_in_summary(), _round_in(self.checkpoint)), []
+        with suppress(FileNotFoundError, ValueError), self.metrics.open("rb") as file:
+            for line in islice(file, rounds):
+                lines.append(json.loads(line))
+        if len(lines) < rounds:
+            raise self.lost(self.metrics, f"only {len(lines)} of {rounds} rounds are on record")
+        return lines
+
+    def stored_identity(self) -> str | None:
+        stored = self.run_id.read_bytes().strip() if self.run_id.exists() else b""
+        return stored.decode() if re.fullmatch(rb"[0-9a-f]{32}", stored) else None
 
     def identity(self) -> str:
         """Tells this run's state on a device from that of any other."""
-        if not (path := self.clients / "run-id").exists():
+        if not (identity := self.stored_identity()):
             self.clients.mkdir(exist_ok=True)
-            write_whole(path, uuid.uuid4().hex.encode())
-        return path.read_text().strip()
+            write_whole(self.run_id, (identity := uuid.uuid4().hex).encode())
+        return identity
 
     def rounds_done(self) -> int:
-        if not self.checkpoint.exists():
-            return 0
-        with self._tensor_file(self.checkpoint) as file:
-            return int(file.metadata()["round"])
+        """By the checkpoint. The summary is written after it, so no kill leaves that ahead."""
+        claimed, done = self._rounds_in_summary(), _round_in(self.checkpoint)
+        if not done and (claimed or self.checkpoint.exists()):
+            raise self.lost(self.checkpoint, "the run cannot go on from where it was")
+        if done < claimed:
+            raise FadeError(
+                f"{self.checkpoint} is of round {done}, but {claimed} were done. Restore the "
+                f'latest. Or, to give up the later rounds, set "rounds" to {done} in summary.json.'
+            )
+        return done
+
+    def _rounds_in_summary(self) -> int:
+        return int(self.read_summary()["rounds"]) if self.summary.exists() else 0
+
+    def model_round(self) -> int:
+        """0 if the model's file is lost or damaged."""
+        return _round_in(self.model)
+
+    def read_model(self) -> "Tensors":
+        """A file that is missing is rebuilt from the checkpoint."""
+        with suppress(FadeError):
+            return self.read_tensors(self.model)
+        if not (done := _round_in(self.checkpoint)):
+            if self.model.exists() or self._rounds_in_summary():
+                raise self.lost(self.model, "the weights are gone: the checkpoint is lost as well")
+            raise FadeError(f"{self.path} has no {self.model.name}: no round has finished.")
+        if self.model.exists():
+            raise FadeError(
+                f"{self.model} is damaged. Delete it, and it is rebuilt from the checkpoint."
+            )
+        from fade_flower.models.architecture import released
+
+        self.save_model(
+            backbone := without_heads(released(self.read_tensors(self.checkpoint))), done
+        )
+        return backbone
 
     def read_tensors(self, path: Path) -> "Tensors":
-        with self._tensor_file(path) as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}
-
-    @contextmanager
-    def _tensor_file(self, path: Path) -> Iterator[Any]:
         try:
             with safe_open(path, "pt") as file:
-                yield file
-        except FileNotFoundError:
-            raise FadeError(f"{self.path} has no {path.name}: no round has finished.") from None
-        except SafetensorError as error:
-            raise FadeError(f"{path} is damaged: {error}") from None
+                return {name: file.get_tensor(name) for name in file.offset_keys()}
+        except (FileNotFoundError, SafetensorError):
+            raise self.lost(path, "its tensors cannot be read") from None
 
     def held(self) -> AbstractContextManager[None]:
         return only_writer(self.path, rival="run", patience=SECONDS_FOR_LOCK)
@@ -133,12 +183,16 @@ class RunFolder:
             {"format_version": FORMAT_VERSION, "status": "running", "rounds": rounds, **facts}
         )
         self.write_settings(settings)
-        with self.metrics.open("ab+") as file:
+        with writing(self.metrics), self.metrics.open("ab+") as file:
             file.seek(0)
-            file.truncate(sum(map(len, islice(file, rounds))))
+            kept = list(islice(file, rounds))
+            file.truncate(sum(map(len, kept)))
+            if kept and not kept[-1].endswith(b"\n"):
+                file.write(b"\n")
 
     def write_settings(self, settings: Settings) -> None:
         stored = {key: value for key, value in settings.written().items() if key not in NOT_STORED}
+        stored[LAST_STORED] = stored.pop(LAST_STORED)
         write_whole(self.config, tomli_w.dumps(stored).encode())
 
     def save_round(
@@ -148,7 +202,7 @@ class RunFolder:
         backbone: "Tensors",
         totals: Mapping[str, object],
     ) -> None:
-        with self.metrics.open("ab") as file:
+        with writing(self.metrics), self.metrics.open("ab") as file:
             file.write(json.dumps(line).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
@@ -166,6 +220,20 @@ class RunFolder:
 
     def _write_summary(self, summary: Mapping[str, object]) -> None:
         write_whole(self.summary, json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def _round_in(path: Path) -> int:
+    """0 if the file of tensors is missing, empty or cut short."""
+    try:
+        with safe_open(path, "np") as file:
+            return int((file.metadata() or {}).get("round", 0))
+    except (FileNotFoundError, SafetensorError):
+        return 0
+
+
+def without_heads(checkpoint: "Tensors") -> "Tensors":
+    """The backbone. The names of heads and of the server's state begin `head@` and `server@`."""
+    return {n: t for n, t in checkpoint.items() if not n.startswith(("head@", "server@"))}
 
 
 def write_tensors(path: Path, tensors: "Tensors", server_round: int) -> None:

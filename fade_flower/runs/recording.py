@@ -3,36 +3,46 @@
 import logging
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fade_flower import hardware
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import protocol
 from fade_flower.experiment import Experiment
+from fade_flower.files import WriteFailed
+from fade_flower.models.architecture import released
 from fade_flower.runs.board import require_tensorboard
-from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.completeness import check_complete
+from fade_flower.runs.folder import RunFolder, without_heads
+from fade_flower.runs.provenance import Code, check_same_code, code_facts, code_of, running_app
 from fade_flower.runs.resuming import settle
-from fade_flower.runs.trained import check_tensors, read_spec
+from fade_flower.runs.trained import OUTPUTS, check_model, read_spec
 from fade_flower.runs.withdrawal import delete_state
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def recording(experiment: Experiment) -> Iterator[RunFolder]:
+def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFolder]:
+    """`app` is the app folder, if the caller is not its ServerApp."""
     settings = experiment.settings
+    code = code_of(settings, app or running_app())
     if settings.tensorboard:
         require_tensorboard()
     folder = RunFolder.named_in(settings)
     with folder.held():
         # Another run may have taken the folder since the settings were checked.
         settle({**settings.written(), "output-dir": str(folder.path)})
+        check_complete(folder, settings)
+        facts = _facts(experiment) | code_facts(folder, code)
         if folder.rounds_done():
-            check_same_run(folder, experiment)
-        folder.begin(settings, _facts(experiment))
+            check_same_run(folder, experiment, code)
+            facts |= {key: value for key, value in folder.read_summary().items() if key == OUTPUTS}
+        folder.begin(settings, facts)
         delete_state(folder, settings.withdrawn_clients)
         try:
             yield folder
@@ -41,11 +51,12 @@ def recording(experiment: Experiment) -> Iterator[RunFolder]:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, FadeError) else repr(error)
-            folder.update_summary(status="failed", error=reason)
+            with suppress(WriteFailed):  # On a full disk, the first error is the one to show.
+                folder.update_summary(status="failed", error=reason)
             raise
 
 
-def check_same_run(folder: RunFolder, experiment: Experiment) -> None:
+def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> None:
     """Equal settings are not enough when they name files, which may have changed."""
     stored = read_spec(folder), folder.read_summary()["data_fingerprint"]
     if stored != (experiment.architecture.spec, _fingerprint(experiment)):
@@ -58,7 +69,9 @@ def check_same_run(folder: RunFolder, experiment: Experiment) -> None:
             f"fleet-file: it has changed since the run in {folder.path} began. "
             "Restore it, from `fleet` in that folder's summary.json."
         )
-    check_tensors(folder, folder.read_tensors(folder.model), experiment.architecture)
+    check_same_code(folder, experiment.settings, code)
+    backbone = without_heads(released(folder.read_tensors(folder.checkpoint)))
+    check_model(folder, backbone, experiment.architecture, folder.rounds_done())
 
 
 def _fingerprint(experiment: Experiment) -> str:

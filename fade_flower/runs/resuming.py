@@ -39,7 +39,8 @@ def settle(given: Mapping[str, object], fleet: Mapping[str, object] | None = Non
             "Choose another folder, or carry on its run with --resume."
         )
     folder.read_summary()
-    if not folder.config.exists():  # Killed between its first two files.
+    files = folder.config, folder.metrics, folder.model, folder.checkpoint
+    if not any(map(Path.exists, files)):  # Killed between its first two files.
         return new_settings(_with_defaults(given, fleet))
     return _continued(folder, given)
 
@@ -104,12 +105,13 @@ def _can_end_at(server_round: int, stored: Settings) -> bool:
 
 
 def _latest_run() -> str:
-    summaries = list(RUNS.glob("*/summary.json"))
-    if not summaries:
+    # A run that has lost its summary is still the latest, and no other is to go on in its place.
+    files = [*RUNS.glob("*/summary.json"), *RUNS.glob("*/checkpoint.safetensors")]
+    if not files:
         raise FadeError(
             f"resume: there is no run under {RUNS.resolve()}. Name its folder with --out."
         )
-    return values.path(max(summaries, key=lambda path: path.stat().st_mtime_ns).parent)
+    return values.path(max(files, key=lambda path: path.stat().st_mtime_ns).parent)
 
 
 def resume_command(folder: Path, fleet: Path | None = None) -> str:

@@ -1,14 +1,28 @@
-"""Loading the model in a run folder."""
+"""Loading the model in a run folder, and checking that its code still computes the same."""
 
+from contextlib import suppress
 from os import PathLike, fspath
+from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
 from pydantic import TypeAdapter
 from torch import nn
 
+from fade_flower.code_digests import digests_of_named, forget_edited
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Architecture, Tensors, assemble, names_of
+from fade_flower.own_code import OWN_NAME
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.provenance import CODE, changed_modules
+from fade_flower.seeds import rng, seeded_torch
+
+OUTPUTS = "model_outputs"
+PROBE_IMAGES, PROBE_LOGITS = 4, 16
+# As a share of the largest logit. Processors round differently, by about a millionth of it.
+TOLERANCE = 2e-4
 
 
 def read_spec(folder: RunFolder) -> ImageSpec:
@@ -25,13 +39,67 @@ def check_tensors(folder: RunFolder, tensors: Tensors, architecture: Architectur
         )
 
 
+def outputs_record(
+    architecture: Architecture, backbone: Tensors, server_round: int
+) -> dict[str, Any]:
+    """For the summary: what an own model computes. It uses only the saved weights, and noise."""
+    if not OWN_NAME.fullmatch(architecture.model):
+        return {}
+    logits = _outputs(architecture, backbone)
+    is_sound = np.isfinite(logits).all()
+    return {OUTPUTS: {"round": server_round, "logits": logits.tolist()} if is_sound else None}
+
+
+def check_model(folder: RunFolder, tensors: Tensors, architecture: Architecture, at: int) -> None:
+    """By its outputs. Where those of round `at` are unknown, or follow chance, by its source."""
+    check_tensors(folder, tensors, architecture)
+    if not OWN_NAME.fullmatch(model := architecture.model):
+        return
+    summary, now = folder.read_summary(), digests_of_named(model)
+    edited = changed_modules(summary[CODE].get("model", {}), now) if CODE in summary else ""
+    is_same = not edited
+    if (record := summary.get(OUTPUTS)) and record["round"] == at:
+        found = _outputs(architecture, tensors)
+        if _agree(found, record["logits"]):
+            return
+        is_same &= not _agree(found, _outputs(architecture, tensors, seed=1))
+    if not is_same:
+        raise FadeError(
+            f"model: {model} does not compute what it did for the run in {folder.path}"
+            f"{f': {edited} has changed' * bool(edited)}. "
+            "Restore the code that the run was trained with, and any file that it reads."
+        )
+
+
+def _outputs(architecture: Architecture, tensors: Tensors, seed: int = 0) -> NDArray[np.float64]:
+    """Noise of falling contrast, from numpy, whose draws are the same on every processor."""
+    noise = rng(0, "probe").random((PROBE_IMAGES, *architecture.spec.shape))
+    pixels = noise / np.arange(1, PROBE_IMAGES + 1).reshape(-1, 1, 1, 1)
+    model = _assembled(architecture, tensors)
+    with suppress(Exception), seeded_torch(seed), torch.no_grad():
+        logits = model(torch.tensor(pixels, dtype=next(model.parameters()).dtype))
+        return np.array(logits[:, :PROBE_LOGITS].flatten().tolist())
+    return np.array([np.nan])  # As of a layer that needs a GPU. The source then decides.
+
+
+def _agree(found: NDArray[np.float64], known: ArrayLike) -> bool:
+    return np.allclose(found, known, rtol=0, atol=TOLERANCE * np.abs(known).max())
+
+
+def _assembled(architecture: Architecture, tensors: Tensors) -> nn.Module:
+    layers = architecture.layers
+    # Copies, since safetensors maps the file into memory.
+    return assemble(layers, {name: tensors[name].clone() for name in names_of(layers)}).eval()
+
+
 def load_model(run_dir: str | PathLike[str]) -> nn.Module:
     """The run's backbone, on the CPU and in eval mode: pixels in [0, 1] to logits."""
     folder = RunFolder(fspath(run_dir))
     settings = folder.read_settings()
-    tensors = folder.read_tensors(folder.model)
+    before, tensors = folder.model_round(), folder.read_model()
+    # A run that is going may have replaced the file meanwhile.
+    at = now if before in (0, now := folder.model_round()) else 0
+    forget_edited()
     architecture = Architecture(settings.model, read_spec(folder), settings.norm)
-    check_tensors(folder, tensors, architecture)
-    layers = architecture.layers
-    # Copies, since safetensors maps the file into memory.
-    return assemble(layers, {name: tensors[name].clone() for name in names_of(layers)}).eval()
+    check_model(folder, tensors, architecture, at)
+    return _assembled(architecture, tensors)

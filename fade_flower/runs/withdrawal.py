@@ -6,9 +6,12 @@ from collections.abc import Set
 from itertools import islice
 from pathlib import Path
 
-from fade_flower.files import write_whole
+from fade_flower.errors import FadeError
+from fade_flower.files import write_whole, writing
 from fade_flower.models.architecture import MODEL_ONLY, Tensors
-from fade_flower.runs.folder import RunFolder, write_tensors
+from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
+from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
+from fade_flower.runs.provenance import CODE, UNRECORDED
 from fade_flower.settings import Settings
 
 CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
@@ -29,8 +32,9 @@ def _link_tree(source: Path, target: Path, *left_out: str) -> None:
 def keep_checkpoint(folder: RunFolder, tensors: Tensors, server_round: int) -> None:
     """With the clients' state, and without the BatchNorm that any client may have measured."""
     shutil.rmtree(place := _kept_at(folder, server_round), ignore_errors=True)
-    place.mkdir(parents=True)
-    _link_tree(folder.clients, place / CLIENTS, "run-id")
+    with writing(place):
+        place.mkdir(parents=True)
+        _link_tree(folder.clients, place / CLIENTS, folder.run_id.name)
     lasting = {name: t for name, t in tensors.items() if not name.startswith(MODEL_ONLY)}
     write_tensors(place / CHECKPOINT, lasting, server_round)
 
@@ -51,29 +55,35 @@ def first_round_of(folder: RunFolder, clients: Set[int]) -> int | None:
 
 
 def last_clean_round(folder: RunFolder, first: int | None) -> int:
-    """That has a kept checkpoint. The last round is always run again, for its BatchNorm."""
-    if folder.read_settings().keeps_state and any(
-        "devices" in line for line in folder.read_metrics()
-    ):
+    """That was kept, and is whole. The last round is always run again, for its BatchNorm."""
+    settings = folder.read_settings()
+    if state_is_on_devices(folder, settings):
         return 0  # A device keeps only its latest state.
-    rounds = range((first or folder.rounds_done()) - 1, 0, -1)
-    return next((n for n in rounds if (_kept_at(folder, n) / CHECKPOINT).exists()), 0)
+    rounds = range((first or len(folder.read_metrics())) - 1, 0, -1)
+    return next((n for n in rounds if _is_whole(folder, _kept_at(folder, n), settings)), 0)
+
+
+def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
+    try:
+        return kept.exists() and not clients_without_state(folder, kept, settings)
+    except FadeError:
+        return False
 
 
 def branch(source: RunFolder, target: RunFolder, settings: Settings, server_round: int) -> None:
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
-    facts = {key: summary[key] for key in ("images", "data_fingerprint", "fleet")}
-    target.begin(settings, facts)
+    keys = ("images", "data_fingerprint", "fleet", CODE, UNRECORDED)
+    target.begin(settings, {key: summary[key] for key in keys if key in summary})
     if not server_round:
         return
-    for number in range(1, server_round + 1):
-        if (kept := _kept_at(source, number)).exists():
-            shutil.copytree(kept, _kept_at(target, number))
-    _link_tree((kept := _kept_at(target, server_round)) / CLIENTS, target.clients)
+    with writing(target.kept):
+        for number in range(1, server_round + 1):
+            if (kept := _kept_at(source, number)).exists():
+                shutil.copytree(kept, _kept_at(target, number))
+        _link_tree((kept := _kept_at(target, server_round)) / CLIENTS, target.clients)
     with source.metrics.open("rb") as file:
         write_whole(target.metrics, b"".join(islice(file, server_round)))
     tensors = target.read_tensors(kept / CHECKPOINT)
-    backbone = source.read_tensors(source.model).keys()
-    target.save_model({name: tensors[name] for name in backbone}, server_round)
+    target.save_model(without_heads(tensors), server_round)
     write_tensors(target.checkpoint, tensors, server_round)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import train
 
 from fade_flower import FadeError, load_model
 from fade_flower.runs.export import export
@@ -53,3 +54,32 @@ def test_nothing_is_overwritten(learnt_run):
     with pytest.raises(FadeError, match="never overwritten"):
         export(RunFolder(learnt_run), Path("mine.pt2"))
     assert Path("mine.pt2").read_text() == "mine"
+
+
+def run_with(layer, script):
+    script(lambda call, name, tensor: tensor)
+    Path("mine.py").write_text(
+        "import torch\nfrom torch import nn\n"
+        "class Odd(nn.Module):\n    def forward(self, x): return torch.cummax(x, 2).values\n"
+        "def build():\n"
+        f"    return [nn.Conv2d(1, 2, 3, (4, 3)), {layer}, nn.Flatten(), nn.LazyLinear(10)]"
+    )
+    return RunFolder(train("run", {"model": "mine:build", "budgets": "full"}))
+
+
+@pytest.mark.slow
+def test_an_uneven_adaptive_pool_goes_to_onnx(script):
+    import onnxruntime
+
+    pools = "nn.AdaptiveMaxPool2d((3, 4)), nn.Flatten(2), nn.AdaptiveMaxPool1d(5)"
+    export(run_with(pools, script), Path("model.onnx"))
+    pixels = torch.rand(5, 1, 28, 28)
+    [logits] = onnxruntime.InferenceSession("model.onnx").run(None, {"pixels": pixels.numpy()})
+    torch.testing.assert_close(torch.tensor(logits), load_model("run")(pixels))
+
+
+@pytest.mark.slow
+def test_a_failed_export_names_the_operator_and_leaves_nothing(script):
+    with pytest.raises(FadeError, match=r"as \.onnx: it fails at the operator aten\.cummax"):
+        export(run_with("Odd()", script), Path("out/model.onnx"))
+    assert not Path("out").exists()

@@ -1,0 +1,54 @@
+"""Whether a run folder still holds all that carrying it on needs. Nothing here writes."""
+
+import json
+from pathlib import Path
+
+from fade_flower.evaluation.personal import LAST_ROUNDS
+from fade_flower.models.architecture import SERVER_STATE
+from fade_flower.runs.client_store import ClientStore
+from fade_flower.runs.folder import RunFolder
+from fade_flower.settings import Settings
+
+MOST_LISTED = 20
+
+
+def check_complete(folder: RunFolder, settings: Settings) -> None:
+    """The model's file may be lost: the checkpoint holds it too."""
+    done = folder.rounds_done()
+    folder.read_metrics()
+    if settings.is_private and (done or folder.privacy.exists() or _has_spent(folder)):
+        try:
+            json.loads(folder.privacy.read_bytes())
+        except (OSError, ValueError):
+            raise folder.lost(folder.privacy, "the privacy spent is unknown") from None
+    if done and state_is_on_devices(folder, settings) and not folder.stored_identity():
+        raise folder.lost(folder.run_id, "the devices cannot find their state")
+    if done:
+        check_client_states(folder, settings)
+
+
+def _has_spent(folder: RunFolder) -> bool:
+    return folder.summary.exists() and "privacy" in folder.read_summary()
+
+
+def state_is_on_devices(folder: RunFolder, settings: Settings) -> bool:
+    return settings.keeps_state and any("devices" in line for line in folder.read_metrics())
+
+
+def check_client_states(folder: RunFolder, settings: Settings) -> None:
+    if not settings.keeps_state or state_is_on_devices(folder, settings):
+        return
+    if lost := clients_without_state(folder, folder.path, settings):
+        listed = ", ".join(map(str, lost[:MOST_LISTED])) + ", ..." * (len(lost) > MOST_LISTED)
+        raise folder.lost(folder.clients, f"these clients lack their state: {listed}")
+
+
+def clients_without_state(folder: RunFolder, place: Path, settings: Settings) -> list[int]:
+    """Of those who had some at the checkpoint in `place`, the run folder or one under `kept/`."""
+    rounds = folder.read_tensors(place / folder.checkpoint.name).get(SERVER_STATE + LAST_ROUNDS)
+    store, withdrawn = ClientStore(place / folder.clients.name), settings.withdrawn_clients
+    return [
+        client
+        for client, last in enumerate([] if rounds is None else rounds.tolist())
+        if last and client not in withdrawn and not store.has(client, last)
+    ]
