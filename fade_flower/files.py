@@ -10,7 +10,6 @@ from filelock import FileLock, Timeout
 from fade_flower.errors import FadeError
 
 DRAFT_SUFFIX, LOCK = ".draft", ".lock"
-PATHS = str, bytes, Path
 
 
 class WriteFailed(FadeError, OSError):
@@ -25,7 +24,8 @@ def writing(path: Path) -> Iterator[None]:
     except WriteFailed:
         raise
     except OSError as error:
-        named = Path(os.fsdecode(error.filename)) if isinstance(error.filename, PATHS) else path
+        name = error.filename2 or error.filename  # A copy names its target second.
+        named = Path(name) if isinstance(name, str | Path) else path
         if not named.is_relative_to(path.parent) and not path.is_relative_to(named):
             raise  # Of a file that was being read.
         failure = WriteFailed(f"Cannot write {path}: {error.strerror or error}.")

@@ -13,7 +13,8 @@ import tomli_w
 import fade_flower_assets
 from fade_flower.cli.own_imports import sources_of, with_imports
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.files import check_unused
+from fade_flower.files import check_unused, write_whole, writing
+from fade_flower.own_code import own_settings
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
 from fade_flower.settings.sources import read_config, read_toml, with_plain_keys
@@ -91,21 +92,21 @@ def load_apps() -> tuple["ServerApp", "ClientApp"]:
 
 def lay_out(target: Path, source: Path) -> None:
     check_unused(target)
-    junk = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(shipped_app() / "strategies", target / "strategies", ignore=junk)
+    shipped = (shipped_app() / "strategies").rglob("*")
+    _copy([f for f in shipped if f.is_file() and f.suffix != ".pyc"], shipped_app(), target)
     code = [*(source / "strategies").glob("*.py"), *(source / name for name in APP_FILES)]
     _copy(with_imports(code, source), source, target)
     entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in DEFAULTS.items())
-    (target / "pyproject.toml").write_text(PYPROJECT + "".join(entries), encoding="utf-8")
-    (target / ".gitignore").write_text(GITIGNORE)
+    write_whole(target / "pyproject.toml", (PYPROJECT + "".join(entries)).encode())
+    write_whole(target / ".gitignore", GITIGNORE.encode())
 
 
 def pack_code(target: Path, settings: Settings) -> None:
     """For other machines: this package, so that all run one version, and the user's own code."""
     package, here = Path(__file__).parent.parent, Path.cwd()
     _copy(package.rglob("*.py"), package.parent, target)
-    for name in (settings.model, settings.strategy):
-        if ":" in name and (own := sources_of(name.partition(":")[0].partition(".")[0], here)):
+    for name in own_settings(settings.written()).values():
+        if own := sources_of(name.partition(":")[0].partition(".")[0], here):
             neighbours = {*here.glob("*.py")} - {here / each for each in APP_FILES}
             _copy(with_imports([*own, *neighbours], here), here, target)
 
@@ -114,7 +115,8 @@ def _copy(files: Iterable[Path], source: Path, target: Path) -> None:
     for file in files:
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+        with writing(copy):
+            shutil.copyfile(file, copy)
 
 
 def merged(*configs: Config) -> dict[str, object]:

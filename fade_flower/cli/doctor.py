@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from packaging.requirements import Requirement
 
 from fade_flower.errors import FadeError
+from fade_flower.files import writing
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
 from fade_flower.settings import Settings, values
@@ -152,7 +153,7 @@ class Doctor:
         assert self.profile_file
         device = pick_device(self.settings.device)
         text = profile_text(self._steps, device, self._budget(), self._work())
-        with self.profile_file.open("x", encoding="utf-8") as file:
+        with writing(self.profile_file), self.profile_file.open("x", encoding="utf-8") as file:
             file.write(text)
         return f"wrote {self.profile_file}, for the setting fleet-file. Read its comments"
 

@@ -13,6 +13,7 @@ from fade_flower.cli.display import Display
 from fade_flower.cli.superlink import SuperLink, flowers_environment, temporary_root
 from fade_flower.errors import FadeError
 from fade_flower.federation.registry import keys_registered
+from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import ServerFolder, address_of
 from fade_flower.settings import Settings
@@ -72,7 +73,8 @@ def _nginx_command(server: ServerFolder, link: SuperLink) -> list[str]:
     listen = address_of(server.listen, server.port) + " ipv6only=off" * (server.listen == "::")
     text = (shipped_app() / NGINX_CONFIG).read_text()
     config = link.workspace / NGINX_CONFIG.name
-    config.write_text(text.replace("@LISTEN@", listen).replace("@SUPERLINK@", link.address))
+    text = text.replace("@LISTEN@", listen).replace("@SUPERLINK@", link.address)
+    write_whole(config, text.encode())
     for file in (server.certificate, server.key):  # So that no path needs nginx's quoting.
         (link.workspace / file.name).symlink_to(file)
     # Not `-e stderr`, which Ubuntu 22.04's nginx 1.18 lacks. The config sends the log there.

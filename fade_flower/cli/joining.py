@@ -13,6 +13,7 @@ from fade_flower.cli.superlink import flowers_environment
 from fade_flower.errors import FadeError
 from fade_flower.federation.registry import check_registered
 from fade_flower.file_names import check_utf8
+from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
 
@@ -63,7 +64,7 @@ def _await_server(device: DeviceFolder) -> None:
 
 def _run_supernode(device: DeviceFolder) -> int:
     config = device.state / "node.toml"
-    config.write_text(tomli_w.dumps(device.node_config()), encoding="utf-8")
+    write_whole(config, tomli_w.dumps(device.node_config()).encode())
     command = ["flower-supernode", "--superlink", device.address, "--node-config", str(config)]
     command += ["--root-certificates", str(device.authority), "--port", str(free_port())]
     command += ["--auth-supernode-private-key", str(device.key)]

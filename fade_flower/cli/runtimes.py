@@ -17,7 +17,7 @@ from fade_flower.cli.superlink import (
     temporary_root,
 )
 from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
-from fade_flower.files import cache_home
+from fade_flower.files import cache_home, write_whole
 from fade_flower.settings import Settings
 
 BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -66,7 +66,7 @@ def _machines(settings: Settings) -> list[Machine]:
 def private_environment(home: Path) -> dict[str, str]:
     """For Flower and Ray processes that share nothing with the user's own, and call nobody."""
     # Without this file in its home, Ray asks the cloud metadata address who its provider is.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    write_whole(home / "ray_bootstrap_config.yaml", b"{}\n")
     environment = {
         **STAY_LOCAL,
         **flowers_environment(home / "flwr"),

@@ -17,6 +17,7 @@ from fade_flower.cli.display import Display
 from fade_flower.cli.guard import HOST, PLAN, free_port
 from fade_flower.errors import FadeError
 from fade_flower.file_names import legible
+from fade_flower.files import write_whole
 from fade_flower.proxies import proxy_variables
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import ERROR, TAG
@@ -67,7 +68,7 @@ class SuperLink:
     ) -> None:
         """Run the app that lies in the workspace. Raises FadeError unless the run finishes."""
         config = self.workspace / "run.toml"
-        config.write_text(tomli_w.dumps(settings.written()), encoding="utf-8")
+        write_whole(config, tomli_w.dumps(settings.written()).encode())
         run = ["flwr", "run", str(self.workspace / "app"), "--stream", "--run-config", str(config)]
         folder = RunFolder(settings.output_dir)
         error = self.serve(display, beside=[*beside, [*run, *flags]])
@@ -112,11 +113,11 @@ class SuperLink:
         trust = {"root-certificates": authority} if self.authority else {"insecure": True}
         (home := Path(self.environment["FLWR_HOME"])).mkdir(parents=True, exist_ok=True)
         connections = {"default": "own", "own": {"address": self.address, **trust}}
-        (home / "config.toml").write_text(tomli_w.dumps({"superlink": connections}), "utf-8")
+        write_whole(home / "config.toml", tomli_w.dumps({"superlink": connections}).encode())
         # Left to itself, the SuperLink would start its SuperExec in another process group.
         link = ["flower-superlink", "--isolation", "process", "--host", HOST]
         link += ["--port", str(self.port), *self.options]
         executor = ["flower-superexec", "--runtime-api-address", self.address]
         executor += ["--root-certificates", authority] if self.authority else ["--insecure"]
         plan = {"port": self.port, "commands": [link, executor, *beside]}
-        (self.workspace / PLAN).write_text(json.dumps(plan))
+        write_whole(self.workspace / PLAN, json.dumps(plan).encode())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fade_flower.files import cache_home
+from fade_flower.files import cache_home, writing
 
 LAYOUT = 1
 
@@ -39,7 +39,7 @@ def cached(source: object, version: str, fill: Callable[[Path], None]) -> Path:
     entry = home / version
     if not entry.is_dir():
         home.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(home.with_suffix(".lock")):
+        with writing(home), FileLock(home.with_suffix(".lock")):
             if not entry.is_dir():
                 shutil.rmtree(home, ignore_errors=True)
                 draft = home / "draft"

@@ -10,6 +10,7 @@ from PIL import Image
 from fade_flower.data.federated import FederatedData
 from fade_flower.data.images import Images, ImageSpec
 from fade_flower.data.names import file_name
+from fade_flower.files import writing
 
 
 def write_device_folders(data: FederatedData, target: Path) -> list[Path]:
@@ -17,7 +18,10 @@ def write_device_folders(data: FederatedData, target: Path) -> list[Path]:
     clients = len(data.shard_rows)
     folders = [f"client-{client:0{len(str(clients - 1))}}" for client in range(clients)]
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".split-") as scratch:
+    with (
+        writing(target),
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=".split-") as scratch,
+    ):
         draft = Path(scratch, "draft")
         for client, folder in enumerate(folders):
             parts = {

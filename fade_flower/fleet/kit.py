@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from fade_flower.errors import FadeError
-from fade_flower.files import check_unused, write_whole
+from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import LOOPBACK, MAX_DEVICES, DeviceFolder, ServerFolder, host
 
@@ -139,7 +139,10 @@ def _is_loopback(name: str) -> bool:
 @contextmanager
 def _drafting(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".keys-") as scratch:
+    with (
+        writing(target),
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=".keys-") as scratch,
+    ):
         yield (draft := _private_folder(Path(scratch, "draft")))
         draft.replace(target)
 

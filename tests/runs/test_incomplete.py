@@ -2,13 +2,12 @@
 
 import json
 import os
-import resource
 import shutil
 from pathlib import Path
 
 import pytest
+from disk import files_in, files_limited_to
 from helpers import TINY, as_pairs, checkpoint, metrics, train
-from snapshots import files_in
 
 import fade_flower
 from fade_flower import FadeError, load_model
@@ -167,12 +166,8 @@ def test_a_comparison_rebuilds_its_own_files_without_training(fade, script, monk
 
 def test_a_failed_write_names_its_file_and_the_run_goes_on(run, whole, script):
     script(lambda call, name, tensor: tensor)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-    try:
-        with pytest.raises(FadeError, match=r"Cannot write .*model\.safetensors: File too large"):
-            resume(num_server_rounds=4)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    said = r"Cannot write .*model\.safetensors: File too large"
+    with files_limited_to(100_000), pytest.raises(FadeError, match=said):
+        resume(num_server_rounds=4)
     assert checkpoint(run) == checkpoint(whole)
     assert len(metrics(resume())) == 4

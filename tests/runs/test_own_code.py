@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from disk import files_in
 from helpers import ROOT, TINY, as_pairs, summary
-from snapshots import files_in
 
 import fade_flower
 from fade_flower import FadeError, load_model
