@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -99,6 +100,13 @@ class Experiment:
 
     def memory_of(self, job: Job) -> int:
         return self.costs_of(job).memory(job.module, job.tactics)
+
+    def budget_of(self, job: Job, plan: Plan) -> int:
+        """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""
+        if plan.sized_for or not job.gpu:
+            return plan.budget_bytes
+        on_cpu = replace(job, gpu=None, tactics=replace(job.tactics, bfloat16=False))
+        return plan.budget_bytes + self.memory_of(job) - self.memory_of(on_cpu)
 
     def step_flops(self, job: Job, samples: int) -> int:
         """Of one local step, for a client with this many images."""

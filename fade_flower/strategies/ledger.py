@@ -51,7 +51,7 @@ def round_metrics(
             "module_stops": [job.module.stop for job in jobs],
             "local_steps": steps,
             "memory_bytes": [experiment.memory_of(job) for job in jobs],
-            "budget_bytes": [plan_of(job.client).budget_bytes for job in jobs],
+            "budget_bytes": [experiment.budget_of(job, plan_of(job.client)) for job in jobs],
             "layer_clients": [
                 sum(at in range(*job.module) for job in jobs)
                 for at in range(len(architecture.layers))

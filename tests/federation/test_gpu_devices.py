@@ -190,6 +190,12 @@ def test_every_job_and_exam_of_a_jetson_is_planned_for_it_and_capped(run_on, mon
 
 
 @pytest.mark.slow
+def test_a_gpu_on_the_budget_full_is_not_counted_as_over_it(run_on):
+    [line] = metrics(run_on({"gpu": vars(JETSON)}, "")[0])
+    assert line["budget_bytes"] == line["memory_bytes"] > [26 * MIB]
+
+
+@pytest.mark.slow
 def test_a_budget_that_only_a_cpu_could_keep_is_refused(run_on):
     with pytest.raises(FadeError, match=r"fits 20MiB on this GPU.*least budget that works is"):
         run_on({"gpu": vars(JETSON)}, "20MiB", {"batch-size": 2})
