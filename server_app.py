@@ -12,7 +12,6 @@ from fade_flower.federation.admission import agree_on_images, check_node
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.serving import plain_output, poll_often, settings_of
 from fade_flower.report.model_card import write_model_card
-from fade_flower.report.run import write_run_report
 from fade_flower.runs.recording import recording
 from fade_flower.strategies.choice import prepared
 
@@ -34,4 +33,6 @@ def main(grid: Grid, context: Context) -> None:
             rounds.train(strategy, strategy.examiner(experiment, roster, folder), folder)
         write_model_card(folder)
         if settings.report:
+            from fade_flower.report.run import write_run_report  # Nothing else needs Matplotlib.
+
             write_run_report(folder)

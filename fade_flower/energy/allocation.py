@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
-from scipy.optimize import brentq, minimize_scalar
-
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.errors import FadeError
 from fade_flower.settings import Settings
@@ -60,6 +58,7 @@ def at_price(task: Task, steps: float, price: float) -> Effort:
 
 def within_limits(task: Task, steps: float, aim: Aim) -> Effort | None:
     """Time falls as the price rises, and energy grows. None if no price keeps both limits."""
+    from scipy.optimize import brentq  # Most runs need no SciPy.
 
     def at(log_price: float) -> Effort:
         return at_price(task, steps, math.exp(log_price))
@@ -100,6 +99,8 @@ def _best(tasks: Sequence[Task], aim: Aim) -> dict[Task, Effort]:
 
 
 def _whole_minimum(cost: Callable[[float], float], most: int) -> int:
+    from scipy.optimize import minimize_scalar
+
     found = minimize_scalar(cost, bounds=(1, most), method="bounded", options={"xatol": 0.01})
     steps = float(found.x)
     return min(math.floor(steps), math.ceil(steps), key=cost)

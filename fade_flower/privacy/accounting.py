@@ -8,8 +8,6 @@ from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, ValidationError
-from scipy.optimize import brentq
-from scipy.stats import binom
 
 from fade_flower.errors import FadeError, missing_extra
 from fade_flower.files import write_whole
@@ -88,6 +86,9 @@ class PrivacyAccountant:
 
     def _calibrated(self) -> float:
         """The least noise with which the whole schedule stays within `dp-epsilon`."""
+        from scipy.optimize import brentq  # Most runs need no SciPy.
+        from scipy.stats import binom
+
         settings = self.settings
         rounds = settings.schedule_length
         if not self.is_sampling_secret:  # As many as the busiest client is in, 99 times in 100.
