@@ -8,6 +8,7 @@ import torch
 from family import Family
 from helpers import train
 from hypothesis import settings
+from pretend_gpu import pretend_gpu
 
 from fade_flower import memory
 from fade_flower.cli.main import main
@@ -98,6 +99,20 @@ def two_lanes():
     """A node trains two clients at once, however few threads the tests are given."""
     with threads_limited_to(2):
         yield
+
+
+@pytest.fixture
+def pretend():
+    """`device = "cuda"` is a pretend GPU, which must have had nothing to refuse."""
+    with pretend_gpu() as gpu:
+        yield gpu
+    assert not gpu.refusals
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    if request.param == "pretend":
+        request.getfixturevalue("pretend")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Running a node's clients side by side, one to a core, each with a deadline of its own."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from queue import SimpleQueue
@@ -9,11 +8,13 @@ from typing import Generic, TypeVar
 
 import torch
 
+from fade_flower.training.stopwatch import Stopwatch
+
 T = TypeVar("T")
 Task = Callable[[threading.Event], T]
 """Should end soon after its event is set."""
 
-SECONDS_TO_STOP = 30
+SECONDS_TO_STOP, SECONDS_BETWEEN_LOOKS = 30, 0.01
 
 
 _resting: list[SimpleQueue[Callable[[], None]]] = []
@@ -43,7 +44,7 @@ def _in_kept_thread(work: Callable[[], None]) -> None:
 class _Lane(Generic[T]):
     def __init__(self, task: Task[T], timeout: float, wake: threading.Event) -> None:
         self.task, self.wake, self.timeout = task, wake, timeout
-        self.stop, self.deadline = threading.Event(), time.monotonic() + timeout
+        self.stop, self.stopwatch = threading.Event(), Stopwatch()
         self.results: list[T | Exception] = []
         self.ended, self.threads = threading.Event(), torch.get_num_threads()
 
@@ -51,7 +52,8 @@ class _Lane(Generic[T]):
         try:
             if torch.get_num_threads() != self.threads:  # A kept thread has those of its last task.
                 torch.set_num_threads(self.threads)
-            self._settle(self.task(self.stop))
+            with self.stopwatch.timing_this_thread():
+                self._settle(self.task(self.stop))
         except Exception as error:
             self._settle(error)
         self.ended.set()
@@ -60,8 +62,13 @@ class _Lane(Generic[T]):
         self.results.append(result)
         self.wake.set()
 
+    def seconds_left(self) -> float:
+        """Waiting for a turn is free, unless a client hangs in its own and none comes again."""
+        worked, stalled = self.stopwatch.read()
+        return min(self.timeout - worked, 2 * self.timeout - stalled)
+
     def is_busy(self) -> bool:
-        if not self.results and time.monotonic() >= self.deadline:
+        if not self.results and self.seconds_left() <= 0:
             self._settle(TimeoutError(f"no update within client-timeout ({self.timeout:g} s)"))
             self.stop.set()
         return not self.results
@@ -83,7 +90,7 @@ def side_by_side(
             elif started[0].results:
                 yield started.popleft().results[0]
             else:
-                wake.wait(started[0].deadline - time.monotonic())
+                wake.wait(max(SECONDS_BETWEEN_LOOKS, min(map(_Lane.seconds_left, busy))))
     finally:
         for lane in started:
             lane.stop.set()

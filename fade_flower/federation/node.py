@@ -52,9 +52,10 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
     if (sent := _received(host, order, content, workshop)) is None:
         return RecordDict({RESEND: ConfigRecord()})
+    jobs = workshop.in_order(order.jobs)
     tasks = [
         partial(serve, job, {n: sent[job.sent_as(n)] for n in names_of(job.parts(architecture))})
-        for job in order.jobs
+        for job in jobs
     ]
     sent.clear()
 
@@ -65,7 +66,7 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
         keep_threads=bool(host.simulated_nodes),
     )
     with threads_limited_to(workshop.threads), closing(results):
-        return _reply(order.jobs, results, architecture, workshop)
+        return _reply(jobs, results, architecture, workshop)
 
 
 def _received(host: Host, order: Order, content: RecordDict, workshop: Workshop) -> Tensors | None:

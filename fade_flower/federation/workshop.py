@@ -1,6 +1,7 @@
 """How a node uses its hardware: the clients at once, the threads of each, and the engine."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from fade_flower.federation.messages import Order
 from fade_flower.hardware import has_bfloat16, pick_device
 from fade_flower.settings import Settings
 from fade_flower.training import card
+from fade_flower.training.job import Job
 from fade_flower.training.local import Engine, eager, unbudgeted
 from fade_flower.training.slots import Slots, kind_of
 
@@ -21,7 +23,7 @@ MOST_STREAMS = 8
 MOST_SLOTS = 64
 # There, compiling took 20 s, and saved 1.5 ms a step.
 STEPS_THAT_REPAY_COMPILING = 15_000
-# Shares of the card's free memory. The rest is for the sums, the prefixes and evaluation.
+# Shares of what is free for this node. The rest is for the sums, the prefixes and evaluation.
 SHARE_FOR_SLOTS, SHARE_FOR_IMAGES = 0.5, 0.2
 # A slot holds a module and its graph's pool, and the client in it another copy of the module.
 PLANS_IN_A_SLOT, WORKSPACE_BYTES = 3, 128 * 2**20
@@ -38,6 +40,16 @@ class Workshop:
     """A client works inside this."""
     notes: set[str] = field(default_factory=set)
     """For the server's log."""
+
+    def in_order(self, jobs: list[Job]) -> list[Job]:
+        """With graphs, each kind is spread over the round. Then few need the same one at once."""
+        if not isinstance(self.engine, Slots):
+            return jobs
+        kinds = defaultdict[Hashable, list[Job]](list)
+        for job in jobs:
+            kinds[kind_of(job)].append(job)
+        places = {job: at / len(own) for own in kinds.values() for at, job in enumerate(own)}
+        return sorted(jobs, key=places.__getitem__)
 
 
 _on_card: dict[tuple[int, Settings], Workshop] = {}
@@ -58,6 +70,9 @@ def workshop_for(host: Host, order: Order) -> Workshop:
     if (key := (host.run_id, settings)) not in _on_card:
         _on_card.clear()
         _on_card[key] = _with_graphs(workshop, order, bfloat16=bfloat16)
+    if isinstance(slots := _on_card[key].engine, Slots):
+        least = slots.pool.capacity // max(MOST_SLOTS, _on_card[key].lanes)
+        slots.sizes = {job.client: max(least, _slot_bytes(order.job_bytes)) for job in order.jobs}
     return _on_card[key]
 
 
@@ -68,20 +83,25 @@ def lanes_on(device: torch.device, settings: Settings) -> tuple[int, int]:
     return lanes, max(1, cores // lanes)
 
 
+def _slot_bytes(planned: int) -> int:
+    return PLANS_IN_A_SLOT * planned + WORKSPACE_BYTES
+
+
 def _with_graphs(workshop: Workshop, order: Order, *, bfloat16: bool) -> Workshop:
     card.prepare()
-    data, free = workshop.data, card.free_bytes(workshop.device)
+    data, free = workshop.data, card.own_share() * card.free_bytes(workshop.device)
     if data.train.store.nbytes <= SHARE_FOR_IMAGES * free:
         data = replace(data, train=data.train.resident_on(workshop.device))
-    fitting = int(SHARE_FOR_SLOTS * free) // (PLANS_IN_A_SLOT * order.job_bytes + WORKSPACE_BYTES)
-    lanes = order.settings.clients_at_once or max(1, min(fitting, MOST_STREAMS))
+    room, largest = int(SHARE_FOR_SLOTS * free), _slot_bytes(order.job_bytes)
+    lanes = order.settings.clients_at_once or max(1, min(room // largest, MOST_STREAMS))
     turns = card.Turns()
     slots = Slots(
         partial(card.record_graph, turns=turns),
-        most=max(lanes, min(fitting, MOST_SLOTS)),
+        most=max(room, lanes * largest),
         bfloat16=bfloat16,
         compiler="inductor" if compiles(order, data) else None,
         batch_size=order.settings.batch_size,
+        wait=turns.wait,
     )
     return replace(
         workshop, data=data, lanes=lanes, engine=slots, turn=turns.taken, notes=slots.notes

@@ -1,6 +1,7 @@
 """The auxiliary head that gives a module its own loss: averaging, then one linear layer."""
 
 import math
+from typing import Any
 
 from torch import nn
 
@@ -11,6 +12,9 @@ HEAD_WEIGHTS = 8192
 # Vectors are averaged in runs of neighbours, but not below this width, however many classes.
 LEAST_WIDTH = 512
 PROJECTOR_HIDDEN, PROJECTION = 256, 64
+# The last window may overhang. There is no padding to count, but inductor's gradient would count
+# the overhang (pytorch/pytorch#198119).
+RAGGED: dict[str, Any] = {"ceil_mode": True, "count_include_pad": False}
 
 
 def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
@@ -18,7 +22,7 @@ def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
     if len(features) == 1:
         run = math.ceil(features[0] / max(LEAST_WIDTH, HEAD_WEIGHTS // classes))
         return chain(
-            pool=nn.AvgPool1d(run, ceil_mode=True) if run > 1 else None,
+            pool=nn.AvgPool1d(run, **RAGGED) if run > 1 else None,
             linear=nn.Linear(math.ceil(features[0] / run), classes),
         )
     if len(features) != 3:
@@ -28,7 +32,7 @@ def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
     window = math.ceil(height / side), math.ceil(width / side)
     cells = math.ceil(height / window[0]) * math.ceil(width / window[1])
     return chain(
-        pool=nn.AvgPool2d(window, ceil_mode=True) if window != (1, 1) else None,
+        pool=nn.AvgPool2d(window, **RAGGED) if window != (1, 1) else None,
         flatten=nn.Flatten(),
         linear=nn.Linear(channels * cells, classes),
     )

@@ -1,5 +1,6 @@
 """All that is particular to CUDA: recording a graph, and running it beside others."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from fade_flower.training.replay import Step
+from fade_flower.training.stopwatch import waiting
 
 WARM_UP_STEPS = 2
 
@@ -18,20 +20,33 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._turn = threading.Condition(threading.Lock())
+
+    def _take(self) -> None:
+        with waiting():
+            self._turn.acquire()
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        with self._lock:
-            yield
-
-    @contextmanager
-    def given_up(self) -> Iterator[None]:
-        self._lock.release()
+        self._take()
         try:
             yield
         finally:
-            self._lock.acquire()
+            self._turn.notify_all()
+            self._turn.release()
+
+    @contextmanager
+    def given_up(self) -> Iterator[None]:
+        self._turn.release()
+        try:
+            yield
+        finally:
+            self._take()
+
+    def wait(self) -> None:
+        """Give way until another client has finished."""
+        with waiting():
+            self._turn.wait()
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -80,3 +95,14 @@ def record_graph(step: Step, turns: Turns) -> Step:
 
 def free_bytes(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[0])
+
+
+def own_share() -> float:
+    """Of the card, for this process. Ray counts the shares out, but holds nobody to them."""
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized()):
+        return 1
+    context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:
+        return 1
+    return min(1.0, float(context.get_assigned_resources().get("GPU", 1)))

@@ -25,7 +25,7 @@ from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import fast_update
 
 Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
-"""Trains a module on features, and returns the mean loss."""
+"""Trains a module on features, and returns the mean loss. It may go through them again."""
 
 
 def eager(
@@ -44,6 +44,16 @@ def eager(
 def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
     """The quickest eager engine, for clients that are not held to their planned memory."""
     return partial(eager, bfloat16=bfloat16, mixed_layout=device.type == "cpu" and not bfloat16)
+
+
+@dataclass(frozen=True)
+class _Redrawn:
+    """The same batches for each pass over them, without the memory that keeping them takes."""
+
+    draw: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.draw()
 
 
 @dataclass(frozen=True)
@@ -114,15 +124,18 @@ class Trainer:
         self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
         settings, architecture = self.settings, self.architecture
-        drawn = islice(self.batches(shard, "batches", job.server_round, job.client), steps)
-        inputs: Iterable[Batch] = takewhile(lambda _: not stop.is_set(), drawn)
 
+        def draw() -> Iterator[Batch]:
+            drawn = islice(self.batches(shard, "batches", job.server_round, job.client), steps)
+            return takewhile(lambda _: not stop.is_set(), drawn)
+
+        inputs: Iterable[Batch] = _Redrawn(draw)
         prefix, tactics, before = job.prefix_parts(architecture), job.tactics, []
         given = {name: tensors.pop(name) for name in names_of(prefix)}
         if prefix and settings.attack_on == "pixels":
             before = [Frozen(frozen_model(prefix, given, self.device, lean=False), tactics.pieces)]
         else:
-            inputs = through_prefix(prefix, given, inputs, tactics, self.device)
+            inputs = _Redrawn(partial(through_prefix, prefix, given, inputs, tactics, self.device))
         del given
         if tactics.features_first:
             inputs = list(inputs)

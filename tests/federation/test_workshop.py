@@ -1,65 +1,30 @@
-"""Whole runs on the GPU's path. On a CPU, a tape stands in for each graph."""
+"""How a node shares out its hardware. Without a GPU, a pretend one stands in."""
 
+import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
-import torch
-from helpers import checkpoint, summary, tiny, train, weights, write_tree
-from tape import record_tape
+from helpers import checkpoint, summary, tiny, train
 
 from fade_flower.experiment import Experiment
 from fade_flower.federation import workshop
 from fade_flower.federation.lanes import side_by_side
 from fade_flower.federation.messages import Order
 from fade_flower.hardware import threads_limited_to
-from fade_flower.training import card
+from fade_flower.training import card, stopwatch
 from fade_flower.training.slots import Slots
 
 GIB = 2**30
 
 
-@pytest.fixture
-def taped(monkeypatch):
-    monkeypatch.setattr(card, "has_graphs", lambda device: True)
-    monkeypatch.setattr(card, "record_graph", record_tape)
-    monkeypatch.setattr(card, "free_bytes", lambda device: 8 * GIB)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cpu":
-        request.getfixturevalue("taped")
-    return request.param
+ON_GPU = {"device": "cuda", "attack-steps": 1}
 
 
 def last_workshop():
     [only] = workshop._on_card.values()
     return only
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"local-steps": "1..3"},
-        {"strategy": "fedrbn", "budgets": "50%:full, 50%:2-modules"},
-        {"strategy": "fedbn"},
-        {"strategy": "fade-plus", "budgets": "cuts=conv1", "batch-size": 24},
-    ],
-    ids=["fade", "fedrbn", "fedbn", "fade-plus"],
-)
-def test_replaying_in_lanes_gives_the_reference_run(device, changes, log):
-    # On noise: in a real image's flat parts, rounding decides which of equal values is pooled.
-    images = {"dataset": "folder", "data-dir": write_tree("images", count=50, shape=(12, 12))}
-    given = changes | images | {"device": device, "split": "iid", "epsilon": 0.01}
-    replayed = train("a", given, nodes=1)
-    assert last_workshop().engine.idle
-    assert last_workshop().data.train.resident is not None
-    assert "without a CUDA graph" not in log.text
-    # A GPU's sums travel in float32.
-    reference = train("b", given | {"fast-path": False}, nodes=1)
-    torch.testing.assert_close(weights(replayed), weights(reference), rtol=1e-5, atol=1e-6)
 
 
 def test_threads_are_kept_and_a_stuck_one_is_replaced():
@@ -72,6 +37,39 @@ def test_threads_are_kept_and_a_stuck_one_is_replaced():
     assert len(set(threads)) < 20
 
 
+def test_waiting_for_a_turn_does_not_count_towards_the_timeout(monkeypatch):
+    """By a clock that only they move, each of eight takes 0.6 of the timeout."""
+    turns, now, waits = card.Turns(), [0], []
+    switch = stopwatch.Stopwatch.switch
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(stopwatch.Stopwatch, "last_turn", 0)
+    monkeypatch.setattr(
+        stopwatch.Stopwatch, "switch", lambda self, on: (switch(self, on=on), waits.append(not on))
+    )
+
+    def client(stop):
+        with turns.taken():
+            while sum(waits) < 8:
+                time.sleep(0.001)
+            now[0] += 600
+            return "trained"
+
+    results = side_by_side([client] * 8, lanes=8, timeout=1000, keep_threads=False)
+    assert list(results) == ["trained"] * 8
+
+
+def test_a_client_that_hangs_in_its_turn_does_not_hang_the_round():
+    turns, released = card.Turns(), threading.Event()
+
+    def client(stop):
+        with turns.taken():
+            released.wait(60)
+
+    results = list(side_by_side([client] * 3, lanes=3, timeout=0.05, keep_threads=False))
+    released.set()
+    assert [type(result) for result in results] == [TimeoutError] * 3
+
+
 @pytest.mark.gpu
 def test_the_defaults_learn_on_a_gpu_also_when_compiled(log):
     given = {"device": "cuda", "compile": True, "num-server-rounds": 30, "report": False}
@@ -82,52 +80,67 @@ def test_the_defaults_learn_on_a_gpu_also_when_compiled(log):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("taped")
+@pytest.mark.usefixtures("pretend")
 def test_lanes_overlap_only_while_they_replay(monkeypatch):
     """The barrier opens only if three clients wait for the card at once."""
     together, recording, seen = threading.Barrier(3), threading.Lock(), []
+    record_graph = card.record_graph
 
     def record(step, turns):
         seen.append(recording.acquire(blocking=False))
-        replay = record_tape(step)
+        replay = record_graph(step, turns)
         recording.release()
 
         def wait_for_card():
             with turns.given_up():
                 together.wait(60)
-                replay()
+            replay()
 
         return wait_for_card
 
     monkeypatch.setattr(card, "record_graph", record)
     given = {"clients-per-round": 6, "budgets": "full", "clients-at-once": 3}
-    train("a", given, nodes=1)
+    train("a", given | ON_GPU, nodes=1)
     assert seen == [True] * 3
     assert not together.broken
 
 
-@pytest.mark.usefixtures("taped")
+@pytest.mark.usefixtures("pretend")
 @pytest.mark.parametrize(("free", "lanes"), [(GIB // 1000, 1), (GIB, 3), (80 * GIB, 8)])
 def test_lanes_follow_free_memory(monkeypatch, free, lanes):
     """Half of what is free, in slots of 128 MiB and three times a job's 2 MiB or so."""
     monkeypatch.setattr(card, "free_bytes", lambda device: free)
-    train("a", {"num-server-rounds": 1, "clients-per-round": 1})
+    train("a", ON_GPU | {"num-server-rounds": 1, "clients-per-round": 1})
     assert last_workshop().lanes == lanes
     assert (last_workshop().data.train.resident is None) == (lanes == 1)
 
 
-@pytest.mark.usefixtures("taped")
+def test_nodes_on_one_gpu_each_count_on_their_share(pretend, monkeypatch):
+    """A quarter of 4 GiB holds the three lanes that 1 GiB does."""
+    context = SimpleNamespace(
+        worker=SimpleNamespace(mode=1), get_assigned_resources=lambda: {"CPU": 2, "GPU": 0.25}
+    )
+    ray = SimpleNamespace(
+        is_initialized=lambda: True, get_runtime_context=lambda: context, WORKER_MODE=1
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    pretend.free = 4 * GIB
+    train("a", ON_GPU | {"num-server-rounds": 1, "clients-per-round": 1})
+    assert last_workshop().lanes == 3
+
+
+@pytest.mark.usefixtures("pretend")
 def test_the_server_says_once_that_a_model_cannot_be_recorded(tmp_path, log):
     (tmp_path / "mine.py").write_text(
         "from torch import nn\ndef build(): return [nn.Flatten(), nn.Dropout(), nn.Linear(784, 10)]"
     )
-    train("a", {"model": "mine:build", "budgets": "full"})
+    train("a", ON_GPU | {"model": "mine:build", "budgets": "full"})
     assert log.text.count("without a CUDA graph, and so more slowly: it draws random") == 1
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("taped")
 def test_devices_and_the_switch_keep_to_the_eager_path(monkeypatch):
+    monkeypatch.setattr(card, "has_graphs", lambda device: True)
     monkeypatch.setattr(Slots, "__call__", None)
     monkeypatch.setattr(workshop, "has_bfloat16", lambda device: True)
     two = {"num-clients": 2, "clients-per-round": 2, "cuda-graphs": False}

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from tape import record_tape
 from torch import nn
 
 from fade_flower.data.batches import Batch
@@ -22,21 +21,23 @@ RECIPE = Recipe(Attack(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
 JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, Tactics(), "full")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture
+def device(any_gpu):
+    return "cuda"
 
 
 @pytest.fixture
 def slots(device):
     turns = card.Turns()
-    record = partial(card.record_graph if device == "cuda" else record_tape, turns=turns)
+    record = partial(card.record_graph, turns=turns)
     with turns.taken():
         yield Slots(record, most=2, bfloat16=False, compiler=None, batch_size=4)
 
 
 def backbone(name="cnn7-small"):
-    return Architecture(name, ImageSpec((3, 8, 8), tuple("abc")), "batch").build()
+    """Of a transformer's blocks, which are all alike, one is enough."""
+    model = Architecture(name, ImageSpec((3, 8, 8), tuple("abc")), "batch").build()
+    return nn.Sequential(*model[:2], model[-1]) if name == "vit-small" else model
 
 
 def assert_as_reference(slots, module, job, device, size=4):
@@ -80,7 +81,7 @@ def test_one_recording_gives_each_client_the_reference_update(
         assert_as_reference(
             slots, backbone(model), replace(JOB, recipe=own, tactics=tactics), device
         )
-    assert (len(slots.idle), slots.notes) == (1, set())
+    assert (len(slots.pool.idle), slots.notes) == (1, set())
 
 
 def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(slots, device):
@@ -88,7 +89,7 @@ def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(slots, device):
     longer = replace(JOB, recipe=replace(RECIPE, attack=replace(RECIPE.attack, steps=3)))
     for job, size in [(JOB, 4), (longer, 4), (JOB, 4), (JOB, 5)]:
         assert_as_reference(slots, backbone(), job, device, size)
-    kept = [(slot.update.recipe.attack.steps, len(slot.labels)) for _, slot in slots.idle]
+    kept = [(each.slot.recipe.attack.steps, len(each.slot.labels)) for each in slots.pool.idle]
     assert kept == [(2, 4), (2, 5)]
 
 
@@ -109,7 +110,7 @@ def test_running_out_of_memory_once_does_not_end_recording(slots, device):
     assert_as_reference(slots, backbone(), JOB, device)
     slots.record = record
     assert_as_reference(slots, backbone(), JOB, device)
-    assert (len(slots.idle), slots.most) == (1, 1)
+    assert (len(slots.pool.idle), slots.pool.capacity) == (1, 2)
 
 
 class Branching(nn.Module):
@@ -125,7 +126,7 @@ def test_what_cannot_be_recorded_trains_without_and_says_so(slots, device, odd, 
     assert_as_reference(slots, nn.Sequential(nn.Flatten(), odd, nn.Linear(192, 3)), JOB, device)
     [note] = slots.notes
     assert said in note
-    assert not slots.idle
+    assert not slots.pool.idle
 
 
 @pytest.mark.slow
@@ -145,8 +146,8 @@ def test_all_slots_of_a_kind_share_one_compilation():
 
 
 @pytest.mark.slow
-def test_a_compiler_that_fails_costs_only_speed(slots, device):
-    slots.compiler = "no such backend"
-    assert_as_reference(slots, backbone(), JOB, device)
-    assert len(slots.idle) == 1
+def test_a_compiler_that_fails_costs_only_speed():
+    slots = Slots(lambda step: step, most=2, bfloat16=False, compiler="missing", batch_size=4)
+    assert_as_reference(slots, backbone(), JOB, "cpu")
+    assert len(slots.pool.idle) == 1
     assert [note.partition(":")[0] for note in slots.notes] == ["Going on without torch.compile"]
