@@ -1,8 +1,10 @@
 """What a folder holds, and a disk that is full."""
 
 import resource
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 
 def files_in(folder):
@@ -16,6 +18,7 @@ def files_limited_to(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with patch.object(sys, "dont_write_bytecode", True):  # It would leave a cut .pyc.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
