@@ -104,6 +104,7 @@ class Dispatch:
                 jobs=jobs,
                 store=self.store,
                 job_bytes=job_bytes,
+                planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
                 shelved=labels if keeps else {},
             )
             content = pack(order, prefix=flat(frozen), arrays=flat(trained))
@@ -148,6 +149,7 @@ class Dispatch:
             for group, part in sums.items():
                 add_into(outcome.sums[group], part)
             self.roster.pass_on(node, receipt.notes)
+            self.roster.paths |= receipt.paths
             outcome.trained |= receipt.trained
             outcome.failed |= receipt.failed
             outcome.out_of_memory |= receipt.out_of_memory & receipt.failed.keys()

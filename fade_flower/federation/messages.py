@@ -90,6 +90,8 @@ class Order(Header):
     store: StorePlace | None = None
     job_bytes: int = 0
     """The most memory that a job of this round is planned to take."""
+    planned_bytes: dict[int, int] = {}
+    """For a simulated node: the same of each of its clients' jobs."""
     shelved: Labels = {}
 
 
@@ -105,6 +107,11 @@ class Report(Header):
     """1 if its update was within the clipping norm."""
 
 
+TrainingPath = Annotated[
+    str, Field(pattern=r"^(reference|eager|cuda-graph|compiled)(\+bfloat16)?$")
+]
+
+
 class Receipt(Header):
     """Goes back with a node's sums."""
 
@@ -115,6 +122,8 @@ class Receipt(Header):
     factors: dict[str, tuple[float, float]]
     """Each sum's scale and weight."""
     notes: list[Text] = Field([], max_length=MAX_NOTES)
+    paths: set[TrainingPath] = set()
+    """Those by which the node has trained."""
 
 
 HeldOut = Literal["validation", "test"]

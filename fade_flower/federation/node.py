@@ -42,8 +42,6 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     store = host.store(order.store) if order.store else None
 
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
-        if host.simulated_nodes and settings.skip_tactics:
-            job = replace(job, tactics=Tactics())
         limit = memory.held_to(job.limit, workshop.device, message=job.bytes(architecture))
         with workshop.turn(), limit:
             shard = workshop.data.shard(job.client)
@@ -52,7 +50,8 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
     if (sent := _received(host, order, content, workshop)) is None:
         return RecordDict({RESEND: ConfigRecord()})
-    jobs = workshop.in_order(order.jobs)
+    skips = host.simulated_nodes and settings.skip_tactics
+    jobs = workshop.in_order([replace(j, tactics=Tactics()) if skips else j for j in order.jobs])
     tasks = [
         partial(serve, job, {n: sent[job.sent_as(n)] for n in names_of(job.parts(architecture))})
         for job in jobs
@@ -66,7 +65,7 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
         keep_threads=bool(host.simulated_nodes),
     )
     with threads_limited_to(workshop.threads), closing(results):
-        return _reply(jobs, results, architecture, workshop)
+        return _reply(jobs, results, trainer, workshop)
 
 
 def _received(host: Host, order: Order, content: RecordDict, workshop: Workshop) -> Tensors | None:
@@ -80,9 +79,10 @@ def _received(host: Host, order: Order, content: RecordDict, workshop: Workshop)
 def _reply(
     jobs: list[Job],
     results: Iterable[Result | Exception],
-    architecture: Architecture,
+    trainer: Trainer,
     workshop: Workshop,
 ) -> RecordDict:
+    architecture, paths = trainer.architecture, set[str]()
     sums: Sums = {}
     reports, errors = {}, {}
     for job, result in zip(jobs, results, strict=True):
@@ -91,6 +91,7 @@ def _reply(
         else:
             reports[job.client], update = result
             add_into(sums, update)
+            paths |= workshop.path_names(job, trainer.settings)
     if workshop.device.type == "cuda":  # Half the bytes. A GPU's bits vary in any case.
         sums = {name: part.narrowed() for name, part in sums.items()}
     receipt = Receipt(
@@ -100,6 +101,7 @@ def _reply(
         out_of_memory={job.client for job, e in errors.items() if memory.is_out_of_memory(e)},
         factors={name: (part.scale, part.weight) for name, part in sums.items()},
         notes=sorted(workshop.notes)[:MAX_NOTES],
+        paths=paths,
     )
     return pack(receipt, arrays=flatten({name: part.values for name, part in sums.items()}))
 

@@ -37,6 +37,8 @@ class Roster:
         self.watcher = Watcher()
         self.quorum = "min-replies", max(1, settings.min_replies)
         """The clients that a round waits for, and the setting that asks for so many."""
+        self.paths: set[str] = set()
+        """Those by which the nodes say that they have trained."""
         self._passed_on: set[str] = set()
         self._since: dict[int, str] = {}
         """When each node connected. One with a key keeps its id when it starts anew."""

@@ -21,6 +21,7 @@ from fade_flower.runs.costs import total_costs
 from fade_flower.runs.coverage import untrained_warnings
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines
+from fade_flower.runs.recording import PATHS
 from fade_flower.runs.result_lines import ending_lines
 from fade_flower.runs.saving import saving_aside
 from fade_flower.runs.trained import outputs_record
@@ -45,7 +46,7 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
     arrays = ArrayRecord(encode(start))
-    lines = RoundLines(last)
+    lines, paths = RoundLines(last), set(folder.read_summary().get(PATHS, ()))
 
     def model_in(checkpoint: Tensors) -> Tensors:
         tensors = released(checkpoint)
@@ -89,6 +90,10 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
             except NoMoreRounds as reason:
                 folder.update_summary(stopped_early=str(reason))
                 break
+            # A path can tell of a client's device, and so of who was sampled.
+            if not (settings.is_private or examiner.roster.paths <= paths):
+                paths |= examiner.roster.paths
+                folder.update_summary(**{PATHS: sorted(paths)})
             failure = None if settings.evaluate_beside else _validate(line, arrays, examiner)
             saver.start(partial(save, line, arrays, time.monotonic() - began, failure))
             if failure or examiner.store:  # A client keeps its state for only one round behind.

@@ -16,7 +16,7 @@ from fade_flower.settings import Settings
 from fade_flower.training import card
 from fade_flower.training.job import Job
 from fade_flower.training.local import Engine, eager, unbudgeted
-from fade_flower.training.slots import Slots, kind_of
+from fade_flower.training.slots import EAGER, Slots, kind_of
 
 # More streams than this gained nothing in bare trials of VGG-11 on an H100.
 MOST_STREAMS = 8
@@ -40,6 +40,17 @@ class Workshop:
     """A client works inside this."""
     notes: set[str] = field(default_factory=set)
     """For the server's log."""
+    bfloat16: bool = False
+
+    def path_names(self, job: Job, settings: Settings) -> set[str]:
+        """The paths by which such jobs have trained."""
+        if job.census or job.byol:
+            return {EAGER} if job.byol else set()
+        if not settings.fast_path:
+            return {"reference"}
+        is_lowered = job.recipe.attack.radius and (self.bfloat16 or job.tactics.bfloat16)
+        paths = self.engine.paths[kind_of(job)] if isinstance(self.engine, Slots) else {EAGER}
+        return {f"{path}+bfloat16" if is_lowered else path for path in paths.copy()}
 
     def in_order(self, jobs: list[Job]) -> list[Job]:
         """With graphs, each kind is spread over the round. Then few need the same one at once."""
@@ -62,17 +73,16 @@ def workshop_for(host: Host, order: Order) -> Workshop:
     if not host.simulated_nodes:  # Its budget allows for nothing more.
         return Workshop(device, data, lanes=1, threads=torch.get_num_threads())
     bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
-    workshop = Workshop(
-        device, data, *lanes_on(device, settings), unbudgeted(device, bfloat16=bfloat16)
-    )
+    engine = unbudgeted(device, bfloat16=bfloat16)
+    workshop = Workshop(device, data, *lanes_on(device, settings), engine, bfloat16=bfloat16)
     if not (card.has_graphs(device) and settings.fast_path and settings.cuda_graphs):
         return workshop
     if (key := (host.run_id, settings)) not in _on_card:
         _on_card.clear()
-        _on_card[key] = _with_graphs(workshop, order, bfloat16=bfloat16)
+        _on_card[key] = _with_graphs(workshop, order)
     if isinstance(slots := _on_card[key].engine, Slots):
         least = slots.pool.capacity // max(MOST_SLOTS, _on_card[key].lanes)
-        slots.sizes = {job.client: max(least, _slot_bytes(order.job_bytes)) for job in order.jobs}
+        slots.sizes = {c: max(least, _slot_bytes(size)) for c, size in order.planned_bytes.items()}
     return _on_card[key]
 
 
@@ -87,7 +97,7 @@ def _slot_bytes(planned: int) -> int:
     return PLANS_IN_A_SLOT * planned + WORKSPACE_BYTES
 
 
-def _with_graphs(workshop: Workshop, order: Order, *, bfloat16: bool) -> Workshop:
+def _with_graphs(workshop: Workshop, order: Order) -> Workshop:
     card.prepare()
     data, free = workshop.data, card.own_share() * card.free_bytes(workshop.device)
     if data.train.store.nbytes <= SHARE_FOR_IMAGES * free:
@@ -98,7 +108,7 @@ def _with_graphs(workshop: Workshop, order: Order, *, bfloat16: bool) -> Worksho
     slots = Slots(
         partial(card.record_graph, turns=turns),
         most=max(room, lanes * largest),
-        bfloat16=bfloat16,
+        bfloat16=workshop.bfloat16,
         compiler="inductor" if compiles(order, data) else None,
         batch_size=order.settings.batch_size,
         wait=turns.wait,

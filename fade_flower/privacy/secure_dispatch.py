@@ -141,6 +141,7 @@ class SecureDispatch(Dispatch):
             raise BadUpdate("its masked update has the wrong size")
         reply.content = as_fit_result()
         reply.content[RECORD_KEY_CONFIGS] = record
+        self.roster.paths |= receipt.paths
         return receipt
 
     def _unpack(

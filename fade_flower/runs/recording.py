@@ -25,6 +25,10 @@ from fade_flower.runs.withdrawal import delete_state
 
 log = logging.getLogger(__name__)
 
+PATHS = "training_paths"
+LASTING = OUTPUTS, PATHS
+"""What the summary says of the rounds before a resume."""
+
 
 @contextmanager
 def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFolder]:
@@ -41,7 +45,7 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
         facts = _facts(experiment) | code_facts(folder, code)
         if folder.rounds_done():
             check_same_run(folder, experiment, code)
-            facts |= {key: value for key, value in folder.read_summary().items() if key == OUTPUTS}
+            facts |= {key: value for key, value in folder.read_summary().items() if key in LASTING}
         folder.begin(settings, facts)
         delete_state(folder, settings.withdrawn_clients)
         try:

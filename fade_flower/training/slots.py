@@ -1,6 +1,7 @@
 """Training by recorded steps, and stepping down when one fails: compiled, CUDA graph, eager."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -55,8 +56,8 @@ class Slots:
         """Of the graph for each client's job, where that is not 1."""
         self.failed: set[tuple[Hashable, str]] = set()
         """Kinds of job, and the paths that they no longer take."""
-        self.paths: set[str] = set()
-        """Those on which a client has trained."""
+        self.paths = defaultdict[Hashable, set[str]](set)
+        """For each kind of job, those by which a client has trained."""
         self.notes: set[str] = set()
         """For the server's log."""
 
@@ -104,7 +105,7 @@ class Slots:
         if slot.clients % CLIENTS_BETWEEN_CHECKS == 0:
             slot.check(module, first, job.recipe)
         loss = slot.train(module, chain([first], rest), job.recipe)
-        self.paths.add(_path_of(entry))
+        self.paths[kind_of(job)].add(_path_of(entry))
         return loss
 
     def _recorded(self, module: nn.Sequential, batch: Batch, job: Job) -> Slot:
@@ -133,7 +134,7 @@ class Slots:
             if is_out_of_memory(error):  # Too late for this client, but not for the next.
                 self.pool.back_off(job.server_round)
             raise
-        self.paths.add(EAGER)
+        self.paths[kind_of(job)].add(EAGER)
         return loss
 
     def _step_down(self, job: Job, path: str, reason: str) -> None:

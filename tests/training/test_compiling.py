@@ -17,7 +17,7 @@ from fade_flower.training.job import Job
 from fade_flower.training.local import eager
 from fade_flower.training.pgd import Attack
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.slots import Slots
+from fade_flower.training.slots import Slots, kind_of
 from fade_flower.training.tactics import Tactics
 
 JOB = Job(0, 1, Span(0, 1), (3,), Recipe(Attack(0.1, 0.06, 2), 0.05, 0.9, 0, None), Tactics(), "")
@@ -99,7 +99,7 @@ def test_a_compiled_gradient_that_is_off_by_more_than_rounding_is_not_used(share
         [Batch(torch.rand(4, 3, 4, 4), torch.arange(4) % 3, 0)],
     )
     slots(module, batches, JOB)
-    assert slots.paths == {path}
+    assert slots.paths[kind_of(JOB)] == {path}
     if path == "cuda-graph":
         eager(expected, batches, JOB)
         torch.testing.assert_close(module.state_dict(), expected.state_dict())
@@ -117,5 +117,5 @@ def test_a_graph_that_fails_only_when_compiled_steps_down_by_one():
     batches = [Batch(torch.rand(4, 3, 4, 4), torch.arange(4) % 3, 0)]
     for client in range(2):
         slots(nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), batches, replace(JOB, client=client))
-    assert slots.paths == {"eager", "cuda-graph"}
+    assert slots.paths[kind_of(JOB)] == {"eager", "cuda-graph"}
     assert slots.notes == {"Going on without torch.compile: its replay gave no finite loss"}

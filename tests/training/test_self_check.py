@@ -17,7 +17,7 @@ from fade_flower.training.job import Job
 from fade_flower.training.local import eager
 from fade_flower.training.pgd import Attack
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.slots import Slots
+from fade_flower.training.slots import Slots, kind_of
 from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import Update
 
@@ -102,7 +102,7 @@ def test_a_faulty_replay_is_never_used(record, fault):
         assert_as_eager(engine)
     [note] = engine.notes
     assert "without a CUDA graph" in note
-    assert (engine.paths, engine.pool.idle) == ({"eager"}, [])
+    assert (engine.paths[kind_of(JOB)], engine.pool.idle) == ({"eager"}, [])
 
 
 def going_wrong(record, fault, *, after):
@@ -121,7 +121,11 @@ def test_a_replay_that_goes_wrong_in_a_later_clients_last_step_costs_nothing(rec
     assert_as_eager(engine)
     assert not engine.notes
     assert_as_eager(engine)
-    assert (engine.paths, len(engine.notes), engine.pool.idle) == ({"cuda-graph", "eager"}, 1, [])
+    assert (engine.paths[kind_of(JOB)], len(engine.notes), engine.pool.idle) == (
+        {"cuda-graph", "eager"},
+        1,
+        [],
+    )
 
 
 @pytest.mark.usefixtures("float64", "pretend")
@@ -130,7 +134,7 @@ def test_the_whole_check_is_repeated(record, monkeypatch):
     engine = engine_of(going_wrong(record, SUBTLE_FAULTS["learns nothing"], after=7))
     for _ in range(3):
         assert_as_eager(engine)
-    assert engine.paths == {"cuda-graph", "eager"}
+    assert engine.paths[kind_of(JOB)] == {"cuda-graph", "eager"}
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
@@ -142,7 +146,7 @@ def test_rounding_that_differs_from_call_to_call_passes(request, record, gpu, no
     torch.manual_seed(0)
     engine = engine_of(record, bfloat16=bfloat16)
     engine(*client(), replace(JOB, recipe=replace(RECIPE, attack=Attack(0.1, 0.03, 10, norm=norm))))
-    assert (engine.paths, engine.notes) == ({"cuda-graph"}, set())
+    assert (list(engine.paths.values()), engine.notes) == ([{"cuda-graph"}], set())
 
 
 @pytest.mark.usefixtures("float64", "any_gpu")
