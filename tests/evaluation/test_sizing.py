@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, all_in, metrics, summary, train, write_tree
+from flwr.app import ArrayRecord
+from helpers import CPU, all_in, metrics, summary, tiny, train, write_tree
 from torch import nn
 
 from fade_flower import FadeError, memory
@@ -14,7 +15,9 @@ from fade_flower.data.images import Images
 from fade_flower.evaluation import batches, sizing
 from fade_flower.evaluation.accuracy import ROBUST, Pgd, Subject, judge
 from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
+from fade_flower.experiment import Experiment
 from fade_flower.federation.examiner import Examiner
+from fade_flower.mkd import probe
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import draw_seed, rng
 from fade_flower.training.pgd import Attack
@@ -136,6 +139,7 @@ def figures(run):
     return metrics(run), {key: value for key, value in summary(run).items() if key != "energy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -209,3 +213,17 @@ def test_the_round_is_kept_whatever_its_validation_raises(hungry, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         train("a", RUN)
     assert RunFolder("a").rounds_done() == 1
+
+
+def test_the_linear_probe_goes_on_with_a_smaller_batch(hungry, monkeypatch):
+    def network(*given):
+        return nn.Sequential(nn.AvgPool2d(14), hungry.Hungry(), nn.Unflatten(1, (4, 1, 1)))
+
+    monkeypatch.setattr(probe, "network", network)
+    monkeypatch.setattr(probe, "MOST_LABELS", 60)
+    experiment = Experiment(tiny({"strategy": "fedmkd", "evaluate-samples": 30}))
+    examiner = probe.ProbeExaminer(experiment, None, RunFolder(Path.cwd()))
+    expected = examiner.validation(ArrayRecord())
+    assert max(hungry.sizes) == 60
+    hungry.most = 12
+    assert examiner.validation(ArrayRecord()) == expected
