@@ -95,8 +95,8 @@ def _adaptive_max_pool(maps: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tens
 def _reason(error: BaseException) -> str:
     """The innermost error, after the operator if any of the errors around it names one."""
     texts = [str(error)]
-    while error.__cause__:
-        texts.append(str(error := error.__cause__))
+    while cause := error.__cause__:
+        texts.append(str(error := cause))
     operator = re.search(r"(?:ops\.|op=')(\w+\.\w+)", "\n".join(reversed(texts)))
     first_line = texts[-1].strip().partition("\n")[0][:MAX_REASON] or type(error).__name__
     return f"it fails at the operator {operator[1]}. {first_line}" if operator else first_line

@@ -20,6 +20,7 @@ SERVER_APP, CLIENT_APP = "server_app.py", "client_app.py"
 SHIPPED = {
     "2d38124b65312bbd9b02",
     "3f6173ff9f91cf48e5ca",
+    "c59fa5d099e5cc72c928",
 }
 
 

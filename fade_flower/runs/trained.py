@@ -21,7 +21,7 @@ from fade_flower.seeds import rng, seeded_torch
 
 OUTPUTS = "model_outputs"
 PROBE_IMAGES, PROBE_LOGITS = 4, 16
-# As a share of the largest logit. Processors round differently, by about a millionth of it.
+# As a share of the largest logit. Processors round differently, by a few millionths of it.
 TOLERANCE = 2e-4
 
 
