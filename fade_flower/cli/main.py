@@ -1,5 +1,6 @@
 """The `fade` command. Each verb imports what it needs, so that `--help` and errors are quick."""
 
+import io
 import json
 import shlex
 import signal
@@ -272,6 +273,8 @@ def _chosen(flag: str, word: str, choices: tuple[str, ...]) -> str:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path is printed as the bytes that it has.
+        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         app()
     except FadeError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fade_flower.data.source import Decoded, Shape
 from fade_flower.errors import FadeError
@@ -39,7 +39,7 @@ class Unreadable(FadeError):
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[Image.Image]:
+def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     try:
         # Pillow warns about odd metadata, and about sizes that are refused below.
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.file_names import check_utf8
 from fade_flower.settings import values
 from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.fields import Count
@@ -61,6 +62,7 @@ class _Folder(BaseModel):
     @classmethod
     def read(cls, path: Path, changes: dict[str, Any] | None = None) -> Self:
         file = (path := path.expanduser().resolve()) / cls.FILE_NAME
+        check_utf8(path, "The folder")
         if not file.is_file():
             raise FadeError(
                 f"{path} has no {cls.FILE_NAME}. Name the {file.stem}'s folder that "

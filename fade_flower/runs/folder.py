@@ -40,6 +40,7 @@ _ONE_UPDATE_AT_A_TIME = threading.Lock()
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().resolve()
+        check_utf8(self.path, "The folder")
         self.config = self.path / "config.toml"
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.jsonl"
@@ -59,7 +60,6 @@ class RunFolder:
         """Or a new, empty one under `runs/`. Making it keeps it from runs that start with us."""
         if settings.output_dir:
             return cls(settings.output_dir)
-        check_utf8(Path.cwd(), "output-dir: the working directory")
         stem = f"{settings.strategy}-{datetime.now():%Y%m%d-%H%M%S}"
         for number in count(1):
             path = RUNS / (stem if number == 1 else f"{stem}-{number}")

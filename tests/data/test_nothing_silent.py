@@ -1,5 +1,6 @@
 """Whatever is left out of a user's data, or may be misread, is refused or warned of."""
 
+import io
 import os
 import struct
 import zlib
@@ -211,3 +212,16 @@ def test_a_run_refuses_a_path_that_it_cannot_record(fade, monkeypatch, where, fl
     monkeypatch.chdir(where)
     error, _ = fade("run", "--runtime", "local", *flags)
     assert r"caf\xe9 has a name that is not UTF-8" in error
+
+
+@pytest.mark.parametrize("words", [["report"], ["evaluate"], ["join"], ["run", "--fleet"]])
+def test_a_renamed_folder_is_not_called_damaged(fade, words):
+    Path(LATIN_1).mkdir()
+    assert r"caf\xe9 has a name that is not UTF-8" in fade(*words, LATIN_1)[0]
+
+
+def test_a_path_is_printed_as_its_own_bytes(fade, monkeypatch):
+    monkeypatch.setattr("sys.stdout", printed := io.TextIOWrapper(io.BytesIO(), "utf-8"))
+    assert fade("new", LATIN_1)[0] == 0
+    printed.flush()
+    assert b"Made caf\xe9" in printed.buffer.getvalue()
