@@ -143,14 +143,14 @@ def figures(run):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"test-samples": 110},
+        {"test-samples": 110, "clients-at-once": 2},
         {"evaluate-beside": True},
         {"strategy": "fedbn"},
         {"strategy": "fedprophet", "budgets": "2-modules", "num-server-rounds": 2},
     ],
     ids=["side by side", "beside", "fedbn", "fedprophet"],
 )
-def test_a_run_has_the_same_figures_in_little_memory(hungry, monkeypatch, two_lanes, changes):
+def test_a_run_has_the_same_figures_in_little_memory(hungry, monkeypatch, changes):
     expected = figures(train("roomy", RUN | changes))
     assert max(hungry.sizes) > 12
 
