@@ -38,9 +38,7 @@ class Flat(NamedTuple):
 
 
 def encode(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-    return {
-        name: Array(tensor.detach().cpu().contiguous().numpy()) for name, tensor in tensors.items()
-    }
+    return {name: _joined([t.detach()], tuple(t.shape)) for name, t in tensors.items()}
 
 
 def decode(arrays: Mapping[str, Array]) -> Tensors:
@@ -76,11 +74,12 @@ def _kind(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _joined(tensors: list[torch.Tensor]) -> Array:
+def _joined(tensors: list[torch.Tensor], shape: tuple[int, ...] | None = None) -> Array:
     """Each tensor is copied once, from any device and layout, into the bytes that are sent."""
     dtype, sizes = np.dtype(_kind(tensors[0])), [tensor.numel() for tensor in tensors]
     file, count = io.BytesIO(), sum(sizes)
-    header = {"descr": dtype.str, "fortran_order": False, "shape": (count,)}
+    shape = (count,) if shape is None else shape
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
     start = file.tell()
     if count:
@@ -88,7 +87,7 @@ def _joined(tensors: list[torch.Tensor]) -> Array:
         file.write(b"\0")
         _fill(torch.from_numpy(np.frombuffer(file.getbuffer(), dtype, count, start)), tensors)
     # With no view of it left, BytesIO hands over its buffer without a copy.
-    return Array(dtype.name, (count,), "numpy.ndarray", file.getvalue())
+    return Array(dtype.name, shape, "numpy.ndarray", file.getvalue())
 
 
 def _fill(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from threading import Event
 
 from flwr.app import ConfigRecord, RecordDict
 
 from fade_flower import memory
+from fade_flower.data.images import ImageSpec
 from fade_flower.federation.arrays import flatten
 from fade_flower.federation.client import Result, carry_out
 from fade_flower.federation.hosting import Host
@@ -26,6 +27,7 @@ from fade_flower.federation.sums import BadUpdate, Sums, add_into
 from fade_flower.federation.workshop import Workshop, workshop_for
 from fade_flower.hardware import threads_limited_to
 from fade_flower.models.architecture import Architecture, Tensors, names_of
+from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
 from fade_flower.training.tactics import Tactics
@@ -37,7 +39,7 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     host.tune_memory()
     settings, workshop = order.settings, workshop_for(host, order)
-    architecture = Architecture(settings.model, order.spec, settings.norm)
+    architecture = _architecture(host.run_id, settings, order.spec)
     trainer = kind(settings, architecture, workshop.device, workshop.engine)
     store = host.store(order.store) if order.store else None
 
@@ -66,6 +68,12 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     )
     with threads_limited_to(workshop.threads), closing(results):
         return _reply(jobs, results, trainer, workshop)
+
+
+@lru_cache(maxsize=1)
+def _architecture(run_id: int, settings: Settings, spec: ImageSpec) -> Architecture:
+    """Kept between a run's messages."""
+    return Architecture(settings.model, spec, settings.norm)
 
 
 def _received(host: Host, order: Order, content: RecordDict, workshop: Workshop) -> Tensors | None:

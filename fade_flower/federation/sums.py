@@ -1,5 +1,6 @@
 """Weighted sums of named tensors: begun on each node, merged and finished on the server."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -37,6 +38,9 @@ class Sum:
         return Sum.of(self.mean(torch.float32), self.weight)
 
     def mean(self, dtype: torch.dtype) -> torch.Tensor:
+        if self.scale == self.weight and self.values.dtype == dtype == torch.float32:
+            # The way through float64 would round back to these very values.
+            return self.values.clone(memory_format=torch.contiguous_format)
         mean = self.total().div_(self.weight)
         return (mean if dtype.is_floating_point else mean.round_()).to(dtype).contiguous()
 
@@ -67,6 +71,12 @@ def _ranges(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
     """Each one's least and greatest value. A GPU gets all the work before it is waited for."""
     pairs = {name: torch.stack(tensor.aminmax()) for name, tensor in tensors.items()}
     return {name: pair.tolist() for name, pair in pairs.items()}
+
+
+def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    """Their names. By each one's range, which is several times as quick as `isfinite`."""
+    ranges = _ranges({name: tensor for name, tensor in tensors.items() if tensor.numel()})
+    return [name for name, ends in ranges.items() if not all(map(math.isfinite, ends))]
 
 
 def is_variance(name: str) -> bool:

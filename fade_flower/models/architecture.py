@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch import nn
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import backbone_builder
+from fade_flower.models.cloning import clone, is_clonable
 from fade_flower.models.heads import build_head, build_projector
 from fade_flower.models.narrowing import WHOLE, Width, narrow
 from fade_flower.models.norms import is_batch_norm
@@ -73,6 +74,21 @@ class Part:
     def statistics(self) -> frozenset[str]:
         return self.norms - self.learnt
 
+    @cached_property
+    def _is_clonable(self) -> bool:
+        return is_clonable(self.skeleton)
+
+    def holding(self, tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
+        """A working copy of the skeleton, with these tensors themselves."""
+        own = {name: tensors[name] for name in self.blanks}
+        if self._is_clonable and all(
+            own[n].shape == blank.shape for n, blank in self.blanks.items()
+        ):
+            return cast(nn.Sequential, clone(self.skeleton, own))
+        model = copy.deepcopy(self.skeleton)
+        model.load_state_dict(own, assign=True)
+        return model
+
     def traceable(self) -> nn.Sequential:
         """A copy of the skeleton that runs without values, also in training mode."""
         model = copy.deepcopy(self.skeleton)
@@ -97,11 +113,8 @@ def names_of(parts: Iterable[Part]) -> list[str]:
 
 def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
     """A working model of these parts alone. It holds the given tensors, not copies."""
-    parts = list(parts)
-    children = (child for part in parts for child in _children(copy.deepcopy(part.skeleton)))
-    model = nn.Sequential(OrderedDict(children))
-    model.load_state_dict({name: tensors[name] for name in names_of(parts)}, assign=True)
-    return model
+    children = (child for part in parts for child in _children(part.holding(tensors)))
+    return nn.Sequential(OrderedDict(children))
 
 
 def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
@@ -142,6 +155,7 @@ class Architecture:
         self.model, self.spec, self.norm, self.width = model, spec, norm, width
         self._builder = backbone_builder(model)
         self._narrowed = {width: self}
+        self._heads: dict[tuple[int, tuple[int, ...]], Part] = {}
         with META:
             skeleton = self.build()
         self.cells = {} if width == WHOLE else narrow(skeleton, width)
@@ -172,8 +186,10 @@ class Architecture:
         return self.layers[place - 1].name
 
     def head(self, stop: int, features: tuple[int, ...]) -> Part:
-        with META:
-            return Part(head_name(self.cut_name(stop)), self.build_head(stop, features))
+        if (key := (stop, features)) not in self._heads:
+            with META:
+                self._heads[key] = Part(head_name(self.cut_name(stop)), self.build_head(*key))
+        return self._heads[key]
 
     @property
     def encoder(self) -> Span:

@@ -22,6 +22,7 @@ from fade_flower.federation.dispatch import Dispatch, Outcome
 from fade_flower.federation.examiner import Examiner
 from fade_flower.federation.messages import store_place
 from fade_flower.federation.roster import Roster
+from fade_flower.federation.sums import not_finite
 from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Tensors, under
 from fade_flower.partition.planner import Plan
 from fade_flower.runs.folder import RunFolder
@@ -172,12 +173,11 @@ class ModularStrategy(Strategy):
             )
             changed |= moved
             self.state |= {VELOCITY + name: velocity for name, velocity in velocities.items()}
-        for name, tensor in changed.items():
-            if not tensor.isfinite().all():
-                raise FadeError(
-                    f"The server's step made {name} infinite in round {server_round}. "
-                    "Lower learning-rate, or the server's own rate or momentum."
-                )
+        for name in not_finite(changed):
+            raise FadeError(
+                f"The server's step made {name} infinite in round {server_round}. "
+                "Lower learning-rate, or the server's own rate or momentum."
+            )
         return changed
 
     def _note_last_rounds(self, server_round: int, outcome: Outcome) -> None:

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.federation.sums import Sum, add_into
+from fade_flower.federation.sums import Sum, add_into, not_finite
 
 
 def test_batch_norm_means_and_counters():
@@ -25,3 +25,16 @@ def test_any_grouping_on_nodes_gives_numpys_weighted_mean(clients):
             add_into(merged, node)
     expected = np.average(values.astype(float), axis=0, weights=[samples for samples, _ in clients])
     assert np.array_equal(total["w"].mean(torch.float32), expected.astype(np.float32))
+
+
+@given(st.floats(width=32, allow_nan=False), st.floats(1e-3, 1e9))
+def test_a_lone_clients_mean_is_a_copy_of_what_float64_gives(value, weight):
+    lone = Sum.of(torch.tensor([value], dtype=torch.float32), weight)
+    mean = lone.mean(torch.float32)
+    assert mean.item() == np.float32(value * weight / weight)
+    assert mean.data_ptr() != lone.values.data_ptr()
+
+
+def test_any_value_that_is_not_finite_is_found():
+    tensors = {str(v): torch.tensor([0, 1, v, 2] * 9) for v in (np.nan, np.inf, -np.inf, 3e38, 7)}
+    assert not_finite(tensors | {"empty": torch.zeros(0)}) == ["nan", "inf", "-inf"]

@@ -1,3 +1,4 @@
+import copy
 import math
 from itertools import pairwise
 
@@ -6,7 +7,8 @@ import torch
 from torch import nn
 
 from fade_flower.data.images import ImageSpec
-from fade_flower.models.architecture import Architecture, Span, assemble
+from fade_flower.models.architecture import Architecture, Part, Span, assemble
+from fade_flower.models.cloning import is_clonable
 from fade_flower.models.heads import HEAD_WEIGHTS, build_head
 from fade_flower.partition.features import trace_features
 from fade_flower.settings.schema import MODELS, NORMS
@@ -72,3 +74,42 @@ def test_heads_are_small_and_fit_any_features(shape):
     head = build_head(shape, 10)
     assert head(torch.rand(2, *shape)).shape == (2, 10)
     assert math.prod(head.linear.weight.shape) <= HEAD_WEIGHTS
+
+
+class Listed(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.seen = []
+
+
+def hooked():
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(lambda module, inputs, outputs: 2 * outputs)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("build", "is_quick"),
+    [
+        (lambda: nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.BatchNorm1d(2)), True),
+        (lambda: nn.Sequential(*[nn.BatchNorm1d(2, affine=False)] * 2), False),
+        (Listed, False),
+        (hooked, False),
+    ],
+)
+def test_an_assembled_layer_is_a_deep_copy_that_holds_the_given_tensors(build, is_quick):
+    original = nn.Sequential(build())
+    part = Part("0", copy.deepcopy(original).to("meta"))
+    tensors = copy.deepcopy(original).state_dict()
+    model, inputs = assemble([part], tensors), torch.rand(3, 2)
+    assert is_clonable(part.skeleton) == is_quick
+    assert torch.equal(model(inputs), original(inputs))
+    torch.testing.assert_close(tensors, original.state_dict())
+    assert [p.requires_grad for p in model.parameters()] == [
+        p.requires_grad for p in original.parameters()
+    ]
+    for module, blank in zip(model.modules(), part.skeleton.modules(), strict=True):
+        mutable = (name for name, v in vars(module).items() if isinstance(v, list | dict | set))
+        assert all(vars(module)[name] is not vars(blank)[name] for name in mutable)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        assemble([part], {name: torch.zeros(5) for name in tensors})
