@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-all quick lint gpu
+.PHONY: run test test-all quick lint gpu gpu-pack gpu-quick
 
 run: .venv/.run
 	$(BIN)/fade run $(ARGS)
@@ -27,6 +27,13 @@ gpu: .venv/.dev
 	$(BIN)/python benchmarks/speed.py runs/gpu-speed.jsonl --device cuda
 	$(BIN)/python benchmarks/parity.py runs/gpu-parity --device cuda
 	$(BIN)/python benchmarks/memory.py runs/gpu-memory.jsonl --device cuda
+
+# For a GPU's machine that has torch and no network: pack here, copy the clone, and check there.
+gpu-pack:
+	$(PYTHON) scripts/gpu_pack.py $(ARGS)
+
+gpu-quick:
+	$(PYTHON) scripts/gpu_quick.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -120,9 +120,11 @@ def tensors_for(header: Order | Exam, experiment: Experiment) -> Tensors:
     return start
 
 
-def measure_all(arguments: argparse.Namespace) -> None:
+def measure_all(arguments: argparse.Namespace) -> bool:
+    """True if every module ran to its end."""
     changes, results = {"device": arguments.device, **read_pairs(arguments.set)}, arguments.results
     done = {(row["model"], row["module"]) for row in read_rows(results)}
+    is_whole = True
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
@@ -136,11 +138,17 @@ def measure_all(arguments: argparse.Namespace) -> None:
                 tensors = tensors_for(header, experiment)
                 write_message(folder, limited(header, planned), tensors, experiment.architecture)
                 command = [sys.executable, __file__, "--child", scratch]
-                measured = json.loads(subprocess.check_output(command))
+                try:
+                    measured = json.loads(subprocess.check_output(command))
+                except subprocess.CalledProcessError:
+                    print(f"{model:<11}{name:<32} FAILED, for the reason above", flush=True)
+                    is_whole = False
+                    continue
                 row = {"model": model, "module": name, "planned": planned, **measured}
                 with results.open("a") as file:
                     print(json.dumps(row), file=file)
                 print(line_for(row), flush=True)
+    return is_whole
 
 
 def status(field: str) -> int:
@@ -198,9 +206,12 @@ def read_rows(results: Path) -> list[dict[str, Any]]:
 def line_for(row: dict[str, Any]) -> str:
     ratio = row["planned"] / row["measured"]
     verdict = "  OVER BUDGET" if ratio < 1 else "  loose" if ratio > TOLERANCE else ""
+    parts = ""
+    if row.get("reserved"):
+        parts = f"  (reserved {row['reserved'] / MIB:.1f}, host {row['host'] / MIB:.1f})"
     return (
         f"{row['model']:<11}{row['module']:<32} planned {row['planned'] / MIB:7.2f} MiB  "
-        f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}{verdict}"
+        f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}{verdict}{parts}"
     )
 
 
@@ -236,8 +247,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    measure_all(arguments)
-    sys.exit(0 if summarise(read_rows(arguments.results)) else 1)
+    is_whole, rows = measure_all(arguments), read_rows(arguments.results)
+    sys.exit(0 if rows and summarise(rows) and is_whole else 1)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ SIZES = {
 }
 # Rounds to warm up, and rounds to time.
 ROUNDS = {"cpu": (1, 2), "cuda": (3, 5)}
-PLAIN = "plain loop"
+PLAIN, IN_ONE_PROCESS = "plain loop", "ours, `--runtime local`"
 
 
 def write_work(folder: Path, model: str, device: str) -> None:
@@ -98,6 +98,7 @@ def contenders(folder: Path, device: str) -> dict[str, list[str]]:
         **{f"pfl-research, {n} at once": pfl(n) for n in sorted({1, most})},
         **(mixed if has_bfloat16(torch.device(device)) else {}),
         "ours": ours(),
+        IN_ONE_PROCESS: [*ours(), "--runtime", "local"],
         **{f"ours, `{pair}`": ours(pair) for pair in switches},
         "ceiling": ["-m", "rivals.ceiling"],
         **{f"FADE, {n} modules": ours("strategy=fade", f"budgets={n}-modules") for n in (2, 3)},
@@ -105,20 +106,23 @@ def contenders(folder: Path, device: str) -> dict[str, list[str]]:
     }
 
 
-def measure(name: str, model: str, device: str) -> dict[str, Any]:
-    warm_up, timed = ROUNDS[device]
+def measure(
+    name: str, model: str, device: str, rounds: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    warm_up, timed = rounds or ROUNDS[device]
     if "no training" in name:  # Short rounds, on which Flower's polling weighs unevenly.
         timed = 10
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_work(folder, model, device)
         (folder / "run").mkdir()
+        places = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
         environment = {
             **os.environ,
             **STAY_LOCAL,
             "WORK_FOLDER": scratch,
             "XDG_CACHE_HOME": scratch,
-            "PYTHONPATH": str(Path(__file__).resolve().parent),
+            "PYTHONPATH": os.pathsep.join(filter(None, places)),
             "PFL_PYTORCH_DEVICE": device,
             "GLOO_SOCKET_IFNAME": "lo",
         }

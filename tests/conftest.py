@@ -10,7 +10,7 @@ from helpers import train
 from hypothesis import settings
 from pretend_gpu import pretend_gpu
 
-from fade_flower import memory
+from fade_flower import FadeError, memory
 from fade_flower.cli.main import main
 from fade_flower.energy import sensors
 from fade_flower.hardware import threads_limited_to
@@ -20,6 +20,39 @@ from fade_flower.training.local import Trainer
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: pytest-xdist's, which may not be installed")
+
+
+class ModuleWithoutExtras(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if not isinstance(cause, ModuleNotFoundError) or cause.name.startswith("fade_flower"):
+                raise
+            pytest.skip(f"{self.path.name} needs {cause.name}", allow_module_level=True)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """A GPU's machine may lack what other tests import. Anywhere else, that is an error."""
+    if parent.config.option.markexpr == "gpu":
+        return ModuleWithoutExtras.from_parent(parent, path=module_path)
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """There, a test of an extra that is not installed says nothing of the GPU."""
+    try:
+        return (yield)
+    except FadeError as error:
+        if item.config.option.markexpr != "gpu" or "needs an extra" not in str(error):
+            raise
+        pytest.skip(f"{item.name}: {error}")
 
 
 def pytest_itemcollected(item):

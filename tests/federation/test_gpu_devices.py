@@ -1,4 +1,4 @@
-"""Devices with a GPU. Its few calls about memory are mocked, and the training runs on the CPU."""
+"""Devices with a GPU. Its few calls about memory are mocked in all tests but one."""
 
 import json
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from flwr.app import Message
-from helpers import CPU, ROOT, all_in, metrics, tiny, train, write_tree
+from helpers import CPU, ROOT, all_in, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError, memory
 from fade_flower.experiment import Experiment
@@ -193,6 +193,16 @@ def test_every_job_and_exam_of_a_jetson_is_planned_for_it_and_capped(run_on, mon
 def test_a_gpu_on_the_budget_full_is_not_counted_as_over_it(run_on):
     [line] = metrics(run_on({"gpu": vars(JETSON)}, "")[0])
     assert line["budget_bytes"] == line["memory_bytes"] > [26 * MIB]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_gpu")
+def test_a_device_trains_and_tests_on_its_gpu_under_its_cap():
+    node = {"partition-id": 0, "data-dir": write_tree("images"), "memory-budget": "48MiB"}
+    result = summary(train("a", ONE | {"device": "cuda"}, nodes=[node]))
+    assert result["training_paths"] == ["eager" + "+bfloat16" * gpu_of(CUDA).bfloat16]
+    assert 26 * MIB < result["costs"]["peak_memory_bytes"] <= 48 * MIB
+    assert result["samples"] > 0
 
 
 @pytest.mark.slow

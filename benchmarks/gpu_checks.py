@@ -1,0 +1,162 @@
+"""The checks that `scripts/gpu_quick.py` runs, each in a process of its own.
+
+    python benchmarks/gpu_checks.py cuda accuracy cuda-graph
+
+A check prints its figures and returns whether they are right, or raises Skipped. On a CPU the
+sizes are tiny: that shows that the checks run, and says nothing of a GPU.
+"""
+
+import json
+import logging
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import torch
+
+import fade_flower
+from fade_flower.hardware import describe, gpu_of, pick_device
+from fade_flower.memory import free_bytes, measure_fixed_cost
+from fade_flower.settings.budgets import size_text
+
+ROOT = Path(__file__).resolve().parent.parent
+BOARD_FILES = ("/proc/device-tree/model", "/etc/nv_tegra_release", "/proc/driver/nvidia/version")
+# Of a gradient's length. Rounding switches a few ReLUs and pools, and a GPU rounds float32 to TF32.
+MOST_ERROR = {"float32": 0.15, "bfloat16": 0.3, "compiled": 0.3, "weights": 0.15}
+# Clean and robust. Three seeds of the same work on a CPU gave 61 ± 6% and 37 ± 5%.
+LEAST_ACCURACY = {"cuda": (0.45, 0.22), "cpu": (0.3, 0.2)}
+PATHS: dict[str, dict[str, object]] = {
+    "reference": {"fast-path": False},
+    "eager": {"cuda-graphs": False, "bfloat16-attack": False},
+    "cuda-graph": {"compile": False},
+    "compiled": {"compile": True},
+}
+TINY_WORK = {"num-server-rounds": 10, "clients-per-round": 2, "local-steps": 5, "batch-size": 32}
+TINY_WORK |= {"attack-steps": 1, "test-samples": 100}
+
+
+class Skipped(Exception):
+    """With the reason."""
+
+
+def machine(device: torch.device) -> bool:
+    """Hardware and versions, and whether torch has kernels for this GPU."""
+    from fade_flower.cli.trial import convolution_error
+
+    print(describe(device))
+    for file in map(Path, BOARD_FILES):
+        with suppress(OSError):
+            print(file.read_text().splitlines()[0].rstrip("\0"))
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, {size_text(psutil.virtual_memory().total)}"
+    )
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        print(f"sm_{card.major}{card.minor}, {size_text(card.total_memory)}, {gpu_of(device)}")
+        print(f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}")  # type: ignore[no-untyped-call]
+    print(
+        ", ".join(f"{name} {version(name)}" for name in ("fade-flower", "flwr", "torch", "numpy"))
+    )
+    fixed = measure_fixed_cost(device)
+    print(f"The runtime takes {size_text(fixed)}, and {size_text(free_bytes(device))} are free")
+    print(f"A convolution is {(error := convolution_error(device)):.1e} off float64")
+    return error < 0.01
+
+
+def tests(device: torch.device) -> bool:
+    """Those marked `gpu`. A file that needs a missing package is skipped, by name."""
+    import pytest
+
+    results = Path(tempfile.mkdtemp(), "results.xml")
+    options = ["-m", "gpu", "-q", "-rsfE", "--tb=short", "--durations=3", "-p", "no:cacheprovider"]
+    # Plugins that happen to be installed may not suit the packed pytest.
+    os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    if pytest.main([str(ROOT / "tests"), *options, f"--junitxml={results}"]):
+        return False
+    if all(
+        case.find("skipped") is not None for case in ElementTree.parse(results).iter("testcase")
+    ):
+        raise Skipped("No test ran.")
+    return True
+
+
+def gradients(device: torch.device) -> bool:
+    """Of the attack in each of its forms, and of the weights."""
+    from gradients import errors_of_modules
+
+    sound = []
+    for module, errors in errors_of_modules(device):
+        print(f"{module}, off float64 by:", ", ".join(f"{k} {e:.4f}" for k, e in errors.items()))
+        sound += [error <= MOST_ERROR[form] for form, error in errors.items()]
+    return bool(sound) and all(sound)
+
+
+def memory(device: torch.device) -> bool:
+    """Each module in a fresh process, as on a device, against its plan."""
+    model, *budgets = (
+        ("vgg11", "110MiB", "full") if device.type == "cuda" else ("cnn7-small", "full")
+    )
+    words = ["--device", device.type, "--models", model, "--budgets", *budgets]
+    script, rows = ROOT / "benchmarks" / "memory.py", Path(tempfile.mkdtemp(), "rows.jsonl")
+    return not subprocess.run([sys.executable, script, rows, *words], check=False).returncode
+
+
+def accuracy(device: torch.device, path: str) -> bool:
+    """A run of `parity.py`'s work learns, and has kept to this path."""
+    from parity import WORK
+
+    on_cpu = device.type == "cpu"
+    if on_cpu and path in ("cuda-graph", "compiled"):
+        raise Skipped("Only a GPU takes this path.")
+    tiny = TINY_WORK | {"split": "iid", "epsilon": 0.05} if on_cpu else {}
+    logging.disable(logging.INFO)
+    given = WORK | tiny | PATHS[path] | {"device": device.type, "report": False}
+    run = fade_flower.run(given, out=Path(tempfile.mkdtemp(), "run"), runtime="local")
+    summary = json.loads((run / "summary.json").read_text())
+    clean, robust = summary["clean_accuracy"], summary["robust_accuracy"]
+    print(f"Clean {clean:.1%}, robust {robust:.1%}. Paths that ran:", *summary["training_paths"])
+    ran = {each.removesuffix("+bfloat16") for each in summary["training_paths"]}
+    least_clean, least_robust = LEAST_ACCURACY[device.type]
+    return bool(clean >= least_clean and robust >= least_robust and ran == {path})
+
+
+def speed(device: torch.device) -> bool:
+    """A round of `speed.py`'s work on the default path is quicker than in the plain loop."""
+    from speed import IN_ONE_PROCESS, PLAIN, SIZES, measure
+
+    on_cpu, seconds = device.type == "cpu", {}
+    model, size = ("cnn7", (1, 1)) if on_cpu else ("vgg11", SIZES["cuda"]["vgg11"])
+    SIZES[device.type][model] = size
+    for name, rounds in {PLAIN: (1, 1), IN_ONE_PROCESS: (2, 3)}.items():
+        seconds[name] = measure(name, model, device.type, rounds)["seconds"]
+        print(f"{name}: {seconds[name]:.2f} s a round of {model}, clients and steps {size}")
+    if on_cpu:
+        raise Skipped("Both ran, but this work is too small to compare them.")
+    print(f"Ours is {seconds[PLAIN] / seconds[IN_ONE_PROCESS]:.1f} times as fast")
+    return bool(seconds[IN_ONE_PROCESS] < seconds[PLAIN])
+
+
+def main() -> None:
+    device, name, *words = sys.argv[1:]
+    check: Callable[..., bool] = globals()[name]
+    try:
+        if check(pick_device(device), *words) is not True:
+            sys.exit(1)
+    except Skipped as reason:
+        print(f"{reason}\nskipped")
+    except fade_flower.FadeError as error:
+        sys.exit(f"{error} (torch {torch.__version__})")
+    else:
+        print("passed")
+
+
+if __name__ == "__main__":
+    main()
