@@ -40,7 +40,7 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
     host.tune_memory()
     settings, workshop = order.settings, workshop_for(host, order)
     architecture = _architecture(host.run_id, settings, order.spec)
-    trainer = kind(settings, architecture, workshop.device, workshop.engine)
+    trainer = kind(settings, architecture, workshop.device, workshop.engine, workshop.prefix_values)
     store = host.store(order.store) if order.store else None
 
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:

@@ -27,6 +27,8 @@ STEPS_THAT_REPAY_COMPILING = 15_000
 SHARE_FOR_SLOTS, SHARE_FOR_IMAGES = 0.5, 0.2
 # A slot holds a module and its graph's pool, and the client in it another copy of the module.
 PLANS_IN_A_SLOT, WORKSPACE_BYTES = 3, 128 * 2**20
+# The host launches the prefix's kernels one by one, so it takes several small batches at once.
+PREFIX_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Workshop:
     notes: set[str] = field(default_factory=set)
     """For the server's log."""
     bfloat16: bool = False
+    prefix_values: int = 0
 
     def path_names(self, job: Job, settings: Settings) -> set[str]:
         """The paths by which such jobs have trained."""
@@ -114,7 +117,13 @@ def _with_graphs(workshop: Workshop, order: Order) -> Workshop:
         wait=turns.wait,
     )
     return replace(
-        workshop, data=data, lanes=lanes, engine=slots, turn=turns.taken, notes=slots.notes
+        workshop,
+        data=data,
+        lanes=lanes,
+        engine=slots,
+        turn=turns.taken,
+        notes=slots.notes,
+        prefix_values=PREFIX_VALUES,
     )
 
 

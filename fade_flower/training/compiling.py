@@ -37,7 +37,7 @@ def _average_pool(
     both_ends = [margin for margin in reversed((margins * axes)[:axes]) for _ in range(2)]
     pooled = pool(F.pad(input, both_ends), kernel_size, stride or (), 0, True, False)
     # No window may start in the padding. Only the shape of `usual` is used, so it is not computed.
-    return pooled[(..., *map(slice, usual.shape[-axes:]))]
+    return pooled[tuple(slice(size) for size in usual.shape)]
 
 
 def _stand_in_for(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -76,6 +76,8 @@ class Trainer:
     architecture: Architecture
     device: torch.device
     engine: Engine = eager
+    prefix_values: int = 0
+    """The prefix takes batches together, up to so many values. 0: one at a time."""
 
     def train(self, job: Job, shard: Images, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
@@ -135,7 +137,11 @@ class Trainer:
         if prefix and settings.attack_on == "pixels":
             before = [Frozen(frozen_model(prefix, given, self.device, lean=False), tactics.pieces)]
         else:
-            inputs = _Redrawn(partial(through_prefix, prefix, given, inputs, tactics, self.device))
+            inputs = _Redrawn(
+                partial(
+                    through_prefix, prefix, given, inputs, tactics, self.device, self.prefix_values
+                )
+            )
         del given
         if tactics.features_first:
             inputs = list(inputs)

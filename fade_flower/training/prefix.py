@@ -1,6 +1,7 @@
 """The frozen layers before a module, which turn a client's images into its features."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +32,12 @@ def through_prefix(
     batches: Iterable[Batch],
     tactics: Tactics,
     device: torch.device,
+    values_at_once: int = 0,
 ) -> Iterator[Batch]:
-    """Runs once for each batch. When the batches end, so does its hold on the tensors."""
+    """Runs once for each batch, or for as many as have `values_at_once` between them.
+
+    When the batches end, so does its hold on the tensors.
+    """
     if not parts:
         yield from batches
         return
@@ -49,6 +54,17 @@ def through_prefix(
             features = layer(features)
         return features
 
-    for batch in batches:
-        pieces = in_pieces(batch.inputs, tactics.pieces)
-        yield batch._replace(inputs=torch.cat([forward(piece) for piece in pieces]))
+    joins = values_at_once and relayout and all(map(_treats_images_apart, parts))
+    for batch in (batches := iter(batches)):
+        if joins and (more := values_at_once // batch.inputs.numel() - 1) > 0:
+            group = [batch, *islice(batches, more)]
+            features = forward(torch.cat([each.inputs for each in group])).chunk(len(group))
+            yield from (b._replace(inputs=f) for b, f in zip(group, features, strict=True))
+        else:
+            pieces = in_pieces(batch.inputs, tactics.pieces)
+            yield batch._replace(inputs=torch.cat([forward(piece) for piece in pieces]))
+
+
+def _treats_images_apart(part: Part) -> bool:
+    """Of torch's own layers. Without running statistics, a norm takes the batch's."""
+    return all(getattr(module, "track_running_stats", True) for module in part.skeleton.modules())

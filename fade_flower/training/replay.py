@@ -177,8 +177,7 @@ class Slot:
             self.noise.copy_(noise_like(batch.inputs, batch.seed))
         self.readings.fill_(math.nan)  # Which a replay that does nothing leaves there.
         self._replay()
-        loss: float
-        loss, moved = self.readings.tolist()
+        loss, moved = map(float, self.readings.tolist())
         if not math.isfinite(loss):
             raise Mismatch("its replay gave no finite loss")
         if attacks and not moved > 0:

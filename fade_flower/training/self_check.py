@@ -15,8 +15,8 @@ from fade_flower.training.pgd import held_still, noise_like
 GRADIENT_LIMIT, TIMES_ROUNDING = 0.15, 1.5
 # An attack follows its gradient's signs. It is off by this much when one in seven has flipped.
 ATTACK_LIMIT = 0.75
-# Some optimisers follow the signs too, in their first step.
-UPDATE_LIMIT, LOSS_LIMIT = 1 / 3, 0.02
+# Some optimisers follow the signs too. Rounding turns an update, but hardly changes its length.
+UPDATE_LIMIT, LENGTH_LIMIT, LOSS_LIMIT = 0.6, 0.15, 0.02
 
 
 class Mismatch(Exception):
@@ -65,8 +65,9 @@ def check_update(got: nn.Module, expected: nn.Module, before: nn.Module) -> None
     """Weights and buffers apart, since BatchNorm's statistics move much further."""
     for tensors_of in (nn.Module.parameters, nn.Module.buffers):
         new, right, old = (list(tensors_of(module)) for module in (got, expected, before))
-        rounding = torch.finfo(torch.float32).eps * norm(old)
-        _require(distance(new, right), UPDATE_LIMIT * distance(right, old) + rounding, "update")
+        length, rounding = distance(right, old), torch.finfo(torch.float32).eps * norm(old)
+        _require(distance(new, right), UPDATE_LIMIT * length + rounding, "update")
+        _require(abs(distance(new, old) - length), LENGTH_LIMIT * length + rounding, "update")
 
 
 def check_loss(got: float, expected: float) -> None:

@@ -90,7 +90,8 @@ FAULTS = {
 SUBTLE_FAULTS = {
     "has only the random start": recorded_with("attack", random_start),
     "learns nothing": recorded_with("learn", learning_at(0)),
-    "learns too fast": recorded_with("learn", learning_at(2)),
+    "learns too slowly": recorded_with("learn", learning_at(0.7)),
+    "learns backwards": recorded_with("learn", learning_at(-1)),
 }
 
 
