@@ -10,9 +10,7 @@ from fade_flower.federation.exams import examine
 from fade_flower.federation.hosting import Host
 from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
 from fade_flower.federation.plain import train_whole
-from fade_flower.mkd.client import ByolTrainer
 from fade_flower.privacy import masking
-from fade_flower.training.local import Trainer
 
 app = ClientApp(mods=[metered])
 
@@ -34,9 +32,7 @@ def train(message: Message, context: Context) -> Message:
 
 
 def train_order(context: Context, content: RecordDict) -> RecordDict:
-    order = read_header(content, Order)
-    trainer = ByolTrainer if order.settings.is_self_supervised else Trainer
-    return node.train(Host.of(context), order, content, trainer)
+    return node.train(Host.of(context), read_header(content, Order), content)
 
 
 @app.evaluate()

@@ -37,7 +37,7 @@ from fade_flower.federation.messages import (
     read_reply,
 )
 from fade_flower.hardware import gpu_of, pick_device, shares_memory
-from fade_flower.models.architecture import Tensors, names_of
+from fade_flower.models.architecture import Span, Tensors, names_of
 from fade_flower.models.narrowing import Width
 from fade_flower.partition.costs import FIXED_COST_BYTES
 from fade_flower.partition.cuts import least_budget
@@ -96,8 +96,10 @@ def encoder_cases(experiment: Experiment) -> Iterator[tuple[str, Order, int]]:
     architecture, last = experiment.architecture, experiment.settings.num_server_rounds
     for width in map(Width, (1, 0.5, 0.25)):
         store = StorePlace(run=uuid.uuid4().hex, folder="")
-        job = experiment.job(last, 0, experiment.whole_plan, architecture.encoder, Tactics(), width)
-        job = replace(job, byol=True, last_round=last, gpu=gpu_of(experiment.device))
+        job = experiment.job(
+            last, 0, experiment.whole_plan, Span(0, len(architecture.layers) - 1), Tactics(), width
+        )
+        job = replace(job, has_own_model=True, last_round=last, gpu=gpu_of(experiment.device))
         order = Order(settings=experiment.settings, spec=architecture.spec, jobs=[job], store=store)
         yield f"encoder, {width.share:.0%} wide", order, experiment.memory_of(job)
 
@@ -111,7 +113,7 @@ def limited(header: Order | Exam, limit: int) -> Order | Exam:
 
 def tensors_for(header: Order | Exam, experiment: Experiment) -> Tensors:
     architecture = experiment.architecture
-    if isinstance(header, Order) and header.jobs[0].byol:
+    if isinstance(header, Order) and header.jobs[0].has_own_model:
         blanks = (b for part in header.jobs[0].parts(architecture) for b in part.blanks.items())
         return {name: torch.rand(blank.shape).div(100).to(blank.dtype) for name, blank in blanks}
     start = experiment.start_tensors()
@@ -129,7 +131,7 @@ def measure_all(arguments: argparse.Namespace) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             experiment = experiment_for(model, folder, changes, arguments.shape)
-            is_mkd = experiment.settings.is_self_supervised
+            is_mkd = not experiment.settings.task.is_classifier
             own = encoder_cases(experiment) if is_mkd else cases(experiment, arguments.budgets)
             for name, header, planned in own:
                 if (model, name) in done or arguments.only not in name:

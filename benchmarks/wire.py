@@ -7,8 +7,8 @@ from flwr.app import Array, RecordDict
 from pydantic import TypeAdapter
 
 from fade_flower.federation.arrays import LAYOUT, Flat, flatten
-from fade_flower.federation.halving import halved
 from fade_flower.federation.messages import ARRAYS, PREFIX, Exam, Order, pack
+from fade_flower.federation.transforms import Float16
 from fade_flower.models.architecture import Architecture, Part, Tensors, names_of
 
 
@@ -25,7 +25,7 @@ def write_message(
     for group, parts in groups.items():
         sent = {sent_as(name): tensors[name] for name in names_of(parts)}
         halves = isinstance(header, Order) and header.settings.half_transfer
-        flat = flatten(halved(sent) if halves else sent)
+        flat = flatten(Float16().download(sent) if halves else sent)
         (folder / f"{group}.json").write_text(flat.layout)
         for kind, array in flat.arrays.items():
             (folder / f"{group}.{kind}").write_bytes(array.data)

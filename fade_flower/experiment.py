@@ -1,6 +1,7 @@
 """All that follows from the settings before the first round. Bad input fails here, not later."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
@@ -11,10 +12,9 @@ import numpy as np
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.images import ImageSpec
 from fade_flower.hardware import Gpu, pick_device
-from fade_flower.models.architecture import Architecture, Span, Tensors
+from fade_flower.models.architecture import Span, Tensors, architecture_of
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.models.start_weights import StartWeights, read_start_weights
-from fade_flower.partition.byol_costs import ByolCosts
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.dealing import deal_budgets, deal_kinds
 from fade_flower.partition.planner import Plan, check_cut_names, plan
@@ -42,9 +42,9 @@ class Experiment:
         else:
             self.data = load_data(settings)
             spec = self.data.spec
-        self.architecture = Architecture(settings.model, spec, settings.norm)
+        self.architecture = architecture_of(settings, spec)
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
-        self.byol_costs_at = cache(lambda w: ByolCosts(self.architecture.narrowed(w), settings))
+        self.job_costs_at = cache(lambda width: settings.task.costs(self.costs_at(width)))
         self.costs: Costs = self.costs_at(WHOLE)
         self._plan = cache(lambda budget, gpu=None: plan(budget, self.costs.on(gpu)))
         self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
@@ -96,10 +96,10 @@ class Experiment:
         return len(self.data.shard_rows[client]) if self.data else self.settings.batch_size
 
     def costs_of(self, job: Job) -> Costs:
-        return (self.byol_costs_at if job.byol else self.costs_at)(job.width).on(job.gpu)
+        return self.job_costs_at(job.width).on(job.gpu)
 
     def memory_of(self, job: Job) -> int:
-        return self.costs_of(job).memory(job.module, job.tactics)
+        return self.costs_of(job).memory(job.module, job.tactics, job.recipe.objective)
 
     def budget_of(self, job: Job, plan: Plan) -> int:
         """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""
@@ -151,6 +151,8 @@ class Experiment:
             input_cut=architecture.cut_name(attacked) if attacked else None,
             output_cut=architecture.cut_name(module.stop) if has_head else None,
             bounds=self.costs.features[attacked].bounds,
+            size_ratio=math.prod(self.costs.features[attacked].shape)
+            / math.prod(architecture.spec.shape),
         )
 
     def start_tensors(self) -> Tensors:

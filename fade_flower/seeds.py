@@ -5,11 +5,13 @@ So nothing depends on which node does the work, and resuming needs no saved gene
 
 import threading
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
+
+Pause = Callable[[], AbstractContextManager[None]]
 
 _GLOBAL_GENERATOR = threading.RLock()
 
@@ -29,13 +31,31 @@ def generator_of(device: torch.device | None) -> torch.Generator:
 
 
 @contextmanager
-def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Borrow torch's global generator, the only one that initialisers and dropout can use."""
+def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[Pause]:
+    """Borrow torch's global generator, the only one that initialisers and dropout can use.
+
+    Inside the pause that this yields, other threads may borrow it.
+    """
     generator = generator_of(device)
-    with _GLOBAL_GENERATOR:
-        state = generator.get_state()
-        generator.manual_seed(seed)
+    before: torch.Tensor
+
+    @contextmanager
+    def pause() -> Iterator[None]:
+        nonlocal before
+        own = generator.get_state()
+        generator.set_state(before)
+        _GLOBAL_GENERATOR.release()
         try:
             yield
         finally:
-            generator.set_state(state)
+            _GLOBAL_GENERATOR.acquire()
+            before = generator.get_state()
+            generator.set_state(own)
+
+    with _GLOBAL_GENERATOR:
+        before = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield pause
+        finally:
+            generator.set_state(before)

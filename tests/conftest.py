@@ -15,6 +15,7 @@ from fade_flower.cli.main import main
 from fade_flower.energy import sensors
 from fade_flower.hardware import threads_limited_to
 from fade_flower.runs.progress import logger
+from fade_flower.task import Task
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
 
@@ -173,24 +174,25 @@ class Call(NamedTuple):
 
 @pytest.fixture
 def script(monkeypatch):
-    """`script(rule)` replaces SGD, and nothing else, with `rule(call, name, tensor)`.
+    """`script(rule)` gives the task a trainer whose local update is `rule(call, name, tensor)`.
 
     It returns the calls by round and client, which fill in as a run goes.
     """
 
-    def install(rule):
+    def install(rule, loss=lambda job: 0.0):
         calls = {}
 
-        def update(self, job, shard, tensors, steps, stop):
-            parts = job.trained_parts(self.architecture)
-            start = {name: tensors[name].clone() for part in parts for name in part.blanks}
-            calls[job.server_round, job.client] = call = Call(job, steps, len(shard), start)
-            return {
-                name: rule(call, name, tensor) if tensor.is_floating_point() else tensor
-                for name, tensor in start.items()
-            }, 0.0
+        class Scripted(Trainer):
+            def fit(self, job, shard, tensors, steps, stop):
+                parts = job.trained_parts(self.architecture)
+                start = {name: tensors[name].clone() for part in parts for name in part.blanks}
+                calls[job.server_round, job.client] = call = Call(job, steps, len(shard), start)
+                return {
+                    name: rule(call, name, tensor) if tensor.is_floating_point() else tensor
+                    for name, tensor in start.items()
+                }, loss(job)
 
-        monkeypatch.setattr(Trainer, "_update", update)
+        monkeypatch.setattr(Task, "trainer", lambda task: Scripted)
         return calls
 
     return install

@@ -2,17 +2,21 @@
 
 import inspect
 import re
+from operator import attrgetter
 
 import typer
 from helpers import ROOT
 
 import fade_flower
-from fade_flower import strategies
+from fade_flower import parts, strategies
 from fade_flower.cli.main import app
 from fade_flower.settings import schema
 from fade_flower.strategies.choice import SHIPPED
+from fade_flower.training.objectives import OBJECTIVES
 
 METHODS = ("prepare", "candidates", "cohort", "choose_module", "combine", "conclude", "random")
+METHODS += ("choose_steps", "choose_objective_options", "choose_weight", "log_round")
+PART_METHODS = "Objective.loss Attack.perturb Trainee.predict Trainee.attack Ball.start Ball.direction Ball.project"
 CHOICES = {
     "strategy": schema.STRATEGIES,
     "aggregation": schema.AGGREGATIONS,
@@ -25,6 +29,11 @@ CHOICES = {
     "device": schema.DEVICES,
     "fleet-file": schema.FLEETS,
     "allocation": schema.ALLOCATIONS,
+    "objective": schema.OBJECTIVES,
+    "attack": schema.ATTACKS,
+    "threat": schema.THREATS,
+    "optimizer": schema.OPTIMIZERS,
+    "learning-rate-schedule": schema.SCHEDULES,
 }
 
 
@@ -43,6 +52,9 @@ def commands(name, command):
 def offered():
     yield from (f"fade_flower.{name}" for name in fade_flower.__all__)
     yield from (f"fade_flower.strategies.{name}" for name in strategies.__all__)
+    yield from (f"fade_flower.parts.{name}" for name in parts.__all__)
+    for name in PART_METHODS.split():
+        yield from arguments(name, attrgetter(name)(parts))
     for name in ("run", "load_model"):
         yield from arguments(f"fade_flower.{name}", getattr(fade_flower, name))
     for name in METHODS:
@@ -50,7 +62,7 @@ def offered():
     yield from commands("fade", typer.main.get_command(app))
     yield from (f"setting {key}" for key in schema.FIELDS)
     yield from (f"setting {key} = {word}" for key, words in CHOICES.items() for word in words)
-    for name, kind in SHIPPED.items():
+    for name, kind in (SHIPPED | OBJECTIVES).items():
         yield from (f"option of {name}: {option}" for option in inspect.signature(kind).parameters)
 
 

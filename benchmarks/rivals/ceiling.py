@@ -11,7 +11,6 @@ from fade_flower.models.architecture import Span
 from fade_flower.training import card
 from fade_flower.training.job import Job
 from fade_flower.training.local import unbudgeted
-from fade_flower.training.pgd import PIXELS
 from fade_flower.training.recipe import recipe
 from fade_flower.training.slots import Slots
 from fade_flower.training.tactics import Tactics
@@ -33,7 +32,7 @@ if __name__ == "__main__":
     pixels, labels = (
         torch.split(torch.cat(each), BATCH[device().type]) for each in zip(*shards, strict=True)
     )
-    whole = recipe(SETTINGS, 1, input_cut=None, output_cut=None, bounds=PIXELS)
+    whole = recipe(SETTINGS, 1)
     job = Job(0, 1, Span(0, len(model)), (), whole, Tactics(), "full")
     with turns.taken():
         for _ in range(SETTINGS.num_server_rounds):

@@ -2,7 +2,6 @@
 
 from fade_flower.cli.app_folder import current_app
 from fade_flower.code_digests import forget_edited
-from fade_flower.energy.efforts import check_limits
 from fade_flower.experiment import Experiment
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.folder import RunFolder
@@ -14,7 +13,6 @@ from fade_flower.strategies.choice import prepared
 def checked(settings: Settings) -> Experiment:
     forget_edited()
     prepared(experiment := Experiment(settings))
-    check_limits(experiment)
     if settings.tensorboard:
         require_tensorboard()
     return experiment

@@ -24,7 +24,6 @@ from fade_flower.runs.provenance import Code, changes, check_same_code, is_of_un
 from fade_flower.runs.recording import check_same_run
 from fade_flower.runs.resuming import new_settings, settle
 from fade_flower.settings import Settings
-from fade_flower.settings.clashes import NO_CLASSIFIER
 
 # A trial is judged on validation data, so it skips most of its test. The winner is tested in full.
 TRIAL: Given = {"test-samples": 100}
@@ -94,8 +93,8 @@ class Comparison:
         for given in (self._given(row, choice, place) for place in range(self.seeds)):
             with _advising(RunFolder(str(given["output-dir"]))):
                 seeds.append(settle(given))
-        if seeds[0].is_self_supervised:
-            raise FadeError(NO_CLASSIFIER)
+        if not seeds[0].task.is_classifier:
+            raise FadeError(seeds[0].task.why_no_attack)
         with displayed():
             experiment = checked(seeds[0].model_copy(update={"resume": False}))
         code = self._code(seeds[0])

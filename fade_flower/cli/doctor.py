@@ -134,7 +134,7 @@ class Doctor:
     def data(self) -> str:
         from fade_flower.data import own
 
-        source = own.open_source(str(self.data_dir), unlabelled=self.settings.is_self_supervised)
+        source = own.open_source(str(self.data_dir), unlabelled=not self.settings.task.reads_labels)
         self.spec = spec = own.spec_alone(source, self.settings)
         images = len(own.load_own(source, spec).train)
         shape = "x".join(map(str, spec.shape))

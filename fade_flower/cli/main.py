@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import shlex
 import signal
 import sys
@@ -22,7 +23,6 @@ from fade_flower.files import check_unused
 from fade_flower.runs.folder import NOT_STORED, RunFolder
 from fade_flower.runs.resuming import new_settings
 from fade_flower.settings import Settings
-from fade_flower.settings.clashes import NO_CLASSIFIER
 from fade_flower.settings.sources import read_pairs
 
 ATTACKS = ("pgd", "autoattack")
@@ -127,6 +127,7 @@ def evaluate(
     steps: Annotated[int, Option(min=1, max=10_000, help="Steps of PGD.")] = 20,
     restarts: Annotated[int, Option(min=1, max=1000, help="Random starts of PGD.")] = 1,
     epsilon: Annotated[str | None, Option(help="The radius. Default: the run's.")] = None,
+    threat: Annotated[str | None, Option(help="linf or l2. Default: the run's.")] = None,
     curve: Annotated[
         bool, Option("--curve", help="Also at radii from 0 to twice that radius.")
     ] = False,
@@ -140,10 +141,15 @@ def evaluate(
         raise FadeError("--steps and --restarts are PGD's. AutoAttack has no settings.")
     folder = RunFolder(run_dir)
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
-    given = {key: value for key, value in changes.items() if value is not None}
-    settings = Settings.read({**folder.read_settings().written(), **given})
-    if settings.is_self_supervised:
-        raise FadeError(NO_CLASSIFIER)
+    given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
+    stored = folder.read_settings()
+    if threat and (other := Settings.read({"threat": threat}).threat) != stored.threat:
+        # The run's radii mean nothing in another norm.
+        given = dict.fromkeys(("epsilon", "train-epsilon", "attack-step-size"), "auto") | given
+        given["threat"] = other
+    settings = Settings.read({**stored.written(), **given})
+    if not settings.task.is_classifier:
+        raise FadeError(settings.task.why_no_attack)
     if curve and not settings.radius:
         raise FadeError("--curve: the run's radius is 0. Give one with --epsilon.")
 
@@ -153,7 +159,8 @@ def evaluate(
 
     if any(folder.clients.glob("*/*")):  # With none, the result says that it tests their average.
         check_client_states(folder, settings)
-    radii = [min(1, share * settings.radius) for share in CURVE] if curve else []
+    most = 1 if settings.threat == "linf" else math.inf
+    radii = [min(most, share * settings.radius) for share in CURVE] if curve else []
     report = Assessment(folder, settings).report(Request(attack, steps, restarts, radii, checks))
     if as_json:
         print(json.dumps(report, indent=2))

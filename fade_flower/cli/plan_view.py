@@ -9,11 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from fade_flower.data.federated import load_spec
-from fade_flower.models.architecture import Architecture, Span
+from fade_flower.federation.transforms import traffic
+from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.partition.costs import FIXED_COST_BYTES, Costs
 from fade_flower.partition.planner import check_cut_names, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
+from fade_flower.training.job import Job
+from fade_flower.training.recipe import recipe
 from fade_flower.training.tactics import Tactics
 
 BAR = 20
@@ -21,7 +24,7 @@ BAR = 20
 
 def describe_plans(settings: Settings) -> dict[str, Any]:
     spec = load_spec(settings)
-    costs = Costs(Architecture(settings.model, spec, settings.norm), settings)
+    costs = Costs(architecture_of(settings, spec), settings)
     plans = [(share, plan(budget, costs)) for share, budget in settings.budgets.shares]
     check_cut_names(costs, [made for _, made in plans])
     return {
@@ -45,9 +48,14 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
 def _describe_module(costs: Costs, span: Span, tactics: Tactics) -> dict[str, Any]:
     layers = costs.architecture.layers[span.start : span.stop]
     parameters = sum(layer.parameters for layer in layers)
+    job = Job(0, 1, span, costs.features[span.stop].shape, recipe(costs.settings, 1), tactics, "")
+    moved = traffic(job, costs.architecture, costs.settings)
     return {
         "layers": [layer.name for layer in layers],
         "parameters": parameters,
+        "trainable_parameters": sum(layer.trainable_parameters for layer in layers),
+        "download_bytes": moved.down,
+        "upload_bytes": moved.up,
         "head_parameters": costs.parameters(span) - parameters,
         "memory_bytes": costs.memory(span, tactics),
         "flops": costs.flops(span, tactics),

@@ -39,7 +39,9 @@ def as_csv(table: Table) -> str:
     out = io.StringIO()
     writer = csv.writer(out)
     tests = ("dataset", "attack", "epsilon", "samples")
-    writer.writerow(["run", "tuned", *CSV_FIGURES, "seeds", *tests, "comparable", "notes"])
+    writer.writerow(
+        ["run", "tuned", *CSV_FIGURES, "seeds", *tests, "comparable", "notes", "threat"]
+    )
     for line in table.lines:
         row, f = line.row, line.figures
         costs = f and (f.memory_bytes, f.peak_memory_bytes, round(f.flops), round(f.bytes_moved))
@@ -52,6 +54,7 @@ def as_csv(table: Table) -> str:
                 *(getattr(row.results[0], key) if row.results else "" for key in tests),
                 str(line.is_comparable).lower(),
                 _for_spreadsheet(" ".join(line.notes)),
+                row.results[0].threat if row.results else "",
             ]
         )
     return out.getvalue()

@@ -32,6 +32,7 @@ class Result(BaseModel):
     dataset: str
     attack: str
     epsilon: float
+    threat: str = "linf"
     samples: int
     clean_accuracy: float
     robust_accuracy: float

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fade_flower.comparison.record import Record, Result, RowRecord
 from fade_flower.evaluation.causes import dependence_warnings
+from fade_flower.runs.result_lines import attack_text
 
 MIB = 2**20
 
@@ -127,9 +128,9 @@ class Table:
 
 
 def _test(result: Result) -> str:
-    attack = "AutoAttack" if result.attack == "autoattack" else result.attack.upper()
-    images = f"{result.samples:,} test images of {result.dataset}"
-    return f"on {images}, under {attack} at radius {result.epsilon:.4g}"
+    return (
+        f"on {result.samples:,} test images of {result.dataset}, under {attack_text(dict(result))}"
+    )
 
 
 def _mark(place: int) -> str:

@@ -30,7 +30,7 @@ class FederatedData:
     fingerprint: str
     row_owners: splits.Owners | None = None
     public: Images | None = None
-    """For FedMKD's server: training images that no client has."""
+    """For the server, if the task asks: training images that no client has."""
 
     def shard(self, client: int) -> Images:
         return self.train[self.shard_rows[client]]
@@ -57,7 +57,7 @@ def _source(settings: Settings) -> Source:
         raise FadeError(
             "data-dir: dataset = 'folder' needs it, unless devices hold the images: see --fleet."
         )
-    by_folder, unlabelled = settings.split == "by-folder", settings.is_self_supervised
+    by_folder, unlabelled = settings.split == "by-folder", not settings.task.reads_labels
     return own.open_source(settings.data_dir, by_folder=by_folder, unlabelled=unlabelled)
 
 
@@ -73,7 +73,7 @@ def load_data(
         source.notes += own.untested_classes(source)
         with _warning_of(source) if warn or spec is None else nullcontext():
             spec = spec or own.read_spec(source, settings)
-            dataset = own.load_own(source, spec, unlabelled=settings.is_self_supervised)
+            dataset = own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
     else:
         dataset = load_published(settings.dataset, settings.data_dir)
     kept, validation, test = _set_aside(dataset, settings)
@@ -83,7 +83,7 @@ def load_data(
             "holds no images. Add some, or remove its folder to have some held out."
         )
     public = None
-    if settings.is_self_supervised:
+    if settings.task.has_public_set:
         kept, public = _held_out(dataset, kept, settings.public_share, "public", settings)
     train, clients = dataset.train[kept], settings.num_clients
     if settings.split == "by-folder":
@@ -103,7 +103,7 @@ def load_device_data(
     data_dir: str, client: int, settings: Settings, spec: ImageSpec
 ) -> FederatedData:
     """A device's own images, as one client's."""
-    unlabelled = settings.is_self_supervised
+    unlabelled = not settings.task.reads_labels
     source = own.open_source(data_dir, unlabelled=unlabelled)
     with _warning_of(source):
         dataset = own.load_own(source, spec, unlabelled=unlabelled)
@@ -138,7 +138,7 @@ def _held_out(
 ) -> tuple[Rows, Images]:
     """The rows that are left, and the images taken: evenly by class, if the run reads labels."""
     owners = np.zeros_like(rows) if dataset.owners is None else dataset.owners[rows]
-    labels = np.zeros_like(rows) if settings.is_self_supervised else dataset.train.labels[rows]
+    labels = dataset.train.labels[rows] if settings.task.reads_labels else np.zeros_like(rows)
     # Runs that are compared must share their test set, whatever their seeds.
     draws = rng(0 if purpose == "test" else settings.seed, purpose)
     is_held = splits.hold_out(labels, owners, share, draws)

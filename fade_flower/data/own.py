@@ -94,7 +94,7 @@ def chosen_shape(natural: Shape, settings: Settings) -> Shape:
 
 def read_spec(source: Source, settings: Settings) -> ImageSpec:
     trained = {item.label for item in source.items if item.role == "train"}
-    if settings.is_self_supervised:
+    if not settings.task.reads_labels:
         classes = names.agreed_classes(trained - {UNLABELLED} or trained, source.path)
         return ImageSpec(chosen_shape(natural_shape(source), settings), classes)
     classes = names.agreed_classes(trained, source.path)

@@ -12,7 +12,7 @@ from flwr.app import Message
 from fade_flower.energy import model, sensors
 from fade_flower.energy.books import MODELLED, Account, Books, Figure, entries_of
 from fade_flower.energy.clock import Fate, Turn, simulate
-from fade_flower.energy.efforts import check_limits, demand_of, efforts_of
+from fade_flower.energy.efforts import demand_of, efforts_of
 from fade_flower.energy.meter import Reading, measured, reading_in
 from fade_flower.energy.sharing import by_node, total
 from fade_flower.evaluation.accuracy import STEPS
@@ -28,7 +28,6 @@ LOSSES = {"late": "it missed round-deadline", "dropped": "it dropped out"}
 
 class Accountant(Watcher):
     def __init__(self, experiment: Experiment, roster: Roster) -> None:
-        check_limits(experiment)
         self.experiment, self.settings, self.roster = experiment, experiment.settings, roster
         self.books, self.server = Books(), experiment.fleet.server if experiment.fleet else None
         self.image_flops = experiment.costs.evaluation_flops(STEPS) if self.server else 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fade_flower.energy.allocation import Aim, allocate
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
-from fade_flower.federation.traffic import traffic
+from fade_flower.federation.transforms import traffic
 from fade_flower.training.job import Job
 
 
@@ -43,11 +43,11 @@ def typical_jobs(experiment: Experiment) -> list[Job]:
     return [
         experiment.job(1, client, plan, module)
         for client, plan in plans.items()
-        for module in plan.modules
+        for module in plan.trainable_modules(experiment.costs)
     ]
 
 
 def check_limits(experiment: Experiment) -> None:
     """Before anything is written. Other strategies' jobs are checked as each round begins."""
-    if experiment.fleet and experiment.settings.strategy in ("fade", "fade-plus"):
+    if experiment.fleet:
         efforts_of(typical_jobs(experiment), experiment)

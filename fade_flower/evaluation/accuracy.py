@@ -16,7 +16,8 @@ from fade_flower.data.images import Images
 from fade_flower.evaluation.batches import Batches, SeededAttack, with_few_shapes
 from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.seeds import draw_seed, rng
-from fade_flower.training.pgd import Attack, held_still, input_gradient, summed_cross_entropy
+from fade_flower.settings import Settings
+from fade_flower.training.pgd import AttackSpec, held_still, input_gradient, summed_cross_entropy
 
 STEPS = 20
 
@@ -35,9 +36,14 @@ class Subject(NamedTuple):
     """FedRBN's oracle knows which images are clean, and gives those to another model."""
 
 
-def standard_attack(radius: float, steps: int = STEPS) -> Attack:
+def standard_attack(radius: float, steps: int = STEPS, *, norm: str = "linf") -> AttackSpec:
     """Steps of a quarter of the radius, or longer if that could not cross the ball."""
-    return Attack(radius, step_size=radius * max(0.25, 2.5 / steps), steps=steps)
+    return AttackSpec(radius, step_size=radius * max(0.25, 2.5 / steps), steps=steps, norm=norm)
+
+
+def attack_of(settings: Settings, steps: int = STEPS) -> AttackSpec:
+    """The one that a run is tested under."""
+    return standard_attack(settings.radius, steps, norm=settings.threat)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Score:
             )
         return found
 
-    def report(self, attack: Attack) -> dict[str, Any]:
+    def report(self, attack: AttackSpec) -> dict[str, Any]:
         return {
             "clean_accuracy": self.clean / self.samples,
             "robust_accuracy": self.robust / self.samples,
@@ -87,6 +93,7 @@ class Score:
             "samples": self.samples,
             "masked_samples": self.masked,
             "attack": f"pgd-{attack.steps}",
+            "threat": attack.norm,
             "epsilon": attack.radius,
             "attack_step_size": attack.step_size,
             "warnings": self.warnings(),
@@ -124,7 +131,7 @@ def verdicts_of(robust: Tensor) -> Tensor:
 class Pgd:
     """An image is robust if it survives every restart."""
 
-    attack: Attack
+    attack: AttackSpec
     restarts: int = 1
 
     def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
@@ -179,6 +186,10 @@ def judge(
 
 
 def evaluate(
-    model: nn.Module, images: Images, attack: Attack, device: torch.device, batch_size: int = BATCH
+    model: nn.Module,
+    images: Images,
+    attack: AttackSpec,
+    device: torch.device,
+    batch_size: int = BATCH,
 ) -> Score:
     return Score.of(judge(Subject(model), images, Pgd(attack), device, batch_size))

@@ -65,6 +65,7 @@ class AutoAttack:
 
     radius: float
     classes: int
+    norm: str = "linf"
 
     def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
         """It draws for all its images at once, so their number follows from their size alone."""
@@ -79,7 +80,11 @@ class AutoAttack:
             return verdicts_of(is_right(model, pixels, labels))
         logging.getLogger("auto-attack").setLevel(logging.ERROR)
         attack = pyautoattack.AutoAttack(
-            _Contiguous(model).eval(), eps=self.radius, seed=seed % 2**32, device=pixels.device
+            _Contiguous(model).eval(),
+            norm=self.norm.capitalize(),
+            eps=self.radius,
+            seed=seed % 2**32,
+            device=pixels.device,
         )
         attack.attacks_to_run = autoattack_parts(self.classes)
         targets = min(9, self.classes - 1)

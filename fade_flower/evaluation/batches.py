@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.data.images import Images, as_tensor
-from fade_flower.training.pgd import Attack, Loss, Stride, climb, summed_cross_entropy
+from fade_flower.training.pgd import AttackSpec, Loss, pgd, summed_cross_entropy
 
 PADDED_SIZES = 4
 
@@ -42,7 +42,7 @@ class Batches:
 class SeededAttack:
     """PGD on one batch after another. An image's start depends only on how many came before it."""
 
-    def __init__(self, attack: Attack, seed: int, loss: Loss = summed_cross_entropy) -> None:
+    def __init__(self, attack: AttackSpec, seed: int, loss: Loss = summed_cross_entropy) -> None:
         self.attack, self.loss = attack, loss
         # A GPU's generator would deal out its numbers by the shape that is asked for.
         self._generator = torch.Generator().manual_seed(seed)
@@ -51,8 +51,7 @@ class SeededAttack:
         if self.attack.radius == 0:
             return inputs
         noise = torch.empty_like(inputs).copy_(torch.rand(inputs.shape, generator=self._generator))
-        stride = Stride(self.attack.radius, self.attack.step_size)
-        return climb(model, inputs, targets, noise, self.attack, stride, loss=self.loss)
+        return pgd(model, inputs, targets, self.attack, seed=noise, loss=self.loss)
 
 
 class _Padded(nn.Module):

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fade_flower.data.images import Images
-from fade_flower.evaluation.accuracy import Score, evaluate, standard_attack
+from fade_flower.evaluation.accuracy import Score, attack_of, evaluate
 from fade_flower.evaluation.batches import Batches, SeededAttack
 from fade_flower.evaluation.sizing import BATCH, shrinking, whole
 from fade_flower.models.architecture import Part, Span, Tensors
-from fade_flower.training.pgd import Attack, lengths
+from fade_flower.settings import Settings
+from fade_flower.training.pgd import AttackSpec, lengths
 from fade_flower.training.prefix import frozen_model
-from fade_flower.training.update import ready_to_attack
+from fade_flower.training.rewrites import ready_to_attack
 
 STEPS = 10
 
@@ -22,13 +23,13 @@ def cascade_score(
     parts: Sequence[Part],
     tensors: Tensors,
     images: Images,
-    radius: float,
+    settings: Settings,
     device: torch.device,
     batch: int = BATCH,
 ) -> Score:
     """Of the first layers and their head, attacked on the pixels."""
     model = whole(lambda: ready_to_attack(frozen_model(parts, tensors, device, lean=False)))
-    return evaluate(model, images, standard_attack(radius, STEPS), device, batch)
+    return evaluate(model, images, attack_of(settings, STEPS), device, batch)
 
 
 def displacement(
@@ -36,7 +37,7 @@ def displacement(
     module: Span,
     tensors: Tensors,
     images: Images,
-    attack: Attack,
+    attack: AttackSpec,
     device: torch.device,
     batch: int = BATCH,
 ) -> float:

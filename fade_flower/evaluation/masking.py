@@ -1,5 +1,6 @@
 """Signs that a model hides its gradients rather than being robust (Athalye et al., 2018)."""
 
+import math
 from dataclasses import dataclass
 
 from fade_flower.evaluation.accuracy import ROBUST, STEPS, Attacker, Pgd, Score, standard_attack
@@ -20,9 +21,13 @@ class Check:
     finding: str
 
 
-def check_masking(bench: Bench, radius: float, steps: int = STEPS) -> list[Check]:
+def check_masking(
+    bench: Bench, radius: float, steps: int = STEPS, norm: str = "linf"
+) -> list[Check]:
     bench = bench.sample(SAMPLES)
     samples = len(bench.images)
+    # How far an image moves when each of its pixels moves by 1.
+    whole = math.sqrt(math.prod(bench.images.store.shape[1:])) if norm == "l2" else 1
     slack = max(1, TOLERANCE * samples)
 
     def survivors(attacker: Attacker) -> int:
@@ -30,14 +35,16 @@ def check_masking(bench: Bench, radius: float, steps: int = STEPS) -> list[Check
         score = Score.of(bench.judge(attacker))
         return score.robust + score.masked
 
-    usual = survivors(Pgd(standard_attack(radius, steps)))
-    unbounded = survivors(Pgd(standard_attack(1, MORE_STEPS * STEPS)))
-    longer = survivors(Pgd(standard_attack(radius, MORE_STEPS * steps)))
-    searched = int(bench.judge(RandomSearch(radius))[:, ROBUST].sum())
+    usual = survivors(Pgd(standard_attack(radius, steps, norm=norm)))
+    unbounded = survivors(Pgd(standard_attack(whole, MORE_STEPS * STEPS, norm=norm)))
+    longer = survivors(Pgd(standard_attack(radius, MORE_STEPS * steps, norm=norm)))
+    searched = int(bench.judge(RandomSearch(radius / whole))[:, ROBUST].sum())
     against = f"of {samples} images, against {usual} under PGD-{steps}"
     return [
         Check(
-            "huge radius", unbounded <= slack, f"{unbounded} of {samples} images survive radius 1"
+            "huge radius",
+            unbounded <= slack,
+            f"{unbounded} of {samples} images survive radius {whole:.3g}",
         ),
         Check(
             "more steps",

@@ -48,7 +48,9 @@ def own_norms(
 ) -> Tensors:
     """All of BatchNorm, as this client would use it against an attack."""
     _, attacked = trainer.test_statistics(client, shard, tensors, tactics)
-    names = (name for layer in trainer.architecture.layers for name in sorted(layer.norms))
+    names = (
+        name for layer in trainer.architecture.layers for name in sorted(layer.norms - layer.frozen)
+    )
     return {name: attacked.get(name, tensors[name]) for name in names}
 
 

@@ -41,7 +41,7 @@ def check_node(experiment: Experiment, hello: Hello) -> None:
     if hello.simulated_nodes:
         return
     classes = experiment.architecture.spec.classes
-    reads_labels = not experiment.settings.is_self_supervised
+    reads_labels = experiment.settings.task.reads_labels
     known = set(map(names.key, classes))
     for name in hello.holdings.classes if hello.holdings and reads_labels else ():
         if names.key(name) not in known:

@@ -23,7 +23,8 @@ class Work:
     """What the server knows of one client's update, without seeing it."""
 
     learnt: frozenset[str]
-    samples: int
+    samples: float
+    """Or the weight that the strategy chose."""
     reach: float
     """FedNova's a."""
 

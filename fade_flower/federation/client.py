@@ -3,17 +3,14 @@
 import time
 from threading import Event
 
-import torch
-
 from fade_flower.data.images import Images
 from fade_flower.evaluation.personal import own_norms
 from fade_flower.federation.aggregation import rule_for
-from fade_flower.federation.changes import as_changes, clip
-from fade_flower.federation.halving import widen
 from fade_flower.federation.messages import Report
 from fade_flower.federation.sums import Sum, Sums, check_sums
+from fade_flower.federation.transforms import Upload, transforms_for
 from fade_flower.memory import peak_bytes
-from fade_flower.models.architecture import Tensors, names_of
+from fade_flower.models.architecture import Tensors
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trained, Trainer
@@ -34,9 +31,13 @@ def carry_out(
     began, settings = time.monotonic(), trainer.settings
     kept = store.load(job.client, job.last_round) if store else {}
     tensors |= kept
-    starts = _starts(job, tensors, trainer)
-    if settings.half_transfer:
-        widen(tensors)
+    transforms, architecture = transforms_for(settings), trainer.architecture
+    uploads = job.uploads(architecture, settings.norm_sharing).items() if transforms else ()
+    starts = {
+        n: tensors[n] for n, blank in uploads if any(t.needs_start(blank) for t in transforms)
+    }
+    for transform in transforms:
+        transform.receive(tensors, job.parts(architecture))
 
     if job.census:
         norms = own_norms(trainer, job.client, shard, tensors, job.tactics)
@@ -44,10 +45,11 @@ def carry_out(
     else:
         trained = trainer.train(job, shard, tensors, stop)
 
-    as_changes(trained.tensors, starts)
-    unclipped = not job.clipping_norm or clip(trained.tensors, job.clipping_norm)
+    upload = Upload(job, trained.tensors, starts)
+    for transform in transforms:
+        transform.encode(upload)
     update = rule_for(settings).contribute(trained)
-    check_sums(update, trained.tensors, of_changes=settings.sends_changes)
+    check_sums(update, trained.tensors, of_changes=bool(starts))
     if store and not job.census:  # Also after a module without BatchNorm: jobs name the round.
         check_sums({name: Sum.of(t, 1) for name, t in trained.kept.items()}, trained.kept)
         store.save(job.client, job.server_round, kept | trained.kept, spare=job.last_round)
@@ -57,15 +59,6 @@ def carry_out(
         loss=trained.loss,
         seconds=round(time.monotonic() - began, 3),
         peak_bytes=peak_bytes(trainer.device),
-        unclipped=unclipped,
+        unclipped=upload.unclipped,
     )
     return report, {job.returned_as(name): part for name, part in update.items()}
-
-
-def _starts(job: Job, tensors: Tensors, trainer: Trainer) -> Tensors:
-    """Of the tensors that go back as their change."""
-    return {
-        name: tensors[name]
-        for name in names_of(job.trained_parts(trainer.architecture))
-        if trainer.settings.sends_changes or tensors[name].dtype == torch.float16
-    }

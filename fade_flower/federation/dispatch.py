@@ -1,4 +1,4 @@
-"""One round's jobs on their way: a message to each node, and the merging of what comes back."""
+"""How a round's sums reach the server. This is the plain way: a message to each node, and back."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 from flwr.app import Array, Message, MessageType
 from flwr.common.constant import ErrorCode
-from torch import Tensor
 
 from fade_flower.errors import FadeError
 from fade_flower.federation.arrays import Flat, decode, flatten
 from fade_flower.federation.exchange import exchange
-from fade_flower.federation.halving import halved, is_halved
 from fade_flower.federation.messages import RESEND, Order, Report, StorePlace, pack, tidy
 from fade_flower.federation.replies import Opened, has_update, open_reply, reweighed, samples_cap
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.shelf import Labels
 from fade_flower.federation.sums import BadUpdate, Sums, add_into
-from fade_flower.models.architecture import Architecture, names_of
+from fade_flower.federation.transforms import Transform, transforms_for
+from fade_flower.models.architecture import Architecture, Span, names_of, under
 from fade_flower.training.job import Job
 
 NOT_REACHED = (
@@ -27,6 +26,8 @@ NOT_REACHED = (
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
     ErrorCode.NODE_UNAVAILABLE,
 )
+Move = Callable[[Job, Span], Job | None]
+"""The same client's job at another module, if its budget holds that."""
 
 
 @dataclass
@@ -72,6 +73,15 @@ class Dispatch:
         hosted = [job for job in costs if job.client not in devices]
         self.bundles |= deal(hosted, roster.simulated, costs)
 
+    @classmethod
+    def check(cls, roster: Roster) -> None:
+        """Before the first round. Raises FadeError if these nodes will not do."""
+
+    @classmethod
+    def arrange(cls, jobs: list[Job], move: Move, size: Callable[[Job], int]) -> list[Job]:
+        """The jobs, with some clients moved to other modules if their sums need that."""
+        return jobs
+
     def messages(self) -> list[Message]:
         """Without the layers that the simulated nodes hold already."""
         needs = [set.union(*self._needs(n)) for n in self.roster.simulated if n in self.bundles]
@@ -92,7 +102,9 @@ class Dispatch:
         @cache  # Nodes that need the same tensors share their bytes.
         def flat(names: frozenset[str]) -> Flat:
             tensors = decode({name: self.arrays[name] for name in sorted(names)})
-            return flatten(halved(tensors) if self.settings.half_transfer else tensors)
+            for transform in transforms_for(self.settings):
+                tensors = transform.download(tensors)
+            return flatten(tensors)
 
         job_bytes, messages = max((cost.memory for cost in self.costs.values()), default=0), []
         for node in nodes:
@@ -132,8 +144,6 @@ class Dispatch:
             if lost := self._merge(again, outcome):
                 # Going on would save a round that a dying simulation has cut short.
                 raise FadeError(f"The simulation's nodes keep failing: {min(lost.values())}")
-        if self.settings.half_transfer:
-            self._add_starts(outcome, is_halved)
         return outcome
 
     def _merge(self, by_node: Mapping[int, Message], outcome: Outcome) -> dict[int, str]:
@@ -175,11 +185,13 @@ class Dispatch:
             for node, claim in claims.items()
         }
 
-    def _add_starts(self, outcome: Outcome, is_change: Callable[[Tensor], bool]) -> None:
-        for group, job in {job.group: job for job, _ in outcome.done}.items():
-            sums = outcome.sums[group]
-            starts = decode({name: self.arrays[job.sent_as(name)] for name in sums})
-            sums |= {n: sums[n].added_to(start) for n, start in starts.items() if is_change(start)}
+    def decode(self, outcome: Outcome, transforms: Sequence[Transform]) -> None:
+        """Run their server halves. Those may have work to do even if nobody trained."""
+        prefixes = {job.group: job.sent_as("") for job, _ in outcome.done} or {"": ""}
+        for group, prefix in prefixes.items() if transforms else ():
+            starts = decode(under(prefix, self.arrays))
+            for transform in reversed(transforms):
+                transform.decode(outcome.sums[group], starts)
 
 
 def note_loss(outcome: Outcome, clients: set[int], reply: Message | None, reason: str) -> None:

@@ -12,7 +12,7 @@ from flwr.app import Array, ArrayRecord, Message, MessageType
 
 from fade_flower.data.images import Images
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import Pgd, Score, judge, standard_attack
+from fade_flower.evaluation.accuracy import Pgd, Score, attack_of, judge
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
@@ -57,9 +57,7 @@ class Examiner:
 
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the summary."""
-        report = self._score(arrays, "test").report(
-            standard_attack(self.experiment.settings.radius)
-        )
+        report = self._score(arrays, "test").report(attack_of(self.experiment.settings))
         return with_dependence(
             report, self._dependence(self.experiment.architecture.layers, arrays)
         )
@@ -85,7 +83,7 @@ class Examiner:
         """On this thread, since the nodes and their lanes are at the next round."""
         experiment, device = self.experiment, self.experiment.device
         subject = subject_of(experiment.architecture, backbone, device)
-        attacker = Pgd(standard_attack(experiment.settings.radius))
+        attacker = Pgd(attack_of(experiment.settings))
         batch = fitting_batch(self.image_bytes, device)
         return Score.of(judge(subject, images, attacker, device, batch))
 

@@ -11,7 +11,7 @@ from flwr.app import RecordDict
 
 from fade_flower import memory
 from fade_flower.data.images import Images
-from fade_flower.evaluation.accuracy import Pgd, Score, Subject, judge, standard_attack
+from fade_flower.evaluation.accuracy import Pgd, Score, Subject, attack_of, judge
 from fade_flower.evaluation.bench import Bench, Subjects, one_model
 from fade_flower.evaluation.personal import personal_subjects
 from fade_flower.evaluation.sizing import BATCH, TooLittleMemory, halved_to, room_for_images, whole
@@ -20,10 +20,10 @@ from fade_flower.federation.lanes import side_by_side
 from fade_flower.federation.messages import Exam, Marks, pack, take_tensors
 from fade_flower.federation.workshop import lanes_on
 from fade_flower.hardware import pick_device, threads_limited_to
-from fade_flower.models.architecture import Architecture, Tensors, assemble
+from fade_flower.models.architecture import Architecture, Tensors, architecture_of, assemble
 from fade_flower.training.local import Trainer
 from fade_flower.training.prefix import frozen_model
-from fade_flower.training.update import ready_to_attack
+from fade_flower.training.rewrites import ready_to_attack
 
 SECONDS_FOR_A_BATCH = 86_400
 
@@ -31,7 +31,7 @@ SECONDS_FOR_A_BATCH = 86_400
 def examine(host: Host, exam: Exam, content: RecordDict) -> RecordDict:
     """Score the whole model on held-out images."""
     host.tune_memory()
-    architecture = Architecture(exam.settings.model, exam.spec, exam.settings.norm)
+    architecture = architecture_of(exam.settings, exam.spec)
     data = host.data(exam.settings, exam.spec)
     images = (data.test if exam.part == "test" else data.validation).sample(exam.samples)
     if exam.starts is not None:
@@ -61,7 +61,7 @@ def score_batches(
     """A share of the run's own images, a block to a core."""
     settings, device = exam.settings, pick_device(exam.settings.device)
     subject = subject_of(architecture, tensors, device)
-    attacker, starts = Pgd(standard_attack(settings.radius)), exam.starts or []
+    attacker, starts = Pgd(attack_of(settings)), exam.starts or []
     room, (lanes, threads) = _room(exam, device), lanes_on(device, settings)
     lanes = max(1, min(lanes, len(starts), room))
     batch = halved_to(room // lanes, exam.batch)
@@ -108,7 +108,7 @@ def _score_clients(
         model = whole(partial(frozen_model, architecture.layers, tensors, device, lean=exam.lean))
         subjects = one_model(Subject(model))
     del tensors
-    verdicts = Bench(subjects, images, device, batch).judge(Pgd(standard_attack(settings.radius)))
+    verdicts = Bench(subjects, images, device, batch).judge(Pgd(attack_of(settings)))
     if settings.is_personal:
         verdicts = verdicts[np.isin(data.owners_of(images), list(exam.clients))]
     return Score.of(verdicts)

@@ -19,7 +19,7 @@ from fade_flower.hardware import gpu_of, pick_device
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
-from fade_flower.settings.schema import SELF_SUPERVISED
+from fade_flower.settings.presets import task_of
 
 NODE_KEYS = ("partition-id", "num-partitions", "data-dir", "state-dir", "memory-budget")
 
@@ -51,8 +51,9 @@ class Host:
             data_dir=values.path(config.get("data-dir", "")),
             state_dir=values.path(config.get("state-dir", "")),
             memory_budget=str(config.get("memory-budget", "")),
-            takes_unlabelled=values.plain_name(context.run_config.get("strategy"))
-            == SELF_SUPERVISED,
+            takes_unlabelled=not task_of(
+                values.plain_name(context.run_config.get("strategy"))
+            ).reads_labels,
             keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
         )
 

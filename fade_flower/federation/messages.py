@@ -99,7 +99,7 @@ class Report(Header):
     """How one client's job went."""
 
     samples: int = Field(gt=0, lt=2**32)
-    loss: float = Field(ge=0, lt=1e39)
+    loss: float = Field(gt=-1e39, lt=1e39)
     seconds: float = Field(0, ge=0, lt=1e9)
     peak_bytes: int = Field(0, ge=0, lt=2**50)
     """Of the whole process, and on its GPU."""

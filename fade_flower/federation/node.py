@@ -26,7 +26,7 @@ from fade_flower.federation.shelf import Shelf
 from fade_flower.federation.sums import BadUpdate, Sums, add_into
 from fade_flower.federation.workshop import Workshop, workshop_for
 from fade_flower.hardware import threads_limited_to
-from fade_flower.models.architecture import Architecture, Tensors, names_of
+from fade_flower.models.architecture import Architecture, Tensors, architecture_of, names_of
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
@@ -35,12 +35,14 @@ from fade_flower.training.tactics import Tactics
 SHELF = Shelf()
 
 
-def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) -> RecordDict:
+def train(host: Host, order: Order, content: RecordDict) -> RecordDict:
     """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     host.tune_memory()
     settings, workshop = order.settings, workshop_for(host, order)
     architecture = _architecture(host.run_id, settings, order.spec)
-    trainer = kind(settings, architecture, workshop.device, workshop.engine, workshop.prefix_values)
+    trainer = settings.task.trainer()(
+        settings, architecture, workshop.device, workshop.engine, workshop.prefix_values
+    )
     store = host.store(order.store) if order.store else None
 
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
@@ -73,7 +75,7 @@ def train(host: Host, order: Order, content: RecordDict, kind: type[Trainer]) ->
 @lru_cache(maxsize=1)
 def _architecture(run_id: int, settings: Settings, spec: ImageSpec) -> Architecture:
     """Kept between a run's messages."""
-    return Architecture(settings.model, spec, settings.norm)
+    return architecture_of(settings, spec)
 
 
 def _received(host: Host, order: Order, content: RecordDict, workshop: Workshop) -> Tensors | None:

@@ -10,12 +10,11 @@ from fade_flower.federation.arrays import decode, encode
 from fade_flower.federation.hosting import Host
 from fade_flower.federation.messages import ARRAYS
 from fade_flower.hardware import pick_device
-from fade_flower.models.architecture import Architecture, Span
+from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.settings import Settings
 from fade_flower.settings.values import whole_number
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
-from fade_flower.training.pgd import PIXELS
 from fade_flower.training.recipe import recipe
 from fade_flower.training.tactics import Tactics
 
@@ -26,19 +25,20 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
     if settings.sends_changes:
         raise FadeError("Under privacy settings, a node serves only fade-flower's own ServerApp.")
     spec = load_spec(settings)
-    architecture = Architecture(settings.model, spec, settings.norm)
+    architecture = architecture_of(settings, spec)
     server_round = whole_number(content["config"]["server-round"])
     job = Job(
         client=host.partition_id,
         server_round=server_round,
         module=Span(0, len(architecture.layers)),
         output_shape=(len(spec.classes),),
-        recipe=recipe(settings, server_round, input_cut=None, output_cut=None, bounds=PIXELS),
+        recipe=recipe(settings, server_round),
         tactics=Tactics(),
         budget="full",
     )
     trainer = Trainer(settings, architecture, pick_device(settings.device))
     shard = host.data(settings, spec).shard(job.client)
-    trained = trainer.train(job, shard, decode(content.array_records[ARRAYS]), Event())
+    model = decode(content.array_records[ARRAYS])
+    trained = trainer.train(job, shard, dict(model), Event())
     metrics = MetricRecord({"num-examples": trained.samples, "loss": trained.loss})
-    return RecordDict({ARRAYS: ArrayRecord(encode(trained.tensors)), "metrics": metrics})
+    return RecordDict({ARRAYS: ArrayRecord(encode(model | trained.tensors)), "metrics": metrics})

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from flwr.app import Message
 
 from fade_flower.federation.aggregation import rule_for
-from fade_flower.federation.changes import clip
 from fade_flower.federation.messages import ARRAYS, Receipt, read_reply, read_tensors
 from fade_flower.federation.sums import BadUpdate, Sum, Sums, check_sums
+from fade_flower.federation.transforms import Upload, transforms_for
 from fade_flower.models.architecture import Architecture
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
@@ -76,7 +76,7 @@ def samples_cap(claims: list[int]) -> int:
 def reweighed(
     opened: Opened, job: Job, samples: int, architecture: Architecture, settings: Settings
 ) -> Opened:
-    """One client's reply, clipped, and weighted as if it had this many images, whatever it says."""
+    """One client's reply, held to its transforms, and weighted as if it had this many images."""
     report = opened.receipt.trained[job.client].model_copy(update={"samples": samples})
     steps = job.local_steps(settings, samples)
     blanks = job.uploads(architecture, settings.norm_sharing)
@@ -84,8 +84,8 @@ def reweighed(
         name: part.values if part.scale == part.weight else part.mean(blanks[name].dtype)
         for name, part in opened.sums[job.group].items()
     }
-    if job.clipping_norm:
-        clip(tensors, job.clipping_norm)
+    for transform in transforms_for(settings):
+        transform.enforce(Upload(job, tensors, starts={}))
     learnt = job.learnt(architecture)
     trained = Trained(tensors, samples, report.loss, job.recipe.reach(steps), learnt)
     receipt = opened.receipt.model_copy(update={"trained": {job.client: report}})

@@ -1,12 +1,13 @@
 """The round loop. Flower's `Strategy.start` can neither resume, nor stop when all clients fail."""
 
+import copy
 import logging
 import time
 from contextlib import nullcontext
 from functools import partial
+from typing import TYPE_CHECKING
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
-from flwr.serverapp.strategy import Strategy
 
 from fade_flower.errors import FadeError
 from fade_flower.federation.arrays import decode, encode
@@ -22,10 +23,13 @@ from fade_flower.runs.coverage import untrained_warnings
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.recording import PATHS
-from fade_flower.runs.result_lines import ending_lines
+from fade_flower.runs.result_lines import privacy_lines
 from fade_flower.runs.saving import saving_aside
 from fade_flower.runs.trained import outputs_record
 from fade_flower.runs.withdrawal import keep_checkpoint
+
+if TYPE_CHECKING:
+    from fade_flower.strategies import ModularStrategy
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ class NoMoreRounds(Exception):
     """Raised by a strategy in place of a round. The run is finished, for this reason."""
 
 
-def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
+def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) -> None:
     experiment = examiner.experiment
     settings, watcher = experiment.settings, examiner.roster.watcher
     done, last = folder.rounds_done(), settings.num_server_rounds
@@ -74,6 +78,10 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
         lines.log(line, seconds)
         if board:
             board(line)
+        try:
+            strategy.log_round(copy.deepcopy(line))
+        except Exception as error:  # A dashboard that is down should not cost a run.
+            log.warning("log_round failed in round %d: %r", line["round"], error)
         if failure:
             log.info("Round %d is saved without its validation. --resume goes on.", line["round"])
             raise failure
@@ -100,10 +108,11 @@ def train(strategy: Strategy, examiner: Examiner, folder: RunFolder) -> None:
                 saver.wait()
 
     report, history = examiner.test(arrays), folder.read_metrics()
-    if not settings.is_self_supervised:  # An encoder's last layer is never trained.
-        report["warnings"] += untrained_warnings(folder.read_summary()["layers"], history)
+    if settings.task.is_classifier:
+        report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
     folder.update_summary(status="finished", **report, costs=total_costs(history))
-    for text in ending_lines(folder.read_summary()):
+    summary = folder.read_summary()
+    for text in (*settings.task.result_lines(summary), *privacy_lines(summary)):
         log.info(text)
     log.info("Run folder: %s", folder.path)
 
@@ -120,7 +129,7 @@ def _validate(line: Line, arrays: ArrayRecord, examiner: Examiner) -> Exception 
 
 
 def _trained(
-    server_round: int, arrays: ArrayRecord, strategy: Strategy, roster: Roster
+    server_round: int, arrays: ArrayRecord, strategy: "ModularStrategy", roster: Roster
 ) -> tuple[ArrayRecord | None, MetricRecord | None]:
     def attempt() -> tuple[ArrayRecord | None, MetricRecord | None]:
         roster.await_enough()

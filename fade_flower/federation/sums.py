@@ -27,6 +27,9 @@ class Sum:
     def total(self) -> torch.Tensor:
         return self.values.to(torch.float64, copy=True).mul_(self.scale)
 
+    def times(self, factor: float) -> "Sum":
+        return Sum(self.values, factor * self.scale, factor * self.weight)
+
     def added_to(self, start: torch.Tensor) -> "Sum":
         """Of tensors, if this is the sum of their changes from `start`."""
         return Sum(self.total().add_(start, alpha=self.weight), 1, self.weight)

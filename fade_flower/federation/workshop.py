@@ -47,8 +47,8 @@ class Workshop:
 
     def path_names(self, job: Job, settings: Settings) -> set[str]:
         """The paths by which such jobs have trained."""
-        if job.census or job.byol:
-            return {EAGER} if job.byol else set()
+        if job.census or not settings.task.is_classifier:  # Another task has a loop of its own.
+            return set() if job.census else {EAGER}
         if not settings.fast_path:
             return {"reference"}
         is_lowered = job.recipe.attack.radius and (self.bfloat16 or job.tactics.bfloat16)

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.mkd.encoders import PROJECTION, two_layers
 from fade_flower.models.architecture import Part, Tensors, assemble, names_of, under
-from fade_flower.models.heads import PROJECTION, two_layers
 from fade_flower.seeds import seeded_torch
+from fade_flower.training import optimisers
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.update import Sgd
 
 TARGET_DECAY = 0.99
 PREDICTOR = "predictor/"
@@ -41,8 +41,8 @@ def predictor_from(state: Mapping[str, Tensor], seed: int, device: torch.device)
     return predictor.to(device)
 
 
-def optimiser_for(models: Iterable[nn.Module], recipe: Recipe) -> Sgd:
-    return Sgd(nn.Sequential(*models), replace(recipe, head_decay=None))
+def optimiser_for(models: Iterable[nn.Module], recipe: Recipe) -> optimisers.Optimiser:
+    return optimisers.optimiser_for(nn.Sequential(*models), replace(recipe, head_decay=None))
 
 
 def byol_loss(predictions: Tensor, targets: Tensor) -> Tensor:

@@ -28,7 +28,10 @@ class ByolTrainer(Trainer):
         pairs = islice(pairs, job.local_steps(settings, len(shard)))
         pairs = takewhile(lambda _: not stop.is_set(), pairs)
         loss = byol.train(online, predictor, target, pairs, job.recipe, seed)
-        uploads = byol.tensors_of(online)
-        kept = {ONLINE + name: t for name, t in uploads.items()}
+        trained = byol.tensors_of(online)
+        uploads = {
+            name: trained[name] for name in job.uploads(self.architecture, settings.norm_sharing)
+        }
+        kept = {ONLINE + name: t for name, t in trained.items()}
         kept |= byol.tensors_of(predictor, byol.PREDICTOR)
         return Trained(uploads, len(shard), max(0, loss), kept=kept)

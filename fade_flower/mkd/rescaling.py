@@ -23,6 +23,8 @@ def rescale(encoder: nn.Sequential) -> None:
         is_end = after is last and isinstance(after, nn.ReLU)
         if not (isinstance(step, Mixer) and (is_normed or is_end)):
             continue
+        if not all(weights.requires_grad for weights in step.parameters()):
+            continue
         fresh = (3 * step.weight[0].numel()) ** -0.5  # The deviation of torch's default.
         scale = (fresh / step.weight.square().mean().sqrt()).clamp(max=1)
         for weights in step.parameters():

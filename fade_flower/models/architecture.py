@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -14,9 +14,10 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import backbone_builder
 from fade_flower.models.cloning import clone, is_clonable
-from fade_flower.models.heads import build_head, build_projector
+from fade_flower.models.heads import build_head
 from fade_flower.models.narrowing import WHOLE, Width, narrow
 from fade_flower.models.norms import is_batch_norm
+from fade_flower.settings import Settings
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
@@ -25,7 +26,6 @@ MAX_LAYERS = 128
 # A checkpoint holds the strategy's state under the first prefix. Tensors under the second take
 # the place of their namesakes in the model that is tested and saved, but not in training.
 SERVER_STATE, MODEL_ONLY = "server@", "server@model/"
-PROJECTOR = "head@projector"
 
 
 class Span(NamedTuple):
@@ -62,7 +62,24 @@ class Part:
 
     @cached_property
     def learnt(self) -> frozenset[str]:
-        return frozenset(name for name, _ in self.skeleton.named_parameters())
+        """The names of the weights that train. Beside the `frozen` ones, the rest are buffers."""
+        return frozenset(n for n, each in self.skeleton.named_parameters() if each.requires_grad)
+
+    @cached_property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.skeleton.named_parameters()) - self.learnt
+
+    @cached_property
+    def buffers(self) -> frozenset[str]:
+        return frozenset(self.blanks) - self.learnt - self.frozen
+
+    @cached_property
+    def trainable_parameters(self) -> int:
+        return sum(self.blanks[name].numel() for name in self.learnt)
+
+    @cached_property
+    def changing_bytes(self) -> int:
+        return self.bytes - sum(self.blanks[name].nbytes for name in self.frozen)
 
     @cached_property
     def norms(self) -> frozenset[str]:
@@ -72,7 +89,7 @@ class Part:
 
     @cached_property
     def statistics(self) -> frozenset[str]:
-        return self.norms - self.learnt
+        return self.norms & self.buffers
 
     @cached_property
     def _is_clonable(self) -> bool:
@@ -122,13 +139,14 @@ def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
     return list(zip(model._modules, model, strict=True))
 
 
-def _layers(skeleton: nn.Sequential) -> tuple[Part, ...]:
-    """A layer starts at each child with weights to train, and takes the norms and such after it."""
+def _layers(skeleton: nn.Sequential, *, merge_frozen: bool) -> tuple[Part, ...]:
+    """A layer starts at each child with weights, and takes the norms and such after it."""
     groups: list[OrderedDict[str, nn.Module]] = [OrderedDict()]
     names: list[str] = []
     for name, child in _children(skeleton):
         is_norm = all(weights.ndim <= 1 for weights in child.parameters())
-        if any(weights.requires_grad for weights in child.parameters()) and not (is_norm and names):
+        has_weights = any(each.requires_grad or not merge_frozen for each in child.parameters())
+        if has_weights and not (is_norm and names):
             groups += [OrderedDict()] if names else []
             names.append(name)
         groups[-1][name] = child
@@ -139,20 +157,18 @@ def head_name(cut: str) -> str:
     return f"head@{cut}"
 
 
-def projector_for(features: tuple[int, ...]) -> nn.Sequential:
-    """With fresh weights."""
-    return nn.Sequential(OrderedDict({PROJECTOR: build_projector(features)}))
-
-
-@lru_cache
-def projector_part(features: tuple[int, ...]) -> Part:
-    with META:
-        return Part(PROJECTOR, projector_for(features))
-
-
 class Architecture:
-    def __init__(self, model: str, spec: ImageSpec, norm: str, width: Width = WHOLE) -> None:
+    def __init__(
+        self,
+        model: str,
+        spec: ImageSpec,
+        norm: str,
+        width: Width = WHOLE,
+        *,
+        merge_frozen: bool = False,
+    ) -> None:
         self.model, self.spec, self.norm, self.width = model, spec, norm, width
+        self.merge_frozen = merge_frozen
         self._builder = backbone_builder(model)
         self._narrowed = {width: self}
         self._heads: dict[tuple[int, tuple[int, ...]], Part] = {}
@@ -160,7 +176,7 @@ class Architecture:
             skeleton = self.build()
         self.cells = {} if width == WHOLE else narrow(skeleton, width)
         """For each narrowed weight, how many of its inputs belong to one channel."""
-        self.layers = _layers(skeleton)
+        self.layers = _layers(skeleton, merge_frozen=merge_frozen)
         if len(self.layers) > MAX_LAYERS:
             raise FadeError(
                 f"model: {model} has {len(self.layers)} layers, over the limit of {MAX_LAYERS}. "
@@ -169,7 +185,9 @@ class Architecture:
 
     def narrowed(self, width: Width) -> "Architecture":
         if width not in self._narrowed:
-            self._narrowed[width] = Architecture(self.model, self.spec, self.norm, width)
+            self._narrowed[width] = type(self)(
+                self.model, self.spec, self.norm, width, merge_frozen=self.merge_frozen
+            )
         return self._narrowed[width]
 
     def build(self) -> nn.Sequential:
@@ -191,11 +209,6 @@ class Architecture:
                 self._heads[key] = Part(head_name(self.cut_name(stop)), self.build_head(*key))
         return self._heads[key]
 
-    @property
-    def encoder(self) -> Span:
-        """All but the classifier."""
-        return Span(0, len(self.layers) - 1)
-
     def module(self, span: Span, features: tuple[int, ...]) -> tuple[Part, ...]:
         """All that a client trains: the layers and, unless they end the model, a head."""
         layers = self.layers[span.start : span.stop]
@@ -206,3 +219,8 @@ class Architecture:
     def label(self, span: Span) -> str:
         first, last = self.layers[span.start].name, self.layers[span.stop - 1].name
         return first if first == last else f"{first}..{last}"
+
+
+def architecture_of(settings: Settings, spec: ImageSpec) -> Architecture:
+    kind = settings.task.architecture()
+    return kind(settings.model, spec, settings.norm, merge_frozen=settings.merge_frozen_layers)

@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from fade_flower.models.blocks import MeanOverPlaces, MeanOverTokens, chain
+from fade_flower.models.blocks import MeanOverTokens, chain
 
 # Feature maps keep as much of their layout as this many weights allow.
 HEAD_WEIGHTS = 8192
 # Vectors are averaged in runs of neighbours, but not below this width, however many classes.
 LEAST_WIDTH = 512
-PROJECTOR_HIDDEN, PROJECTION = 256, 64
 # The last window may overhang. There is no padding to count, but inductor's gradient would count
 # the overhang (pytorch/pytorch#198119).
 RAGGED: dict[str, Any] = {"ceil_mode": True, "count_include_pad": False}
@@ -35,19 +34,4 @@ def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
         pool=nn.AvgPool2d(window, **RAGGED) if window != (1, 1) else None,
         flatten=nn.Flatten(),
         linear=nn.Linear(channels * cells, classes),
-    )
-
-
-def build_projector(features: tuple[int, ...]) -> nn.Sequential:
-    """BYOL's head, in place of a classifier. Encoders of any size project to the same width."""
-    width = features[0] if len(features) == 3 else features[-1]
-    return chain(pool=MeanOverPlaces(), mlp=two_layers(width))
-
-
-def two_layers(inputs: int) -> nn.Sequential:
-    return chain(
-        widen=nn.Linear(inputs, PROJECTOR_HIDDEN, bias=False),
-        norm=nn.BatchNorm1d(PROJECTOR_HIDDEN),
-        relu=nn.ReLU(inplace=True),
-        narrow=nn.Linear(PROJECTOR_HIDDEN, PROJECTION),
     )

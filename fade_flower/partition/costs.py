@@ -1,6 +1,7 @@
 """What a module costs in memory and compute, from shapes alone. `docs/budgets.md` has the method.
 
-Each layer is traced once in each form that it can run in; a module's cost is composed from those.
+Each layer is traced once in each form that it can run in, and the local update once around a
+stand-in for the module. A module's cost is composed from those.
 """
 
 import copy
@@ -13,28 +14,30 @@ from typing import Literal, Self
 import torch
 from torch import nn
 
+from fade_flower.choices import Choice
+from fade_flower.federation.transforms import Sizes, transforms_for
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import META, Architecture, Part, Span
 from fade_flower.models.backbones import SHIPPED
 from fade_flower.partition.features import Features, trace_features
 from fade_flower.partition.gpu_costs import on_gpu
+from fade_flower.partition.profile import Call, Moment, Profile, optimiser_copies, profile
 from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
-from fade_flower.training.pgd import PIXELS
+from fade_flower.training.additions import OutputDecay
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
-from fade_flower.training.update import OutputDecay
 
 Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "examine"]
 
 FLOAT = 4
 # A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
 FIXED_COST_BYTES = 700 * 2**20
-# Flower quantises and masks in 64 bits, and makes a new array at each step.
-COPIES_IN_MASKING = 23
+# An attack's further steps are taken to be like the last that was traced.
+MOST_TRACED_STEPS = 20
 # For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
 MARGIN_SHARE, MARGIN_BYTES, MARGIN_BYTES_A_LAYER = 0.04, 300_000, 55_000
 
@@ -52,6 +55,9 @@ class Traces:
 @lru_cache(maxsize=64)
 def _shared_traces(*identity: Hashable) -> Traces:
     return Traces()
+
+
+_shared_profile = lru_cache(maxsize=256)(profile)
 
 
 def _traces_of(architecture: Architecture) -> Traces:
@@ -73,6 +79,12 @@ class Costs:
         self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
         self._traces = traces.passes
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
+        self._recipe = recipe_for(settings, 1)
+        self._optimiser_copies = optimiser_copies(self._recipe)
+        is_own = ":" in settings.objective + settings.attack
+        self._profiles = lru_cache(maxsize=256)(profile) if is_own else _shared_profile
+        self._passes: dict[Hashable, Pass] = {}
+        self.is_second_order = self._profile(0, self._recipe, pieces=1).is_second_order
 
     def on(self, gpu: Gpu | None) -> Self:
         """The same for a device with this GPU, or with none. They share their traces."""
@@ -112,72 +124,88 @@ class Costs:
         """With the head."""
         return sum(part.parameters for part in self.parts(span))
 
-    def memory(self, span: Span, tactics: Tactics) -> int:
+    def memory(self, span: Span, tactics: Tactics, objective: Choice | None = None) -> int:
         """Peak bytes, from the message's arrival to the reply."""
-        settings = self.settings
+        settings, parts, attacked = self.settings, self.parts(span), self.attacked(span).start
         batch, steps = settings.batch_size, settings.local_steps.most
-        piece = math.ceil(batch / tactics.pieces)
-        weights = sum(part.bytes for part in self.parts(span))
-        gradients = FLOAT * self.parameters(span)
-        optimiser = gradients * (2 if settings.proximal_mu else 1)  # Momentum, and the anchor.
+        weights, uploads = sum(p.bytes for p in parts), sum(p.changing_bytes for p in parts)
+        optimiser = self._optimiser_copies * self._gradient_bytes(span)
         inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
         before = [layer.bytes for layer in self.architecture.layers[: span.start]]
         prefix, message = sum(before), sum(before) + weights
         if self.gpu and tactics.lean and settings.attack_on == "features":
             prefix = max(before, default=0)  # The other layers wait on the host.
 
-        frozen = [self._trace(at, False, "frozen", piece, tactics.lean) for at in range(span.start)]
-        attack = self._attack_pass(span, piece, tactics.lean)
-        update = self._module_pass(span, "train", batch, tactics.lean)
-        # BLAS keeps one buffer for the prefix or the attack, and another if the update's differs.
-        prefix_buffers = max((each.buffers for each in frozen), default=0)
-        buffers = max(prefix_buffers, attack.buffers) + update.buffers * (tactics.pieces > 1)
-
-        # Pixels are converted and laid out anew. Pieces of features pile up, and are then joined.
-        done = inputs - self._bytes(span.start, piece)
-        in_prefix = (done + self._bytes(at, piece) + each.peak for at, each in enumerate(frozen))
-        attacked = self.attacked(span).start
-        featuring = prefix + weights + 2 * images + max([2 * inputs, *in_prefix])
-        if attacked < span.start:  # The features are made last, from the attack's result.
-            featuring += optimiser + buffers + images
+        features = self._prefix_pass(span.start, batch, tactics)
+        step, buffers = self._step(span, tactics, objective, features.buffers)
+        featuring = prefix + weights + 2 * images + features.peak
+        if attacked < span.start:  # The step makes the features itself.
             held = prefix + 2 * images
         elif tactics.features_first:
-            featuring += (steps - 1) * inputs + prefix_buffers
+            featuring += (steps - 1) * inputs + features.buffers
             held = steps * inputs
         else:
             featuring += optimiser + buffers
             held = prefix + inputs + images
 
-        result, ball = self._bytes(attacked, batch), 2 * self._bytes(attacked, piece)
-        resident = weights + optimiser + buffers + held + result
-        attacking = resident + attack.copies + max(result, ball + attack.peak)
-        if tactics.bfloat16:  # Copies at half the size. What its activations save is not counted.
-            attacking += (weights + sum(before[attacked:]) + result) // 2
-        updating = resident + update.peak + inputs * (attacked < span.start)
-        if settings.norm_sharing == "dual":  # The clean pass leaves its gradients.
-            updating += gradients
+        stepping = weights + optimiser + buffers + held + step
         measuring = prefix + weights + self._measuring(span.stop, tactics.lean)
-        replying = 2 * weights + max(part.largest for part in self.parts(span))
+        largest = max(part.largest for part in parts)
+        peak = max(measuring, featuring, stepping, weights + uploads + largest)
+        for transform in transforms_for(settings):
+            peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
         # A sliced layer makes many more small allocations, so it counts twice.
         layers = span.stop + tactics.lean * (span.stop - span.start)
-        peak = max(measuring, featuring, attacking, updating, replying)
-        if settings.half_transfer:  # The prefix is widened, and the module's start is kept.
-            peak = max(peak, sum(before) * 3 // 2 + weights) + weights // 2
-        if settings.sends_changes:  # The module's start is kept, and a norm is taken in float64.
-            peak = max(peak, replying + max(part.largest for part in self.parts(span))) + weights
-        peak = self._with_gpu(peak, message)
-        if settings.secure_aggregation:
-            peak = max(peak, COPIES_IN_MASKING * weights)
-        return with_margin(peak, layers)
+        return with_margin(self._with_gpu(peak, message), layers)
+
+    def _step(
+        self, span: Span, tactics: Tactics, objective: Choice | None, prefix_buffers: int
+    ) -> tuple[int, int]:
+        """The peak of what one step allocates, and the buffers that BLAS then keeps."""
+        attacked, usual = self.attacked(span), self._recipe
+        # With an attack in any case, so that a radius of 0 does not move the cuts.
+        attack = replace(usual.attack, radius=1, steps=min(usual.attack.steps, MOST_TRACED_STEPS))
+        recipe = replace(usual, attack=attack, objective=objective or usual.objective)
+        traced = self._profile(attacked.start, recipe, tactics.pieces)
+        passes = {call: self._pass(span, call, tactics) for call in traced.calls}
+        copies = max(each.copies for each in passes.values())
+        if tactics.bfloat16:  # Copies at half the size. What its activations save is not counted.
+            weights = sum(part.bytes for part in self.parts(attacked))
+            copies += (weights + self._bytes(attacked.start, self.settings.batch_size)) // 2
+
+        def held_at(moment: Moment) -> int:
+            size = sum(passes[call].kept for call in moment.waiting)
+            size += self._gradient_bytes(span) * moment.has_gradients
+            if (call := moment.running) is None:
+                return size + copies * (not moment.waiting and not moment.has_gradients)
+            running = passes[call].backward_peak if moment.is_backward else passes[call].peak
+            return size + running + copies * (not call.trains)
+
+        # BLAS keeps one buffer for the prefix or the attack, and another if the update's differs.
+        in_eval, in_training = (
+            max((each.buffers for call, each in passes.items() if call.trains == trains), default=0)
+            for trains in (False, True)
+        )
+        buffers = max(prefix_buffers, in_eval or in_training) + in_training * (tactics.pieces > 1)
+        return max(own + held_at(moment) for moment, own in traced.moments.items()), buffers
+
+    def _profile(self, place: int, recipe: Recipe, pieces: int) -> Profile:
+        """Without what the optimiser does, which is traced apart."""
+        bare = Recipe(recipe.attack, 1, 0, 0, None, 0, 0, recipe.clean_share, recipe.objective)
+        shape = (self.settings.batch_size, *self.features[place].shape)
+        classes = len(self.architecture.spec.classes)
+        return self._profiles(bare.without_rates(), shape, classes, pieces)
+
+    def _gradient_bytes(self, span: Span) -> int:
+        return FLOAT * sum(part.trainable_parameters for part in self.parts(span))
 
     def _measuring(self, stop: int, lean: bool) -> int:
         """Peak bytes of measuring BatchNorm's statistics, which takes a whole batch at once."""
         batch = self.settings.batch_size
         if self.settings.norm_sharing == "mean":
             return 0
-        passes = [self._trace(at, False, "frozen", batch, lean) for at in range(stop)]
-        peak = max(self._bytes(at, batch) + each.peak for at, each in enumerate(passes))
-        return 3 * self._bytes(0, batch) + peak + max(each.buffers for each in passes)
+        forward = self._forward_pass(range(stop), batch, lean, with_head=False)
+        return 3 * self._bytes(0, batch) + forward.peak + forward.buffers
 
     def best(self, span: Span, tactics: Tactics) -> Tactics:
         """These tactics, keeping the prefix or the features, whichever is smaller."""
@@ -202,46 +230,88 @@ class Costs:
         return with_margin(self._with_gpu(weights + peak, weights), self.whole.stop)
 
     def flops(self, span: Span, tactics: Tactics, recipe: Recipe | None = None) -> int:
-        """Of one local step: the prefix, the attack, and the update. By default, the first."""
-        batch, settings = self.settings.batch_size, self.settings
-        recipe = recipe or recipe_for(settings, 1, input_cut=None, output_cut=None, bounds=PIXELS)
-        prefix = sum(
-            self._trace(at, False, "frozen", batch, False).flops for at in range(span.start)
-        )
-        attack = self._attack_pass(span, batch, False).flops
-        update = self._module_pass(span, "train", batch, tactics.lean).flops
-        attack_steps = recipe.attack.steps if recipe.attack.radius else 0
-        return prefix + attack_steps * attack + update * (2 if recipe.clean_share else 1)
+        """Of one local step, with its prefix. By default, the first."""
+        recipe, attacked = recipe or self._recipe, self.attacked(span).start
+
+        def with_steps(steps: int) -> int:
+            attack = replace(recipe.attack, steps=steps)
+            traced = self._profile(attacked, replace(recipe, attack=attack), pieces=1)
+            passes = (
+                (self._pass(span, c, Tactics(lean=tactics.lean and c.trains)), n)
+                for c, n in traced.calls.items()
+            )
+            return traced.flops + sum(each.flops * count for each, count in passes)
+
+        total = with_steps(steps := min(recipe.attack.steps, MOST_TRACED_STEPS))
+        if more := recipe.attack.steps - steps:
+            total += more * (total - with_steps(steps - 1))
+        return total + self._prefix_pass(attacked, self.settings.batch_size, Tactics()).flops
 
     def evaluation_flops(self, attack_steps: int) -> float:
         """For one image, at most: an image that is already wrong is not attacked."""
         batch = self.settings.batch_size
-        forward = sum(
-            self._trace(at, False, "frozen", batch, False).flops for at in range(*self.whole)
-        )
+        forward = self._prefix_pass(self.whole.stop, batch, Tactics()).flops
         attack = self._attack_pass(self.whole, batch, False).flops
         return (2 * forward + attack_steps * attack) / batch
 
     def _bytes(self, place: int, batch: int) -> int:
         return FLOAT * batch * math.prod(self.features[place].shape)
 
-    def _attack_pass(self, span: Span, batch: int, lean: bool) -> Pass:
-        places = range(self.attacked(span).start, span.start)
-        prefix = [self._trace(at, False, "attack prefix", batch, lean) for at in places]
-        return reduce(Pass.then, [*prefix, self._module_pass(span, "attack", batch, lean)])
+    def _pass(self, span: Span, call: Call, tactics: Tactics) -> Pass:
+        """One call of the module by the update, through its prefix if the pixels are attacked."""
+        if (key := (span, call, tactics.pieces, tactics.lean)) not in self._passes:
+            start, batch, lean = self.attacked(span).start, call.batch, tactics.lean
+            if call.trains:
+                found = self._module_pass(span, batch, lean, to_inputs=call.to_inputs)
+                if call.to_inputs:
+                    found = reduce(Pass.then, [*self._attacked_prefix(span, batch, lean), found])
+                elif start < span.start:
+                    features = self._prefix_pass(span.start, batch, tactics)
+                    found = replace(features, buffers=0).then(found)
+            elif call.to_inputs:
+                found = self._attack_pass(span, batch, lean)
+            else:
+                found = self._forward_pass(range(start, span.stop), batch, lean, with_head=True)
+            self._passes[key] = found
+        return self._passes[key]
 
-    def _module_pass(self, span: Span, use: Use, batch: int, lean: bool) -> Pass:
-        passes = (
-            self._trace(
-                at,
-                at + 1 == span.stop,
-                # The update needs no gradient for the module's input, often its largest tensor.
-                "train first" if use == "train" and at == span.start else use,
-                batch,
-                lean,
-            )
-            for at in range(*span)
+    def _forward_pass(self, places: range, batch: int, lean: bool, *, with_head: bool) -> Pass:
+        """Without a gradient, so each layer's input is freed after it."""
+        passes = {
+            at: self._trace(at, with_head and at + 1 == places.stop, "frozen", batch, lean)
+            for at in places
+        }
+        return Pass(
+            peak=max((self._bytes(at, batch) + p.peak for at, p in passes.items()), default=0),
+            kept=self._bytes(places.stop, batch) if places else 0,
+            flops=sum(each.flops for each in passes.values()),
+            buffers=max((each.buffers for each in passes.values()), default=0),
         )
+
+    def _prefix_pass(self, stop: int, batch: int, tactics: Tactics) -> Pass:
+        """Pixels are converted and laid out anew. Pieces of features pile up, and are joined."""
+        piece, size = math.ceil(batch / tactics.pieces), self._bytes(stop, batch)
+        one = self._forward_pass(range(stop), piece, tactics.lean, with_head=False)
+        peak = max(2 * size, size - self._bytes(stop, piece) + one.peak)
+        return replace(one, peak=peak, kept=size, flops=one.flops * batch // piece)
+
+    def _attacked_prefix(self, span: Span, batch: int, lean: bool) -> list[Pass]:
+        places = range(self.attacked(span).start, span.start)
+        return [self._trace(at, False, "attack prefix", batch, lean) for at in places]
+
+    def _attack_pass(self, span: Span, batch: int, lean: bool) -> Pass:
+        own = [self._trace(at, at + 1 == span.stop, "attack", batch, lean) for at in range(*span)]
+        return reduce(Pass.then, [*self._attacked_prefix(span, batch, lean), *own])
+
+    def _module_pass(self, span: Span, batch: int, lean: bool, *, to_inputs: bool = False) -> Pass:
+        """In training. Gradients stop at the first trainable layer, unless the inputs need one."""
+        layers, first = self.architecture.layers, span.start
+        while not (to_inputs or layers[first].learnt or first + 1 == span.stop):
+            first += 1
+        passes = [self._forward_pass(range(span.start, first), batch, lean, with_head=False)]
+        for at in range(first, span.stop):
+            use: Use = "train first" if at == first and not to_inputs else "train"
+            passes.append(self._trace(at, at + 1 == span.stop, use, batch, lean))
         return reduce(Pass.then, passes)
 
     def _trace(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:

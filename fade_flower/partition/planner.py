@@ -43,6 +43,11 @@ class Plan:
     def modules(self) -> Partition:
         return tuple(self.tactics)
 
+    def trainable_modules(self, costs: Costs) -> Partition:
+        """Without those whose layers are all frozen."""
+        layers = costs.architecture.layers
+        return tuple(m for m in self.tactics if any(p.learnt for p in layers[m.start : m.stop]))
+
     @property
     def is_whole(self) -> bool:
         return len(self.tactics) == 1
@@ -91,7 +96,10 @@ def _memory_under(costs: Costs, choices: list[Tactics]) -> Callable[[Span], int]
 def _quickest_first(costs: Costs) -> list[Tactics]:
     # Pieces keep two samples or more: for one, torch switches to a hungrier convolution.
     counts = [count for count in PIECES if 2 * count <= costs.settings.batch_size]
-    return [Tactics(count, lean) for lean in (False, True) for count in counts]
+    leans = (
+        (False,) if costs.is_second_order else (False, True)
+    )  # Slices have no second derivative.
+    return [Tactics(count, lean) for lean in leans for count in counts]
 
 
 def least_memory(costs: Costs) -> Callable[[Span], int]:

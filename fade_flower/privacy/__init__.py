@@ -1,1 +1,1 @@
-"""The machinery of differential privacy and secure aggregation. `strategies` stacks them on."""
+"""Differential privacy, which is a transform, and secure aggregation, which is a collector."""

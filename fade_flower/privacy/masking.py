@@ -72,7 +72,8 @@ def _trained(message: Message, context: Context, train: Train) -> Message:
             failed = {client: f"{PAST_RANGE}: {name} moved by more than {limit:g}"}
             raise _NoUpdate(receipt.model_copy(update={"trained": {}, "failed": failed}))
         pieces.append(piece)
-    pieces.append(torch.tensor([min(limit, getattr(report, key)) for key in EXTRAS]).double())
+    extras = torch.tensor([getattr(report, key) for key in EXTRAS], dtype=torch.float64)
+    pieces.append(extras.clamp_(-limit, limit))
     content = as_fit_result(torch.cat(pieces))
     bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
     content[HEADER] = pack(receipt.model_copy(update={"trained": bare}))[HEADER]

@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from fade_flower.federation.sums import Sums
-from fade_flower.models.architecture import Tensors
+from fade_flower.federation.sums import Sum, Sums
 
 ADAPTATION_RATE, NORM_LIMITS = 0.2, (1e-6, 1e6)
 
@@ -33,17 +32,15 @@ def poisson_sample(clients: Sequence[int], rate: float) -> list[int]:
     ]
 
 
-def noisy_step(
-    current: Tensors, changes: Sums, denominators: Mapping[str, float], deviation: float
-) -> Tensors:
-    """Each tensor that has a denominator moves, whether or not anybody trained it."""
-    moved = {}
-    for name, denominator in denominators.items():
-        total = gaussian([current[name].numel()], deviation).view_as(current[name])
-        if name in changes:
-            total += changes[name].total()
-        moved[name] = total.div_(denominator).add_(current[name]).to(current[name].dtype)
-    return moved
+def noisy_sums(
+    changes: Sums, starts: Mapping[str, torch.Tensor], counts: Mapping[str, float], deviation: float
+) -> Sums:
+    """One for each tensor that has an expected count of clients, whether or not any trained it."""
+    noisy = {}
+    for name, count in counts.items():
+        total = gaussian([starts[name].numel()], deviation).view_as(starts[name])
+        noisy[name] = Sum(total.add_(changes[name].total()) if name in changes else total, 1, count)
+    return noisy
 
 
 def count_deviation(multiplier: float, cohort: int) -> float:

@@ -13,20 +13,28 @@ from fade_flower.federation.dispatch import Dispatch, Outcome, note_loss
 from fade_flower.federation.exchange import exchange
 from fade_flower.federation.messages import Receipt, read_reply, tidy
 from fade_flower.federation.replies import SPARE_BYTES, receipt_for
-from fade_flower.federation.sums import BadUpdate, Sum, add_into, is_variance
+from fade_flower.federation.roster import Roster
+from fade_flower.federation.sums import BadUpdate, Sum, add_into
 from fade_flower.models.architecture import Tensors
+from fade_flower.privacy.grouping import group_of, regrouped
 from fade_flower.privacy.masking import EXTRAS, PAST_RANGE, as_fit_result, unit_of
 from fade_flower.privacy.workflow import LEAST_GROUP, GroupWorkflow, workflows
+from fade_flower.settings.clashes import check_nodes
 from fade_flower.training.job import Job
 
 Replies = dict[int, Message]
 
 
-def group_of(job: Job) -> Hashable:
-    return job.module, job.width, job.group
-
-
 class SecureDispatch(Dispatch):
+    @classmethod
+    def check(cls, roster: Roster) -> None:
+        if roster.simulated:
+            check_nodes(roster.settings, len(roster.simulated))
+        else:
+            roster.quorum = "secure-aggregation", LEAST_GROUP
+
+    arrange = staticmethod(regrouped)
+
     def messages(self) -> list[Message]:
         """None: the protocol takes four exchanges, which `collect` makes."""
         return []
@@ -41,11 +49,6 @@ class SecureDispatch(Dispatch):
                 if self._all_answer(begun, outcome) and self._all_answer(begun, outcome):
                     self._add_up(begun, outcome)
                     break
-        if not self.settings.is_private:
-            self._add_starts(outcome, lambda start: True)
-            for sums in outcome.sums.values():  # Quantising can take a variance just below 0.
-                for name in filter(is_variance, sums):
-                    sums[name].values.clamp_(min=0)
         return outcome
 
     def _groups(self, outcome: Outcome) -> list[list[int]]:
@@ -161,8 +164,8 @@ class SecureDispatch(Dispatch):
                 f"{self.architecture.label(first.module)} is out of range. A node sent it wrong."
             )
         add_into(outcome.sums[first.group], sums)
-        loss, unclipped = extras.clamp(min=0).tolist()
-        means = {"loss": loss, "unclipped": min(1, unclipped)}
+        loss, unclipped = extras.tolist()
+        means = {"loss": loss, "unclipped": min(1, max(0, unclipped))}
         for job, receipt in receipts.items():
             outcome.trained[job.client] = receipt.trained[job.client].model_copy(update=means)
 

@@ -68,12 +68,12 @@ def _panels(names: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
 
 
 def _validation(axes: Axes, seeds: Sequence[Metrics]) -> None:
-    for kind, colour in (("clean", ORANGE), ("robust", BLUE), ("probe", ORANGE)):
-        found = defaultdict[int, list[float]](list)
-        for line in (line for lines in seeds for line in lines if kind in validated(line)):
-            found[line["round"]].append(validated(line)[kind])
-        if not found:
-            continue
+    scores = defaultdict[str, dict[int, list[float]]](lambda: defaultdict(list))
+    for line in (line for lines in seeds for line in lines):
+        for kind, value in validated(line).items():
+            scores[kind][line["round"]].append(value)
+    for kind, found in scores.items():
+        colour = BLUE if kind == "robust" else ORANGE
         rounds, values = list(found), found.values()
         axes.plot(rounds, list(map(np.mean, values)), ".-", color=colour, label=kind)
         ends = list(map(min, values)), list(map(max, values))

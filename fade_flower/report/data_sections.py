@@ -9,14 +9,15 @@ from PIL import Image
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.source import UNLABELLED
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import standard_attack
+from fade_flower.evaluation.accuracy import attack_of
 from fade_flower.evaluation.batches import Batches, SeededAttack
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, shrinking
-from fade_flower.models.architecture import Architecture
+from fade_flower.models.architecture import architecture_of
 from fade_flower.partition.costs import Costs
 from fade_flower.report import charts
 from fade_flower.report.page import Pair, Section, data_uri
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.result_lines import threat_text
 from fade_flower.runs.trained import load_model, read_spec
 
 PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
@@ -29,7 +30,7 @@ def data_sections(folder: RunFolder, whose: str) -> list[Section]:
         data = load_data(settings, read_spec(folder))
         # Under differential privacy, the split would give away each client's label shares.
         split = [] if settings.is_private else [_split(data, whose)]
-        return split if settings.is_self_supervised else [*split, _examples(folder, data, whose)]
+        return [*split, _examples(folder, data, whose)] if settings.task.is_classifier else split
     except FadeError as error:
         return [Section("Data", f"The split and the images cannot be shown. {error}")]
 
@@ -50,9 +51,9 @@ def _split(data: FederatedData, whose: str) -> Section:
 
 def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
     images, classes, settings = data.test.sample(PAIRS), data.spec.classes, folder.read_settings()
-    model, attack = load_model(folder.path).requires_grad_(False), standard_attack(settings.radius)
+    model, attack = load_model(folder.path).requires_grad_(False), attack_of(settings)
     costs, cpu = (
-        Costs(Architecture(settings.model, data.spec, settings.norm), settings),
+        Costs(architecture_of(settings, data.spec), settings),
         torch.device("cpu"),
     )
 
@@ -74,7 +75,8 @@ def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
     return Section(
         "Images beside their adversarial versions",
         f"Random test images: clean on the left, and on the right after PGD-{attack.steps} "
-        f"at radius {attack.radius:.4g}. Below each is the answer of the saved model of {whose}.",
+        f"{threat_text(attack.radius, attack.norm)}. Below each is the answer of the saved model "
+        f"of {whose}.",
         pairs=shrinking(pairs, fitting_batch(bytes_per_image(costs), cpu, PAIRS)),
     )
 

@@ -20,7 +20,7 @@ def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
     text = f"On the simulated clock, the run took {quantity(seconds, 's')}." if seconds else ""
     sections = [Section("Energy", text, table=energy_rows(energy))]
     if books.validations and not settings.is_private:
-        sections += [] if settings.is_self_supervised else [_against_spending({"": [lines]})]
+        sections += [_against_spending({"": [lines]})] if settings.task.is_classifier else []
         sections.append(_validation(lines, settings))
     return sections
 

@@ -13,7 +13,7 @@ from fade_flower.files import write_whole
 from fade_flower.report.wording import energy_rows, quantity
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.result_lines import accuracy_lines, privacy_lines
+from fade_flower.runs.result_lines import privacy_lines
 from fade_flower.settings import Settings
 
 Facts = Mapping[str, Any]
@@ -75,13 +75,14 @@ def _data(summary: Facts, settings: Settings) -> str:
 
 
 def _robustness(summary: Facts, settings: Settings) -> str:
-    if settings.is_self_supervised:
-        probe = accuracy_lines(summary) if "probe_accuracy" in summary else []
-        return _items("None: it is an encoder, and its last layer is untrained.", *probe)
+    result = settings.task.result_lines(summary) if "samples" in summary else ["It was not tested."]
+    if not settings.task.is_classifier:
+        return _items("None: it is no classifier, and its last layer is untrained.", *result)
+    moved = "each pixel" if settings.threat == "linf" else "an image, in L2,"
     return _items(
-        f"The attacker knows the model, and may move each pixel by {settings.radius:.4g}, of a "
-        "range of 1. No other attack was considered, nor poisoned data.",
-        *(accuracy_lines(summary) if "robust_accuracy" in summary else ["It was not tested."]),
+        f"The attacker knows the model, and may move {moved} by {settings.radius:.4g}, where "
+        "pixels have a range of 1. No other attack was considered, nor poisoned data.",
+        *result,
         "An attack bounds robust accuracy from above: a stronger one may find less.",
     )
 

@@ -10,7 +10,7 @@ from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import Section, write_page
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.result_lines import attack_name, privacy_lines, probe_lines, warning_lines
+from fade_flower.runs.result_lines import attack_text, privacy_lines, warning_lines
 
 LAYERS_TITLE = "Which layers were trained in which round"
 EXPECTED = "Under differential privacy, only the expected numbers are known."
@@ -28,8 +28,9 @@ def write_run_report(folder: RunFolder) -> Path:
         f"{summary['status']}. {summary.get('error', '')}"
     )
     sections = [_result(summary)] if "robust_accuracy" in summary else []
-    if "probe_accuracy" in summary:
-        sections.append(_probe(summary))
+    if "samples" in summary and not settings.task.is_classifier:
+        text, *notes = settings.task.result_lines(summary)
+        sections.append(Section(settings.task.result_title, text, notes=notes))
     if lines:
         layers = {"": (summary["layers"], lines)}
         unsaid = [] if sections else warning_lines(summary)
@@ -55,19 +56,9 @@ def _result(summary: Mapping[str, Any]) -> Section:
         notes += [f"Not comparable with a global test: {summary['caveat']}.", summary["model_note"]]
     return Section(
         "Test accuracy",
-        f"Measured on {summary['samples']:,} test images, under {attack_name(summary)} at radius "
-        f"{summary['epsilon']:.4g}.",
+        f"Measured on {summary['samples']:,} test images, under {attack_text(summary)}.",
         table=[["", "accuracy", "95% interval"], row("clean"), row("robust")],
         notes=notes,
-    )
-
-
-def _probe(summary: Mapping[str, Any]) -> Section:
-    keys = {"trained": "probe_accuracy", "before training": "untrained_probe_accuracy"}
-    rows = [[name, f"{summary[key]:.1%}"] for name, key in keys.items() if summary[key] is not None]
-    table = [["encoder", "accuracy"], *rows] if rows else []
-    return Section(
-        "Linear probe", probe_lines(summary)[0], table=table, notes=warning_lines(summary)
     )
 
 

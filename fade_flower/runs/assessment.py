@@ -16,6 +16,7 @@ from fade_flower.evaluation.accuracy import (
     Score,
     Subject,
     Verdicts,
+    attack_of,
     standard_attack,
 )
 from fade_flower.evaluation.attackers import AutoAttack, autoattack_parts, require_autoattack
@@ -26,14 +27,14 @@ from fade_flower.evaluation.masking import check_masking
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_subjects, protocol
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
 from fade_flower.hardware import pick_device
-from fade_flower.models.architecture import SERVER_STATE, Architecture
+from fade_flower.models.architecture import SERVER_STATE, architecture_of
 from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import load_model, read_spec
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trainer
-from fade_flower.training.update import ready_to_attack
+from fade_flower.training.rewrites import ready_to_attack
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Assessment:
         self.data: FederatedData = load_data(settings, self.spec, warn=True)
         self.depends_on = dependence(model, self.spec.shape, self.data.test)
         attacked = whole(lambda: ready_to_attack(model.to(self.device)))
-        self.architecture = Architecture(settings.model, self.spec, settings.norm)
+        self.architecture = architecture_of(settings, self.spec)
         batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.norm_sharing == "local" and not any(folder.clients.glob("*/*"))
@@ -86,7 +87,7 @@ class Assessment:
         verdicts = self.bench.judge(self._attacker(request, radius))
         score = Score.of(verdicts)
         report: dict[str, Any] = {"dataset": self.settings.dataset}
-        report |= score.report(standard_attack(radius, request.steps)) | self._named(request)
+        report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
         report |= protocol(self.settings) if self.is_personal else {"comparable": True}
         report |= self.trust(request, score)
         classes, owners = self.spec.classes, self.data.owners_of(images)
@@ -100,7 +101,9 @@ class Assessment:
         """`trusted` is None if nothing was checked, and nothing is known to be wrong."""
         radius = self.settings.radius
         checks = (
-            check_masking(self.bench, radius, request.steps) if request.checks and radius else []
+            check_masking(self.bench, radius, request.steps, self.settings.threat)
+            if request.checks and radius
+            else []
         )
         warnings = [*self._oddities(), *score.warnings()]
         failed = [check for check in checks if not check.passed]
@@ -123,8 +126,10 @@ class Assessment:
 
     def _attacker(self, request: Request, radius: float) -> Attacker:
         if request.attack == "autoattack":
-            return AutoAttack(radius, len(self.spec.classes))
-        return Pgd(standard_attack(radius, request.steps), request.restarts)
+            return AutoAttack(radius, len(self.spec.classes), self.settings.threat)
+        return Pgd(
+            standard_attack(radius, request.steps, norm=self.settings.threat), request.restarts
+        )
 
     def _named(self, request: Request) -> dict[str, Any]:
         if request.attack == "pgd":

@@ -104,7 +104,7 @@ class RunFolder:
             raise FadeError(f"{error}\n{lost}" if self.config.exists() else str(lost)) from None
         if LAST_STORED not in stored:
             raise self.lost(self.config, "some of the run's settings are unknown")
-        return Settings.read(stored)
+        return Settings.read({"merge-frozen-layers": True} | stored)  # As before the setting was.
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """A line for each round that was done."""

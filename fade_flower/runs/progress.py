@@ -44,8 +44,10 @@ def clock(seconds: float) -> str:
 
 def validated(line: Mapping[str, Any]) -> dict[str, float]:
     """The accuracies in a round's line of metrics, by their kind."""
-    keys = {kind: f"validation_{kind}_accuracy" for kind in ("clean", "robust", "probe")}
-    return {kind: line[key] for kind, key in keys.items() if key in line}
+    found = (
+        (re.fullmatch(r"validation_(\w+)_accuracy", key), value) for key, value in line.items()
+    )
+    return {match[1]: value for match, value in found if match}
 
 
 class RoundLines:

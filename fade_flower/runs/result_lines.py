@@ -10,33 +10,27 @@ def attack_name(report: Mapping[str, Any]) -> str:
     return name + (f" with {report['restarts']} restarts" if report.get("restarts", 1) > 1 else "")
 
 
+def threat_text(radius: float, threat: str) -> str:
+    return f"at radius {radius:.4g} in {'L2' if threat == 'l2' else 'L-inf'}"
+
+
+def attack_text(report: Mapping[str, Any]) -> str:
+    """A result that names no norm is from a version that had only L-inf."""
+    return f"{attack_name(report)} {threat_text(report['epsilon'], report.get('threat', 'linf'))}"
+
+
 def warning_lines(report: Mapping[str, Any]) -> list[str]:
     return [f"Warning: {warning}" for warning in report.get("warnings", [])]
 
 
-def probe_lines(summary: Mapping[str, Any]) -> list[str]:
-    if summary["probe_accuracy"] is None:
-        return ["No linear probe: it needs training and test images of two classes or more."]
-    return [
-        f"A linear probe, fitted to {summary['probe_labels']:,} labelled images, and tested on "
-        f"{summary['samples']:,} clean images of {summary['dataset']}",
-        f"  on the encoder     {summary['probe_accuracy']:.1%}",
-        f"  before training    {summary['untrained_probe_accuracy']:.1%}",
-        *warning_lines(summary),
-    ]
-
-
 def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
-    if "probe_accuracy" in report:
-        return probe_lines(report)
-
     def figure(kind: str) -> str:
         low, high = report[f"{kind}_interval"]
         return f"{report[f'{kind}_accuracy']:.1%}  (95% interval {low:.1%} to {high:.1%})"
 
     return [
         f"Tested on {report['samples']:,} images of {report['dataset']}, "
-        f"under {attack_name(report)} at radius {report['epsilon']:.4g}",
+        f"under {attack_text(report)}",
         f"  clean accuracy   {figure('clean')}",
         f"  robust accuracy  {figure('robust')}",
         *(f"Not comparable with a global test: {c}." for c in filter(None, [report.get("caveat")])),
@@ -52,7 +46,3 @@ def privacy_lines(summary: Mapping[str, Any]) -> list[str]:
             f"{math.ceil(100 * privacy['epsilon']) / 100:g} at delta {privacy['delta']:.2g}."
         )
     return lines
-
-
-def ending_lines(summary: Mapping[str, Any]) -> list[str]:
-    return [*accuracy_lines(summary), *privacy_lines(summary)]

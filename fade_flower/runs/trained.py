@@ -13,7 +13,13 @@ from torch import nn
 from fade_flower.code_digests import digests_of_named, forget_edited
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture, Tensors, assemble, names_of
+from fade_flower.models.architecture import (
+    Architecture,
+    Tensors,
+    architecture_of,
+    assemble,
+    names_of,
+)
 from fade_flower.own_code import OWN_NAME
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.provenance import CODE, changed_modules
@@ -100,6 +106,6 @@ def load_model(run_dir: str | PathLike[str]) -> nn.Module:
     # A run that is going may have replaced the file meanwhile.
     at = now if before in (0, now := folder.model_round()) else 0
     forget_edited()
-    architecture = Architecture(settings.model, read_spec(folder), settings.norm)
+    architecture = architecture_of(settings, read_spec(folder))
     check_model(folder, tensors, architecture, at)
     return _assembled(architecture, tensors)

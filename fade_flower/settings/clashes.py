@@ -9,12 +9,7 @@ from fade_flower.settings.values import AUTO
 if TYPE_CHECKING:
     from fade_flower.settings.schema import Settings
 
-NO_CLASSIFIER = (
-    "fedmkd trains an encoder, and no classifier to attack. Its probe's accuracy is in its "
-    "summary.json. To train a classifier on it, give its run folder as start-weights."
-)
 ROBUST_AGGREGATIONS, LEAST_FOR_A_MEDIAN = ("median", "trimmed-mean"), 3
-BOUNDED_STRATEGIES = ("fade", "fade-plus", "fedavg", "fedprox", "feddynat", "feddynat-partial")
 
 
 def clashes(settings: "Settings") -> Iterator[str]:
@@ -42,14 +37,31 @@ def clashes(settings: "Settings") -> Iterator[str]:
             "proximal-mu: times learning-rate it must be below 1, "
             "or each step overshoots the server's weights"
         )
-    if settings.is_self_supervised and settings.data_is_on_devices:
-        yield "data-dir: fedmkd needs public images on the server, beside those of the devices"
+    yield from _update_clashes(settings)
+    yield from settings.task.clashes(settings)
     yield from _energy_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
     if settings.secure_aggregation:
         yield from _secure_clashes(settings)
     if settings.withdrawn:
         yield from _withdrawal_clashes(settings)
+
+
+def _update_clashes(settings: "Settings") -> Iterator[str]:
+    for key in ("epsilon", "train-epsilon", "attack-step-size") * (settings.threat == "linf"):
+        if (size := getattr(settings, key.replace("-", "_")) or 0) > 1:
+            yield (
+                f"{key}: pixels lie in [0, 1], so in L-inf it cannot be over 1. Set threat to "
+                f"'l2', or did you mean {size:g}/255?"
+            )
+    if settings.optimizer == "adamw" and settings.aggregation == "fednova":
+        yield (
+            "aggregation: fednova corrects for how far SGD's steps go, which AdamW's do not "
+            "follow. Set aggregation to 'mean', or optimizer to 'sgd'"
+        )
+    usual = type(settings).model_fields["learning_rate_decay"].default
+    if settings.learning_rate_schedule != "linear" and settings.learning_rate_decay != usual:
+        yield "learning-rate-decay: only the 'linear' schedule uses it. Leave it out"
 
 
 def _energy_clashes(settings: "Settings") -> Iterator[str]:
@@ -71,11 +83,6 @@ def _idle_privacy(settings: "Settings") -> Iterator[str]:
 
 
 def _private_clashes(settings: "Settings") -> Iterator[str]:
-    if settings.strategy not in BOUNDED_STRATEGIES:
-        yield (
-            f"strategy: under {settings.strategy}, differential privacy cannot bound one client's "
-            f"effect. Choose from {', '.join(BOUNDED_STRATEGIES)}"
-        )
     needs = {
         "aggregation": ("mean", "only a plain sum has a bounded sensitivity"),
         "norm-sharing": ("mean", "BatchNorm's statistics would go round the noise"),

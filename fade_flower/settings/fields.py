@@ -16,7 +16,7 @@ Number = Annotated[float, BeforeValidator(values.number)]
 PathText = Annotated[str, BeforeValidator(values.path)]
 NoneIsAuto = PlainSerializer(lambda value: AUTO if value is None else value)
 Radius = Annotated[
-    Annotated[float, Field(ge=0, le=1)] | None, BeforeValidator(values.number_or_auto), NoneIsAuto
+    Annotated[float, Field(ge=0, le=1e4)] | None, BeforeValidator(values.number_or_auto), NoneIsAuto
 ]
 Channels = Annotated[
     Annotated[Count, Field(ge=1, le=values.MAX_CHANNELS)] | None,

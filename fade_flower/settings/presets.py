@@ -1,5 +1,12 @@
 """The parts that each strategy comes with."""
 
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fade_flower.task import Task
+
 Parts = dict[str, str | float]
 
 # What `auto` means for these settings, unless the strategy's preset says otherwise.
@@ -12,7 +19,9 @@ PLAIN: Parts = {
     "server-momentum": 0.0,
     "logit-adjustment": 0.0,
     "attack-on": "features",
+    "objective": "adversarial",
 }
+ADAMW_RATE = 0.001
 FEDDYNAT: Parts = {"aggregation": "fednova", "local-steps-decay": 0.5}
 PRESETS: dict[str, Parts] = {
     "fade": {},
@@ -28,5 +37,14 @@ PRESETS: dict[str, Parts] = {
     "heterofl": {"norm-sharing": "measured"},
     "fedrolex": {"norm-sharing": "measured"},
     "fedprophet": {"output-decay": 1e-5},
+    "sfat": {},
+    "calfat": {"objective": "fade_flower.strategies.calfat:Calibrated", "logit-adjustment": 1.0},
     "fedmkd": {},
 }
+TASKS = {"fedmkd": "fade_flower.mkd.task:Byol"}
+
+
+@cache
+def task_of(strategy: str) -> "Task":
+    task: Task = resolve_name(TASKS.get(strategy, "fade_flower.task:Task"))()
+    return task

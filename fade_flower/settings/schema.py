@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import (
     BaseModel,
@@ -34,8 +34,12 @@ from fade_flower.settings.fields import (
 )
 from fade_flower.settings.values import AUTO, one_of
 
+if TYPE_CHECKING:
+    from fade_flower.task import Task
+
 STRATEGIES = tuple(presets.PRESETS)
-SELF_SUPERVISED = "fedmkd"
+OBJECTIVES, ATTACKS, THREATS = ("adversarial", "trades", "mart"), ("pgd",), ("linf", "l2")
+OPTIMIZERS, SCHEDULES = (AUTO, "sgd", "adamw"), ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual")
 ATTACKED = ("features", "pixels")
@@ -54,6 +58,8 @@ strategy_name = values.shipped_or_own(
 model_name = values.shipped_or_own(
     MODELS, "a function. For build() in my_model.py in the app folder, write 'my_model:build'"
 )
+A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
+Options = Annotated[str, BeforeValidator(values.options_text)]
 
 
 class Settings(BaseModel):
@@ -64,7 +70,7 @@ class Settings(BaseModel):
     strategy: Annotated[str, BeforeValidator(strategy_name)] = setting(
         "fade", f"{listed(STRATEGIES)}, or `package.module:Class`."
     )
-    strategy_options: Annotated[str, BeforeValidator(values.options_text)] = setting(
+    strategy_options: Options = setting(
         "", "That class's own arguments, as inline TOML: `eta = 0.01, tau = 0.001`."
     )
     budgets: BudgetShares = setting(
@@ -120,16 +126,34 @@ class Settings(BaseModel):
         "", "Layers that do not take `start-weights`, such as `stem, fc`."
     )
 
+    merge_frozen_layers: bool = setting(
+        False, "A frozen layer joins the one before it, so that no cut falls there."
+    )
+
+    objective: Annotated[str, BeforeValidator(values.shipped_or_own(OBJECTIVES, A_CLASS))] = (
+        setting(
+            AUTO, f"The loss: {listed(OBJECTIVES)}, or `package.module:Class`. `auto`: the first."
+        )
+    )
+    objective_options: Options = setting("", "Its arguments, as inline TOML: `beta = 3`.")
+    optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
+        AUTO, "`sgd` or `adamw`. Its state starts afresh each round. `auto`: `sgd`."
+    )
     local_steps: StepRange = setting(
-        4, "SGD steps of a client in a round. With a range, `2..8`, each client draws its own."
+        4, "Steps of a client in a round. With a range, `2..8`, each client draws its own."
     )
     local_epochs: Count = setting(
         0, "Passes over a client's images in a round. 0: go by `local-steps`.", ge=0, le=1000
     )
     batch_size: Count = setting(50, "Images in a step.", ge=2, le=65_536)
-    learning_rate: Number = setting(0.07, "SGD's rate, before it decays.", gt=0)
-    momentum: Number = setting(0.9, "SGD's momentum. It starts afresh each round.", ge=0, lt=1)
-    weight_decay: Number = setting(0.0001, "SGD's weight decay on the backbone.", ge=0)
+    learning_rate: Number = setting(
+        0.07, "The highest rate. Under `adamw`, 0.001 unless you set it.", gt=0
+    )
+    momentum: Number = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
+    weight_decay: Number = setting(0.0001, "Weight decay on the backbone.", ge=0)
+    gradient_clip: Number = setting(
+        0, "The longest that a step's gradient may be, in L2. 0: any.", ge=0
+    )
     proximal_mu: Number = setting(
         AUTO, "FedProx's pull towards the server's weights. `auto`: 0, or the strategy's.", ge=0
     )
@@ -145,8 +169,14 @@ class Settings(BaseModel):
     schedule_rounds: Count = setting(
         0, "Length of the schedules below. 0: `num-server-rounds` when the run starts.", ge=0
     )
+    learning_rate_schedule: Annotated[str, BeforeValidator(one_of(SCHEDULES))] = setting(
+        "linear", f"How the rate falls: {listed(SCHEDULES)}."
+    )
+    learning_rate_warmup: Number = setting(
+        0, "First share of the schedule, over which the rate rises from 0.", ge=0, lt=1
+    )
     learning_rate_decay: Number = setting(
-        0.4, "Last share of the schedule, over which the rate falls to a tenth.", ge=0, le=1
+        0.4, "For `linear`: last share of it, over which the rate falls to a tenth.", ge=0, le=1
     )
     epsilon_ramp: Number = setting(
         0.15, "First share of the schedule, over which all radii grow to full size.", ge=0, le=1
@@ -159,14 +189,23 @@ class Settings(BaseModel):
     )
     decay_period: Count = setting(0, "That period, in rounds. 0: the whole schedule.", ge=0)
 
+    threat: Annotated[str, BeforeValidator(values.threat)] = setting(
+        "linf", "The norm of all attacks, in training and in evaluation: `linf` or `l2`."
+    )
     epsilon: Radius = setting(
-        AUTO, "L-inf radius, for pixels in [0, 1]. `auto`: 0.15 for the MNIST family, else 8/255."
+        AUTO,
+        "Their radius, for pixels in [0, 1]. `auto`: 8/255 in `linf` and 0.5 in `l2`, "
+        "or 0.15 and 1 for the MNIST family.",
     )
     train_epsilon: Radius = setting(AUTO, "That radius in training alone. `auto`: `epsilon`.")
     attack_on: Annotated[str, BeforeValidator(one_of(ATTACKED))] = setting(
         AUTO, "A module's `features`, or the `pixels` through its prefix. `auto`: the strategy's."
     )
-    attack_steps: Count = setting(10, "PGD steps in training.", ge=1, le=10_000)
+    attack: Annotated[str, BeforeValidator(values.shipped_or_own(ATTACKS, A_CLASS))] = setting(
+        "pgd", "The attack in training: `pgd`, or `package.module:Class`."
+    )
+    attack_options: Options = setting("", "Its arguments, as inline TOML.")
+    attack_steps: Count = setting(10, "Its steps.", ge=1, le=10_000)
     attack_step_size: Radius = setting(
         AUTO, "PGD's step on pixels in training. `auto`: 2.5 radii over all steps."
     )
@@ -266,6 +305,8 @@ class Settings(BaseModel):
         parts = presets.PLAIN | presets.PRESETS.get(name, {})
         if values.plain_name(given.get("allocation")) == "per-device":
             parts |= {"aggregation": "fednova"}  # It corrects for the unequal steps.
+        if values.plain_name(given.get("optimizer")) == "adamw":
+            given = {"learning-rate": presets.ADAMW_RATE, **given}
         return {**given, **{k: v for k, v in parts.items() if values.is_auto(given.get(k))}}
 
     @model_validator(mode="after")
@@ -311,7 +352,8 @@ class Settings(BaseModel):
     def radius(self) -> float:
         if self.epsilon is not None:
             return self.epsilon
-        return 0.15 if self.dataset in GREY_DATASETS else 8 / 255
+        grey, colour = (1, 0.5) if self.threat == "l2" else (0.15, 8 / 255)
+        return float(grey if self.dataset in GREY_DATASETS else colour)
 
     @property
     def training_radius(self) -> float:
@@ -335,13 +377,13 @@ class Settings(BaseModel):
         return self.norm_sharing in ("local", "dual")
 
     @property
-    def is_self_supervised(self) -> bool:
-        return self.strategy == SELF_SUPERVISED
+    def task(self) -> "Task":
+        return presets.task_of(self.strategy)
 
     @property
     def keeps_state(self) -> bool:
         """Each client keeps something between its rounds."""
-        return self.norm_sharing == "local" or self.is_self_supervised
+        return self.norm_sharing == "local" or self.task.keeps_state
 
     @property
     def is_private(self) -> bool:
@@ -390,6 +432,4 @@ def _explain(error: ErrorDetails) -> str:
         hint = did_you_mean(key, FIELDS) or " docs/settings.md lists them all."
         return f"{key}: no such setting.{hint}"
     reason = explained(error)
-    if key in ("epsilon", "train-epsilon") and error["type"] == "less_than_equal":
-        reason += f" Pixels lie in [0, 1]: did you mean {error['input']:g}/255?"
     return f"{key}: {reason}" if key else reason

@@ -35,7 +35,7 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
         key = written.strip().lower().replace("_", "-")
         if key in plain:
             raise FadeError(f"{key}: given twice in {source}.")
-        if key == "strategy-options" and isinstance(value, dict):
+        if key.endswith("-options") and isinstance(value, dict):
             value = ", ".join(tomli_w.dumps({k: v}).strip() for k, v in value.items())
         if isinstance(value, dict | list):
             raise FadeError(

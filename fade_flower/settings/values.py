@@ -63,6 +63,11 @@ def one_of(names: Sequence[str]) -> Callable[[object], str]:
     return parse
 
 
+def threat(value: object) -> str:
+    """Also as `L-inf` or `L_2`."""
+    return one_of(("linf", "l2"))(plain_name(value).replace("-", ""))
+
+
 def none_if_auto(value: object) -> object:
     return None if is_auto(value) else value
 

@@ -3,6 +3,6 @@
 from fade_flower.models.architecture import Span
 from fade_flower.strategies.fade import Fade
 from fade_flower.strategies.fedavg import FedAvg
-from fade_flower.strategies.modular import ModularStrategy
+from fade_flower.strategies.modular import ClientReport, ModularStrategy
 
-__all__ = ["Fade", "FedAvg", "ModularStrategy", "Span"]
+__all__ = ["ClientReport", "Fade", "FedAvg", "ModularStrategy", "Span"]

@@ -10,10 +10,13 @@ from fade_flower.training.job import Job
 
 
 class Fade(ModularStrategy):
+    uses_partitions = supports_privacy = True
+
     def choose_module(self, server_round: int, client: int, modules: tuple[Span, ...]) -> Span:
         return modules[self.random("module", server_round, client).integers(len(modules))]
 
     def assign(self, server_round: int, client: int) -> Job:
         plan = self.plan_of(client)
-        module = self.choose_module(server_round, client, plan.modules)
+        modules = plan.trainable_modules(self.experiment.costs)
+        module = self.choose_module(server_round, client, modules)
         return self.experiment.job(server_round, client, plan, module)

@@ -16,6 +16,8 @@ from fade_flower.training.job import Job
 class FedAvg(ModularStrategy):
     """Ignores `budgets`. But a device that says that it lacks the memory is never sampled."""
 
+    supports_privacy = True
+
     def candidates(self) -> Sequence[int]:
         clients, roster = self.roster.clients(), self.roster
         if not roster.devices:

@@ -22,6 +22,8 @@ class FedDynAT(FedAvg):
 class FedDynATPartial(FedAvg):
     """It trains on clean images."""
 
+    supports_privacy = True
+
     def assign(self, server_round: int, client: int) -> Job:
         job = super().assign(server_round, client)
         if self.plan_of(client).is_whole:

@@ -22,10 +22,11 @@ from fade_flower.federation.aggregation import Updates
 from fade_flower.federation.arrays import decode, encode
 from fade_flower.hardware import Gpu
 from fade_flower.mkd import byol, distillation
+from fade_flower.mkd.encoders import projector_for
 from fade_flower.mkd.probe import ProbeExaminer
 from fade_flower.mkd.rescaling import rescale
 from fade_flower.mkd.views import view_pairs
-from fade_flower.models.architecture import Tensors, projector_for, under
+from fade_flower.models.architecture import Span, Tensors, under
 from fade_flower.models.narrowing import SHARES, WHOLE, Width
 from fade_flower.partition.planner import Plan
 from fade_flower.seeds import draw_seed, seeded_torch
@@ -44,6 +45,7 @@ class FedMKD(ModularStrategy):
     teachers: Literal["attention", "mean"] = "attention"
 
     norm_sharings = ("mean",)
+    needs_single_updates = True
     examiner = ProbeExaminer
 
     def prepare(self, experiment: Experiment) -> None:
@@ -51,8 +53,8 @@ class FedMKD(ModularStrategy):
         unused = {"aggregation": "mean", "server-momentum": 0, "proximal-mu": 0}
         for key, value in (unused | {"half-transfer": False}).items():
             self.require(key, value, because="it averages no weights")
-        self.rule = replace(self.rule, needs_singles=True)
-        self.encoder, self._widest = experiment.architecture.encoder, cache(self._widest_within)
+        self.encoder = Span(0, len(experiment.architecture.layers) - 1)  # All but the classifier.
+        self._widest = cache(self._widest_within)
         assert experiment.data
         assert experiment.data.public is not None
         self.public = experiment.data.public
@@ -74,7 +76,7 @@ class FedMKD(ModularStrategy):
             )
 
     def _memory(self, width: Width, gpu: Gpu | None = None) -> int:
-        return self.experiment.byol_costs_at(width).on(gpu).memory(self.encoder, Tactics())
+        return self.experiment.job_costs_at(width).on(gpu).memory(self.encoder, Tactics())
 
     def _scaled(self, plan: Plan) -> Plan:
         """`full` holds the whole encoder, and `2-modules` the same share of that as under FADE."""
@@ -98,7 +100,7 @@ class FedMKD(ModularStrategy):
     def _job(self, server_round: int, client: int, plan: Plan) -> Job:
         width = self._widest(self._scaled(plan).budget_bytes, plan.sized_for)
         job = self.experiment.job(server_round, client, plan, self.encoder, Tactics(), width)
-        return replace(job, byol=True)
+        return replace(job, has_own_model=True)
 
     def assign(self, server_round: int, client: int) -> Job:
         return self._job(server_round, client, super().plan_of(client))
@@ -132,7 +134,8 @@ class FedMKD(ModularStrategy):
             sent = {
                 name: each.mean(own[name].dtype) for name, each in updates.groups[job.group].items()
             }
-            teachers[_place_of(job)] = byol.network(job.parts(architecture), sent, device)
+            frozen = decode(under(job.sent_as(""), self.collector.arrays))
+            teachers[_place_of(job)] = byol.network(job.parts(architecture), frozen | sent, device)
         whole = self._job(server_round, 0, experiment.whole_plan)
         student = byol.network(whole.parts(architecture), own, device)
 

@@ -127,7 +127,7 @@ class FedProphet(ModularStrategy):
             costs.parts(Span(0, module.stop)),
             fitting_batch(bytes_per_image(costs), device),
         )
-        score = cascade_score(parts, tensors, self.images, self.settings.radius, device, batch)
+        score = cascade_score(parts, tensors, self.images, self.settings, device, batch)
         ratio, merit = score.clean / max(1, score.robust), score.clean + score.robust
         stale_rounds = 0 if merit > stage.best else stage.stale_rounds + 1
         is_over = server_round - stage.first_round + 1 >= self.allowance(stage)

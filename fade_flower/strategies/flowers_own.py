@@ -46,6 +46,7 @@ class _CohortGrid:
 
 class FlowersOwn(FedAvg):
     norm_sharings = ("mean",)
+    needs_single_updates = True
 
     def __init__(self, inner: Strategy) -> None:
         self.inner, self.fresh = inner, attributes.saved(inner)
@@ -54,13 +55,13 @@ class FlowersOwn(FedAvg):
         super().prepare(experiment)
         self.require("aggregation", "mean", because="it combines the updates itself")
         self.require("server-momentum", 0, because="it takes the server's step itself")
-        self.rule = replace(self.rule, needs_singles=True)
         active = self.settings.num_clients - len(self.settings.withdrawn_clients)
         self._check_enough(cohort := min(active, self.settings.clients_per_round))
         self._check_outvoted(cohort)
         # Flower's optimisers cannot step an integer, and none is needed: they only count batches.
         layers = experiment.architecture.layers
-        self.names = [n for part in layers for n, t in part.blanks.items() if t.is_floating_point()]
+        blanks = ((n, t) for part in layers for n, t in part.blanks.items() if n not in part.frozen)
+        self.names = [name for name, blank in blanks if blank.is_floating_point()]
         self.learnt = {name for layer in layers for name in layer.learnt}
 
     def _check_enough(self, clients: int) -> None:

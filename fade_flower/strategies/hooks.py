@@ -1,15 +1,66 @@
-"""Finding the method of a user's strategy that was meant as a hook, and would never be called."""
+"""What follows from the hooks that a strategy overrides, and from what it declares."""
 
 import ast
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.strategies.fade import Fade
+from fade_flower.federation.dispatch import Dispatch
+from fade_flower.strategies.statistics import check_no_statistics
+
+if TYPE_CHECKING:
+    from fade_flower.privacy.private_rounds import PrivateRounds
+    from fade_flower.strategies.modular import ModularStrategy
+
+# Through these, one client could change what another adds.
+CHOOSING = {
+    "candidates",
+    "cohort",
+    "assign",
+    "jobs",
+    "choose_module",
+    "choose_steps",
+    "choose_objective_options",
+}
+
+
+def supports_privacy(kind: type["ModularStrategy"]) -> bool:
+    """A subclass inherits the declaration only while it overrides none of the hooks that choose."""
+    last = next(
+        vars(each) for each in kind.__mro__ if vars(each).keys() & {*CHOOSING, "supports_privacy"}
+    )
+    return bool(last.get("supports_privacy"))
+
+
+def privacy_for(strategy: "ModularStrategy") -> "PrivateRounds | None":
+    if not strategy.settings.is_private:
+        return None
+    if not supports_privacy(type(strategy)) or strategy.rule.needs_singles:
+        raise FadeError(
+            f"strategy: under {strategy.settings.strategy}, differential privacy cannot bound one "
+            "client's effect. Choose one that declares supports_privacy, such as fade or fedavg."
+        )
+    check_no_statistics(strategy.experiment.architecture)
+    from fade_flower.privacy.private_rounds import PrivateRounds  # A device lacks scipy.
+
+    return PrivateRounds(strategy.experiment, uses_partitions=strategy.uses_partitions)
+
+
+def collector_for(strategy: "ModularStrategy") -> type[Dispatch]:
+    if not strategy.settings.secure_aggregation:
+        return Dispatch
+    if strategy.rule.needs_singles:
+        name = strategy.settings.strategy
+        raise FadeError(f"strategy: {name} needs single updates, which secure-aggregation hides.")
+    from fade_flower.privacy.secure_dispatch import SecureDispatch
+
+    return SecureDispatch
 
 
 def check_hooks(kind: type) -> None:
+    """Refuse a method that was meant as a hook, and would never be called."""
     own = [each for each in kind.__mro__ if not _is_library(each)]
     inherited = {name for each in kind.__mro__ if _is_library(each) for name in vars(each)}
     defined = {name: value for each in own for name, value in vars(each).items()}
@@ -18,7 +69,7 @@ def check_hooks(kind: type) -> None:
     for name in sorted(defined.keys() - inherited - used):
         if name.startswith("_") or not inspect.isfunction(defined[name]):
             continue
-        hint = " Only a subclass of Fade has it." if name in vars(Fade) else ""
+        hint = " Only a subclass of Fade has it." if name == "choose_module" else ""
         if hint := hint or did_you_mean(name, free_hooks):
             raise FadeError(f"strategy: nothing would call {kind.__name__}.{name}.{hint}")
 

@@ -1,10 +1,13 @@
 """The Flower side of a strategy whose clients train different parts of the model."""
 
 import logging
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,27 +19,38 @@ from numpy.random import Generator
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.experiment import Experiment
-from fade_flower.federation.aggregation import Updates, rule_for, with_momentum
+from fade_flower.federation.aggregation import Updates, Work, rule_for, with_momentum
 from fade_flower.federation.arrays import decode, encode
 from fade_flower.federation.dispatch import Dispatch, Outcome
 from fade_flower.federation.examiner import Examiner
+from fade_flower.federation.ledger import planned_cost, round_metrics
 from fade_flower.federation.messages import store_place
 from fade_flower.federation.roster import Roster
 from fade_flower.federation.sums import not_finite
-from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Tensors, under
+from fade_flower.federation.transforms import transforms_for
+from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
 from fade_flower.partition.planner import Plan
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import rng
+from fade_flower.settings.values import MAX_STEPS
 from fade_flower.strategies import attendance
 from fade_flower.strategies.census import check_census, take_census
-from fade_flower.strategies.ledger import planned_cost, round_metrics, updates_of
+from fade_flower.strategies.hooks import collector_for, privacy_for
 from fade_flower.strategies.statistics import check_measurable
 from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
 
-VELOCITY = "velocity/"
+VELOCITY, CLIPPING_NORM = "velocity/", "clipping-norm"
 RELEASED = MODEL_ONLY.removeprefix(SERVER_STATE)
+
+
+class ClientReport(NamedTuple):
+    module: Span
+    samples: int
+    steps: int
+    loss: float
+    """The mean of its objective over those steps."""
 
 
 class ModularStrategy(Strategy):
@@ -47,13 +61,26 @@ class ModularStrategy(Strategy):
     """Saved with each checkpoint, and back in place after a resume."""
     norm_sharings: tuple[str, ...] = ("mean", "local", "measured")
     """The values of `norm-sharing` that the strategy works with."""
-    dispatcher: type[Dispatch] = Dispatch
+    uses_partitions = False
+    """Each client trains a module of its own partition, and any of those would do."""
+    needs_single_updates = False
+    supports_privacy = False
+    """What one client trains never depends on another. See `hooks.supports_privacy`."""
     examiner: type[Examiner] = Examiner
+    client_reports: Mapping[int, ClientReport] = MappingProxyType({})
+    """Of the round that is being combined. Empty under differential privacy."""
 
     def prepare(self, experiment: Experiment) -> None:
         """Before anything is written. Raises FadeError for settings that make no sense."""
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
         self.rule, self._attendance = rule_for(self.settings), attendance.Warnings()
+        self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
+        if self._weighs:
+            self.require("aggregation", "mean", "fednova", because="that ignores weights")
+        if self._weighs or self.needs_single_updates:
+            self.rule = replace(self.rule, needs_singles=True)
+        self._privacy = privacy_for(self)
+        self._collector_kind = collector_for(self)
         self.require("norm-sharing", *self.norm_sharings)
         if self.settings.norm_sharing != "mean":
             check_measurable(experiment.architecture, self.settings.norm_sharing)
@@ -69,6 +96,9 @@ class ModularStrategy(Strategy):
     def connect(self, roster: Roster, folder: RunFolder | None = None) -> None:
         self.roster = roster
         self.store = store_place(self.settings, folder) if folder else None
+        self._collector_kind.check(roster)
+        if self._privacy and folder:
+            self._privacy.open(folder)
 
     def random(self, purpose: str, *numbers: int) -> Generator:
         """The same draws for the same seed, purpose and numbers, such as round and client."""
@@ -99,9 +129,50 @@ class ModularStrategy(Strategy):
     def assign(self, server_round: int, client: int) -> Job:
         """What a sampled client trains."""
 
+    def choose_steps(self, server_round: int, client: int) -> int | None:
+        """A client's local steps. None leaves them to the settings."""
+        return None
+
+    def choose_objective_options(self, server_round: int, client: int) -> Mapping[str, object]:
+        """For this client, over `objective-options`."""
+        return {}
+
+    def choose_weight(self, server_round: int, client: int) -> float:
+        """Of its update in each layer's mean."""
+        return self.client_reports[client].samples
+
+    def log_round(self, metrics: Mapping[str, Any]) -> None:
+        """Given each round's line of `metrics.jsonl`, once it is saved."""
+
     def jobs(self, server_round: int) -> list[Job]:
+        experiment, privacy = self.experiment, self._privacy
+        if privacy:
+            cohort = privacy.cohort(server_round, self.candidates(), public=self.cohort)
+        else:
+            cohort = self.cohort(server_round)
+
+        def move(job: Job, module: Span) -> Job | None:
+            plan = self.plan_of(job.client)
+            tactics = plan.tactics.get(module) or plan.fit(module, experiment.costs)
+            return (
+                experiment.job(server_round, job.client, plan, module, tactics) if tactics else None
+            )
+
         gone = self.settings.withdrawn_clients
-        return [self.assign(server_round, c) for c in self.cohort(server_round) if c not in gone]
+        jobs = [self.assign(server_round, client) for client in cohort if client not in gone]
+        if self.uses_partitions:
+            jobs = self._collector_kind.arrange(jobs, move, experiment.memory_of)
+        return list(map(self._as_chosen, jobs))
+
+    def _as_chosen(self, job: Job) -> Job:
+        steps = self.choose_steps(job.server_round, job.client)
+        if steps is not None and steps not in range(1, MAX_STEPS + 1):
+            raise FadeError(f"strategy: choose_steps gave {steps}, not from 1 to {MAX_STEPS:,}.")
+        if options := self.choose_objective_options(job.server_round, job.client):
+            objective = job.recipe.objective.with_options(options)
+            job = replace(job, recipe=replace(job.recipe, objective=objective))
+        norm = self._privacy.clipping_norm if self._privacy else 0
+        return replace(job, steps=int(steps or job.steps), clipping_norm=norm)
 
     def outgoing(self, arrays: ArrayRecord, jobs: list[Job]) -> Mapping[str, Array]:
         """All that the jobs need, under the names that `Job.sent_as` gives."""
@@ -120,17 +191,21 @@ class ModularStrategy(Strategy):
     ) -> list[Message]:
         self.arrays, self.state = arrays, decode(under(SERVER_STATE, arrays)) or self.state
         attendance.restore_budgets(self.roster, self.state)
+        if self._privacy and CLIPPING_NORM in self.state:
+            self._privacy.clipping_norm = float(self.state[CLIPPING_NORM])
         jobs = self.roster.watcher.arrange(self.jobs(server_round))
         if self.rule.needs_singles:
             jobs = [replace(job, group=str(job.client)) for job in jobs]
-        self.dispatch = self.dispatch_of(jobs, self.outgoing(arrays, jobs))
-        return self.dispatch.messages()
+        self.collector = self.dispatch_of(jobs, self.outgoing(arrays, jobs))
+        return self.collector.messages()
 
     def dispatch_of(self, jobs: list[Job], arrays: Mapping[str, Array]) -> Dispatch:
         if LAST_ROUNDS in self.state:
             jobs = [replace(job, last_round=self.last_round_for(job)) for job in jobs]
         costs = {job: planned_cost(job, self.experiment) for job in jobs}
-        return self.dispatcher(costs, arrays, self.experiment.architecture, self.roster, self.store)
+        return self._collector_kind(
+            costs, arrays, self.experiment.architecture, self.roster, self.store
+        )
 
     def last_round_for(self, job: Job) -> int:
         """The round whose state its client is to load."""
@@ -139,11 +214,19 @@ class ModularStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        self.outcome = outcome = self.dispatch.collect(replies)
+        self.outcome = outcome = self.collector.collect(replies)
         attendance.review(server_round, outcome, self.experiment, self.roster, self._attendance)
 
-        current = decode(self.arrays)
-        changed = self.step(server_round, current, updates_of(outcome, self.experiment))
+        privacy, current = self._privacy, decode(self.arrays)
+        self.collector.decode(outcome, [*transforms_for(self.settings), *filter(None, [privacy])])
+        if privacy:  # The noise has moved every layer.
+            updates = Updates(outcome.sums, [Work(frozenset(privacy.denominators), 1, 1)])
+            metrics = privacy.conclude(server_round, outcome)
+        else:
+            updates = self._updates(server_round, outcome)
+            metrics = round_metrics(outcome, self.experiment, self.plan_of)
+            metrics.update(attendance.device_metrics(outcome))
+        changed = self.step(server_round, current, updates)
         arrays = {n: a for n, a in self.arrays.items() if not n.startswith(SERVER_STATE)}
         arrays |= encode(changed)
         if self.store:
@@ -151,18 +234,36 @@ class ModularStrategy(Strategy):
         if self.settings.norm_sharing != "mean" and self.settings.validates(server_round):
             norms = take_census(self, server_round, arrays)
             self.state |= {RELEASED + name: tensor for name, tensor in norms.items()}
-        metrics = self.metrics(server_round, outcome)
         metrics.update(self.conclude(server_round, current | changed))
         arrays |= encode({SERVER_STATE + name: t for name, t in self.saved_state().items()})
         return ArrayRecord(arrays), metrics
 
-    def metrics(self, server_round: int, outcome: Outcome) -> MetricRecord:
-        metrics = round_metrics(outcome, self.experiment, self.plan_of)
-        metrics.update(attendance.device_metrics(outcome))
-        return metrics
+    def _updates(self, server_round: int, outcome: Outcome) -> Updates:
+        settings, work = self.settings, []
+        self.client_reports = {
+            job.client: ClientReport(
+                job.module, r.samples, job.local_steps(settings, r.samples), r.loss
+            )
+            for job, r in outcome.done
+        }
+        for job, report in outcome.done:
+            if not 0 <= (weight := self.choose_weight(server_round, job.client)) < math.inf:
+                raise FadeError(f"strategy: choose_weight gave {weight} for client {job.client}.")
+            if (factor := float(weight) / report.samples) != 1:
+                own = outcome.sums.pop(job.group).items() if factor else ()
+                outcome.sums[job.group] = {name: each.times(factor) for name, each in own}
+            reach = job.recipe.reach(self.client_reports[job.client].steps)
+            work += (
+                [Work(job.learnt(self.experiment.architecture), weight, reach)] if weight else []
+            )
+        return Updates(outcome.sums, work)
 
     def saved_state(self) -> Tensors:
-        return self.state | attendance.saved_budgets(self.roster)
+        if not self._privacy:
+            return self.state | attendance.saved_budgets(self.roster)
+        # Without the lowered budgets, which would show that their clients were sampled.
+        norm = torch.tensor(self._privacy.clipping_norm, dtype=torch.float64)
+        return self.state | ({CLIPPING_NORM: norm} if self.settings.dp_clipping_quantile else {})
 
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
         changed = self.combine(server_round, current, updates)
@@ -211,3 +312,7 @@ class ModularStrategy(Strategy):
         by_budget = {plan.budget: plan for plan in plans}
         for budget, count in Counter(plan.budget for plan in plans).most_common():
             log.info("  %d on %s: %s", count, budget, self.describe(by_budget[budget]))
+        if self._privacy:
+            log.info(
+                "  with differential privacy, at noise %g", self._privacy.accountant.multiplier
+            )

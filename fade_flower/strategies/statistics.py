@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def input_statistics(architecture: Architecture) -> list[str]:
     """The names of the buffers in which training leaves a trace of the images."""
     layers = architecture.layers
-    buffers = [name for layer in layers for name in layer.blanks if name not in layer.learnt]
+    buffers = [name for layer in layers for name in sorted(layer.buffers)]
     if architecture.model in SHIPPED or not buffers:
         return [name for layer in layers for name in sorted(layer.statistics)]
 

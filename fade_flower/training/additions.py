@@ -1,4 +1,4 @@
-"""What `fade-plus` puts around a module. The update then trains the result like any other."""
+"""What a strategy may put around a module. The update then trains the result like any other."""
 
 import numpy as np
 import torch
@@ -42,3 +42,17 @@ class LabelShares(nn.Module):
 
     def forward(self, logits: Tensor) -> Tensor:
         return logits + self.offsets
+
+
+class OutputDecay(nn.Module):
+    """Passes features on, and adds the gradient of the batch's mean of `mu/2 * ||features||^2`."""
+
+    def __init__(self, mu: float) -> None:
+        super().__init__()
+        self.mu = mu
+
+    def forward(self, features: Tensor) -> Tensor:
+        # The hook lives as long as the graph, so it lets go of the values when it has used them.
+        values, alpha = [features.detach()], self.mu / len(features)
+        features.register_hook(lambda gradient: gradient.add(values.pop(), alpha=alpha))  # type: ignore[no-untyped-call]
+        return features

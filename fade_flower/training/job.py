@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fade_flower.hardware import Gpu
-from fade_flower.models.architecture import Architecture, Part, Span, Tensors, projector_part
+from fade_flower.models.architecture import Architecture, Part, Span, Tensors
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.settings import Settings
 from fade_flower.training.norms import withheld
@@ -32,8 +32,8 @@ class Job:
     """As an allocation chose them. 0: as the settings say."""
     clipping_norm: float = 0
     """Under differential privacy."""
-    byol: bool = False
-    """Train the module as an encoder, without labels or attack. Its head is a projector."""
+    has_own_model: bool = False
+    """The tensors that it is sent are for this client alone."""
     gpu: Gpu | None = None
     """That of the device for which it was planned."""
     limit: int = 0
@@ -46,10 +46,7 @@ class Job:
         return architecture.narrowed(self.width).layers[: self.module.start]
 
     def trained_parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        architecture = architecture.narrowed(self.width)
-        if self.byol:
-            return (*architecture.layers[: self.module.stop], projector_part(self.output_shape))
-        return architecture.module(self.module, self.output_shape)
+        return architecture.narrowed(self.width).module(self.module, self.output_shape)
 
     def parts(self, architecture: Architecture) -> tuple[Part, ...]:
         """All that the client receives."""
@@ -60,7 +57,7 @@ class Job:
         return sum(part.bytes for part in self.parts(architecture))
 
     def learnt(self, architecture: Architecture) -> frozenset[str]:
-        """The names of the weights that it trains, as against buffers."""
+        """The names of the weights that it trains, as against frozen ones and buffers."""
         return frozenset(n for part in self.trained_parts(architecture) for n in part.learnt)
 
     def uploads(self, architecture: Architecture, norm_sharing: str) -> Tensors:
@@ -68,13 +65,13 @@ class Job:
         blanks: Tensors = {}
         for part in self.trained_parts(architecture):
             private = withheld(part, norm_sharing, attacks=self.recipe.attack.radius > 0)
-            sent = part.norms if self.census else part.blanks.keys() - private
+            sent = (part.norms if self.census else part.blanks.keys() - private) - part.frozen
             blanks |= {name: blank for name, blank in part.blanks.items() if name in sent}
         return blanks
 
     def sent_as(self, name: str) -> str:
         """A tensor's name on the way to a node, where different models travel together."""
-        if self.byol:
+        if self.has_own_model:
             return f"{self.client}/{name}"
         return name if self.width == WHOLE else f"{self.width.share}/{name}"
 

@@ -17,28 +17,19 @@ from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.training import norms
 from fade_flower.training.additions import Frozen, LabelShares
+from fade_flower.training.fast_update import FastUpdate
 from fade_flower.training.job import Job
-from fade_flower.training.pgd import Attack, pgd
+from fade_flower.training.pgd import AttackSpec, pgd
 from fade_flower.training.prefix import frozen_model, through_prefix
-from fade_flower.training.reference import plain_update
 from fade_flower.training.tactics import Tactics
-from fade_flower.training.update import fast_update
+from fade_flower.training.update import Update
 
 Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
 """Trains a module on features, and returns the mean loss. It may go through them again."""
 
 
-def eager(
-    module: nn.Sequential,
-    batches: Iterable[Batch],
-    job: Job,
-    *,
-    bfloat16: bool = False,
-    mixed_layout: bool = False,
-) -> float:
-    return fast_update(
-        module, batches, job.recipe, job.tactics, bfloat16=bfloat16, mixed_layout=mixed_layout
-    )
+def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bool) -> float:
+    return FastUpdate(module, job.recipe, job.tactics, **speed).run(batches)
 
 
 def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
@@ -92,7 +83,7 @@ class Trainer:
             tensors |= norms.borrowed(tensors, clean) if donates else clean
 
         steps = job.local_steps(self.settings, len(shard))
-        trained, loss = self._update(job, shard, tensors, steps, stop)
+        trained, loss = self.fit(job, shard, tensors, steps, stop)
         if donates:
             trained |= norms.donation(trained, clean)
         uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
@@ -111,7 +102,7 @@ class Trainer:
             return clean, clean | norms.borrowed(tensors, clean)
         # Training saw only attacked images. One step of the attack shifts the statistics enough.
         model = frozen_model(layers, tensors | clean, self.device, lean=tactics.lean)
-        attack = Attack(radius, step_size=1.25 * radius, steps=1)
+        attack = AttackSpec(radius, 1.25 * radius, steps=1, norm=self.settings.threat)
         pixels = pgd(model, *batch[:2], attack, seed=batch.seed, pieces=tactics.pieces)
         return clean, norms.measure(layers, tensors, pixels, lean=tactics.lean)
 
@@ -122,9 +113,10 @@ class Trainer:
             shard, settings.batch_size, randomness, augment=settings.augments, device=self.device
         )
 
-    def _update(
+    def fit(
         self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
+        """The module's tensors after these steps, and the mean loss."""
         settings, architecture = self.settings, self.architecture
 
         def draw() -> Iterator[Batch]:
@@ -159,5 +151,5 @@ class Trainer:
         if settings.fast_path:
             loss = self.engine(trainee, inputs, job)
         else:
-            loss = plain_update(trainee, inputs, job.recipe)
+            loss = Update(trainee, job.recipe, Tactics()).run(inputs)
         return dict(module.state_dict()), loss

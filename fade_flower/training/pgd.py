@@ -1,77 +1,137 @@
-"""Projected gradient descent (Madry et al., 2018), for pixels and features."""
+"""Attacks on pixels and on features: the ball that each norm allows, and the search within it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.choices import Choice
+
 Loss = Callable[[Tensor, Tensor], Tensor]
+"""Of logits and targets: one for each sample, or their sum."""
+Gradient = Callable[[Tensor], Tensor]
 Bounds = tuple[float, float]
 Number = float | Tensor
 """A recorded step keeps a float for ever, but reads a tensor anew each time."""
 
 PIXELS, UNBOUNDED = (0.0, 1.0), (-math.inf, math.inf)
+PGD = Choice("pgd")
 
 
 @dataclass(frozen=True)
-class Attack:
+class AttackSpec:
     radius: float
     step_size: float
     steps: int
     bounds: Bounds = PIXELS
     """The range of valid inputs: pixels by default, `(0, inf)` after a ReLU."""
-    norm: Literal["linf", "l2"] = "linf"
+    norm: str = "linf"
+    method: Choice = PGD
 
 
-class Stride(NamedTuple):
-    radius: Number
-    step_size: Number
-
-
-def add_scaled(tensor: Tensor, addend: Tensor, factor: Number) -> None:
+def add_scaled(tensor: Tensor, addend: Tensor, factor: Number) -> Tensor:
     if isinstance(factor, Tensor):
-        tensor.addcmul_(addend, factor)
-    else:
-        tensor.add_(addend, alpha=factor)
+        return tensor.addcmul_(addend, factor)
+    return tensor.add_(addend, alpha=factor)
 
 
-def lengths(batch: Tensor) -> Tensor:
-    """Each sample's L2 norm, in a shape that multiplies the batch."""
-    norms: Tensor = torch.linalg.vector_norm(batch, dim=tuple(range(1, batch.ndim)), keepdim=True)
+def lengths(batch: Tensor, order: float = 2) -> Tensor:
+    """Each sample's norm, in a shape that multiplies the batch."""
+    norms: Tensor = torch.linalg.vector_norm(batch, order, tuple(range(1, batch.ndim)), True)
     return norms
 
 
-class _Box:
-    """The L-inf ball."""
+class Ball(ABC):
+    """The valid inputs within `radius` of each sample of `centre`, in the threat's norm."""
 
-    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds) -> None:
-        self.low = (centre - radius).clamp_(*bounds)
-        self.high = (centre + radius).clamp_(*bounds)
+    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, noise: Tensor) -> None:
+        self.centre, self.radius, self._bounds, self._noise = centre, radius, bounds, [noise]
+
+    def start(self) -> Tensor:
+        """A point drawn uniformly from the ball, and clipped to the valid inputs."""
+        noise = self._noise.pop() if self._noise else torch.rand_like(self.centre)
+        return self.project(self._offset(noise).add_(self.centre))
 
     def direction(self, gradient: Tensor) -> Tensor:
+        """The step of length 1 that goes furthest along this gradient."""
+        return self._direction(gradient.clone())
+
+    @abstractmethod
+    def project(self, point: Tensor) -> Tensor:
+        """Move it into the ball, in place, and return it."""
+
+    @abstractmethod
+    def _direction(self, gradient: Tensor) -> Tensor:
+        """In place."""
+
+    @abstractmethod
+    def _offset(self, noise: Tensor) -> Tensor:
+        """In place, from values that are uniform in [0, 1)."""
+
+
+class LinfBall(Ball):
+    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, noise: Tensor) -> None:
+        super().__init__(centre, radius, bounds, noise)
+        self._low, self._high = (centre - radius).clamp_(*bounds), (centre + radius).clamp_(*bounds)
+
+    def _direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign_()
 
-    def project(self, point: Tensor) -> None:
-        point.clamp_(self.low, self.high)
+    def project(self, point: Tensor) -> Tensor:
+        return point.clamp_(self._low, self._high)
+
+    def _offset(self, noise: Tensor) -> Tensor:
+        return noise.sub_(0.5).mul_(2 * self.radius)
 
 
-class _Sphere:
-    """The L2 ball."""
-
-    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds) -> None:
-        self.centre, self.radius, self.bounds = centre, radius, bounds
-
-    def direction(self, gradient: Tensor) -> Tensor:
+class L2Ball(Ball):
+    def _direction(self, gradient: Tensor) -> Tensor:
+        # Scaled first, since the squares of a confident model's gradient underflow.
+        gradient.div_(lengths(gradient, math.inf).clamp_(min=torch.finfo(gradient.dtype).tiny))
         return gradient.div_(lengths(gradient).clamp_(min=1e-30))
 
-    def project(self, point: Tensor) -> None:
-        shrink = (self.radius / lengths(point.sub_(self.centre))).clamp_(max=1)
-        point.mul_(shrink).add_(self.centre).clamp_(*self.bounds)
+    def project(self, point: Tensor) -> Tensor:
+        shrink = (self.radius / lengths(point.sub_(self.centre)).clamp_(min=1e-30)).clamp_(max=1)
+        return point.mul_(shrink).add_(self.centre).clamp_(*self._bounds)
+
+    def _offset(self, noise: Tensor) -> Tensor:
+        # A normal vector has a uniform direction, and the quantile of its length is uniform too.
+        normal = noise.clamp_(min=2**-25).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+        length, size = lengths(normal).clamp_(min=1e-30), math.prod(noise.shape[1:])
+        quantile = torch.special.gammainc(torch.full_like(length, size / 2), length.square() / 2)
+        return normal.mul_(self.radius * quantile ** (1 / size) / length)
+
+
+BALLS: dict[str, type[Ball]] = {"linf": LinfBall, "l2": L2Ball}
+
+
+class Attack(ABC):
+    @abstractmethod
+    def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
+        """A point with a high loss. `gradient` gives that of the loss at any point."""
+
+
+class ProjectedGradient(Attack):
+    """PGD (Madry et al., 2018)."""
+
+    def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
+        point = ball.start()
+        for _ in range(steps):
+            ball.project(add_scaled(point, ball._direction(gradient(point)), step_size))
+        return point
+
+
+ATTACKS: dict[str, type[Attack]] = {"pgd": ProjectedGradient}
+
+
+def attack_for(choice: Choice) -> Attack:
+    return choice.build("attack", ATTACKS, Attack)  # type: ignore[type-abstract]
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -105,54 +165,35 @@ def in_pieces(batch: Tensor, pieces: int) -> tuple[Tensor, ...]:
 def input_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> Tensor:
     with torch.enable_grad():
         inputs = inputs.detach().requires_grad_()
-        return torch.autograd.grad(loss(model(inputs), labels), inputs)[0]
+        return torch.autograd.grad(loss(model(inputs), labels).sum(), inputs)[0]
+
+
+def noise_like(inputs: Tensor, seed: int) -> Tensor:
+    """Uniform in [0, 1). Drawn in the default layout, so that a seed means the same in any."""
+    generator = None if inputs.is_meta else torch.Generator(inputs.device).manual_seed(seed)
+    noise = torch.rand(inputs.shape, generator=generator, device=inputs.device)
+    return torch.empty_like(inputs).copy_(noise)
 
 
 def pgd(
     model: nn.Module,
     inputs: Tensor,
     labels: Tensor,
-    attack: Attack,
+    attack: AttackSpec,
     *,
-    seed: int,
+    seed: int | Tensor,
     pieces: int = 1,
     loss: Loss = summed_cross_entropy,
 ) -> Tensor:
-    """Adversarial inputs, from a random start. In `pieces`, they are the same."""
+    """Adversarial inputs, the same in any `pieces`. For `seed`, give a number or its noise."""
     if attack.radius == 0:
         return inputs
-    stride = Stride(attack.radius, attack.step_size)
-    return climb(model, inputs, labels, noise_like(inputs, seed), attack, stride, pieces, loss)
-
-
-def noise_like(inputs: Tensor, seed: int) -> Tensor:
-    """Uniform in [0, 1). Drawn in the default layout, so that a seed means the same in any."""
-    generator = torch.Generator(inputs.device).manual_seed(seed)
-    noise = torch.rand(inputs.shape, generator=generator, device=inputs.device)
-    return torch.empty_like(inputs).copy_(noise)
-
-
-def climb(
-    model: nn.Module,
-    inputs: Tensor,
-    labels: Tensor,
-    noise: Tensor,
-    attack: Attack,
-    stride: Stride,
-    pieces: int = 1,
-    loss: Loss = summed_cross_entropy,
-) -> Tensor:
-    """Turn `noise` into adversarial inputs, in place. `stride` stands in for the attack's own."""
-    adversarial = noise.sub_(0.5).mul_(2 * stride.radius).add_(inputs)
-    split = (in_pieces(tensor, pieces) for tensor in (adversarial, inputs, labels))
+    noise = seed if isinstance(seed, Tensor) else noise_like(inputs, seed)
     with held_still(model):
-        for point, clean, truth in zip(*split, strict=True):
-            ball = (_Box if attack.norm == "linf" else _Sphere)(clean, stride.radius, attack.bounds)
-            ball.project(point)
-            for _ in range(attack.steps):
-                direction = ball.direction(input_gradient(model, point, truth, loss))
-                add_scaled(point, direction, stride.step_size)
-                del direction
-                ball.project(point)
+        split = (in_pieces(tensor, pieces) for tensor in (noise, inputs, labels))
+        for own, clean, truth in zip(*split, strict=True):
+            ball = BALLS[attack.norm](clean, attack.radius, attack.bounds, own)
+            gradient = partial(input_gradient, model, labels=truth, loss=loss)
+            ProjectedGradient().perturb(ball, gradient, attack.steps, attack.step_size)
             del ball
-    return adversarial
+    return noise

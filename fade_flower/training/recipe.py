@@ -4,20 +4,22 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from fade_flower.choices import Choice
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
-from fade_flower.settings.values import MAX_STEPS
-from fade_flower.training.pgd import Attack, Bounds
+from fade_flower.settings.values import MAX_STEPS, options
+from fade_flower.training.pgd import PIXELS, AttackSpec, Bounds
 
 FINAL_RATE_SHARE = 0.1
 FEATURE_RADIUS_SHARE = 0.4
 HEAD_DECAY = 0.003
 FEDRBN_CLEAN_SHARE = 0.5
+ADVERSARIAL = Choice("adversarial")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    attack: Attack
+    attack: AttackSpec
     learning_rate: float
     momentum: float
     weight_decay: float
@@ -26,10 +28,20 @@ class Recipe:
     proximal_mu: float = 0
     output_decay: float = 0
     clean_share: float = 0
-    """The weight of the loss on clean inputs. The adversarial loss has the rest."""
+    """The weight of the loss on clean inputs. The objective has the rest."""
+    objective: Choice = ADVERSARIAL
+    optimiser: str = "sgd"
+    gradient_clip: float = 0
 
     def without_attack(self) -> Self:
         return replace(self, attack=replace(self.attack, radius=0, step_size=0), clean_share=0)
+
+    def without_rates(self) -> Self:
+        """What is the same in every round: the numbers that fall or rise are 1, or 0 if off."""
+        size = float(self.attack.radius > 0)
+        return replace(
+            self, attack=replace(self.attack, radius=size, step_size=size), learning_rate=1
+        )
 
     def reach(self, steps: int) -> float:
         """FedNova's a: how far these steps go along a constant gradient, in learning rates."""
@@ -57,12 +69,16 @@ def local_steps(settings: Settings, server_round: int, client: int, samples: int
 
 
 def learning_rate(settings: Settings, server_round: int) -> float:
-    """Level, then falling in a line to a tenth, where it stays."""
-    decay_rounds = settings.learning_rate_decay * settings.schedule_length
-    if decay_rounds == 0:
-        return settings.learning_rate
-    left = min(1, max(0, settings.schedule_length - server_round + 1) / decay_rounds)
-    return settings.learning_rate * (FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * left)
+    """It rises in the warm-up, and follows its schedule. After that it keeps its last value."""
+    length, schedule = settings.schedule_length, settings.learning_rate_schedule
+    warm_up, decay = settings.learning_rate_warmup * length, settings.learning_rate_decay * length
+    share = min(1, server_round / warm_up) if warm_up else 1
+    if schedule == "cosine" and (done := min(server_round, length) - 1 - warm_up) > 0:
+        share *= (1 + math.cos(math.pi * done / (length - warm_up))) / 2
+    elif schedule == "linear" and decay:
+        left = min(1, max(0, length - server_round + 1) / decay)
+        share *= FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * left
+    return settings.learning_rate * share
 
 
 def radius_share(settings: Settings, server_round: int) -> float:
@@ -74,11 +90,15 @@ def recipe(
     settings: Settings,
     server_round: int,
     *,
-    input_cut: str | None,
-    output_cut: str | None,
-    bounds: Bounds,
+    input_cut: str | None = None,
+    output_cut: str | None = None,
+    bounds: Bounds = PIXELS,
+    size_ratio: float = 1,
 ) -> Recipe:
-    """For a module between two cuts; None stands for the pixels, or for the model's output."""
+    """For a module between two cuts; None stands for the pixels, or for the model's output.
+
+    Its input has `size_ratio` times as many values as an image.
+    """
     steps = fallen(settings.attack_steps, settings.attack_steps_decay, settings, server_round)
     # 2.5 radii in all reach any corner with room to turn. One step takes 1.25 (Wong et al., 2020).
     step_share = min(1.25, 2.5 / steps)
@@ -87,11 +107,15 @@ def recipe(
         step_size = step_share * radius if given is None else given
     else:
         usual = FEATURE_RADIUS_SHARE * settings.training_radius
+        usual *= math.sqrt(size_ratio) if settings.threat == "l2" else 1  # The same for each value.
         radius = settings.feature_epsilon.at(input_cut, usual)
         step_size = settings.feature_step_size.at(input_cut, step_share * radius)
     share = radius_share(settings, server_round)
+    method = Choice(settings.attack).with_options(options(settings.attack_options))
     return Recipe(
-        attack=Attack(share * radius, share * step_size, steps, bounds),
+        attack=AttackSpec(
+            share * radius, share * step_size, steps, bounds, settings.threat, method
+        ),
         learning_rate=learning_rate(settings, server_round),
         momentum=settings.momentum,
         weight_decay=settings.weight_decay,
@@ -99,4 +123,7 @@ def recipe(
         proximal_mu=settings.proximal_mu,
         output_decay=settings.output_decay if output_cut else 0,
         clean_share=FEDRBN_CLEAN_SHARE if settings.norm_sharing == "dual" else 0,
+        objective=Choice(settings.objective).with_options(options(settings.objective_options)),
+        optimiser="adamw" if settings.optimizer == "adamw" else "sgd",
+        gradient_clip=settings.gradient_clip,
     )

@@ -7,6 +7,7 @@ Nothing here is particular to CUDA.
 import copy
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -19,11 +20,12 @@ from fade_flower.data.batches import Batch
 from fade_flower.seeds import generator_of, seeded_torch
 from fade_flower.training import self_check
 from fade_flower.training.compiling import Compiled
-from fade_flower.training.pgd import Stride, in_pieces, noise_like
+from fade_flower.training.fast_update import FastUpdate
+from fade_flower.training.pgd import Loss, in_pieces, noise_like
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.self_check import Mismatch
 from fade_flower.training.tactics import Tactics
-from fade_flower.training.update import Update
+from fade_flower.training.update import Rates
 
 Step = Callable[[], None]
 Record = Callable[[Step], Step]
@@ -54,12 +56,18 @@ class _Rehearsal(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return result
 
 
-class _CompilingUpdate(Update):
+class _CompilingUpdate(FastUpdate):
     compiler: str | None = None
+    last_attack: tuple[Tensor, Tensor] | None = None
+    """Its inputs and its result."""
 
-    def target(self) -> nn.Module:
-        model = super().target()
+    def for_attack(self) -> nn.Module:
+        model = super().for_attack()
         return Compiled(model, self.compiler) if self.compiler else model
+
+    def attack(self, inputs: Tensor, *rest: Any) -> Tensor:
+        self.last_attack = inputs, super().attack(inputs, *rest)
+        return self.last_attack[1]
 
 
 def state_of(module: nn.Module) -> list[Tensor]:
@@ -84,7 +92,7 @@ class Slot:
         self.features = self.update.laid_out(batch.inputs).clone()
         self.labels = batch.labels.clone()
         self.noise, self.attacked = (torch.zeros_like(self.features) for _ in range(2))
-        self.radius, self.step_size, self.rate = (self.features.new_zeros(()) for _ in range(3))
+        self.rates = [self.features.new_zeros(()) for _ in Rates._fields]
         self.readings = self.features.new_zeros(2)
         """The step's loss, and how far its attack moved the inputs."""
 
@@ -95,14 +103,12 @@ class Slot:
         return module, _CompilingUpdate(module, self.recipe, self.tactics, bfloat16=bfloat16)
 
     def _step(self) -> None:
-        update, attacked = self.update, self.features
-        if self.recipe.attack.radius:
-            stride = Stride(self.radius, self.step_size)
-            attacked = update.attack(self.features, self.labels, self.noise, stride)
-        self.attacked.copy_(attacked)
-        self.readings[1].copy_(torch.dist(attacked, self.features))
-        loss = update.learn(self.features, attacked, self.labels, self.rate, seed=None)
-        self.readings[0].copy_(loss)
+        loss = self.update.step(self.features, self.labels, [self.noise], Rates(*self.rates), None)
+        self.readings[0].copy_(loss.squeeze())
+        if self.update.last_attack:
+            clean, attacked = self.update.last_attack
+            self.attacked.copy_(attacked)
+            self.readings[1].copy_(torch.dist(attacked, clean))
 
     def rehearse(self) -> None:
         """Raise NotRecordable if the step cannot be recorded."""
@@ -120,8 +126,8 @@ class Slot:
     def compile(self, compiler: str, module: nn.Sequential) -> None:
         """Attack through a backend of `torch.compile`. Raises Mismatch if its gradient is wrong."""
         eager, exact = (self._copy_of(module, bfloat16=b)[1] for b in (self.bfloat16, False))
-        inputs, model = in_pieces(self.features, self.tactics.pieces)[0], eager.target()
-        self_check.check_gradient(Compiled(model, compiler), model, exact.target(), inputs)
+        inputs, model = in_pieces(self.features, self.tactics.pieces)[0], eager.for_attack()
+        self_check.check_gradient(Compiled(model, compiler), model, exact.for_attack(), inputs)
         self.update.compiler = compiler
 
     def record(self, record: Record) -> None:
@@ -129,32 +135,37 @@ class Slot:
 
     def check(self, module: nn.Sequential, batch: Batch, recipe: Recipe) -> None:
         """Raise Mismatch unless a replay does what a fresh eager step does. `module` is kept."""
-        attack = recipe.attack
-        stride = Stride(attack.radius, CHECKED_STEP_SHARE * attack.step_size)
-        self._load(state_of(module), stride, recipe.learning_rate)
+        rates = Rates.of(recipe)._replace(step_size=CHECKED_STEP_SHARE * recipe.attack.step_size)
+        self._load(state_of(module), rates)
         loss = self._replayed(batch)
 
         expected, eager = self._copy_of(module, bfloat16=self.bfloat16)
         eager.compiler = self.update.compiler  # Its gradient has had a check of its own.
-        clean, labels = eager.laid_out(batch.inputs), batch.labels
-        if attack.radius:
+
+        def checked_attack(
+            clean: Tensor, targets: Tensor, loss: Loss, noise: Tensor, *_: Any
+        ) -> Tensor:
             start, end = (
-                eager.attack(clean, labels, noise_like(clean, batch.seed), each)
-                for each in (Stride(attack.radius, 0), stride)
+                FastUpdate.attack(eager, clean, targets, loss, noise.clone(), each, nullcontext)
+                for each in (rates._replace(step_size=0), rates)
             )
             self_check.check_attack(self.attacked, end, start, clean)
-        # From the replay's own attack, so that a flipped sign there is not held against the rest.
-        right = eager.learn(clean, self.attacked, labels, recipe.learning_rate, batch.seed)
+            return self.attacked  # So that a flipped sign there is not held against the rest.
+
+        eager.attack = checked_attack  # type: ignore[method-assign, assignment]
+        inputs = eager.laid_out(batch.inputs)
+        right = eager.step(
+            inputs, batch.labels, [noise_like(inputs, batch.seed)], rates, batch.seed
+        )
         self_check.check_loss(loss, right.item())
         self_check.check_update(self.module, expected, before=module)
 
     def train(self, module: nn.Sequential, batches: Iterable[Batch], recipe: Recipe) -> float:
-        """As `fast_update`. The recipe may differ from the recorded one in its rate and stride.
+        """As `Update.run`. The recipe may differ from the recorded one in its `Rates`.
 
         If it raises, `module` is as it was.
         """
-        state, attack = state_of(module), recipe.attack
-        self._load(state, Stride(attack.radius, attack.step_size), recipe.learning_rate)
+        self._load(state := state_of(module), Rates.of(recipe))
         loss = fmean(map(self._replayed, batches))
         if not math.isfinite(self_check.norm(self.state)):
             raise Mismatch("its weights are not finite")
@@ -162,17 +173,16 @@ class Slot:
         self.clients += 1
         return loss
 
-    def _load(self, state: list[Tensor], stride: Stride, rate: float) -> None:
+    def _load(self, state: list[Tensor], rates: Rates) -> None:
         torch._foreach_copy_(self.state, state)
         self.update.optimiser.restart()
-        self.radius.fill_(stride.radius)
-        self.step_size.fill_(stride.step_size)
-        self.rate.fill_(rate)
+        for held, value in zip(self.rates, rates, strict=True):
+            held.fill_(value)
 
     def _replayed(self, batch: Batch) -> float:
         self.features.copy_(batch.inputs)
         self.labels.copy_(batch.labels)
-        if attacks := self.recipe.attack.radius > 0:
+        if attacks := self.update.last_attack is not None:
             # Drawn outside the recording, so that it follows the client and not the slot.
             self.noise.copy_(noise_like(batch.inputs, batch.seed))
         self.readings.fill_(math.nan)  # Which a replay that does nothing leaves there.

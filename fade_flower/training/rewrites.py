@@ -119,3 +119,18 @@ def _leave_channels_last(steps: list[nn.Module]) -> tuple[nn.Module, int] | None
 def in_mixed_layout(model: nn.Module) -> nn.Module:
     """Wide convolutions run in the default layout. Its copies of the maps are in no budget."""
     return rewritten(model, _leave_channels_last)
+
+
+def to_channels_last(model: nn.Module) -> bool:
+    if possible := takes_channels_last(model):
+        # A prefix is read in place, from its message.
+        for child in (child for child in model.children() if not isinstance(child, Frozen)):
+            for weights in child.parameters():
+                weights.data = channels_last(weights.data)
+    return possible
+
+
+def ready_to_attack(model: nn.Module) -> nn.Module:
+    """The quickest form of a model whose weights no longer change."""
+    to_channels_last(model)
+    return folded(model)

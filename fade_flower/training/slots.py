@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from itertools import chain
 from typing import ClassVar
 
@@ -26,8 +25,7 @@ WITHOUT_COMPILER = "Going on without torch.compile"
 
 def kind_of(job: Job) -> Hashable:
     """Jobs of one kind can replay one recording, given batches of one size."""
-    attack = replace(job.recipe.attack, radius=float(job.recipe.attack.radius > 0), step_size=0)
-    return job.module, job.width, job.tactics, replace(job.recipe, attack=attack, learning_rate=0)
+    return job.module, job.width, job.tactics, job.recipe.without_rates()
 
 
 class Slots:

@@ -1,171 +1,146 @@
-"""The tuned local update. It gives what `reference.plain_update` gives, up to rounding."""
+"""The one local update: an objective, its attack and an optimiser, within a memory plan.
 
-from collections.abc import Iterable
+`fast/` runs it in quicker forms of the module, and the planner traces it.
+"""
+
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.hardware import threads_limited_to
-from fade_flower.seeds import seeded_torch
-from fade_flower.training.additions import Frozen
+from fade_flower.seeds import Pause, seeded_torch
+from fade_flower.training import pgd
+from fade_flower.training.additions import OutputDecay
 from fade_flower.training.norms import norm_momentum
-from fade_flower.training.pgd import Number, Stride, add_scaled, climb, noise_like
+from fade_flower.training.objectives import Clean, Objective, objective_for
+from fade_flower.training.optimisers import optimiser_for
+from fade_flower.training.pgd import Loss, Number, held_still, in_pieces, summed_cross_entropy
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.rewrites import (
-    Lowered,
-    channels_last,
-    folded,
-    in_mixed_layout,
-    takes_channels_last,
-)
 from fade_flower.training.slices import sliced
 from fade_flower.training.tactics import Tactics
 
 
-class Sgd:
-    """SGD with momentum, in place. `torch.optim` copies each gradient, and imports a compiler."""
+class Rates(NamedTuple):
+    """The numbers that change from round to round."""
 
-    def __init__(self, module: nn.Sequential, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.decays = {p: recipe.weight_decay for p in module.parameters() if p.requires_grad}
-        if recipe.head_decay is not None:
-            # The gradient of lambda * ||head||^2.
-            self.decays |= dict.fromkeys(module[-1].parameters(), 2 * recipe.head_decay)
-        self.velocities = {weights: torch.zeros_like(weights) for weights in self.decays}
-        self.anchors = {p: p.detach().clone() for p in self.decays if recipe.proximal_mu}
+    radius: Number
+    step_size: Number
+    learning_rate: Number
 
-    @torch.no_grad()
-    def restart(self) -> None:
-        """For another client, whose weights are now in the module."""
-        for velocity in self.velocities.values():
-            velocity.zero_()
-        for weights, anchor in self.anchors.items():
-            anchor.copy_(weights)
-
-    @torch.no_grad()
-    def step(self, learning_rate: Number) -> None:
-        pull, downhill = self.recipe.proximal_mu, -learning_rate
-        for weights, velocity in self.velocities.items():
-            if weights.grad is not None:
-                velocity.mul_(self.recipe.momentum).add_(weights.grad)
-                velocity.add_(weights, alpha=self.decays[weights] + pull)
-                if pull:
-                    velocity.sub_(self.anchors[weights], alpha=pull)
-                add_scaled(weights, velocity, downhill)
-                weights.grad = None
-
-
-class OutputDecay(nn.Module):
-    """Passes features on, and adds the gradient of the batch's mean of `mu/2 * ||features||^2`."""
-
-    def __init__(self, mu: float) -> None:
-        super().__init__()
-        self.mu = mu
-
-    def forward(self, features: Tensor) -> Tensor:
-        # The hook lives as long as the graph, so it lets go of the values when it has used them.
-        values, alpha = [features.detach()], self.mu / len(features)
-        features.register_hook(lambda gradient: gradient.add(values.pop(), alpha=alpha))  # type: ignore[no-untyped-call]
-        return features
-
-
-def _to_channels_last(model: nn.Module) -> bool:
-    if possible := takes_channels_last(model):
-        # A prefix is read in place, from its message.
-        for child in (child for child in model.children() if not isinstance(child, Frozen)):
-            for weights in child.parameters():
-                weights.data = channels_last(weights.data)
-    return possible
-
-
-def ready_to_attack(model: nn.Module) -> nn.Module:
-    """The quickest form of a model whose weights no longer change."""
-    _to_channels_last(model)
-    return folded(model)
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Rates":
+        return cls(recipe.attack.radius, recipe.attack.step_size, recipe.learning_rate)
 
 
 class Update:
-    """The steps of a module, whose last child is its head."""
+    """Trains a module, whose last child is its head."""
 
-    def __init__(
-        self,
-        module: nn.Sequential,
-        recipe: Recipe,
-        tactics: Tactics,
-        *,
-        bfloat16: bool,
-        mixed_layout: bool = False,
-    ) -> None:
+    def __init__(self, module: nn.Sequential, recipe: Recipe, tactics: Tactics) -> None:
         self.module: nn.Module = module
-        self.recipe, self.tactics, self.bfloat16 = recipe, tactics, bfloat16 or tactics.bfloat16
-        self.relayout = _to_channels_last(module)
+        self.recipe, self.tactics = recipe, tactics
+        self.objective = objective_for(recipe.objective)
+        self.method = pgd.attack_for(recipe.attack.method)
         self.decay = OutputDecay(recipe.output_decay)
-        trainee: nn.Module = module
-        if recipe.output_decay:
-            trainee = nn.Sequential(module[:-1], self.decay, module[-1])
-        if mixed_layout and not tactics.lean:
-            self.module, trainee = in_mixed_layout(module), in_mixed_layout(trainee)
-        self.optimiser = Sgd(module, recipe)
-        self.trainee = (sliced(trainee) if tactics.lean else trainee).train()
+        decayed = nn.Sequential(module[:-1], self.decay, module[-1])
+        self.trainee = self.for_training(decayed if recipe.output_decay else module).train()
+        self.optimiser = optimiser_for(module, recipe)
 
-    def laid_out(self, features: Tensor) -> Tensor:
-        return channels_last(features) if self.relayout else features.contiguous()
+    def for_training(self, model: nn.Module) -> nn.Module:
+        return sliced(model) if self.tactics.lean else model
 
-    def target(self) -> nn.Module:
-        """The module as it is now, for the attack."""
-        dtype = torch.bfloat16 if self.bfloat16 else None
-        model = self.module if self.tactics.lean else folded(self.module, dtype)
-        return Lowered(model) if self.bfloat16 else model
+    def for_attack(self) -> nn.Module:
+        """The module as it is now."""
+        return self.module
 
-    def attack(self, features: Tensor, labels: Tensor, noise: Tensor, stride: Stride) -> Tensor:
-        attack, pieces = self.recipe.attack, self.tactics.pieces
-        return climb(self.target(), features, labels, noise, attack, stride, pieces)
+    def laid_out(self, inputs: Tensor) -> Tensor:
+        return inputs.contiguous()
 
-    def learn(
-        self, clean: Tensor, attacked: Tensor, labels: Tensor, rate: Number, seed: int | None
+    def run(self, batches: Iterable[Batch]) -> float:
+        """Returns the mean loss."""
+        return fmean(self.take_step(batch).item() for batch in batches)
+
+    def take_step(self, batch: Batch) -> Tensor:
+        inputs = self.laid_out(batch.inputs)
+        noise = [pgd.noise_like(inputs, batch.seed)] if self.recipe.attack.radius else []
+        return self.step(inputs, batch.labels, noise, Rates.of(self.recipe), batch.seed)
+
+    def step(
+        self, inputs: Tensor, labels: Tensor, noise: list[Tensor], rates: Rates, seed: int | None
     ) -> Tensor:
-        """One step of SGD. Returns its loss. Only a module that draws nothing may lack a seed."""
+        """Returns the objective's value. Only a step that draws nothing may lack a seed."""
 
-        def add_gradient(inputs: Tensor, offset: int, share: float) -> Tensor:
+        def add_gradient(objective: Objective, share: float, offset: int) -> Tensor:
             self.decay.mu = share * self.recipe.output_decay
-            with nullcontext() if seed is None else seeded_torch(seed + offset, inputs.device):
-                loss = F.cross_entropy(self.trainee(inputs), labels)
+            seeded = None if seed is None else seeded_torch(seed + offset, inputs.device)
+            with seeded or nullcontext(nullcontext) as pause:
+                loss = objective.loss(_Trainee(self, rates, noise, pause), inputs, labels)
+            if loss.numel() != 1:
+                raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
             # oneDNN may keep a copy of a weight's gradient for each thread. Budgets allow for two.
             with threads_limited_to(min(2, torch.get_num_threads())):
-                torch.autograd.backward(share * loss)
+                if loss.requires_grad:  # A module may be all frozen.
+                    torch.autograd.backward(share * loss)
             return loss.detach()
 
-        if clean_share := self.recipe.clean_share:
+        loss = add_gradient(self.objective, 1 - self.recipe.clean_share, 1)
+        if self.recipe.clean_share:
             with norm_momentum(self.module, 0):
-                add_gradient(clean, 2, clean_share)
-        loss = add_gradient(attacked, 1, 1 - clean_share)
-        self.optimiser.step(rate)
+                add_gradient(Clean(), self.recipe.clean_share, 2)
+        self.optimiser.step(rates.learning_rate)
         return loss
 
+    def attack(
+        self, inputs: Tensor, targets: Tensor, loss: Loss, noise: Tensor, rates: Rates, pause: Pause
+    ) -> Tensor:
+        """Turn `noise` into adversarial inputs, in place. Others may draw numbers in a `pause`."""
+        spec, model = self.recipe.attack, self.for_attack()
+        # A shipped attack draws nothing, so one pause will do for all of it.
+        is_shipped = spec.method.name in pgd.ATTACKS
+        whole, each = (pause, nullcontext) if is_shipped else (nullcontext, pause)
+        with whole(), held_still(model), torch.no_grad():
+            for own, clean, truth in self.pieces(noise, inputs, targets):
 
-def fast_update(
-    module: nn.Sequential,
-    batches: Iterable[Batch],
-    recipe: Recipe,
-    tactics: Tactics,
-    *,
-    bfloat16: bool = False,
-    mixed_layout: bool = False,
-) -> float:
-    """Train a module, whose last child is its head, on features. Return the mean loss."""
-    update = Update(module, recipe, tactics, bfloat16=bfloat16, mixed_layout=mixed_layout)
-    stride = Stride(recipe.attack.radius, recipe.attack.step_size)
+                def gradient(point: Tensor, truth: Tensor = truth) -> Tensor:
+                    with each():
+                        return pgd.input_gradient(model, point, truth, loss)
 
-    def step(batch: Batch) -> float:
-        attacked = features = update.laid_out(batch.inputs)
-        if recipe.attack.radius:
-            noise = noise_like(features, batch.seed)
-            attacked = update.attack(features, batch.labels, noise, stride)
-        rate = recipe.learning_rate
-        return update.learn(features, attacked, batch.labels, rate, batch.seed).item()
+                ball = pgd.BALLS[spec.norm](clean, rates.radius, spec.bounds, own)
+                own.copy_(self.method.perturb(ball, gradient, spec.steps, rates.step_size))
+                del ball
+        return noise
 
-    return fmean(map(step, batches))
+    def pieces(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(in_pieces(batch, self.tactics.pieces) for batch in batches), strict=True)
+
+
+@dataclass
+class _Trainee:
+    """What the objective is given, for one step."""
+
+    update: Update
+    rates: Rates
+    noise: list[Tensor]
+    pause: Pause
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.update.trainee(inputs)
+        return logits
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        with held_still(model := self.update.for_attack()), torch.no_grad():
+            pieces = in_pieces(inputs, self.update.tactics.pieces)
+            return torch.cat([model(piece) for piece in pieces])
+
+    def attack(self, inputs: Tensor, targets: Tensor, loss: Loss = summed_cross_entropy) -> Tensor:
+        if not self.update.recipe.attack.radius:
+            return inputs
+        is_drawn = self.noise and self.noise[0].shape == inputs.shape
+        noise = self.noise.pop() if is_drawn else torch.rand_like(inputs)
+        clean, targets = inputs.detach(), targets.detach()
+        return self.update.attack(clean, targets, loss, noise, self.rates, self.pause)

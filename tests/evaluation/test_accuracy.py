@@ -24,7 +24,7 @@ from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
 from fade_flower.evaluation.bench import Bench, one_model
 from fade_flower.evaluation.masking import check_masking
 from fade_flower.settings import Settings
-from fade_flower.training.pgd import Attack
+from fade_flower.training.pgd import AttackSpec
 
 # One pixel each. With the boundary at 0.5 and a radius of 0.1, the first two are robust, the
 # next two are right only when clean, and the last is wrong.
@@ -69,7 +69,7 @@ def test_an_image_must_survive_every_restart():
     # With steps of 0, a start is uniform in the ball. A quarter of it lies over the boundary.
     images, chance = (
         Images.of(np.full((400, 1, 1), 102, np.uint8), np.zeros(400, int)),
-        Attack(0.2, 0, 1),
+        AttackSpec(0.2, 0, 1),
     )
     shares = [score_of(threshold(1), Pgd(chance, n), images).robust / 400 for n in (1, 4)]
     assert shares == pytest.approx([0.75, 0.75**4], abs=0.06)

@@ -20,10 +20,10 @@ from fade_flower.federation.examiner import Examiner
 from fade_flower.mkd import probe
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import draw_seed, rng
-from fade_flower.training.pgd import Attack
+from fade_flower.training.pgd import AttackSpec
 
 # With steps of 0, an image's verdict is that of its random start.
-START_ONLY = Attack(0.2, 0, 1)
+START_ONLY = AttackSpec(0.2, 0, 1)
 MODEL = """
 import torch
 from torch import nn

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 import fade_flower
 from fade_flower.errors import FadeError
+from fade_flower.federation.transforms import COPIES_IN_MASKING
 from fade_flower.models.architecture import Span
-from fade_flower.partition.costs import COPIES_IN_MASKING
 from fade_flower.privacy import mechanism
-from fade_flower.strategies.secure import Secure, regrouped
+from fade_flower.privacy.grouping import regrouped
+from fade_flower.strategies import Fade
 from fade_flower.training.job import Job
 
 SECURE, CONFIGS = {"secure-aggregation": True}, "secaggplus_configs"
@@ -47,7 +48,7 @@ def by_client(call, name, tensor):
 @pytest.mark.slow
 @pytest.mark.parametrize("aggregation", ["mean", "fednova"])
 def test_it_equals_the_plain_sum_for_mixed_partitions_and_shows_no_update(monkeypatch, aggregation):
-    seen, assigned, regroup = [], {}, Secure.jobs
+    seen, assigned, regroup = [], {}, Fade.jobs
 
     def listening(app, message, context):
         reply = app(message, context)
@@ -58,7 +59,7 @@ def test_it_equals_the_plain_sum_for_mixed_partitions_and_shows_no_update(monkey
         assigned.update({job.client: job for job in regroup(self, server_round)})
         return list(assigned.values())
 
-    monkeypatch.setattr(Secure, "jobs", noting)
+    monkeypatch.setattr(Fade, "jobs", noting)
     mixed = all_in(9, budgets="34%:full, 66%:2-modules", num_server_rounds=1)
     mixed |= {"aggregation": aggregation, "local-steps": "1..3", "split": "dirichlet"}
     secure = train("secure", mixed | SECURE, nodes=9, through=listening)

@@ -10,7 +10,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.partition.cuts import packed_greedily
 from fade_flower.strategies import fedprophet
-from fade_flower.training.pgd import Attack
+from fade_flower.training.pgd import AttackSpec
 
 GIVEN = all_in(2, strategy="fedprophet", budgets="2-modules", batch_size=50, attack_steps=10)
 GIVEN |= {"num-server-rounds": 6, "epsilon-ramp": 0}
@@ -94,6 +94,6 @@ def test_displacement_of_a_linear_layer(tmp_path):
     }
     images = Images.of(np.full((3, 1, 2), 128, np.uint8), np.zeros(3, int))
     found = displacement(
-        architecture.layers, Span(0, 1), tensors, images, Attack(0.1, 0.05, 5), CPU
+        architecture.layers, Span(0, 1), tensors, images, AttackSpec(0.1, 0.05, 5), CPU
     )
     assert found == pytest.approx(0.5)

@@ -15,12 +15,14 @@ from fade_flower.models.heads import build_head
 from fade_flower.training import compiling
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
-from fade_flower.training.pgd import Attack
+from fade_flower.training.pgd import AttackSpec
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.slots import Slots, kind_of
 from fade_flower.training.tactics import Tactics
 
-JOB = Job(0, 1, Span(0, 1), (3,), Recipe(Attack(0.1, 0.06, 2), 0.05, 0.9, 0, None), Tactics(), "")
+JOB = Job(
+    0, 1, Span(0, 1), (3,), Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0, None), Tactics(), ""
+)
 
 
 class OwnPools(nn.Module):

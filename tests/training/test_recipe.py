@@ -3,7 +3,6 @@ from helpers import tiny
 
 from fade_flower import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.training.pgd import PIXELS
 from fade_flower.training.recipe import learning_rate, local_steps, radius_share, recipe
 
 
@@ -15,7 +14,7 @@ def test_schedules_by_hand():
 
 
 def recipe_for(changes, server_round=1):
-    return recipe(tiny(changes), server_round, input_cut=None, output_cut=None, bounds=PIXELS)
+    return recipe(tiny(changes), server_round)
 
 
 def test_the_attack_takes_fewer_and_longer_steps():

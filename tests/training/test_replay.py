@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from reference import plain_update
 from torch import nn
 
 from fade_flower.data.batches import Batch
@@ -11,13 +12,12 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.training import card
 from fade_flower.training.job import Job
-from fade_flower.training.pgd import Attack
+from fade_flower.training.pgd import AttackSpec
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.reference import plain_update
 from fade_flower.training.slots import Slots
 from fade_flower.training.tactics import Tactics
 
-RECIPE = Recipe(Attack(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
+RECIPE = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
 JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, Tactics(), "full")
 
 
@@ -59,11 +59,11 @@ def assert_as_reference(slots, module, job, device, size=4):
     [
         ("cnn7-small", {}, Tactics()),
         ("cnn7-small", {}, Tactics(pieces=2, lean=True)),
-        ("cnn7-small", {"attack": Attack(0, 0, 2)}, Tactics()),
+        ("cnn7-small", {"attack": AttackSpec(0, 0, 2)}, Tactics()),
         ("vit-small", {}, Tactics()),
         (
             "cnn7-small",
-            {"attack": Attack(0.1, 0.04, 2, norm="l2"), "head_decay": 0.02, "proximal_mu": 2}
+            {"attack": AttackSpec(0.1, 0.04, 2, norm="l2"), "head_decay": 0.02, "proximal_mu": 2}
             | {"output_decay": 1e-3, "clean_share": 0.5},
             Tactics(),
         ),

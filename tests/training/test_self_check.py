@@ -73,12 +73,16 @@ def giving_nan(record, step):
     return lambda: (replay(), weights.data.fill_(math.nan))
 
 
-def random_start(self, features, labels, noise, stride, attack=Update.attack):
-    return attack(self, features, labels, noise, stride._replace(step_size=0))
+def random_start(self, inputs, targets, loss, noise, rates, pause, attack=Update.attack):
+    return attack(self, inputs, targets, loss, noise, rates._replace(step_size=0), pause)
 
 
-def learning_at(share, learn=Update.learn):
-    return lambda self, *given, seed: learn(self, *given[:3], share * given[3], seed)
+def learning_at(share, step=Update.step):
+    def scaled(self, inputs, labels, noise, rates, seed):
+        rates = rates._replace(learning_rate=share * rates.learning_rate)
+        return step(self, inputs, labels, noise, rates, seed)
+
+    return scaled
 
 
 FAULTS = {
@@ -89,9 +93,9 @@ FAULTS = {
 }
 SUBTLE_FAULTS = {
     "has only the random start": recorded_with("attack", random_start),
-    "learns nothing": recorded_with("learn", learning_at(0)),
-    "learns too slowly": recorded_with("learn", learning_at(0.7)),
-    "learns backwards": recorded_with("learn", learning_at(-1)),
+    "learns nothing": recorded_with("step", learning_at(0)),
+    "learns too slowly": recorded_with("step", learning_at(0.7)),
+    "learns backwards": recorded_with("step", learning_at(-1)),
 }
 
 

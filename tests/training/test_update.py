@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from threading import Event
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import CPU, tiny
+from reference import plain_update
 from torch import nn
 
 from fade_flower.data.batches import Batch
@@ -17,18 +19,26 @@ from fade_flower.models import architecture as architecture_module
 from fade_flower.models.architecture import Architecture, Span, assemble, names_of
 from fade_flower.partition.features import trace_features
 from fade_flower.training import local, prefix
+from fade_flower.training.fast_update import FastUpdate
 from fade_flower.training.local import Trainer
 from fade_flower.training.norms import norm_momentum
-from fade_flower.training.pgd import Attack, Stride, noise_like, pgd
+from fade_flower.training.pgd import AttackSpec, noise_like, pgd, summed_cross_entropy
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.reference import plain_update
 from fade_flower.training.tactics import Tactics
-from fade_flower.training.update import Update, fast_update
+from fade_flower.training.update import Rates, Update
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("update", [plain_update, lambda *given: fast_update(*given, Tactics())])
+def fast_update(module, batches, recipe, tactics=Tactics(), **speed):  # noqa: B008
+    return FastUpdate(module, recipe, tactics, **speed).run(batches)
+
+
+def bare_update(module, batches, recipe):
+    return Update(module, recipe, Tactics()).run(batches)
+
+
+@pytest.mark.parametrize("update", [plain_update, bare_update, fast_update])
 def test_one_step_by_hand(update):
     # The attack lowers the feature from 1 to 0.5, the module doubles it, and the head gives the
     # logits (1, 1). So dL/dlogits = (-0.5, 0.5). The head's penalty adds 2 * 0.25 of each weight.
@@ -36,7 +46,9 @@ def test_one_step_by_hand(update):
     module[0].weight.data.fill_(2)
     module[1].weight.data = torch.tensor([[1.0], [0.0]])
     module[1].bias.data = torch.tensor([0.0, 1.0])
-    recipe = Recipe(Attack(0.5, 1, 1, (0, 9)), 0.1, momentum=0.9, weight_decay=0.5, head_decay=0.25)
+    recipe = Recipe(
+        AttackSpec(0.5, 1, 1, (0, 9)), 0.1, momentum=0.9, weight_decay=0.5, head_decay=0.25
+    )
     loss = update(module, [Batch(torch.ones(2, 1), torch.zeros(2, dtype=torch.long), 0)], recipe)
     assert loss == pytest.approx(0.693147)
     assert module[0].weight.item() == pytest.approx(2 - 0.1 * (-0.5 * 0.5 + 0.5 * 2))
@@ -78,7 +90,7 @@ def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device
         Batch(batch, torch.arange(6, device=device) % 3, seed) for seed, batch in enumerate(inputs)
     ]
     has_head = span.stop < len(architecture.layers)
-    attack = Attack(0.1, 0.04, 3, features[span.start].bounds)
+    attack = AttackSpec(0.1, 0.04, 3, features[span.start].bounds)
     recipe = Recipe(attack, 0.05, 0.9, 0.01, 0.02 if has_head else None)
     if parts:
         more = {"proximal_mu": 2, "output_decay": 1e-3 * has_head, "clean_share": 0.5}
@@ -102,7 +114,7 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
             lambda conv, _, output: in_default_layout.update({conv: output.is_contiguous()})
         )
     steps = [Batch(torch.rand(3, 2, 2, 2).double(), torch.arange(3), seed) for seed in range(2)]
-    recipe = Recipe(Attack(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
+    recipe = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
 
     fast_update(fast, steps, recipe, Tactics(), mixed_layout=mixed)
     plain_update(plain, steps, recipe)
@@ -120,9 +132,11 @@ def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, lean, d
     pixels, labels = torch.rand(12, 3, 8, 8, device=device), torch.arange(12, device=device) % 3
     with torch.no_grad(), norm_momentum(module, 1):
         module(pixels)
-    recipe, stride = Recipe(Attack(0.03, 0.01, 4), 0.05, 0.9, 0, None), Stride(0.03, 0.01)
-    update = Update(module, recipe, Tactics(lean=lean), bfloat16=True)
-    lowered = update.attack(pixels, labels, noise_like(pixels, 0), stride)
+    recipe = Recipe(AttackSpec(0.03, 0.01, 4), 0.05, 0.9, 0, None)
+    update = FastUpdate(module, recipe, Tactics(lean=lean), bfloat16=True)
+    lowered = update.attack(
+        pixels, labels, summed_cross_entropy, noise_like(pixels, 0), Rates.of(recipe), nullcontext
+    )
     exact = pgd(module, pixels, labels, recipe.attack, seed=0)
 
     clean, *attacked = (F.cross_entropy(module.eval()(x), labels) for x in (pixels, lowered, exact))
@@ -186,9 +200,9 @@ def test_a_streamed_prefix_gives_the_same_update_and_is_gone_before_training(
 
     def counting(*arguments, **options):
         alive.append(sum(storage() is not None for storage in frozen))
-        return fast_update(*arguments, **options)
+        return FastUpdate(*arguments, **options)
 
-    monkeypatch.setattr(local, "fast_update", counting)
+    monkeypatch.setattr(local, "FastUpdate", counting)
     trained = train_middle(experiment, sent, Tactics(pieces=4, lean=True, features_first=True))
     assert alive == [0]
     torch.testing.assert_close(trained.tensors, expected, rtol=1e-4, atol=1e-5)

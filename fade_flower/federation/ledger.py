@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from flwr.app import MetricRecord
 
 from fade_flower.experiment import Experiment
-from fade_flower.federation.aggregation import Updates, Work
 from fade_flower.federation.dispatch import Cost, Outcome
-from fade_flower.federation.traffic import traffic
+from fade_flower.federation.transforms import traffic
 from fade_flower.partition.planner import Plan
 from fade_flower.training.job import Job
 from fade_flower.training.tactics import Tactics
@@ -20,23 +19,12 @@ def planned_cost(job: Job, experiment: Experiment) -> Cost:
     return Cost(flops, experiment.costs_of(job).memory(job.module, tactics))
 
 
-def _steps(outcome: Outcome, experiment: Experiment) -> list[int]:
-    return [job.local_steps(experiment.settings, report.samples) for job, report in outcome.done]
-
-
-def updates_of(outcome: Outcome, experiment: Experiment) -> Updates:
-    work = []
-    for (job, report), steps in zip(outcome.done, _steps(outcome, experiment), strict=True):
-        learnt = job.learnt(experiment.architecture)
-        work.append(Work(learnt, report.samples, job.recipe.reach(steps)))
-    return Updates(outcome.sums, work)
-
-
 def round_metrics(
     outcome: Outcome, experiment: Experiment, plan_of: Callable[[int], Plan]
 ) -> MetricRecord:
     architecture, settings = experiment.architecture, experiment.settings
-    done, steps = outcome.done, _steps(outcome, experiment)
+    done = outcome.done
+    steps = [job.local_steps(settings, report.samples) for job, report in done]
     jobs = [job for job, _ in done]
     flops = sum(
         experiment.step_flops(job, report.samples) * count

@@ -1,0 +1,50 @@
+"""From a setting that names a class, and the setting with its options, to an object."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.own_code import import_own, with_place
+
+T = TypeVar("T")
+
+
+class Choice(NamedTuple):
+    """A shipped name or `package.module:Class`, and its arguments as JSON. It can travel."""
+
+    name: str
+    options: str = "{}"
+
+    def with_options(self, more: Mapping[str, object]) -> "Choice":
+        merged = json.loads(self.options) | {key.replace("-", "_"): v for key, v in more.items()}
+        return Choice(self.name, json.dumps(merged, sort_keys=True, default=str))
+
+    def build(self, setting: str, shipped: Mapping[str, type[T]], base: type[T]) -> T:
+        return build(setting, self.name, json.loads(self.options), shipped, base)
+
+
+def build(
+    setting: str, name: str, options: dict[str, Any], shipped: Mapping[str, type[T]], base: type[T]
+) -> T:
+    kind = shipped.get(name) or import_own(setting, name, "class")
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise FadeError(f"{setting}: {name} is no subclass of {base.__name__}.")
+    if missing := sorted(getattr(kind, "__abstractmethods__", ())):
+        raise FadeError(f"{setting}: {name} lacks the method {missing[0]}.")
+    accepted = inspect.signature(kind).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
+        for option in sorted(options.keys() - accepted.keys()):
+            reason = unknown_choice(option, accepted) if accepted else f"{name} takes none"
+            raise FadeError(f"{setting}-options: {reason}.")
+    try:
+        return kind(**options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise FadeError(f"{setting}-options: {first['loc'][0]}: {first['msg']}.") from None
+    except Exception as error:
+        reason = with_place(error, name.partition(":")[0])
+        raise FadeError(f"{setting}-options: {name} cannot be made with them: {reason}") from None

@@ -1,0 +1,55 @@
+"""Learning an encoder without labels, as a task."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from fade_flower.runs.result_lines import warning_lines
+from fade_flower.task import Task
+
+if TYPE_CHECKING:
+    from fade_flower.models.architecture import Architecture
+    from fade_flower.partition.costs import Costs
+    from fade_flower.settings import Settings
+    from fade_flower.training.local import Trainer
+
+
+class Byol(Task):
+    reads_labels = is_classifier = False
+    has_public_set = keeps_state = True
+    result_title = "Linear probe"
+    why_no_attack = (
+        "fedmkd trains an encoder, and no classifier to attack. Its probe's accuracy is in its "
+        "summary.json. To train a classifier on it, give its run folder as start-weights."
+    )
+
+    def clashes(self, settings: "Settings") -> Iterator[str]:
+        if settings.data_is_on_devices:
+            yield "data-dir: fedmkd needs public images on the server, beside those of the devices"
+        if (settings.objective, settings.attack) != ("adversarial", "pgd"):
+            yield "objective and attack: fedmkd has a loss of its own, and attacks nothing"
+
+    def architecture(self) -> type["Architecture"]:
+        from fade_flower.mkd.encoders import Encoders
+
+        return Encoders
+
+    def trainer(self) -> type["Trainer"]:
+        from fade_flower.mkd.client import ByolTrainer
+
+        return ByolTrainer
+
+    def costs(self, classifier: "Costs") -> "Costs":
+        from fade_flower.mkd.costs import ByolCosts
+
+        return ByolCosts(classifier.architecture, classifier.settings)
+
+    def result_lines(self, summary: Mapping[str, Any]) -> list[str]:
+        if summary["probe_accuracy"] is None:
+            return ["No linear probe: it needs training and test images of two classes or more."]
+        return [
+            f"A linear probe, fitted to {summary['probe_labels']:,} labelled images, and tested on "
+            f"{summary['samples']:,} clean images of {summary['dataset']}",
+            f"  on the encoder     {summary['probe_accuracy']:.1%}",
+            f"  before training    {summary['untrained_probe_accuracy']:.1%}",
+            *warning_lines(summary),
+        ]

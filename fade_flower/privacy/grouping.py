@@ -1,0 +1,55 @@
+"""The groups whose sums secure aggregation (Bell et al., 2020) opens."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+from fade_flower.federation.dispatch import Move
+from fade_flower.privacy.workflow import LEAST_GROUP
+from fade_flower.training.job import Job
+
+
+def group_of(job: Job) -> Hashable:
+    return job.module, job.width, job.group
+
+
+def regrouped(jobs: list[Job], move: Move, size: Callable[[Job], int]) -> list[Job]:
+    """A group that is too small takes clients that others can spare, or merges with another.
+
+    The largest modules go first, since their clients have the most choice. If budgets allow
+    neither, the group stays as it is, and will sit the round out.
+    """
+    groups = defaultdict[Hashable, list[Job]](list)
+    for job in sorted(jobs, key=size, reverse=True):
+        groups[group_of(job)].append(job)
+    for group in groups.values():
+        while 0 < len(group) < LEAST_GROUP:
+            others = sorted((g for g in groups.values() if g and g is not group), key=len)
+            if not (
+                _borrow(group, others, move)
+                or any(_merge(group, other, move) for other in others)
+                or any(_merge(other, group, move) for other in others)
+            ):
+                break
+    return sorted((job for group in groups.values() for job in group), key=lambda job: job.client)
+
+
+def _borrow(group: list[Job], others: list[list[Job]], move: Move) -> bool:
+    offers = []
+    for other in others:
+        able = [(other, job, moved) for job in other if (moved := move(job, group[0].module))]
+        offers += able[: max(0, len(other) - LEAST_GROUP)]
+    if len(offers) < (lacking := LEAST_GROUP - len(group)):
+        return False
+    for other, job, moved in offers[:lacking]:
+        other.remove(job)
+        group.append(moved)
+    return True
+
+
+def _merge(group: list[Job], into: list[Job], move: Move) -> bool:
+    moved = [each for job in group if (each := move(job, into[0].module))]
+    if len(moved) < len(group):
+        return False
+    into += moved
+    group.clear()
+    return True

@@ -1,0 +1,28 @@
+"""SFAT: Slack Federated Adversarial Training (Zhu et al., 2023, arXiv:2303.00250).
+
+The clients with the least adversarial loss count for more. Losses of different modules do not
+compare, so a client is ranked among those that trained the same one.
+"""
+
+import math
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from fade_flower.strategies import Fade
+
+
+@dataclass
+class SFAT(Fade):
+    alpha: float = Field(1 / 6, ge=0, lt=1)
+    top_share: float = Field(0.2, gt=0, le=0.5)
+    """Of a module's clients, rounded up."""
+
+    def choose_weight(self, server_round: int, client: int) -> float:
+        own = self.client_reports[client]
+        peers = {
+            c: report for c, report in self.client_reports.items() if report.module == own.module
+        }
+        ranked = sorted(peers, key=lambda c: peers[c].samples * peers[c].loss)
+        top = ranked[: min(math.ceil(round(self.top_share * len(ranked), 9)), len(ranked) // 2)]
+        return own.samples * ((1 + self.alpha) / (1 - self.alpha) if client in top else 1)

@@ -1,0 +1,71 @@
+"""The local update, written out with torch's own optimisers. Tests hold every path to this one."""
+
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+
+from fade_flower.seeds import seeded_torch
+from fade_flower.training.norms import norm_momentum
+from fade_flower.training.pgd import held_still, pgd
+
+
+def divergence(attacked, clean):
+    p, q = clean.softmax(dim=1), attacked.softmax(dim=1)
+    return (p * (p / q).log()).sum(dim=1)
+
+
+def plain_update(module, batches, recipe):
+    """Train a module, whose last child is its head, on features. Return the mean loss."""
+    backbone = module if recipe.head_decay is None else module[:-1]
+    head = [] if recipe.head_decay is None else list(module[-1].parameters())
+    options = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
+    if recipe.optimiser == "adamw":
+        optimiser = torch.optim.AdamW(backbone.parameters(), **options)
+    else:
+        optimiser = torch.optim.SGD(backbone.parameters(), momentum=recipe.momentum, **options)
+    optimiser.add_param_group({"params": head, "weight_decay": 0})
+    anchors = {weights: weights.detach().clone() for weights in module.parameters()}
+    module.train()
+
+    def cross_entropy(inputs, labels, seed):
+        with seeded_torch(seed, inputs.device):
+            outputs = backbone(inputs)
+            loss = F.cross_entropy(module[-1](outputs) if head else outputs, labels)
+        return loss + recipe.output_decay / 2 * outputs.square().sum() / len(labels), loss.item()
+
+    def objective(features, labels, seed):
+        if recipe.objective.name == "trades":
+            with held_still(module):
+                known = module(features)
+            adversarial = pgd(module, features, known, recipe.attack, seed=seed, loss=divergence)
+            clean, attacked = module(features), module(adversarial)
+            loss = F.cross_entropy(clean, labels) + 6 * divergence(attacked, clean).mean()
+            return loss, loss.item()
+        adversarial = pgd(module, features, labels, recipe.attack, seed=seed)
+        if recipe.objective.name == "adversarial":
+            return cross_entropy(adversarial, labels, seed + 1)
+        clean, attacked = module(features), module(adversarial)
+        p, q, right = clean.softmax(1), attacked.softmax(1), F.one_hot(labels, clean.shape[1])
+        boosted = -(q * right).sum(1).log() - (1 - (q * (1 - right)).amax(1)).log()
+        loss = (boosted + 5 * divergence(attacked, clean) * (1 - (p * right).sum(1))).mean()
+        return loss, loss.item()
+
+    losses = []
+    for inputs, labels, seed in batches:
+        features = inputs.contiguous()
+        optimiser.zero_grad()
+        if recipe.clean_share:
+            with norm_momentum(module, 0):
+                clean, _ = cross_entropy(features, labels, seed + 2)
+            (recipe.clean_share * clean).backward()
+        attacked, loss = objective(features, labels, seed)
+        ((1 - recipe.clean_share) * attacked).backward()
+        if recipe.gradient_clip:
+            torch.nn.utils.clip_grad_norm_(module.parameters(), recipe.gradient_clip)
+        penalty = (recipe.head_decay or 0) * sum(weights.square().sum() for weights in head)
+        drift = sum((weights - anchor).square().sum() for weights, anchor in anchors.items())
+        (penalty + recipe.proximal_mu / 2 * drift).backward()
+        optimiser.step()
+        losses.append(loss)
+    return fmean(losses)
