@@ -5,12 +5,12 @@ from flwr.clientapp import ClientApp
 
 from fade_flower.energy.meter import metered
 from fade_flower.errors import FadeError
-from fade_flower.federation import node
-from fade_flower.federation.exams import examine
-from fade_flower.federation.hosting import Host
-from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
-from fade_flower.federation.plain import train_whole
+from fade_flower.node import train as node_train
+from fade_flower.node.evaluate import examine
+from fade_flower.node.hosting import Host
+from fade_flower.node.plain import train_whole
 from fade_flower.privacy import masking
+from fade_flower.wire.messages import HEADER, Exam, Order, pack, read_header
 
 app = ClientApp(mods=[metered])
 
@@ -32,7 +32,7 @@ def train(message: Message, context: Context) -> Message:
 
 
 def train_order(context: Context, content: RecordDict) -> RecordDict:
-    return node.train(Host.of(context), read_header(content, Order), content)
+    return node_train.train(Host.of(context), read_header(content, Order), content)
 
 
 @app.evaluate()

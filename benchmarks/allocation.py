@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
-from fade_flower.energy.books import Books
+from fade_flower.energy.totals import Books
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.sources import read_pairs
 from finishing import SMALL, finished, print_table

@@ -30,8 +30,8 @@ def serve_here(folder: Path) -> dict[str, float]:
     marks.append(time.perf_counter())
     from flwr.app import Message, MessageType
 
-    from fade_flower.federation.local_grid import LocalGrid
-    from fade_flower.federation.messages import Receipt, read_reply
+    from fade_flower.wire.local_grid import LocalGrid
+    from fade_flower.wire.messages import Receipt, read_reply
     from wire import read_message
 
     grid = LocalGrid(app, [{"partition-id": 0, "data-dir": str(folder / "images.npz")}], {})
@@ -48,7 +48,7 @@ def serve_here(folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    from fade_flower.federation.messages import Order
+    from fade_flower.wire.messages import Order
     from memory import experiment_for
     from wire import write_message
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import fade_flower
-from fade_flower.cli.app_folder import Config
+from fade_flower.launch.app_folder import Config
 from fade_flower.runs.folder import RunFolder
 
 SMALL = Path(__file__).parent.parent / "experiments/small/fashion-mnist.toml"

@@ -14,8 +14,8 @@ from statistics import median
 import numpy as np
 
 import fade_flower
-from fade_flower.cli.guard import free_port
 from fade_flower.fleet import kit
+from fade_flower.launch.guard import free_port
 from fade_flower.runs.folder import RunFolder
 
 ROUNDS = 7

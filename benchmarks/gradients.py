@@ -12,8 +12,8 @@ from fade_flower.experiment import Experiment
 from fade_flower.hardware import has_bfloat16
 from fade_flower.models.architecture import assemble
 from fade_flower.settings import Settings
-from fade_flower.training.compiling import Compiled
-from fade_flower.training.rewrites import Lowered, channels_last, folded
+from fade_flower.training.fast.compiling import Compiled
+from fade_flower.training.fast.rewrites import Lowered, channels_last, folded
 
 
 def gradient(model: nn.Module, inputs: Tensor, labels: Tensor, *, of_weights: bool) -> Tensor:

@@ -22,18 +22,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from fade_flower.cli.app_folder import load_apps
 from fade_flower.data.images import ImageSpec
-from fade_flower.federation import node
-from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
+from fade_flower.launch.app_folder import load_apps
 from fade_flower.models.architecture import Tensors, names_of
 from fade_flower.models.convnets import convnet
 from fade_flower.settings.fields import Scalar
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training import card
+from fade_flower.training.fast import cuda
+from fade_flower.training.fast.replay import Slot, Step
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
-from fade_flower.training.replay import Slot, Step
+from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 ROUNDS, WARM_UP, CLIENTS = 12, 2, 30
 STAGES = {
@@ -70,7 +69,7 @@ def thin_vgg11(classes: int) -> nn.Sequential:
     return convnet(spec, "batch", widths=(2,) * 8, pool_after={1, 2, 4, 6, 8})
 
 
-def free_replay(step: Any, turns: card.Turns) -> Step:
+def free_replay(step: Any, turns: cuda.Turns) -> Step:
     readings = getattr(step.__self__, "readings", torch.empty(2))  # An older version has none.
 
     def replay() -> None:
@@ -120,7 +119,7 @@ def main() -> None:
     torch.set_num_threads(1)
     graphs: dict[str, Any] = {"has_graphs": lambda device: True, "record_graph": free_replay}
     with (
-        patch.multiple(card, free_bytes=lambda device: 80 * 2**30, **graphs),
+        patch.multiple(cuda, free_bytes=lambda device: 80 * 2**30, **graphs),
         patch.object(Slot, "check", lambda *given: None, create=True),  # It would see through them.
     ):
         rows = {f"thin, {n} steps": measure(THIN | {"local-steps": n}) for n in (8, 1)}

@@ -25,18 +25,9 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
-from fade_flower.cli.app_folder import current_app
 from fade_flower.experiment import Experiment
-from fade_flower.federation.local_grid import LocalGrid
-from fade_flower.federation.messages import (
-    Exam,
-    Marks,
-    Order,
-    Receipt,
-    StorePlace,
-    read_reply,
-)
 from fade_flower.hardware import gpu_of, pick_device, shares_memory
+from fade_flower.launch.app_folder import current_app
 from fade_flower.models.architecture import Span, Tensors, names_of
 from fade_flower.models.narrowing import Width
 from fade_flower.partition.costs import FIXED_COST_BYTES
@@ -46,7 +37,16 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.settings.schema import MODELS
 from fade_flower.settings.sources import read_pairs
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.wire.local_grid import LocalGrid
+from fade_flower.wire.messages import (
+    Exam,
+    Marks,
+    Order,
+    Receipt,
+    StorePlace,
+    read_reply,
+)
 from wire import read_header, read_message, write_message
 
 MIB = 2**20

@@ -14,10 +14,10 @@ from typing import Any, cast
 
 from flwr.app import Context, Message
 
-from fade_flower.cli.app_folder import load_apps
-from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
+from fade_flower.launch.app_folder import load_apps
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.fields import Scalar
+from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 from finishing import print_table
 
 CASES = (("cnn7", 3), ("cnn7", 10), ("vgg11", 3))

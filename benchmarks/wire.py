@@ -6,10 +6,10 @@ from pathlib import Path
 from flwr.app import Array, RecordDict
 from pydantic import TypeAdapter
 
-from fade_flower.federation.arrays import LAYOUT, Flat, flatten
-from fade_flower.federation.messages import ARRAYS, PREFIX, Exam, Order, pack
-from fade_flower.federation.transforms import Float16
 from fade_flower.models.architecture import Architecture, Part, Tensors, names_of
+from fade_flower.updates.transforms import Float16
+from fade_flower.wire.arrays import LAYOUT, Flat, flatten
+from fade_flower.wire.messages import ARRAYS, PREFIX, Exam, Order, pack
 
 
 def write_message(

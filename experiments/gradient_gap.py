@@ -11,7 +11,7 @@ from fade_flower.data.images import as_tensor
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import assemble
 from fade_flower.runs.folder import RunFolder
-from fade_flower.training.pgd import pgd
+from fade_flower.training.attacks import pgd
 
 SAMPLES = 500
 

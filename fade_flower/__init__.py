@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from fade_flower.errors import FadeError
 
 if TYPE_CHECKING:
-    from fade_flower.cli.launch import run
+    from fade_flower.api import run
     from fade_flower.runs.trained import load_model
 
 __all__ = ["FadeError", "load_model", "run"]
 
 # Loaded on first use, so that a device never imports the launcher, nor `fade --help` torch.
-_HOMES = {"run": "fade_flower.cli.launch", "load_model": "fade_flower.runs.trained"}
+_HOMES = {"run": "fade_flower.api", "load_model": "fade_flower.runs.trained"}
 
 
 def __getattr__(name: str) -> object:

@@ -23,8 +23,8 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.training.job import Job
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import Recipe, recipe
-from fade_flower.training.tactics import Tactics
 
 log = logging.getLogger(__name__)
 

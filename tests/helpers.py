@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from fade_flower.cli.app_folder import load_apps
 from fade_flower.experiment import Experiment
-from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
+from fade_flower.launch.app_folder import load_apps
 from fade_flower.settings import Settings
+from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 ROOT = Path(__file__).parent.parent
 FADE = [sys.executable, "-m", "fade_flower"]

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fade_flower.federation import lanes, node, workshop
-from fade_flower.training.slots import Slots
+from fade_flower.node import runtime, workers
+from fade_flower.node import train as node_train
+from fade_flower.training.fast.graph_engine import Slots
 
 aten = torch.ops.aten
 CUDA, GIB = torch.device("cuda", 0), 2**30
@@ -281,10 +282,10 @@ def pretend_gpu():
             torch.backends.cudnn.flags(enabled=True),
             patch.object(threading.Thread, "start", start_on_gpu),
             # What a process keeps between runs belongs to one GPU.
-            patch.object(lanes, "_resting", []),
-            patch.object(node, "SHELF", type(node.SHELF)()),
+            patch.object(workers, "_resting", []),
+            patch.object(node_train, "SHELF", type(node_train.SHELF)()),
             patch.object(Slots, "capture_error", ""),
-            patch.dict(workshop._on_card, clear=True),
+            patch.dict(runtime._on_card, clear=True),
             gpu.in_this_thread(),
         ):
             stack.enter_context(change)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from fade_flower.seeds import seeded_torch
+from fade_flower.training.attacks import held_still, pgd
 from fade_flower.training.norms import norm_momentum
-from fade_flower.training.pgd import held_still, pgd
 
 
 def divergence(attacked, clean):

@@ -6,7 +6,7 @@ import torch
 from helpers import ROOT
 from torch import nn
 
-from fade_flower.cli.app_folder import merged
+from fade_flower.launch.app_folder import merged
 from fade_flower.settings import Settings
 
 

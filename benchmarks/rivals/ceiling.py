@@ -8,12 +8,12 @@ from fade_flower import memory
 from fade_flower.data.batches import Batch
 from fade_flower.hardware import has_bfloat16
 from fade_flower.models.architecture import Span
-from fade_flower.training import card
+from fade_flower.training.fast import cuda
+from fade_flower.training.fast.graph_engine import Slots
 from fade_flower.training.job import Job
 from fade_flower.training.local import unbudgeted
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import recipe
-from fade_flower.training.slots import Slots
-from fade_flower.training.tactics import Tactics
 from rivals.work import SETTINGS, device, end_round, new_model, shard
 
 # Larger batches fall out of a CPU's cache.
@@ -21,10 +21,10 @@ BATCH = {"cpu": 100, "cuda": 1500}
 
 if __name__ == "__main__":
     memory.keep_freed_memory()
-    model, turns, bfloat16 = new_model(), card.Turns(), has_bfloat16(device())
+    model, turns, bfloat16 = new_model(), cuda.Turns(), has_bfloat16(device())
     engine = unbudgeted(device(), bfloat16=bfloat16)
-    if card.has_graphs(device()):
-        record = partial(card.record_graph, turns=turns)
+    if cuda.has_graphs(device()):
+        record = partial(cuda.record_graph, turns=turns)
         engine = Slots(
             record, most=1, bfloat16=bfloat16, compiler="inductor", batch_size=BATCH["cuda"]
         )

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from fade_flower.cli import launch
-from fade_flower.cli.checking import checked, current_code
-from fade_flower.cli.display import displayed
+from fade_flower import api
 from fade_flower.comparison.design import Axis, Given, Row
 from fade_flower.comparison.formats import one_line, write_tables
 from fade_flower.comparison.record import Record, RecordLost, RowRecord, Tuning, is_comparison
@@ -17,6 +15,8 @@ from fade_flower.comparison.table import Table
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.attackers import require_autoattack
 from fade_flower.files import check_unused, only_writer
+from fade_flower.launch.checking import checked, current_code
+from fade_flower.launch.display import displayed
 from fade_flower.own_code import own_settings
 from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.folder import NOT_STORED, RunFolder
@@ -149,7 +149,7 @@ class Comparison:
         code = self._code(settings)
         if not _is_finished(folder, given, unless_done):
             print(f"\n{folder.path.relative_to(self.out)}", flush=True)
-            launch.run(given, unless_done, {"resume": not folder.is_empty()}, runtime=self.runtime)
+            api.run(given, unless_done, {"resume": not folder.is_empty()}, runtime=self.runtime)
         check_same_code(folder, settings, code)
         if is_of_unknown_code(folder, code) and UNKNOWN_CODE not in entry.notes:
             entry.notes.append(UNKNOWN_CODE)

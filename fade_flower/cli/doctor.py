@@ -192,7 +192,7 @@ class Doctor:
         return f"the key is private, and the authority's certificate holds until {last:%Y-%m-%d}"
 
     def server(self) -> str:
-        from fade_flower.federation.registry import check_registered
+        from fade_flower.wire.registry import check_registered
 
         assert self.device
         check_registered(self.device)

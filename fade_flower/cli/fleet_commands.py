@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fade_flower.cli.app_folder import merged
-from fade_flower.cli.display import displayed
 from fade_flower.cli.options import AsJson, Pairs
 from fade_flower.errors import FadeError
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder, checked_budget
+from fade_flower.launch.app_folder import merged
+from fade_flower.launch.display import displayed
 from fade_flower.settings import Settings, values
 from fade_flower.settings.sources import read_pairs
 
@@ -71,7 +71,7 @@ def certify(directory: Fleet, names: Names) -> None:
 @app.command()
 def serve(directory: Fleet) -> None:
     """Serve the devices without a run, for `fade doctor` or `flwr run`."""
-    from fade_flower.cli import fleet_server
+    from fade_flower.launch import fleet_server
 
     fleet_server.check_server(server := ServerFolder.find(directory))
     with displayed() as display:

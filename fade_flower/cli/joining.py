@@ -8,14 +8,14 @@ from pathlib import Path
 import tomli_w
 
 from fade_flower.cli.doctor import JETSON_MARK
-from fade_flower.cli.guard import ending_with_parent, free_port
-from fade_flower.cli.superlink import flowers_environment
 from fade_flower.errors import FadeError
-from fade_flower.federation.registry import check_registered
 from fade_flower.file_names import check_utf8
 from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.launch.guard import ending_with_parent, free_port
+from fade_flower.launch.superlink import flowers_environment
+from fade_flower.wire.registry import check_registered
 
 SECONDS_BETWEEN_TRIES, SECONDS_AFTER_FAILURE, SECONDS_TO_LEAVE = 2, 10, 10
 GPU_FILES = Path("/dev/dri")

@@ -12,14 +12,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fade_flower.cli import fleet_commands, launch
-from fade_flower.cli.app_folder import lay_out, merged, shipped_app
-from fade_flower.cli.display import displayed
+from fade_flower import api
+from fade_flower.cli import fleet_commands
 from fade_flower.cli.options import AsJson, Configs, Pairs
 from fade_flower.comparison.design import Axis, rows_of
 from fade_flower.comparison.record import is_comparison
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.files import check_unused
+from fade_flower.launch.app_folder import lay_out, merged, shipped_app
+from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import NOT_STORED, RunFolder
 from fade_flower.runs.resuming import new_settings
 from fade_flower.settings import Settings
@@ -58,7 +59,7 @@ def run(
 ) -> None:
     """Train a model."""
     given = (*(configs or ()), read_pairs(pairs or ()))
-    launch.run(*given, out=out, resume=resume, nodes=nodes, runtime=runtime, fleet=fleet)
+    api.run(*given, out=out, resume=resume, nodes=nodes, runtime=runtime, fleet=fleet)
 
 
 @app.command()
@@ -197,7 +198,7 @@ def compare(
     """Run configs on the same data and seeds, and write a table and a report."""
     attack, runtime = (
         _chosen("--attack", attack, ATTACKS),
-        _chosen("--runtime", runtime, launch.RUNTIMES),
+        _chosen("--runtime", runtime, api.RUNTIMES),
     )
     varied = [Axis.parse(text, "--vary") for text in vary or ()]
     if tune and len(tune) > 1:

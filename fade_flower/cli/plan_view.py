@@ -9,15 +9,15 @@ from rich.table import Table
 from rich.text import Text
 
 from fade_flower.data.federated import load_spec
-from fade_flower.federation.transforms import traffic
 from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.partition.costs import FIXED_COST_BYTES, Costs
 from fade_flower.partition.planner import check_cut_names, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 from fade_flower.training.job import Job
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import recipe
-from fade_flower.training.tactics import Tactics
+from fade_flower.updates.transforms import traffic
 
 BAR = 20
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fade_flower.cli import launch
-from fade_flower.cli.checking import check_code
+from fade_flower import api
 from fade_flower.files import check_unused
+from fade_flower.launch.checking import check_code
 from fade_flower.runs import withdrawal
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
@@ -19,7 +19,7 @@ def withdraw(
     runtime: str,
     fleet: Path | None,
 ) -> None:
-    launch.checked_place(nodes, runtime, fleet)
+    api.checked_place(nodes, runtime, fleet)
     before, target = source.read_settings(), RunFolder(out)
     check_unused(target.path)
     settings = Settings.read(
@@ -44,4 +44,4 @@ def withdraw(
     print(f"Training {rounds - clean} of {rounds} rounds again, without: {settings.withdrawn}.")
     if first:
         print(f"The model and checkpoints in {source.path} may hold their work. Delete them after.")
-    launch.run(settings.written(), out=out, resume=True, nodes=nodes, runtime=runtime, fleet=fleet)
+    api.run(settings.written(), out=out, resume=True, nodes=nodes, runtime=runtime, fleet=fleet)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fade_flower.energy.allocation import Aim, allocate
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
-from fade_flower.federation.transforms import traffic
 from fade_flower.training.job import Job
+from fade_flower.updates.transforms import traffic
 
 
 def demand_of(job: Job, experiment: Experiment) -> Demand:

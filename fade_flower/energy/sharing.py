@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fade_flower.energy.books import Figure
 from fade_flower.energy.meter import Reading
+from fade_flower.energy.totals import Figure
 
 
 def by_node(heard: Sequence[tuple[int, Reading | None]]) -> dict[int, list[Figure]]:

@@ -17,7 +17,12 @@ from fade_flower.evaluation.batches import Batches, SeededAttack, with_few_shape
 from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.seeds import draw_seed, rng
 from fade_flower.settings import Settings
-from fade_flower.training.pgd import AttackSpec, held_still, input_gradient, summed_cross_entropy
+from fade_flower.training.attacks import (
+    AttackSpec,
+    held_still,
+    input_gradient,
+    summed_cross_entropy,
+)
 
 STEPS = 20
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.data.images import Images, as_tensor
-from fade_flower.training.pgd import AttackSpec, Loss, pgd, summed_cross_entropy
+from fade_flower.training.attacks import AttackSpec, Loss, pgd, summed_cross_entropy
 
 PADDED_SIZES = 4
 

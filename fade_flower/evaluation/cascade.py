@@ -12,9 +12,9 @@ from fade_flower.evaluation.batches import Batches, SeededAttack
 from fade_flower.evaluation.sizing import BATCH, shrinking, whole
 from fade_flower.models.architecture import Part, Span, Tensors
 from fade_flower.settings import Settings
-from fade_flower.training.pgd import AttackSpec, lengths
+from fade_flower.training.attacks import AttackSpec, lengths
+from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.prefix import frozen_model
-from fade_flower.training.rewrites import ready_to_attack
 
 STEPS = 10
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fade_flower.evaluation.accuracy import ROBUST, STEPS, Attacker, Pgd, Score, standard_attack
 from fade_flower.evaluation.attackers import RandomSearch
-from fade_flower.evaluation.bench import Bench
+from fade_flower.evaluation.eval_set import Bench
 
 SAMPLES = 100
 MORE_STEPS = 5

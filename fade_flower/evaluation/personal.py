@@ -15,8 +15,8 @@ from fade_flower.evaluation.sizing import shrinking
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trainer
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.prefix import frozen_model
-from fade_flower.training.tactics import Tactics
 
 LAST_ROUNDS = "last_rounds"
 """The server's state under this name holds each client's last accepted round."""

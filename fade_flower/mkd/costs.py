@@ -4,8 +4,8 @@ from fade_flower.choices import Choice
 from fade_flower.mkd.encoders import PROJECTION, PROJECTOR_HIDDEN, projector_part
 from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import FLOAT, Costs, with_margin
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.tactics import Tactics
 
 # The message; the stored state; the online and target networks; and the first view's gradients,
 # while the second's are made. The optimiser's state comes on top.

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from fade_flower.data.images import Images, as_tensor
 from fade_flower.evaluation.causes import with_dependence
 from fade_flower.evaluation.sizing import fitting_batch, shrinking
-from fade_flower.federation.arrays import decode
-from fade_flower.federation.examiner import Examiner
 from fade_flower.mkd.byol import network
 from fade_flower.models.blocks import MeanOverPlaces
+from fade_flower.server.evaluator import Examiner
+from fade_flower.wire.arrays import decode
 
 MOST_LABELS, BATCH, ITERATIONS = 10_000, 250, 200
 

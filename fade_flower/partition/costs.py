@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from fade_flower.choices import Choice
-from fade_flower.federation.transforms import Sizes, transforms_for
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import META, Architecture, Part, Span
 from fade_flower.models.backbones import SHIPPED
@@ -25,11 +24,12 @@ from fade_flower.partition.profile import Call, Moment, Profile, optimiser_copie
 from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
 from fade_flower.training.additions import OutputDecay
+from fade_flower.training.fast.rewrites import channels_last, folded, takes_channels_last
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.recipe import recipe as recipe_for
-from fade_flower.training.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.slices import sliced
-from fade_flower.training.tactics import Tactics
+from fade_flower.updates.transforms import Sizes, transforms_for
 
 Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "examine"]
 

@@ -8,7 +8,7 @@ from fade_flower.errors import FadeError
 from fade_flower.models.architecture import META, Architecture, Part
 from fade_flower.models.own import cannot_cut
 from fade_flower.partition.tracing import Trace
-from fade_flower.training.pgd import PIXELS, Bounds
+from fade_flower.training.attacks import PIXELS, Bounds
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
 from fade_flower.settings.budgets import Budget, Bytes, Cuts, Modules, size_text
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from fade_flower.models.architecture import META
 from fade_flower.own_code import with_place
 from fade_flower.partition.tracing import Trace
 from fade_flower.seeds import seeded_torch
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.optimisers import optimiser_for
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import Update
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from fade_flower.partition import shapes
-from fade_flower.training.pgd import UNBOUNDED, Bounds
+from fade_flower.training.attacks import UNBOUNDED, Bounds
 
 MAX_MATMUL_BUFFERS = 3 * 2**20
 BOUNDED_BY = {"relu": (0.0, math.inf), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from fade_flower.federation.dispatch import Move
 from fade_flower.privacy.workflow import LEAST_GROUP
+from fade_flower.server.collector import Move
 from fade_flower.training.job import Job
 
 

@@ -10,7 +10,8 @@ from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
-from fade_flower.federation.messages import (
+from fade_flower.settings import Settings
+from fade_flower.wire.messages import (
     ARRAYS,
     HEADER,
     Order,
@@ -19,7 +20,6 @@ from fade_flower.federation.messages import (
     read_header,
     read_tensors,
 )
-from fade_flower.settings import Settings
 
 PAST_RANGE = "secure-range"
 # Counters, such as BatchNorm's of its batches, move much further than weights do.

@@ -20,7 +20,7 @@ from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 
-from fade_flower.federation.serving import flowers_log_from
+from fade_flower.server.serving import flowers_log_from
 
 LEAST_GROUP, MOST_SHARES = 3, 21
 # Flower rounds to 32-bit integers. The modulus leaves room to add 2**18 of them.

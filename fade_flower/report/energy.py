@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from fade_flower.energy.books import NOT_MEASURED, PARTS, Books
+from fade_flower.energy.totals import NOT_MEASURED, PARTS, Books
 from fade_flower.report import charts
 from fade_flower.report.charts import Metrics
 from fade_flower.report.page import Section

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fade_flower.comparison.formats import markdown_text
-from fade_flower.energy.books import Account
+from fade_flower.energy.totals import Account
 from fade_flower.files import write_whole
 from fade_flower.report.wording import energy_rows, quantity
 from fade_flower.runs.dependence import checked_summary

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fade_flower.energy.books import NOT_MEASURED, PARTS
+from fade_flower.energy.totals import NOT_MEASURED, PARTS
 
 NAMES = {"idle": "idle waiting", "radio": "the devices' radios", "communication": "the network"}
 

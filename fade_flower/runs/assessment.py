@@ -20,9 +20,9 @@ from fade_flower.evaluation.accuracy import (
     standard_attack,
 )
 from fade_flower.evaluation.attackers import AutoAttack, autoattack_parts, require_autoattack
-from fade_flower.evaluation.bench import Bench, Subjects, one_model
 from fade_flower.evaluation.causes import with_dependence
 from fade_flower.evaluation.dependence import dependence
+from fade_flower.evaluation.eval_set import Bench, Subjects, one_model
 from fade_flower.evaluation.masking import check_masking
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_subjects, protocol
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
@@ -33,8 +33,8 @@ from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import load_model, read_spec
 from fade_flower.settings import Settings
+from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
-from fade_flower.training.rewrites import ready_to_attack
 
 
 @dataclass(frozen=True)

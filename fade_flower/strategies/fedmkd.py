@@ -18,8 +18,6 @@ from torch import nn
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.federation.aggregation import Updates
-from fade_flower.federation.arrays import decode, encode
 from fade_flower.hardware import Gpu
 from fade_flower.mkd import byol, distillation
 from fade_flower.mkd.encoders import projector_for
@@ -33,7 +31,9 @@ from fade_flower.seeds import draw_seed, seeded_torch
 from fade_flower.settings.budgets import Bytes, size_text
 from fade_flower.strategies.modular import RELEASED, ModularStrategy
 from fade_flower.training.job import Job
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.updates.aggregation import Updates
+from fade_flower.wire.arrays import decode, encode
 
 ALIGNED, TARGET = "aligned/", "target/"
 MOST_STATE_BYTES = 4 * 2**30

@@ -19,15 +19,15 @@ from flwr.serverapp.strategy import Bulyan, FedMedian, FedTrimmedAvg, MultiKrum,
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.federation.aggregation import Updates
-from fade_flower.federation.arrays import decode, encode
-from fade_flower.federation.messages import ARRAYS
-from fade_flower.federation.serving import flowers_log_from
 from fade_flower.models.architecture import Tensors, under
 from fade_flower.seeds import draw_seed
+from fade_flower.server.serving import flowers_log_from
 from fade_flower.strategies import attributes
 from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.training.job import Job
+from fade_flower.updates.aggregation import Updates
+from fade_flower.wire.arrays import decode, encode
+from fade_flower.wire.messages import ARRAYS
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,6 @@ from torch import Tensor
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.federation.aggregation import Updates
-from fade_flower.federation.arrays import decode, encode
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Tensors
 from fade_flower.models.narrowing import SHARES, WHOLE, Width, window
@@ -24,7 +22,9 @@ from fade_flower.partition.planner import Plan, fitting
 from fade_flower.settings.budgets import Budget, size_text
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.updates.aggregation import Updates
+from fade_flower.wire.arrays import decode, encode
 
 
 class FedRolex(ModularStrategy):

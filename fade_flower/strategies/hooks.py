@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.federation.dispatch import Dispatch
+from fade_flower.server.collector import Dispatch
 from fade_flower.strategies.statistics import check_no_statistics
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def collector_for(strategy: "ModularStrategy") -> type[Dispatch]:
     if strategy.rule.needs_singles:
         name = strategy.settings.strategy
         raise FadeError(f"strategy: {name} needs single updates, which secure-aggregation hides.")
-    from fade_flower.privacy.secure_dispatch import SecureDispatch
+    from fade_flower.privacy.masked_collector import SecureDispatch
 
     return SecureDispatch
 

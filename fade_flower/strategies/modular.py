@@ -19,25 +19,25 @@ from numpy.random import Generator
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.experiment import Experiment
-from fade_flower.federation.aggregation import Updates, Work, rule_for, with_momentum
-from fade_flower.federation.arrays import decode, encode
-from fade_flower.federation.dispatch import Dispatch, Outcome
-from fade_flower.federation.examiner import Examiner
-from fade_flower.federation.ledger import planned_cost, round_metrics
-from fade_flower.federation.messages import store_place
-from fade_flower.federation.roster import Roster
-from fade_flower.federation.sums import not_finite
-from fade_flower.federation.transforms import transforms_for
 from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
 from fade_flower.partition.planner import Plan
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import rng
+from fade_flower.server import failures
+from fade_flower.server.collector import Dispatch, Outcome
+from fade_flower.server.evaluator import Examiner
+from fade_flower.server.roster import Roster
+from fade_flower.server.round_metrics import planned_cost, round_metrics
 from fade_flower.settings.values import MAX_STEPS
-from fade_flower.strategies import attendance
-from fade_flower.strategies.census import check_census, take_census
 from fade_flower.strategies.hooks import collector_for, privacy_for
+from fade_flower.strategies.norm_calibration import check_census, take_census
 from fade_flower.strategies.statistics import check_measurable
 from fade_flower.training.job import Job
+from fade_flower.updates.aggregation import Updates, Work, rule_for, with_momentum
+from fade_flower.updates.sums import not_finite
+from fade_flower.updates.transforms import transforms_for
+from fade_flower.wire.arrays import decode, encode
+from fade_flower.wire.messages import store_place
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class ModularStrategy(Strategy):
     def prepare(self, experiment: Experiment) -> None:
         """Before anything is written. Raises FadeError for settings that make no sense."""
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
-        self.rule, self._attendance = rule_for(self.settings), attendance.Warnings()
+        self.rule, self._attendance = rule_for(self.settings), failures.Warnings()
         self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
         if self._weighs:
             self.require("aggregation", "mean", "fednova", because="that ignores weights")
@@ -190,7 +190,7 @@ class ModularStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self.arrays, self.state = arrays, decode(under(SERVER_STATE, arrays)) or self.state
-        attendance.restore_budgets(self.roster, self.state)
+        failures.restore_budgets(self.roster, self.state)
         if self._privacy and CLIPPING_NORM in self.state:
             self._privacy.clipping_norm = float(self.state[CLIPPING_NORM])
         jobs = self.roster.watcher.arrange(self.jobs(server_round))
@@ -215,7 +215,7 @@ class ModularStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         self.outcome = outcome = self.collector.collect(replies)
-        attendance.review(server_round, outcome, self.experiment, self.roster, self._attendance)
+        failures.review(server_round, outcome, self.experiment, self.roster, self._attendance)
 
         privacy, current = self._privacy, decode(self.arrays)
         self.collector.decode(outcome, [*transforms_for(self.settings), *filter(None, [privacy])])
@@ -225,7 +225,7 @@ class ModularStrategy(Strategy):
         else:
             updates = self._updates(server_round, outcome)
             metrics = round_metrics(outcome, self.experiment, self.plan_of)
-            metrics.update(attendance.device_metrics(outcome))
+            metrics.update(failures.device_metrics(outcome))
         changed = self.step(server_round, current, updates)
         arrays = {n: a for n, a in self.arrays.items() if not n.startswith(SERVER_STATE)}
         arrays |= encode(changed)
@@ -260,7 +260,7 @@ class ModularStrategy(Strategy):
 
     def saved_state(self) -> Tensors:
         if not self._privacy:
-            return self.state | attendance.saved_budgets(self.roster)
+            return self.state | failures.saved_budgets(self.roster)
         # Without the lowered budgets, which would show that their clients were sampled.
         norm = torch.tensor(self._privacy.clipping_norm, dtype=torch.float64)
         return self.state | ({CLIPPING_NORM: norm} if self.settings.dp_clipping_quantile else {})

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fade_flower.training.pgd import in_pieces
+from fade_flower.training.attacks import in_pieces
 
 
 class Frozen(nn.Module):

@@ -6,9 +6,9 @@ from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Architecture, Part, Span, Tensors
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.settings import Settings
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.norms import withheld
 from fade_flower.training.recipe import Recipe, local_steps
-from fade_flower.training.tactics import Tactics
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.training import norms
 from fade_flower.training.additions import Frozen, LabelShares
-from fade_flower.training.fast_update import FastUpdate
+from fade_flower.training.attacks import AttackSpec, pgd
+from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.job import Job
-from fade_flower.training.pgd import AttackSpec, pgd
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.prefix import frozen_model, through_prefix
-from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import Update
 
 Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fade_flower.models.architecture import Part, Tensors
 from fade_flower.models.norms import is_batch_norm
+from fade_flower.training.fast.rewrites import channels_last, takes_channels_last
 from fade_flower.training.prefix import frozen
-from fade_flower.training.rewrites import channels_last, takes_channels_last
 
 # FedRBN's k: how far a client's own clean statistics move the adversarial ones that it borrows.
 PULL = 0.1

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from fade_flower.choices import Choice
-from fade_flower.training.pgd import Loss, summed_cross_entropy
+from fade_flower.training.attacks import Loss, summed_cross_entropy
 
 
 class Trainee(Protocol):

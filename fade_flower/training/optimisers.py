@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from fade_flower.training.pgd import Number, add_scaled
+from fade_flower.training.attacks import Number, add_scaled
 from fade_flower.training.recipe import Recipe
 
 

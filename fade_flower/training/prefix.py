@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Part, Tensors, assemble
-from fade_flower.training.pgd import in_pieces
-from fade_flower.training.rewrites import channels_last, takes_channels_last
+from fade_flower.training.attacks import in_pieces
+from fade_flower.training.fast.rewrites import channels_last, takes_channels_last
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.slices import sliced
-from fade_flower.training.tactics import Tactics
 
 
 def frozen(part: Part, tensors: Tensors, device: torch.device, *, lean: bool) -> nn.Module:

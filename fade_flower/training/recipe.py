@@ -8,7 +8,7 @@ from fade_flower.choices import Choice
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.settings.values import MAX_STEPS, options
-from fade_flower.training.pgd import PIXELS, AttackSpec, Bounds
+from fade_flower.training.attacks import PIXELS, AttackSpec, Bounds
 
 FINAL_RATE_SHARE = 0.1
 FEATURE_RADIUS_SHARE = 0.4

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fade_flower.training.rewrites import is_plain_batch_norm, is_plain_conv, rewritten
+from fade_flower.training.fast.rewrites import is_plain_batch_norm, is_plain_conv, rewritten
 
 SLICES = 8
 CHANNEL_WISE = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.MaxPool2d, nn.AvgPool2d)

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from fade_flower.data.batches import Batch
 from fade_flower.hardware import threads_limited_to
 from fade_flower.seeds import Pause, seeded_torch
-from fade_flower.training import pgd
+from fade_flower.training import attacks
 from fade_flower.training.additions import OutputDecay
+from fade_flower.training.attacks import Loss, Number, held_still, in_pieces, summed_cross_entropy
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.norms import norm_momentum
 from fade_flower.training.objectives import Clean, Objective, objective_for
 from fade_flower.training.optimisers import optimiser_for
-from fade_flower.training.pgd import Loss, Number, held_still, in_pieces, summed_cross_entropy
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.slices import sliced
-from fade_flower.training.tactics import Tactics
 
 
 class Rates(NamedTuple):
@@ -45,7 +45,7 @@ class Update:
         self.module: nn.Module = module
         self.recipe, self.tactics = recipe, tactics
         self.objective = objective_for(recipe.objective)
-        self.method = pgd.attack_for(recipe.attack.method)
+        self.method = attacks.attack_for(recipe.attack.method)
         self.decay = OutputDecay(recipe.output_decay)
         decayed = nn.Sequential(module[:-1], self.decay, module[-1])
         self.trainee = self.for_training(decayed if recipe.output_decay else module).train()
@@ -67,7 +67,7 @@ class Update:
 
     def take_step(self, batch: Batch) -> Tensor:
         inputs = self.laid_out(batch.inputs)
-        noise = [pgd.noise_like(inputs, batch.seed)] if self.recipe.attack.radius else []
+        noise = [attacks.noise_like(inputs, batch.seed)] if self.recipe.attack.radius else []
         return self.step(inputs, batch.labels, noise, Rates.of(self.recipe), batch.seed)
 
     def step(
@@ -101,16 +101,16 @@ class Update:
         """Turn `noise` into adversarial inputs, in place. Others may draw numbers in a `pause`."""
         spec, model = self.recipe.attack, self.for_attack()
         # A shipped attack draws nothing, so one pause will do for all of it.
-        is_shipped = spec.method.name in pgd.ATTACKS
+        is_shipped = spec.method.name in attacks.ATTACKS
         whole, each = (pause, nullcontext) if is_shipped else (nullcontext, pause)
         with whole(), held_still(model), torch.no_grad():
             for own, clean, truth in self.pieces(noise, inputs, targets):
 
                 def gradient(point: Tensor, truth: Tensor = truth) -> Tensor:
                     with each():
-                        return pgd.input_gradient(model, point, truth, loss)
+                        return attacks.input_gradient(model, point, truth, loss)
 
-                ball = pgd.BALLS[spec.norm](clean, rates.radius, spec.bounds, own)
+                ball = attacks.BALLS[spec.norm](clean, rates.radius, spec.bounds, own)
                 own.copy_(self.method.perturb(ball, gradient, spec.steps, rates.step_size))
                 del ball
         return noise

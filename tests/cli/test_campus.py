@@ -18,15 +18,15 @@ from flwr.cli import build, utils
 from helpers import ROOT
 
 from fade_flower import FadeError
-from fade_flower.cli.app_folder import lay_out, load_apps, pack_code, shipped_app
-from fade_flower.cli.superlink import flowers_environment, temporary_root
 from fade_flower.entry.bundling import app_files
 from fade_flower.entry.ray_folder import shorten_ray_folder
-from fade_flower.federation.registry import check_registered
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.launch.app_folder import lay_out, load_apps, pack_code, shipped_app
+from fade_flower.launch.superlink import flowers_environment, temporary_root
 from fade_flower.proxies import proxy_variables
 from fade_flower.settings import Settings
+from fade_flower.wire.registry import check_registered
 
 
 @pytest.fixture(autouse=True)

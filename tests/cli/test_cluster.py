@@ -4,9 +4,9 @@ import socket
 import pytest
 
 from fade_flower import FadeError
-from fade_flower.cli import cluster
-from fade_flower.cli.cluster import Machine, federation_config
-from fade_flower.cli.runtimes import STAY_LOCAL
+from fade_flower.launch import cluster
+from fade_flower.launch.cluster import Machine, federation_config
+from fade_flower.launch.runtimes import STAY_LOCAL
 
 
 @pytest.mark.parametrize(

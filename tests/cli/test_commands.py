@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY, as_pairs, summary
 
-from fade_flower.cli.display import Display
+from fade_flower.launch.display import Display
 
 
 @pytest.mark.slow

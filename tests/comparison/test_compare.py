@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import TINY, as_pairs, metrics, random_images, summary
 
-from fade_flower.cli import launch
+from fade_flower import api
 from fade_flower.report import comparison
 from fade_flower.training.local import Trainer
 
@@ -67,7 +67,7 @@ def test_a_failed_run_loses_nothing_and_is_tried_again(compare, monkeypatch):
     status, printed = compare(*words)
     assert (status, printed.count("round 1/2"), printed.count("round 2/2")) == (0, 0, 1)
     assert [row["seeds"] for row in table().values()] == ["2", "2"]
-    monkeypatch.setattr(launch, "run", None)
+    monkeypatch.setattr(api, "run", None)
     assert compare(*words)[0] == 0
     assert "momentum is 0.9 in the run, not 0.1" in compare(*words, "--set", "momentum=0.1")[0]
 
@@ -79,7 +79,7 @@ def test_an_interruption_keeps_the_rows_that_were_done(compare, monkeypatch):
     tune = "--tune", "momentum=0"
     compare("fade", *tune)
     before = table()["fade"]
-    monkeypatch.setattr(launch, "run", interrupt)
+    monkeypatch.setattr(api, "run", interrupt)
     assert compare("fedavg", "fednova", "fade", *tune)[0] == 130
     assert table()["fade"] == before
     lines = Path("c/table.md").read_text().splitlines()[:5]

@@ -10,9 +10,9 @@ from helpers import TINY, all_in, as_pairs, checkpoint, metrics, summary, tiny, 
 
 from fade_flower.cli import profiling
 from fade_flower.energy import sensors
-from fade_flower.energy.books import Books
 from fade_flower.energy.clock import simulate
 from fade_flower.energy.model import Demand, Effort
+from fade_flower.energy.totals import Books
 from fade_flower.errors import FadeError
 from fade_flower.settings.fleet_file import Kind, read_fleet
 

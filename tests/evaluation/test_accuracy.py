@@ -21,10 +21,10 @@ from fade_flower.evaluation.accuracy import (
     wilson_interval,
 )
 from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
-from fade_flower.evaluation.bench import Bench, one_model
+from fade_flower.evaluation.eval_set import Bench, one_model
 from fade_flower.evaluation.masking import check_masking
 from fade_flower.settings import Settings
-from fade_flower.training.pgd import AttackSpec
+from fade_flower.training.attacks import AttackSpec
 
 # One pixel each. With the boundary at 0.5 and a radius of 0.1, the first two are robust, the
 # next two are right only when clean, and the last is wrong.

@@ -16,11 +16,11 @@ from fade_flower.evaluation import batches, sizing
 from fade_flower.evaluation.accuracy import ROBUST, Pgd, Subject, judge
 from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
 from fade_flower.experiment import Experiment
-from fade_flower.federation.examiner import Examiner
 from fade_flower.mkd import probe
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import draw_seed, rng
-from fade_flower.training.pgd import AttackSpec
+from fade_flower.server.evaluator import Examiner
+from fade_flower.training.attacks import AttackSpec
 
 # With steps of 0, an image's verdict is that of its random start.
 START_ONLY = AttackSpec(0.2, 0, 1)

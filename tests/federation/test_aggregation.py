@@ -8,8 +8,8 @@ from helpers import all_in, assert_all, start_of, tiny, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.federation.aggregation import Updates, Work, rule_for
 from fade_flower.training.local import Trained
+from fade_flower.updates.aggregation import Updates, Work, rule_for
 
 WEIGHT, VARIANCE = "conv2.conv.weight", "conv2.norm.running_var"
 

@@ -8,11 +8,11 @@ from flwr.proto.node_pb2 import NodeInfo
 from helpers import all_in, assert_all, checkpoint, metrics, train, weights, write_tree
 
 from fade_flower import FadeError
-from fade_flower.federation import post, roster
-from fade_flower.federation.local_grid import LocalGrid
-from fade_flower.federation.messages import Receipt, read_header
-from fade_flower.federation.replies import samples_cap
+from fade_flower.server import inbox, roster
+from fade_flower.server.replies import samples_cap
 from fade_flower.training.local import Trainer
+from fade_flower.wire.local_grid import LocalGrid
+from fade_flower.wire.messages import Receipt, read_header
 
 THREE = all_in(3, budgets="full", num_server_rounds=3)
 DEVICES = [{"partition-id": client} for client in range(3)]
@@ -20,7 +20,7 @@ DEVICES = [{"partition-id": client} for client in range(3)]
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(post, "LEAST_PAUSE", 0.01)
+    monkeypatch.setattr(inbox, "LEAST_PAUSE", 0.01)
     monkeypatch.setattr(roster, "SECONDS_BETWEEN_LOOKS", 0.01)
     monkeypatch.setattr(roster, "SECONDS_TO_ARRIVE", 0)
 

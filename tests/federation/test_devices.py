@@ -10,11 +10,11 @@ from helpers import CPU, ROOT, checkpoint, metrics, summary, tiny, train, write_
 from fade_flower import FadeError, memory
 from fade_flower.data.device_folders import write_device_folders
 from fade_flower.data.federated import load_data
-from fade_flower.federation import roster
-from fade_flower.federation.hosting import Host
-from fade_flower.federation.local_grid import LocalGrid
-from fade_flower.federation.messages import Exam, Marks, Order, pack, read_header
 from fade_flower.hardware import threads_limited_to
+from fade_flower.node.hosting import Host
+from fade_flower.server import roster
+from fade_flower.wire.local_grid import LocalGrid
+from fade_flower.wire.messages import Exam, Marks, Order, pack, read_header
 
 TWO = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "budgets": "full"}
 

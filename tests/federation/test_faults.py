@@ -9,17 +9,17 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from helpers import checkpoint, metrics, summary, train
 
 from fade_flower import FadeError
-from fade_flower.cli.app_folder import load_apps
-from fade_flower.federation.arrays import Flat, flatten
-from fade_flower.federation.dispatch import Dispatch
-from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
-from fade_flower.federation.messages import Receipt, pack, read_header, read_tensors
-from fade_flower.federation.roster import Roster
 from fade_flower.hardware import threads_limited_to
+from fade_flower.launch.app_folder import load_apps
 from fade_flower.runs.folder import RunFolder
+from fade_flower.server.collector import Dispatch
+from fade_flower.server.roster import Roster
 from fade_flower.settings import Settings
 from fade_flower.strategies import Fade
 from fade_flower.training.local import Trainer
+from fade_flower.wire.arrays import Flat, flatten
+from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
+from fade_flower.wire.messages import Receipt, pack, read_header, read_tensors
 
 THREE = {"num-clients": 3, "clients-per-round": 3, "budgets": "cuts=conv2", "num-server-rounds": 1}
 DEVICES = [{"partition-id": client} for client in range(3)]

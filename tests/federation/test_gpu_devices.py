@@ -11,13 +11,13 @@ from helpers import CPU, ROOT, all_in, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError, memory
 from fade_flower.experiment import Experiment
-from fade_flower.federation import hosting
-from fade_flower.federation.messages import HEADER, Exam, Order, read_header
 from fade_flower.hardware import Gpu, gpu_of
 from fade_flower.models.architecture import Span
+from fade_flower.node import hosting
 from fade_flower.partition.planner import finer_budget
-from fade_flower.training.rewrites import Lowered
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.fast.rewrites import Lowered
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.wire.messages import HEADER, Exam, Order, read_header
 
 MIB, GIB, CUDA = 2**20, 2**30, torch.device("cuda", 0)
 JETSON, CARD = Gpu(shares_memory=True, bfloat16=True), Gpu(shares_memory=False, bfloat16=False)

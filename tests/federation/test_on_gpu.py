@@ -9,8 +9,10 @@ import torch
 from helpers import metrics, summary, train, weights, write_tree
 
 from fade_flower.errors import FadeError
-from fade_flower.federation import arrays, workshop
-from fade_flower.training import additions, card, replay
+from fade_flower.node import runtime
+from fade_flower.training import additions
+from fade_flower.training.fast import cuda, replay
+from fade_flower.wire import arrays
 
 MODEL = """
 from torch import nn
@@ -61,7 +63,7 @@ def assert_same_weights(run, other):
 )
 def test_replaying_in_lanes_gives_the_reference_run(given, changes, log):
     replayed = train("a", given | changes, nodes=1)
-    [used] = workshop._on_card.values()
+    [used] = runtime._on_card.values()
     assert summary(replayed)["training_paths"] == ["cuda-graph"]
     assert used.data.train.resident is not None
     assert "without a CUDA graph" not in log.text
@@ -91,13 +93,13 @@ def test_the_other_kinds_of_run_lose_no_client_and_no_graph(given, changes, node
 def test_a_run_whose_replays_stop_working_says_so_once_and_ends_as_the_eager_one(
     given, log, monkeypatch
 ):
-    record_graph, replays = card.record_graph, count()
+    record_graph, replays = cuda.record_graph, count()
 
     def record(step, turns):
         replay = record_graph(step, turns)
         return lambda: replay() if next(replays) < 10 else None
 
-    monkeypatch.setattr(card, "record_graph", record)
+    monkeypatch.setattr(cuda, "record_graph", record)
     run = train("a", given := given | {"budgets": "2-modules"}, nodes=1)
     assert summary(run)["training_paths"] == ["cuda-graph", "eager"]
     assert log.text.count("without a CUDA graph") == 1
@@ -115,7 +117,7 @@ def test_a_run_whose_replays_stop_working_says_so_once_and_ends_as_the_eager_one
     ],
 )
 def test_the_summary_names_the_path_on_a_cpu_too(given, monkeypatch, changes, nodes, paths):
-    monkeypatch.setattr(workshop, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(runtime, "has_bfloat16", lambda device: True)
     run = train("a", given | changes | {"device": "cpu", "num-server-rounds": 1}, nodes=nodes)
     assert summary(run).get("training_paths") == paths
 
@@ -123,7 +125,7 @@ def test_the_summary_names_the_path_on_a_cpu_too(given, monkeypatch, changes, no
 def test_a_resumed_run_remembers_the_paths_of_its_earlier_rounds(given, monkeypatch):
     given |= {"device": "cpu", "bfloat16-attack": True}
     for rounds in (1, 2):
-        monkeypatch.setattr(workshop, "has_bfloat16", lambda device, has=rounds == 2: has)
+        monkeypatch.setattr(runtime, "has_bfloat16", lambda device, has=rounds == 2: has)
         train("a", given | {"num-server-rounds": rounds, "resume": rounds == 2})
     assert summary("a")["training_paths"] == ["eager", "eager+bfloat16"]
 

@@ -10,15 +10,15 @@ from helpers import checkpoint, metrics, summary, train
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.federation import node
-from fade_flower.federation.arrays import decode, encode, flatten, unflatten
-from fade_flower.federation.dispatch import Cost, deal
-from fade_flower.federation.messages import RESEND, Exam, read_header, read_tensors
-from fade_flower.federation.shelf import Shelf
-from fade_flower.federation.sums import Sum, add_into
+from fade_flower.node import train as node_train
 from fade_flower.runs.folder import RunFolder
+from fade_flower.server.collector import Cost, deal
 from fade_flower.strategies import Fade
-from fade_flower.training.rewrites import channels_last
+from fade_flower.training.fast.rewrites import channels_last
+from fade_flower.updates.sums import Sum, add_into
+from fade_flower.wire.arrays import decode, encode, flatten, unflatten
+from fade_flower.wire.layer_cache import Shelf
+from fade_flower.wire.messages import RESEND, Exam, read_header, read_tensors
 
 TYPES = st.sampled_from([torch.float32, torch.float64, torch.int64, torch.bool])
 
@@ -84,7 +84,7 @@ class TestLayersThatNodesHold:
     def test_travel_once_and_again_to_a_process_that_lacks_them(self, monkeypatch):
         kept, seen = self.run("a")
         assert seen == [True, True, False, False, False, False]
-        forgotten, seen = self.run("b", lambda: monkeypatch.setattr(node, "SHELF", Shelf()))
+        forgotten, seen = self.run("b", lambda: monkeypatch.setattr(node_train, "SHELF", Shelf()))
         assert seen == [True, True, *["asked again", "asked again", True, True] * 2]
         assert kept == forgotten
 

@@ -9,12 +9,12 @@ import pytest
 from helpers import checkpoint, summary, tiny, train
 
 from fade_flower.experiment import Experiment
-from fade_flower.federation import workshop
-from fade_flower.federation.lanes import side_by_side
-from fade_flower.federation.messages import Order
 from fade_flower.hardware import threads_limited_to
-from fade_flower.training import card, stopwatch
-from fade_flower.training.slots import Slots
+from fade_flower.node import runtime
+from fade_flower.node.workers import side_by_side
+from fade_flower.training.fast import cuda, stopwatch
+from fade_flower.training.fast.graph_engine import Slots
+from fade_flower.wire.messages import Order
 
 GIB = 2**30
 
@@ -23,7 +23,7 @@ ON_GPU = {"device": "cuda", "attack-steps": 1}
 
 
 def last_workshop():
-    [only] = workshop._on_card.values()
+    [only] = runtime._on_card.values()
     return only
 
 
@@ -39,7 +39,7 @@ def test_threads_are_kept_and_a_stuck_one_is_replaced():
 
 def test_waiting_for_a_turn_does_not_count_towards_the_timeout(monkeypatch):
     """By a clock that only they move, each of eight takes 0.6 of the timeout."""
-    turns, now, waits = card.Turns(), [0], []
+    turns, now, waits = cuda.Turns(), [0], []
     switch = stopwatch.Stopwatch.switch
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(stopwatch.Stopwatch, "last_turn", 0)
@@ -59,7 +59,7 @@ def test_waiting_for_a_turn_does_not_count_towards_the_timeout(monkeypatch):
 
 
 def test_a_client_that_hangs_in_its_turn_does_not_hang_the_round():
-    turns, released = card.Turns(), threading.Event()
+    turns, released = cuda.Turns(), threading.Event()
 
     def client(stop):
         with turns.taken():
@@ -84,7 +84,7 @@ def test_the_defaults_learn_on_a_gpu_also_when_compiled(log):
 def test_lanes_overlap_only_while_they_replay(monkeypatch):
     """The barrier opens only if three clients wait for the card at once."""
     together, recording, seen = threading.Barrier(3), threading.Lock(), []
-    record_graph = card.record_graph
+    record_graph = cuda.record_graph
 
     def record(step, turns):
         seen.append(recording.acquire(blocking=False))
@@ -98,7 +98,7 @@ def test_lanes_overlap_only_while_they_replay(monkeypatch):
 
         return wait_for_card
 
-    monkeypatch.setattr(card, "record_graph", record)
+    monkeypatch.setattr(cuda, "record_graph", record)
     given = {"clients-per-round": 6, "budgets": "full", "clients-at-once": 3}
     train("a", given | ON_GPU, nodes=1)
     assert seen == [True] * 3
@@ -109,7 +109,7 @@ def test_lanes_overlap_only_while_they_replay(monkeypatch):
 @pytest.mark.parametrize(("free", "lanes"), [(GIB // 1000, 1), (GIB, 3), (80 * GIB, 8)])
 def test_lanes_follow_free_memory(monkeypatch, free, lanes):
     """Half of what is free, in slots of 128 MiB and three times a job's 2 MiB or so."""
-    monkeypatch.setattr(card, "free_bytes", lambda device: free)
+    monkeypatch.setattr(cuda, "free_bytes", lambda device: free)
     train("a", ON_GPU | {"num-server-rounds": 1, "clients-per-round": 1})
     assert last_workshop().lanes == lanes
     assert (last_workshop().data.train.resident is None) == (lanes == 1)
@@ -140,9 +140,9 @@ def test_the_server_says_once_that_a_model_cannot_be_recorded(tmp_path, log):
 
 @pytest.mark.slow
 def test_devices_and_the_switch_keep_to_the_eager_path(monkeypatch):
-    monkeypatch.setattr(card, "has_graphs", lambda device: True)
+    monkeypatch.setattr(cuda, "has_graphs", lambda device: True)
     monkeypatch.setattr(Slots, "__call__", None)
-    monkeypatch.setattr(workshop, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(runtime, "has_bfloat16", lambda device: True)
     two = {"num-clients": 2, "clients-per-round": 2, "cuda-graphs": False}
     devices = [{"partition-id": client} for client in range(2)]
     with threads_limited_to(1):
@@ -154,7 +154,7 @@ def test_devices_and_the_switch_keep_to_the_eager_path(monkeypatch):
 
 @pytest.mark.slow
 def test_in_bfloat16_too_the_nodes_and_lanes_do_not_show(monkeypatch):
-    monkeypatch.setattr(workshop, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(runtime, "has_bfloat16", lambda device: True)
     with threads_limited_to(1):
         alone = train("a", {"bfloat16-attack": True}, nodes=1)
         spread = train("b", {"bfloat16-attack": True, "clients-at-once": 2}, nodes=2)
@@ -172,4 +172,4 @@ def test_compiling_waits_for_a_run_that_repays_it(rounds, setting, expected):
     [plan] = experiment.plans
     jobs = [experiment.job(1, client, plan, plan.modules[0]) for client in range(3)]
     order = Order(settings=settings, spec=experiment.architecture.spec, jobs=jobs)
-    assert workshop.compiles(order, experiment.data) == expected
+    assert runtime.compiles(order, experiment.data) == expected

@@ -29,14 +29,14 @@ from helpers import (
 )
 
 from fade_flower import FadeError
-from fade_flower.cli.app_folder import lay_out, shipped_app
-from fade_flower.cli.guard import free_port
-from fade_flower.cli.superlink import flowers_environment
 from fade_flower.data.device_folders import write_device_folders
 from fade_flower.experiment import Experiment
-from fade_flower.federation.registry import check_registered
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.launch.app_folder import lay_out, shipped_app
+from fade_flower.launch.guard import free_port
+from fade_flower.launch.superlink import flowers_environment
+from fade_flower.wire.registry import check_registered
 
 pytestmark = [pytest.mark.slow, pytest.mark.deployment, pytest.mark.xdist_group("deployment")]
 
@@ -145,7 +145,7 @@ def test_a_killed_server_resumes_with_no_round_lost(story):
 def test_the_bundle_holds_code_and_no_key(story):
     apps = story.home / "fleet/device-0/state/flwr/apps"
     files = [path for path in apps.rglob("*") if path.is_file()]
-    assert any(path.match("fade_flower/training/pgd.py") for path in files)
+    assert any(path.match("fade_flower/training/attacks.py") for path in files)
     assert not any(b"PRIVATE KEY-----" in path.read_bytes() for path in files)
 
 

@@ -15,10 +15,11 @@ import yaml
 from helpers import ROOT
 from packaging.requirements import Requirement
 
-from fade_flower.cli import fleet_server, joining
-from fade_flower.cli.app_folder import pack_code
+from fade_flower.cli import joining
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
+from fade_flower.launch import fleet_server
+from fade_flower.launch.app_folder import pack_code
 from fade_flower.settings import Settings
 
 DOCKER = ROOT / "docker"
@@ -106,5 +107,5 @@ def test_a_users_model_travels_to_the_devices_with_its_neighbours(tmp_path):
         (tmp_path / name).touch()
     pack_code(tmp_path / "app", Settings.read({"model": "nets.small:build"}))
     packed = {str(path.relative_to(tmp_path / "app")) for path in tmp_path.glob("app/**/*.*")}
-    assert "fade_flower/training/pgd.py" in packed
+    assert "fade_flower/training/attacks.py" in packed
     assert {n for n in packed if "fade_flower" not in n} == {".keep", "blocks.py", "nets/small.py"}

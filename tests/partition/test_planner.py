@@ -22,7 +22,7 @@ from fade_flower.partition.planner import plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
 from fade_flower.training.local import Trainer
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
 
 
 def costs_of(**given):

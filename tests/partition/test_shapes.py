@@ -4,7 +4,7 @@ from helpers import tiny
 from fade_flower.data.federated import load_spec
 from fade_flower.models.architecture import Architecture
 from fade_flower.partition import costs, shapes
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
 
 
 @pytest.mark.slow

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import fade_flower
 from fade_flower.errors import FadeError
-from fade_flower.federation.transforms import COPIES_IN_MASKING
 from fade_flower.models.architecture import Span
 from fade_flower.privacy import mechanism
 from fade_flower.privacy.grouping import regrouped
 from fade_flower.strategies import Fade
 from fade_flower.training.job import Job
+from fade_flower.updates.transforms import COPIES_IN_MASKING
 
 SECURE, CONFIGS = {"secure-aggregation": True}, "secaggplus_configs"
 FOUR = all_in(4, budgets="full", num_server_rounds=1)

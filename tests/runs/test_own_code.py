@@ -12,8 +12,8 @@ from helpers import ROOT, TINY, as_pairs, summary
 
 import fade_flower
 from fade_flower import FadeError, load_model
-from fade_flower.cli.app_folder import lay_out
 from fade_flower.code_digests import digests_of_file, digests_of_named
+from fade_flower.launch.app_folder import lay_out
 from fade_flower.own_code import own_settings
 from fade_flower.runs import provenance
 

@@ -10,18 +10,18 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
 from helpers import CPU, TINY, checkpoint, metrics, random_images, tiny, train, weights
 
-from fade_flower.cli.app_folder import load_apps
 from fade_flower.data.batches import batches
 from fade_flower.experiment import Experiment
-from fade_flower.federation.arrays import decode, encode
-from fade_flower.federation.local_grid import LocalGrid, simulated_nodes
-from fade_flower.federation.messages import Order, read_header, read_tensors
-from fade_flower.federation.roster import Roster
 from fade_flower.hardware import threads_limited_to
+from fade_flower.launch.app_folder import load_apps
 from fade_flower.models.architecture import Span, names_of
 from fade_flower.seeds import rng
+from fade_flower.server.roster import Roster
 from fade_flower.strategies import Fade
 from fade_flower.training.local import Trained, Trainer
+from fade_flower.wire.arrays import decode, encode
+from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
+from fade_flower.wire.messages import Order, read_header, read_tensors
 
 
 def federation(changes, nodes=2):

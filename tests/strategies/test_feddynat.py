@@ -7,7 +7,7 @@ from helpers import CPU, all_in, assert_all, metrics, start_of, summary, tiny, t
 from fade_flower.experiment import Experiment
 from fade_flower.training import norms
 from fade_flower.training.local import Trainer
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
 
 WEIGHT, MEAN, VARIANCE = "conv2.conv.weight", "conv2.norm.running_mean", "conv2.norm.running_var"
 HALF = all_in(4, budgets="50%:full, 50%:2-modules", epsilon_ramp=0, num_server_rounds=1)

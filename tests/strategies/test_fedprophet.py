@@ -10,7 +10,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.partition.cuts import packed_greedily
 from fade_flower.strategies import fedprophet
-from fade_flower.training.pgd import AttackSpec
+from fade_flower.training.attacks import AttackSpec
 
 GIVEN = all_in(2, strategy="fedprophet", budgets="2-modules", batch_size=50, attack_steps=10)
 GIVEN |= {"num-server-rounds": 6, "epsilon-ramp": 0}

@@ -14,7 +14,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Span, assemble
 from fade_flower.training.additions import LabelShares
 from fade_flower.training.local import Trainer
-from fade_flower.training.tactics import Tactics
+from fade_flower.training.memory_plan import Tactics
 
 ROOMY = {"budgets": "2-modules", "batch-size": 24}
 PARTS = {"attack-on": "pixels", "logit-adjustment": 1, "server-momentum": 0.6}

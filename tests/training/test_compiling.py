@@ -12,13 +12,13 @@ from torch import nn
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Span
 from fade_flower.models.heads import build_head
-from fade_flower.training import compiling
+from fade_flower.training.attacks import AttackSpec
+from fade_flower.training.fast import compiling
+from fade_flower.training.fast.graph_engine import Slots, kind_of
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
-from fade_flower.training.pgd import AttackSpec
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.slots import Slots, kind_of
-from fade_flower.training.tactics import Tactics
 
 JOB = Job(
     0, 1, Span(0, 1), (3,), Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0, None), Tactics(), ""

@@ -7,8 +7,8 @@ from torch import nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Part
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.prefix import through_prefix
-from fade_flower.training.tactics import Tactics
 
 
 @pytest.mark.parametrize(("tracks", "sizes"), [(True, [4, 4, 2]), (False, [2] * 5)])

@@ -10,12 +10,12 @@ from torch import nn
 from fade_flower.data.batches import Batch
 from fade_flower.data.images import ImageSpec
 from fade_flower.models.architecture import Architecture, Span
-from fade_flower.training import card
+from fade_flower.training.attacks import AttackSpec
+from fade_flower.training.fast import cuda
+from fade_flower.training.fast.graph_engine import Slots
 from fade_flower.training.job import Job
-from fade_flower.training.pgd import AttackSpec
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.slots import Slots
-from fade_flower.training.tactics import Tactics
 
 RECIPE = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
 JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, Tactics(), "full")
@@ -28,8 +28,8 @@ def device(any_gpu):
 
 @pytest.fixture
 def slots(device):
-    turns = card.Turns()
-    record = partial(card.record_graph, turns=turns)
+    turns = cuda.Turns()
+    record = partial(cuda.record_graph, turns=turns)
     with turns.taken():
         yield Slots(record, most=2, bfloat16=False, compiler=None, batch_size=4)
 
@@ -95,8 +95,8 @@ def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(slots, device):
 
 @pytest.mark.gpu
 def test_a_graph_outlives_the_one_that_shared_its_stream():
-    turns = card.Turns()
-    record = partial(card.record_graph, turns=turns)
+    turns = cuda.Turns()
+    record = partial(cuda.record_graph, turns=turns)
     slots = Slots(record, most=33, bfloat16=False, compiler=None, batch_size=4)
     with turns.taken():
         for size in [*range(2, 42), *range(34, 42)]:

@@ -12,13 +12,13 @@ from torch import nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Span
-from fade_flower.training import card, slots
+from fade_flower.training.attacks import Attack
+from fade_flower.training.fast import cuda, graph_engine
+from fade_flower.training.fast.graph_engine import Slots, kind_of
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
-from fade_flower.training.pgd import Attack
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.slots import Slots, kind_of
-from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import Update
 
 RECIPE = Recipe(Attack(0.1, 0.06, 2), 0.05, 0.9, 0.01, None)
@@ -28,9 +28,9 @@ OTHER = replace(JOB, module=Span(1, 2))
 
 @pytest.fixture
 def record():
-    turns = card.Turns()
+    turns = cuda.Turns()
     with turns.taken():
-        yield lambda step: card.record_graph(step, turns)
+        yield lambda step: cuda.record_graph(step, turns)
 
 
 def engine_of(record, **changes):
@@ -135,7 +135,7 @@ def test_a_replay_that_goes_wrong_in_a_later_clients_last_step_costs_nothing(rec
 
 @pytest.mark.usefixtures("float64", "pretend")
 def test_the_whole_check_is_repeated(record, monkeypatch):
-    monkeypatch.setattr(slots, "CLIENTS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr(graph_engine, "CLIENTS_BETWEEN_CHECKS", 2)
     engine = engine_of(going_wrong(record, SUBTLE_FAULTS["learns nothing"], after=7))
     for _ in range(3):
         assert_as_eager(engine)
@@ -196,7 +196,7 @@ def test_after_a_broken_capture_the_process_records_no_more(record, pretend):
 @pytest.mark.parametrize("failing", ["record", "compile"])
 def test_running_out_of_memory_costs_the_pool_and_the_compiler_nothing_for_good(record, failing):
     engine = engine_of(record, compiler="eager")
-    with patch.object(slots.Slot, failing, raising(torch.OutOfMemoryError())):
+    with patch.object(graph_engine.Slot, failing, raising(torch.OutOfMemoryError())):
         assert_as_eager(engine)
     for job in (JOB, OTHER):
         assert_as_eager(engine, replace(job, server_round=2))

@@ -19,12 +19,12 @@ from fade_flower.models import architecture as architecture_module
 from fade_flower.models.architecture import Architecture, Span, assemble, names_of
 from fade_flower.partition.features import trace_features
 from fade_flower.training import local, prefix
-from fade_flower.training.fast_update import FastUpdate
+from fade_flower.training.attacks import AttackSpec, noise_like, pgd, summed_cross_entropy
+from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.local import Trainer
+from fade_flower.training.memory_plan import Tactics
 from fade_flower.training.norms import norm_momentum
-from fade_flower.training.pgd import AttackSpec, noise_like, pgd, summed_cross_entropy
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.tactics import Tactics
 from fade_flower.training.update import Rates, Update
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

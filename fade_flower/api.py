@@ -1,0 +1,117 @@
+"""`fade_flower.run`, which `fade run` calls: check, make the run folder, and start a runtime."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+
+from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.fleet.folders import ServerFolder
+from fade_flower.launch.app_folder import Config, current_app, merged
+from fade_flower.launch.display import Display, displayed
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.resuming import resume_command, settle
+from fade_flower.settings import Settings
+from fade_flower.settings.clashes import check_nodes
+
+RUNTIMES = ("ray", "local")
+MAX_NODES = 1024
+
+
+def run(
+    *configs: Config,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    nodes: int | None = None,
+    runtime: str = "ray",
+    fleet: str | PathLike[str] | None = None,
+    **settings: object,
+) -> Path:
+    """Train, as `fade run` does, and return the run folder. Raises FadeError.
+
+    A config is a TOML file, the name of one in `strategies/`, or a mapping. Later ones win, and
+    keyword settings such as `num_server_rounds=5` win over all.
+    """
+    server = checked_place(nodes, runtime, fleet)
+    given = merged(*configs, settings)
+    if out is not None:
+        given["output-dir"] = fspath(out)
+    if resume:
+        given["resume"] = True
+    chosen = settle(given, server.defaults() if server else None)
+
+    if chosen.secure_aggregation and not server:
+        check_nodes(chosen, nodes := nodes or chosen.clients_per_round)
+
+    with displayed() as display:
+        if chosen.resume and RunFolder(chosen.output_dir).is_empty():
+            display.show(f"Nothing to resume in {chosen.output_dir}: starting a new run.")
+        carry_out = _runner(runtime, nodes, server, display)
+        folder = _claimed(chosen, asks_devices=bool(server) and chosen.data_is_on_devices)
+        try:
+            carry_out(chosen.model_copy(update={"output_dir": str(folder.path), "resume": True}))
+        except KeyboardInterrupt:
+            _note_ending(folder, status="interrupted")
+            if not folder.is_empty():
+                display.show(f"Stopped after round {folder.rounds_done()}. To carry on:")
+                display.show(f"  {resume_command(folder.path, server.path if server else None)}")
+            raise
+        except FadeError as error:
+            _note_ending(folder, status="failed", error=str(error))
+            raise
+        finally:
+            if not chosen.output_dir and folder.is_empty():  # No device ever answered.
+                shutil.rmtree(folder.path)
+    return folder.path
+
+
+def checked_place(
+    nodes: int | None, runtime: str, fleet: str | PathLike[str] | None
+) -> ServerFolder | None:
+    if runtime not in RUNTIMES:
+        raise FadeError(f"runtime: {unknown_choice(runtime, RUNTIMES)}.")
+    if nodes is not None and not 1 <= nodes <= MAX_NODES:
+        raise FadeError(f"nodes: choose from 1 to {MAX_NODES}, not {nodes}.")
+    if fleet is not None and (nodes, runtime) != (None, "ray"):
+        raise FadeError("fleet: real devices train, so nodes and runtime have no meaning.")
+    return None if fleet is None else ServerFolder.find(Path(fleet))
+
+
+def _runner(
+    runtime: str, nodes: int | None, server: ServerFolder | None, display: Display
+) -> Callable[[Settings], None]:
+    # Imported late, so that a misspelt setting is refused without waiting for torch.
+    if server:
+        from fade_flower.launch.fleet_server import check_server, run_on_fleet
+
+        check_server(server)
+        return partial(run_on_fleet, server=server, display=display)
+    from fade_flower.launch.runtimes import run_here, run_on_ray
+
+    if runtime == "local":
+        return partial(run_here, nodes=nodes)
+    return partial(run_on_ray, nodes=nodes, display=display)
+
+
+def _claimed(settings: Settings, *, asks_devices: bool) -> RunFolder:
+    """It holds the settings, so that `--resume` alone can carry on, if those can be checked yet."""
+    from fade_flower.launch.checking import check_code, checked
+    from fade_flower.runs.completeness import check_complete
+    from fade_flower.runs.recording import recording
+
+    if asks_devices:
+        check_complete(folder := RunFolder.named_in(settings), settings)
+        if folder.rounds_done():
+            check_code(folder, settings)
+        return folder
+    with recording(checked(settings), current_app()) as folder:
+        return folder
+
+
+def _note_ending(folder: RunFolder, **ending: str) -> None:
+    """For a ServerApp that died before it could. Not if another run has the folder by now."""
+    with suppress(FadeError), folder.held():
+        if folder.read_summary()["status"] == "running":
+            folder.update_summary(rounds=folder.rounds_done(), **ending)

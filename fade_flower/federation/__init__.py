@@ -1,1 +1,0 @@
-"""How work travels between the server and the nodes that host its clients."""

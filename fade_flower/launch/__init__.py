@@ -1,0 +1,1 @@
+"""Starting a run: in this process, on Ray, or for a fleet."""

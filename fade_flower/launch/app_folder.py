@@ -1,0 +1,149 @@
+"""App folders: what `flwr run` bundles. A clone is one, and `fade new` makes others."""
+
+import runpy
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import tomli_w
+
+import fade_flower_assets
+from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.files import check_unused, write_whole, writing
+from fade_flower.launch.own_imports import sources_of, with_imports
+from fade_flower.own_code import own_settings
+from fade_flower.settings import Settings
+from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
+from fade_flower.settings.sources import read_config, read_toml, with_plain_keys
+
+if TYPE_CHECKING:
+    from flwr.clientapp import ClientApp
+    from flwr.serverapp import ServerApp
+
+Config = str | PathLike[str] | Mapping[str, object]
+
+APP_FILES = ("server_app.py", "client_app.py")
+
+PYPROJECT = """\
+[project]
+name = "fade-app"
+version = "0.1.0"
+description = "Federated adversarial training with fade-flower"
+license = "Apache-2.0"
+# Empty on purpose: Flower would download whatever is listed here, for every run.
+# The app uses the environment in which fade-flower is installed.
+dependencies = []
+
+[tool.flwr.app]
+publisher = "fade"
+fab-include = ["**/*.py"]
+
+[tool.flwr.app.components]
+serverapp = "server_app:app"
+# The app of client_app.py, by way of a package that readies Flower for a proxy, a long TMPDIR and
+# a large .venv.
+clientapp = "fade_flower.entry.client:app"
+
+[tool.flwr.app.config]
+"""
+# Flower bundles every Python file that git would not ignore, and refuses over 10 MB of them.
+GITIGNORE = """\
+/runs/
+/build/
+/.venv/
+__pycache__/
+node_modules/
+# Environments, whatever they are called.
+**/lib/python3*/
+**/site-packages/
+"""
+
+
+def shipped_app() -> Path:
+    """A wheel carries the root files as data. In a clone they lie beside the packages."""
+    assets = Path(fade_flower_assets.__file__).parent
+    return assets / "app" if (assets / "app").is_dir() else assets.parent
+
+
+def current_app() -> Path:
+    """The working directory if it is an app of ours, else the shipped app."""
+    here = Path.cwd()
+    if all((here / name).is_file() for name in ("pyproject.toml", *APP_FILES)):
+        is_ours = b"fade_flower" in (here / APP_FILES[0]).read_bytes()
+        return here if is_ours else shipped_app()
+    return shipped_app()
+
+
+def load_apps() -> tuple["ServerApp", "ClientApp"]:
+    """As under Flower, they can import from their own folder."""
+    folder = current_app()
+    sys.path.insert(0, str(folder))
+    try:
+        server, client = (runpy.run_path(str(folder / name))["app"] for name in APP_FILES)
+    finally:
+        # From now on last, so that a stray file cannot stand in for a library.
+        sys.path.remove(str(folder))
+        sys.path += [] if str(folder) in sys.path else [str(folder)]
+    return server, client
+
+
+def lay_out(target: Path, source: Path) -> None:
+    check_unused(target)
+    shipped = (shipped_app() / "strategies").rglob("*")
+    _copy([f for f in shipped if f.is_file() and f.suffix != ".pyc"], shipped_app(), target)
+    code = [*(source / "strategies").glob("*.py"), *(source / name for name in APP_FILES)]
+    _copy(with_imports(code, source), source, target)
+    entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in DEFAULTS.items())
+    write_whole(target / "pyproject.toml", (PYPROJECT + "".join(entries)).encode())
+    write_whole(target / ".gitignore", GITIGNORE.encode())
+
+
+def pack_code(target: Path, settings: Settings) -> None:
+    """For other machines: this package, so that all run one version, and the user's own code."""
+    package, here = Path(__file__).parent.parent, Path.cwd()
+    _copy(package.rglob("*.py"), package.parent, target)
+    for name in own_settings(settings.written()).values():
+        if own := sources_of(name.partition(":")[0].partition(".")[0], here):
+            neighbours = {*here.glob("*.py")} - {here / each for each in APP_FILES}
+            _copy(with_imports([*own, *neighbours], here), here, target)
+
+
+def _copy(files: Iterable[Path], source: Path, target: Path) -> None:
+    for file in files:
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with writing(copy):
+            shutil.copyfile(file, copy)
+
+
+def merged(*configs: Config) -> dict[str, object]:
+    """The app folder's own defaults, then each config in turn."""
+    given: dict[str, object] = {}
+    if current_app() == Path.cwd() and (pyproject := Path("pyproject.toml")).is_file():
+        table = read_toml(pyproject)
+        for name in ("tool", "flwr", "app", "config"):
+            table = table.get(name, {})
+        given = edited(with_plain_keys(table, pyproject))
+    for config in configs:
+        if isinstance(config, Mapping):
+            given |= with_plain_keys(config, "the arguments")
+        else:
+            given |= read_config(_find(Path(config).expanduser()))
+    return given
+
+
+def _find(config: Path) -> Path:
+    """A file, or the bare name of one in `strategies/`."""
+    if config.is_file():
+        return config
+    folders = (app / "strategies" for app in (shipped_app(), current_app()))
+    named = {path.stem: path for folder in folders for path in folder.glob("*.toml")}
+    if str(config).lower() in named:
+        return named[str(config).lower()]
+    if "=" in str(config):
+        raise FadeError(f"{config} is not a file. Did you mean --set {config}?")
+    hint = did_you_mean(config.stem, named) or f" The names are: {', '.join(sorted(named))}."
+    raise FadeError(f"{config} is neither a file nor a config's name.{hint}")

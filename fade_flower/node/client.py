@@ -1,0 +1,64 @@
+"""One client's job: from the tensors that it was sent, and its state, to its terms of the sums."""
+
+import time
+from threading import Event
+
+from fade_flower.data.images import Images
+from fade_flower.evaluation.personal import own_norms
+from fade_flower.memory import peak_bytes
+from fade_flower.models.architecture import Tensors
+from fade_flower.runs.client_store import ClientStore
+from fade_flower.training.job import Job
+from fade_flower.training.local import Trained, Trainer
+from fade_flower.updates.aggregation import rule_for
+from fade_flower.updates.sums import Sum, Sums, check_sums
+from fade_flower.updates.transforms import Upload, transforms_for
+from fade_flower.wire.messages import Report
+
+Result = tuple[Report, Sums]
+
+
+def carry_out(
+    job: Job,
+    shard: Images,
+    tensors: Tensors,
+    stop: Event,
+    *,
+    trainer: Trainer,
+    store: ClientStore | None,
+) -> Result:
+    """Empties `tensors`. Raises BadUpdate before anything unsound is stored or sent."""
+    began, settings = time.monotonic(), trainer.settings
+    kept = store.load(job.client, job.last_round) if store else {}
+    tensors |= kept
+    transforms, architecture = transforms_for(settings), trainer.architecture
+    uploads = job.uploads(architecture, settings.norm_sharing).items() if transforms else ()
+    starts = {
+        n: tensors[n] for n, blank in uploads if any(t.needs_start(blank) for t in transforms)
+    }
+    for transform in transforms:
+        transform.receive(tensors, job.parts(architecture))
+
+    if job.census:
+        norms = own_norms(trainer, job.client, shard, tensors, job.tactics)
+        trained = Trained(norms, len(shard), loss=0)
+    else:
+        trained = trainer.train(job, shard, tensors, stop)
+
+    upload = Upload(job, trained.tensors, starts)
+    for transform in transforms:
+        transform.encode(upload)
+    update = rule_for(settings).contribute(trained)
+    check_sums(update, trained.tensors, of_changes=bool(starts))
+    if store and not job.census:  # Also after a module without BatchNorm: jobs name the round.
+        check_sums({name: Sum.of(t, 1) for name, t in trained.kept.items()}, trained.kept)
+        store.save(job.client, job.server_round, kept | trained.kept, spare=job.last_round)
+
+    report = Report(
+        samples=trained.samples,
+        loss=trained.loss,
+        seconds=round(time.monotonic() - began, 3),
+        peak_bytes=peak_bytes(trainer.device),
+        unclipped=upload.unclipped,
+    )
+    return report, {job.returned_as(name): part for name, part in update.items()}

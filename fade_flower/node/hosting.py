@@ -1,0 +1,108 @@
+"""What a node knows of itself: whom it hosts, on which images, and in how much memory."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import torch
+from flwr.app import Context
+
+from fade_flower import memory
+from fade_flower.data import names, own
+from fade_flower.data.federated import FederatedData, load_data, load_device_data
+from fade_flower.data.images import ImageSpec
+from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.files import state_home
+from fade_flower.hardware import gpu_of, pick_device
+from fade_flower.runs.client_store import ClientStore
+from fade_flower.settings import Settings, values
+from fade_flower.settings.budgets import parse_size
+from fade_flower.settings.presets import task_of
+from fade_flower.wire.messages import Hello, Holdings, StorePlace
+
+NODE_KEYS = ("partition-id", "num-partitions", "data-dir", "state-dir", "memory-budget")
+
+
+@dataclass(frozen=True)
+class Host:
+    run_id: int
+    partition_id: int
+    simulated_nodes: int | None
+    data_dir: str
+    state_dir: str
+    memory_budget: str
+    takes_unlabelled: bool
+    keeps_to_cpu: bool
+
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        config = context.node_config
+        for key in config.keys() - NODE_KEYS:
+            raise FadeError(f"--node-config has no {key!r}.{did_you_mean(key, NODE_KEYS)}")
+        if "partition-id" not in config:
+            raise FadeError("--node-config needs partition-id, this device's number as a client.")
+        # Flower's simulation gives its nodes these two keys and no others.
+        is_simulated = config.keys() == {"partition-id", "num-partitions"}
+        return cls(
+            run_id=context.run_id,
+            partition_id=values.whole_number(config["partition-id"]),
+            simulated_nodes=int(config["num-partitions"]) if is_simulated else None,
+            data_dir=values.path(config.get("data-dir", "")),
+            state_dir=values.path(config.get("state-dir", "")),
+            memory_budget=str(config.get("memory-budget", "")),
+            takes_unlabelled=not task_of(
+                values.plain_name(context.run_config.get("strategy"))
+            ).reads_labels,
+            keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
+        )
+
+    def hello(self) -> Hello:
+        device, fixed_bytes = pick_device("cpu" if self.keeps_to_cpu else "auto"), 0
+        if not self.simulated_nodes:  # First, so that `auto` counts none of it as free.
+            self.tune_memory()
+            fixed_bytes = memory.measure_fixed_cost(device)
+        return Hello(
+            partition_id=self.partition_id,
+            simulated_nodes=self.simulated_nodes,
+            device=device.type,
+            gpu=gpu_of(device),
+            fixed_bytes=fixed_bytes,
+            memory_budget=self._budget_bytes(device),
+            holdings=self._holdings() if self.data_dir else None,
+        )
+
+    def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
+        data_dir, client = self.data_dir, self.partition_id
+        return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
+
+    def tune_memory(self) -> None:
+        (memory.keep_freed_memory if self.simulated_nodes else memory.return_freed_memory)()
+
+    def store(self, place: StorePlace) -> ClientStore:
+        if self.simulated_nodes:
+            return ClientStore(Path(place.folder))
+        return ClientStore(Path(self.state_dir or state_home() / "fade-flower", place.run))
+
+    def _budget_bytes(self, device: torch.device) -> int | None:
+        if values.is_auto(self.memory_budget):
+            return memory.auto_budget(device)
+        try:
+            return parse_size(self.memory_budget).size if self.memory_budget else None
+        except ValueError as error:
+            raise FadeError(f"memory-budget: {error}, or auto.") from None
+
+    def _holdings(self) -> Holdings:
+        source = own.open_source(self.data_dir, unlabelled=self.takes_unlabelled)
+        return Holdings(
+            shape=own.natural_shape(source),
+            classes=names.agreed_classes((item.label for item in source.items), source.path),
+        )
+
+
+@lru_cache(maxsize=1)
+def _data(
+    run_id: int, settings: Settings, spec: ImageSpec, device: tuple[str, int] | None
+) -> FederatedData:
+    """Kept between messages, and shared by all the simulated nodes that one process serves."""
+    return load_device_data(*device, settings, spec) if device else load_data(settings, spec)

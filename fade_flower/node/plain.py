@@ -1,0 +1,44 @@
+"""Serving the train message of Flower's own strategies: the whole model in, the whole model out."""
+
+from threading import Event
+
+from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
+
+from fade_flower.data.federated import load_spec
+from fade_flower.errors import FadeError
+from fade_flower.hardware import pick_device
+from fade_flower.models.architecture import Span, architecture_of
+from fade_flower.node.hosting import Host
+from fade_flower.settings import Settings
+from fade_flower.settings.values import whole_number
+from fade_flower.training.job import Job
+from fade_flower.training.local import Trainer
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.recipe import recipe
+from fade_flower.wire.arrays import decode, encode
+from fade_flower.wire.messages import ARRAYS
+
+
+def train_whole(context: Context, content: RecordDict) -> RecordDict:
+    """The node trains as the client with its own `partition-id`, by the run config."""
+    host, settings = Host.of(context), Settings.read(context.run_config)
+    if settings.sends_changes:
+        raise FadeError("Under privacy settings, a node serves only fade-flower's own ServerApp.")
+    spec = load_spec(settings)
+    architecture = architecture_of(settings, spec)
+    server_round = whole_number(content["config"]["server-round"])
+    job = Job(
+        client=host.partition_id,
+        server_round=server_round,
+        module=Span(0, len(architecture.layers)),
+        output_shape=(len(spec.classes),),
+        recipe=recipe(settings, server_round),
+        tactics=Tactics(),
+        budget="full",
+    )
+    trainer = Trainer(settings, architecture, pick_device(settings.device))
+    shard = host.data(settings, spec).shard(job.client)
+    model = decode(content.array_records[ARRAYS])
+    trained = trainer.train(job, shard, dict(model), Event())
+    metrics = MetricRecord({"num-examples": trained.samples, "loss": trained.loss})
+    return RecordDict({ARRAYS: ArrayRecord(encode(model | trained.tensors)), "metrics": metrics})

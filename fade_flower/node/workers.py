@@ -1,0 +1,99 @@
+"""Running a node's clients side by side, one to a core, each with a deadline of its own."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+import torch
+
+from fade_flower.training.fast.stopwatch import Stopwatch
+
+T = TypeVar("T")
+Task = Callable[[threading.Event], T]
+"""Should end soon after its event is set."""
+
+SECONDS_TO_STOP, SECONDS_BETWEEN_LOOKS = 30, 0.01
+
+
+_resting: list[SimpleQueue[Callable[[], None]]] = []
+
+
+def _in_new_thread(work: Callable[[], None]) -> None:
+    # A daemon, so that a client that hangs cannot keep the process alive.
+    threading.Thread(target=work, daemon=True).start()
+
+
+def _in_kept_thread(work: Callable[[], None]) -> None:
+    """Each thread has its own heap and plans of convolutions, and cuDNN never frees the plans."""
+
+    def serve() -> None:
+        while True:
+            inbox.get()()
+            _resting.append(inbox)
+
+    if _resting:
+        inbox = _resting.pop()
+    else:
+        inbox = SimpleQueue()
+        _in_new_thread(serve)
+    inbox.put(work)
+
+
+class _Lane(Generic[T]):
+    def __init__(self, task: Task[T], timeout: float, wake: threading.Event) -> None:
+        self.task, self.wake, self.timeout = task, wake, timeout
+        self.stop, self.stopwatch = threading.Event(), Stopwatch()
+        self.results: list[T | Exception] = []
+        self.ended, self.threads = threading.Event(), torch.get_num_threads()
+
+    def run(self) -> None:
+        try:
+            if torch.get_num_threads() != self.threads:  # A kept thread has those of its last task.
+                torch.set_num_threads(self.threads)
+            with self.stopwatch.timing_this_thread():
+                self._settle(self.task(self.stop))
+        except Exception as error:
+            self._settle(error)
+        self.ended.set()
+
+    def _settle(self, result: T | Exception) -> None:
+        self.results.append(result)
+        self.wake.set()
+
+    def seconds_left(self) -> float:
+        """Waiting for a turn is free, unless a client hangs in its own and none comes again."""
+        worked, stalled = self.stopwatch.read()
+        return min(self.timeout - worked, 2 * self.timeout - stalled)
+
+    def is_busy(self) -> bool:
+        if not self.results and self.seconds_left() <= 0:
+            self._settle(TimeoutError(f"no update within client-timeout ({self.timeout:g} s)"))
+            self.stop.set()
+        return not self.results
+
+
+def side_by_side(
+    tasks: Sequence[Task[T]], *, lanes: int, timeout: float, keep_threads: bool
+) -> Generator[T | Exception]:
+    """Each task's result or error, in order. `lanes` run at once, with the caller's threads."""
+    waiting, started = deque(tasks), deque[_Lane[T]]()
+    wake = threading.Event()
+    try:
+        while waiting or started:
+            wake.clear()
+            busy = [lane for lane in started if lane.is_busy()]
+            if waiting and len(busy) < lanes:
+                started.append(_Lane(waiting.popleft(), timeout, wake))
+                (_in_kept_thread if keep_threads else _in_new_thread)(started[-1].run)
+            elif started[0].results:
+                yield started.popleft().results[0]
+            else:
+                wake.wait(max(SECONDS_BETWEEN_LOOKS, min(map(_Lane.seconds_left, busy))))
+    finally:
+        for lane in started:
+            lane.stop.set()
+        # Python aborts if it exits while a thread is inside torch.
+        for lane in filter(_Lane.is_busy, started):
+            lane.ended.wait(SECONDS_TO_STOP)

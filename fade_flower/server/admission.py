@@ -1,0 +1,51 @@
+"""Agreeing with the devices on what the images are, and checking that each can take part."""
+
+from statistics import median_low
+
+from fade_flower.data import names
+from fade_flower.data.images import ImageSpec
+from fade_flower.data.own import chosen_shape
+from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.experiment import Experiment
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.trained import read_spec
+from fade_flower.server.roster import Roster
+from fade_flower.wire.messages import Hello
+
+NO_IMAGES = "it has no images: give it a data-dir in --node-config, or set data-dir for the run"
+
+
+def agree_on_images(roster: Roster) -> ImageSpec:
+    """Every class that any device has, and a typical size. A resumed run keeps what it had."""
+    settings = roster.settings
+    if settings.resume and (folder := RunFolder(settings.output_dir)).checkpoint.exists():
+        return read_spec(folder)
+    roster.gather()
+    held = [hello.holdings for hello in roster.nodes.values() if hello.holdings]
+    if not held:
+        raise FadeError(
+            "data-dir: dataset = 'folder' needs it, since no node has images of its own."
+        )
+    classes = names.agreed_classes((name for h in held for name in h.classes), "The federation")
+    if len(classes) < 2:
+        raise FadeError(f"The devices have only the class {classes[0]!r}.")
+    channels, heights, widths = zip(*(holdings.shape for holdings in held), strict=True)
+    typical = max(channels), median_low(heights), median_low(widths)
+    return ImageSpec(chosen_shape(typical, settings), classes)
+
+
+def check_node(experiment: Experiment, hello: Hello) -> None:
+    """Raise FadeError if this node cannot do what the run would ask of it."""
+    if hello.holdings is None and experiment.data is None:
+        raise FadeError(NO_IMAGES)
+    if hello.simulated_nodes:
+        return
+    classes = experiment.architecture.spec.classes
+    reads_labels = experiment.settings.task.reads_labels
+    known = set(map(names.key, classes))
+    for name in hello.holdings.classes if hello.holdings and reads_labels else ():
+        if names.key(name) not in known:
+            raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
+    plan = experiment.plan_of(hello.partition_id, hello.memory_budget, hello.gpu)
+    if experiment.data is None or experiment.settings.is_personal:
+        plan.evaluation(experiment.costs)

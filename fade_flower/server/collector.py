@@ -1,0 +1,223 @@
+"""How a round's sums reach the server. This is the plain way: a message to each node, and back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from flwr.app import Array, Message, MessageType
+from flwr.common.constant import ErrorCode
+
+from fade_flower.errors import FadeError
+from fade_flower.models.architecture import Architecture, Span, names_of, under
+from fade_flower.server.exchange import exchange
+from fade_flower.server.replies import Opened, has_update, open_reply, reweighed, samples_cap
+from fade_flower.server.roster import Roster
+from fade_flower.training.job import Job
+from fade_flower.updates.sums import BadUpdate, Sums, add_into
+from fade_flower.updates.transforms import Transform, transforms_for
+from fade_flower.wire.arrays import Flat, decode, flatten
+from fade_flower.wire.layer_cache import Labels
+from fade_flower.wire.messages import RESEND, Order, Report, StorePlace, pack, tidy
+
+NOT_REACHED = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+)
+Move = Callable[[Job, Span], Job | None]
+"""The same client's job at another module, if its budget holds that."""
+
+
+@dataclass
+class Outcome:
+    jobs: Sequence[Job]
+    devices: Set[int]
+    """The clients among them that have a device of their own."""
+    sums: defaultdict[str, Sums] = field(default_factory=lambda: defaultdict(dict))
+    """By the jobs' group."""
+    trained: dict[int, Report] = field(default_factory=dict)
+    failed: dict[int, str] = field(default_factory=dict)
+    silent: set[int] = field(default_factory=set)
+    out_of_memory: set[int] = field(default_factory=set)
+    claimed: dict[int, int] = field(default_factory=dict)
+    """The counts of images that were cut down to a cap."""
+
+    @property
+    def done(self) -> list[tuple[Job, Report]]:
+        return [(job, self.trained[job.client]) for job in self.jobs if job.client in self.trained]
+
+
+class Cost(NamedTuple):
+    """Of a job on a simulated node, as planned."""
+
+    flops: int
+    memory: int
+
+
+class Dispatch:
+    def __init__(
+        self,
+        costs: Mapping[Job, Cost],
+        arrays: Mapping[str, Array],
+        architecture: Architecture,
+        roster: Roster,
+        store: StorePlace | None = None,
+    ) -> None:
+        self.costs, self.jobs, self.arrays = costs, list(costs), arrays
+        self.architecture, self.roster, self.store = architecture, roster, store
+        self.settings, devices = roster.settings, roster.devices
+        self.bundles = {devices[job.client]: [job] for job in costs if job.client in devices}
+        self.devices = {node: job for node, [job] in self.bundles.items()}
+        hosted = [job for job in costs if job.client not in devices]
+        self.bundles |= deal(hosted, roster.simulated, costs)
+
+    @classmethod
+    def check(cls, roster: Roster) -> None:
+        """Before the first round. Raises FadeError if these nodes will not do."""
+
+    @classmethod
+    def arrange(cls, jobs: list[Job], move: Move, size: Callable[[Job], int]) -> list[Job]:
+        """The jobs, with some clients moved to other modules if their sums need that."""
+        return jobs
+
+    def messages(self) -> list[Message]:
+        """Without the layers that the simulated nodes hold already."""
+        needs = [set.union(*self._needs(n)) for n in self.roster.simulated if n in self.bundles]
+        common = set.intersection(*needs) if needs else set()
+        self.labels, held = self.roster.deliveries.renew(self.arrays, common)
+        return self._messages(self.bundles, self.labels, held)
+
+    def _needs(self, node: int) -> tuple[set[str], set[str]]:
+        """The names of the tensors that its jobs train, and of those that they only run."""
+        jobs, architecture = self.bundles[node], self.architecture
+        trained = {
+            job.sent_as(n) for job in jobs for n in names_of(job.trained_parts(architecture))
+        }
+        frozen = {job.sent_as(n) for job in jobs for n in names_of(job.prefix_parts(architecture))}
+        return trained, frozen - trained
+
+    def _messages(self, nodes: Iterable[int], labels: Labels, held: Set[str]) -> list[Message]:
+        @cache  # Nodes that need the same tensors share their bytes.
+        def flat(names: frozenset[str]) -> Flat:
+            tensors = decode({name: self.arrays[name] for name in sorted(names)})
+            for transform in transforms_for(self.settings):
+                tensors = transform.download(tensors)
+            return flatten(tensors)
+
+        job_bytes, messages = max((cost.memory for cost in self.costs.values()), default=0), []
+        for node in nodes:
+            jobs, keeps = self.bundles[node], node not in self.devices
+            trained, frozen = (frozenset(n - held if keeps else n) for n in self._needs(node))
+            order = Order(
+                settings=self.settings,
+                spec=self.architecture.spec,
+                jobs=jobs,
+                store=self.store,
+                job_bytes=job_bytes,
+                planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
+                shelved=labels if keeps else {},
+            )
+            content = pack(order, prefix=flat(frozen), arrays=flat(trained))
+            group = str(jobs[0].server_round)
+            messages.append(Message(content, node, MessageType.TRAIN, group_id=group))
+        return messages
+
+    def _send(self, messages: list[Message]) -> dict[int, Message]:
+        return _by_node(exchange(self.roster, messages, has_update))
+
+    def run(self) -> Outcome:
+        return self.collect(self._send(self.messages()).values())
+
+    def collect(self, replies: Iterable[Message]) -> Outcome:
+        """Merge the sound replies. The clients of a lost simulated node run again on the others."""
+        outcome = Outcome(self.jobs, {job.client for job in self.devices.values()})
+        by_node, simulated = _by_node(replies), self.roster.simulated
+        if lacking := [node for node in simulated if _asks_again(by_node.get(node))]:
+            by_node |= self._send(self._messages(lacking, self.labels, held=set()))
+        lost = self._merge(by_node, outcome)
+        orphans = [job for node in simulated if node in lost for job in self.bundles[node]]
+        if orphans and (spare := [node for node in simulated if node not in lost]):
+            self.bundles = deal(orphans, spare, self.costs)
+            again = self._send(self._messages(self.bundles, labels={}, held=set()))
+            if lost := self._merge(again, outcome):
+                # Going on would save a round that a dying simulation has cut short.
+                raise FadeError(f"The simulation's nodes keep failing: {min(lost.values())}")
+        return outcome
+
+    def _merge(self, by_node: Mapping[int, Message], outcome: Outcome) -> dict[int, str]:
+        """Return the nodes without a sound reply, and why. A fixed order keeps the sums exact."""
+        lost, opened = {}, {}
+        for node, jobs in self.bundles.items():
+            try:
+                opened[node] = open_reply(by_node.get(node), jobs, self.architecture, self.settings)
+            except BadUpdate as error:
+                lost[node] = tidy(str(error))
+                note_loss(outcome, {job.client for job in jobs}, by_node.get(node), lost[node])
+        for node, (receipt, sums) in (opened | self._reweighed(opened, outcome)).items():
+            for group, part in sums.items():
+                add_into(outcome.sums[group], part)
+            self.roster.pass_on(node, receipt.notes)
+            self.roster.paths |= receipt.paths
+            outcome.trained |= receipt.trained
+            outcome.failed |= receipt.failed
+            outcome.out_of_memory |= receipt.out_of_memory & receipt.failed.keys()
+            for client in receipt.trained:
+                outcome.failed.pop(client, None)
+        return lost
+
+    def _reweighed(self, opened: Mapping[int, Opened], outcome: Outcome) -> dict[int, Opened]:
+        """The devices' replies, with weights that the server has worked out itself."""
+        claims = {
+            node: opened[node].receipt.trained[job.client].samples
+            for node, job in self.devices.items()
+            if node in opened and opened[node].receipt.trained
+        }
+        if not claims:
+            return {}
+        cap = self.settings.max_samples or samples_cap(list(claims.values()))
+        outcome.claimed |= {self.devices[n].client: c for n, c in claims.items() if c > cap}
+        return {
+            node: reweighed(
+                opened[node], self.devices[node], min(claim, cap), self.architecture, self.settings
+            )
+            for node, claim in claims.items()
+        }
+
+    def decode(self, outcome: Outcome, transforms: Sequence[Transform]) -> None:
+        """Run their server halves. Those may have work to do even if nobody trained."""
+        prefixes = {job.group: job.sent_as("") for job, _ in outcome.done} or {"": ""}
+        for group, prefix in prefixes.items() if transforms else ():
+            starts = decode(under(prefix, self.arrays))
+            for transform in reversed(transforms):
+                transform.decode(outcome.sums[group], starts)
+
+
+def note_loss(outcome: Outcome, clients: set[int], reply: Message | None, reason: str) -> None:
+    outcome.failed |= dict.fromkeys(clients, reason)
+    code = reply.error.code if reply and reply.has_error() else None
+    if reply is None or code in NOT_REACHED:
+        outcome.silent |= clients
+    if code == ErrorCode.CLIENT_APP_CRASHED:  # All that is seen when the kernel ends a process.
+        outcome.out_of_memory |= clients
+
+
+def _by_node(replies: Iterable[Message]) -> dict[int, Message]:
+    return {reply.metadata.src_node_id: reply for reply in replies}
+
+
+def _asks_again(reply: Message | None) -> bool:
+    return reply is not None and reply.has_content() and RESEND in reply.content
+
+
+def deal(
+    jobs: Sequence[Job], nodes: Sequence[int], costs: Mapping[Job, Cost]
+) -> dict[int, list[Job]]:
+    """The longest job first, to the node with the least work. So nodes and lanes end together."""
+    bundles, loads = defaultdict[int, list[Job]](list), dict.fromkeys(nodes, 0)
+    for job in sorted(jobs, key=lambda job: -costs[job].flops) if nodes else ():
+        node = min(loads, key=loads.__getitem__)
+        bundles[node].append(job)
+        loads[node] += costs[job].flops
+    return dict(bundles)

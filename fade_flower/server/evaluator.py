@@ -1,0 +1,193 @@
+"""Scoring the model: on simulated nodes, on devices that hold the images, or on the server."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from flwr.app import Array, ArrayRecord, Message, MessageType
+
+from fade_flower.data.images import Images
+from fade_flower.errors import FadeError
+from fade_flower.evaluation.accuracy import Pgd, Score, attack_of, judge
+from fade_flower.evaluation.causes import Cause, with_dependence
+from fade_flower.evaluation.dependence import dependence
+from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
+from fade_flower.evaluation.sizing import BATCH, bytes_per_image, fitting_batch, room_for_images
+from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import SERVER_STATE, Part, Tensors, names_of, released
+from fade_flower.node.evaluate import score_batches, subject_of
+from fade_flower.runs.folder import RunFolder
+from fade_flower.server.exchange import exchange
+from fade_flower.server.roster import Roster
+from fade_flower.training.prefix import frozen_model
+from fade_flower.updates.sums import BadUpdate
+from fade_flower.wire.arrays import decode, flatten
+from fade_flower.wire.messages import (
+    Exam,
+    HeldOut,
+    Marks,
+    pack,
+    read_reply,
+    store_place,
+    tidy,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Examiner:
+    def __init__(self, experiment: Experiment, roster: Roster, folder: RunFolder) -> None:
+        self.experiment, self.roster = experiment, roster
+        self.store = store_place(experiment.settings, folder)
+        self.image_bytes = bytes_per_image(experiment.costs)
+
+    def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
+        """For the round's line of metrics."""
+        if not (score := self._score(arrays, "validation")).samples:
+            return {}
+        return {
+            "validation_clean_accuracy": score.clean / score.samples,
+            "validation_robust_accuracy": score.robust / score.samples,
+            "validation_samples": score.samples,
+        }
+
+    def test(self, arrays: ArrayRecord) -> dict[str, Any]:
+        """For the summary."""
+        report = self._score(arrays, "test").report(attack_of(self.experiment.settings))
+        return with_dependence(
+            report, self._dependence(self.experiment.architecture.layers, arrays)
+        )
+
+    def _dependence(self, layers: Sequence[Part], arrays: ArrayRecord) -> list[Cause]:
+        data, shape = self.experiment.data, self.experiment.architecture.spec.shape
+        tensors = self._backbone(released(arrays))
+        model = frozen_model(layers, tensors, torch.device("cpu"), lean=False)
+        return dependence(model, shape, data.test if data else None)
+
+    def _score(self, arrays: ArrayRecord, part: HeldOut) -> Score:
+        experiment, settings = self.experiment, self.experiment.settings
+        samples = settings.test_samples if part == "test" else settings.evaluate_samples
+        if (data := experiment.data) is None or settings.is_personal:
+            return self._ask_nodes(arrays, part, samples)
+        images = (data.test if part == "test" else data.validation).sample(samples)
+        backbone = self._backbone(released(arrays))
+        if part == "validation" and settings.evaluate_beside:
+            return self._score_alone(backbone, images)
+        return self._share_out(backbone, images, self._exam(part, samples))
+
+    def _score_alone(self, backbone: Tensors, images: Images) -> Score:
+        """On this thread, since the nodes and their lanes are at the next round."""
+        experiment, device = self.experiment, self.experiment.device
+        subject = subject_of(experiment.architecture, backbone, device)
+        attacker = Pgd(attack_of(experiment.settings))
+        batch = fitting_batch(self.image_bytes, device)
+        return Score.of(judge(subject, images, attacker, device, batch))
+
+    def _backbone(self, arrays: Mapping[str, Array]) -> Tensors:
+        return decode({n: arrays[n] for n in names_of(self.experiment.architecture.layers)})
+
+    def _exam(self, part: HeldOut, samples: int) -> Exam:
+        settings, spec = self.experiment.settings, self.experiment.architecture.spec
+        return Exam(
+            settings=settings,
+            spec=spec,
+            part=part,
+            samples=samples,
+            batch=BATCH,
+            lean=False,
+            image_bytes=self.image_bytes,
+            store=self.store,
+        )
+
+    def _send(self, exams: Mapping[int, Exam], backbone: Tensors) -> dict[int, Message]:
+        if not exams:
+            return {}
+        flat = flatten(backbone)
+        messages = [
+            Message(pack(exam, arrays=flat), node, MessageType.EVALUATE)
+            for node, exam in exams.items()
+        ]
+        is_final = any(exam.part == "test" for exam in exams.values())
+        replies = exchange(self.roster, messages, None if is_final else Message.has_content)
+        return {reply.metadata.src_node_id: reply for reply in replies}
+
+    def _share_out(self, backbone: Tensors, images: Images, exam: Exam) -> Score:
+        """Simulated nodes take the blocks in turn. The server scores those that none has."""
+        starts = range(0, len(images), BATCH)
+        most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))
+        nodes = self.roster.simulated[:most] if len(starts) > 1 else []
+        shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
+        shared = exam.model_copy(update={"nodes_at_once": len(nodes)})
+        exams = {node: shared.model_copy(update={"starts": own}) for node, own in shares.items()}
+        replies, total, left = self._send(exams, backbone), Score(), set(starts)
+        for node, share in shares.items():
+            with suppress(BadUpdate):
+                score = read_reply(replies.get(node), Marks).score
+                if score.samples == sum(min(BATCH, len(images) - start) for start in share):
+                    total, left = total + score, left.difference(share)
+        if left:
+            rest = exam.model_copy(update={"starts": sorted(left)})
+            total += score_batches(rest, self.experiment.architecture, backbone, images)
+        return total
+
+    def _ask_nodes(self, arrays: ArrayRecord, part: HeldOut, samples: int) -> Score:
+        experiment, settings = self.experiment, self.experiment.settings
+        hosts = self._hosts(part)
+        if experiment.data is None:
+            samples = math.ceil(samples / max(1, len(hosts)))
+        exam, exams = self._exam(part, samples), {}
+        last_rounds = decode(arrays).get(SERVER_STATE + LAST_ROUNDS)
+        for node, clients in list(hosts.items()):
+            try:
+                sizes = self._batch_for(node, clients)
+            except FadeError as error:  # Its budget was lowered after it was admitted.
+                log.warning("The %s set lacks client %d: %s", part, hosts.pop(node)[0], error)
+                continue
+            rounds = {client: last_round(last_rounds, client) for client in clients}
+            exams[node] = exam.model_copy(update=sizes | {"clients": rounds})
+        sent = arrays if settings.is_personal else released(arrays)
+        by_node = self._send(exams, self._backbone(sent))
+        total, absent = Score(), settings.num_clients - len(settings.withdrawn_clients)
+        for node, clients in hosts.items():
+            try:
+                score = read_reply(by_node.get(node), Marks).score
+                if 0 < samples < score.samples:
+                    raise BadUpdate(f"it scored {score.samples:,} images, not {samples:,}")
+                total += score
+                absent -= len(clients)
+            except BadUpdate as error:
+                who = f"client {clients[0]}" if len(clients) == 1 else f"{len(clients)} clients"
+                log.warning("The %s set lacks %s: %s", part, who, tidy(str(error)))
+        if part == "test" and not total.samples:
+            raise FadeError("No device has tested the model. Resume the run to ask them again.")
+        return replace(total, absent_clients=max(0, absent))
+
+    def _hosts(self, part: HeldOut) -> dict[int, list[int]]:
+        """The nodes to ask, and the clients of each. Only the test waits for a busy device."""
+        self.roster.refresh()
+        gone, simulated = self.experiment.settings.withdrawn_clients, self.roster.simulated
+        devices = {client: n for client, n in self.roster.devices.items() if client not in gone}
+        rest = [c for c in self.roster.clients() if c not in devices and c not in gone]
+        busy = self.roster.post.busy() if part == "validation" else ()
+        hosts = {node: [client] for client, node in sorted(devices.items()) if node not in busy}
+        return hosts | {
+            n: rest[at :: len(simulated)] for at, n in enumerate(simulated[: len(rest)])
+        }
+
+    def _batch_for(self, node: int, clients: list[int]) -> dict[str, Any]:
+        """What an exam says of its batch. A device's is within its budget."""
+        if self.roster.nodes[node].simulated_nodes:
+            return {"nodes_at_once": len(self.roster.simulated)}
+        costs = self.experiment.costs
+        plan = self.experiment.plan_of(clients[0], *self.roster.means(clients[0]))
+        batch, lean = plan.evaluation(costs)
+        return {
+            "batch": batch,
+            "lean": lean,
+            "limit": plan.limit,
+            "image_bytes": bytes_per_image(costs, batch, lean=lean),
+        }

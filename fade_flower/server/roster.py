@@ -1,0 +1,221 @@
+"""Who is who. Node ids are random, so each new node is asked which clients it hosts."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import torch
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fade_flower.errors import FadeError
+from fade_flower.fleet.names import client_named
+from fade_flower.hardware import Gpu
+from fade_flower.server.inbox import Letter, Post
+from fade_flower.server.round_hook import Watcher
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import size_text
+from fade_flower.updates.sums import BadUpdate
+from fade_flower.wire.layer_cache import Deliveries
+from fade_flower.wire.messages import Hello, read_reply, tidy
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_ARRIVE, SECONDS_TO_ASK_AGAIN, SECONDS_OF_TRANSPORT = 120, 300, 120
+SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Roster:
+    def __init__(self, grid: Grid, settings: Settings) -> None:
+        self.grid, self.settings = grid, settings
+        self.nodes: dict[int, Hello] = {}
+        self.devices: dict[int, int] = {}
+        """The node of each client that has its own. The latest to arrive counts."""
+        self.lowered: dict[int, int] = {}
+        """The budgets, in bytes, of the clients whose devices have run out of memory."""
+        self.post, self.deliveries = Post(grid), Deliveries()
+        self.watcher = Watcher()
+        self.quorum = "min-replies", max(1, settings.min_replies)
+        """The clients that a round waits for, and the setting that asks for so many."""
+        self.paths: set[str] = set()
+        """Those by which the nodes say that they have trained."""
+        self._passed_on: set[str] = set()
+        self._since: dict[int, str] = {}
+        """When each node connected. One with a key keeps its id when it starts anew."""
+        self._registered: dict[int, int] = {}
+        """The client for which a node's key was registered with the SuperLink."""
+        self._asked: dict[int, Letter] = {}
+        self._refused: dict[int, tuple[str, float]] = {}
+        self._check: Callable[[Hello], None] = lambda hello: None
+
+    @property
+    def simulated(self) -> list[int]:
+        """The nodes that can host any client, in a fixed order."""
+        ids = [node for node, hello in self.nodes.items() if hello.simulated_nodes]
+        return sorted(ids, key=lambda node: self.nodes[node].partition_id)
+
+    @property
+    def timeout(self) -> float:
+        """For a reply. Simulated nodes may share one process, and so train one after another."""
+        in_a_row = self.settings.clients_per_round if self.simulated else 1
+        return in_a_row * self.settings.client_timeout + SECONDS_OF_TRANSPORT
+
+    def clients(self) -> range | list[int]:
+        """Those that can be given work. A device that is still at an earlier round's cannot."""
+        if self.simulated:
+            return range(self.settings.num_clients)
+        busy = self.post.busy()
+        return sorted(client for client, node in self.devices.items() if node not in busy)
+
+    def own_budget(self, client: int) -> int | None:
+        """What the client's device can afford, in bytes, if that is known."""
+        node = self.devices.get(client)
+        said = None if node is None else self.nodes[node].memory_budget
+        return min(filter(None, [said, self.lowered.get(client)]), default=None)
+
+    def means(self, client: int) -> tuple[int | None, Gpu | None]:
+        """The budget of the client's device, and the GPU that it says it has."""
+        node = self.devices.get(client)
+        return self.own_budget(client), None if node is None else self.nodes[node].gpu
+
+    def pass_on(self, node: int, notes: list[str]) -> None:
+        """Log what a simulated node has to say, once. Its own log does not reach the user."""
+        for note in notes if node in self.simulated else ():
+            if note not in self._passed_on:
+                self._passed_on.add(note)
+                log.warning("%s", note)
+
+    def admit_only(self, check: Callable[[Hello], None]) -> None:
+        """A node that is here and fails the check stops the run. A later one is left out."""
+        for hello in self.nodes.values():
+            try:
+                check(hello)
+            except FadeError as error:
+                raise FadeError(f"Client {hello.partition_id} cannot take part: {error}") from None
+        self._check = check
+        if not self.nodes:
+            self.gather()
+        self._warn_of_idle_gpu()
+
+    def gather(self) -> None:
+        """Wait for enough nodes, then until all are here or none has arrived for a while."""
+        self.await_enough()
+        known, deadline = 0, 0.0
+        while not self._is_complete():
+            if len(self.nodes) > known:
+                known, deadline = len(self.nodes), time.monotonic() + SECONDS_TO_ARRIVE
+            if time.monotonic() > deadline:
+                log.warning("Starting with %d of the nodes. Others may join later", known)
+                break
+            self.wait()
+
+    def await_enough(self) -> None:
+        """Until the quorum is ready."""
+        self.refresh()
+        (setting, needed), began = self.quorum, time.monotonic()
+        has_said = False
+        while (here := len(self.clients())) < needed:
+            is_hopeless = self._refused.keys() == self._since.keys() and not self._registered
+            waited = time.monotonic() - began
+            if (self._refused and is_hopeless) or waited > self.timeout:
+                reasons = (reason for reason, _ in self._refused.values())
+                raise FadeError(
+                    f"{setting}: only {here} of the {needed} devices that it takes are ready."
+                    if here
+                    else f"No node can take part: {next(reasons, 'none has answered')}"
+                )
+            if not (has_said or self._asked):
+                log.info("Waiting for devices: %d ready, %d needed", here, needed)
+                has_said = True
+            self.wait()
+
+    def wait(self) -> None:
+        """For a moment, or until any reply arrives."""
+        self.post.arrival.wait(SECONDS_BETWEEN_LOOKS)
+        self.post.arrival.clear()
+        self.refresh()
+
+    def _warn_of_idle_gpu(self) -> None:
+        on_cpu = all(self.nodes[node].device == "cpu" for node in self.simulated)
+        if (
+            self.simulated
+            and on_cpu
+            and self.settings.device != "cpu"
+            and torch.cuda.is_available()
+        ):
+            log.warning(
+                "This machine has a GPU, but Flower gave the nodes none. Add "
+                "--federation-config 'client-resources-num-gpus=1' to `flwr run`, "
+                "or use `fade run`."
+            )
+
+    def refresh(self) -> None:
+        """Forget nodes that left, and ask those that came, without waiting for their answers."""
+        present = list(self.grid.get_nodes())
+        since = {info.node_id: info.last_activated_at for info in present}
+        due = {node for node, (_, until) in self._refused.items() if until < time.monotonic()}
+        for node in due | {node for node, _ in self._since.items() - since.items()}:
+            self._forget(node)
+        named = ((info.node_id, client_named(info.name)) for info in present)
+        self._registered = {node: client for node, client in named if client is not None}
+        if new := [node for node in since if node not in self._since]:
+            queries = [Message(RecordDict(), node, MessageType.QUERY) for node in new]
+            self._asked |= zip(new, self.post.send(queries, self.timeout), strict=True)
+        self._since = since
+        for node in [node for node, letter in self._asked.items() if letter.reply]:
+            try:
+                self.nodes[node] = self._admit(node, read_reply(self._asked.pop(node).reply, Hello))
+            except (BadUpdate, FadeError) as error:
+                self._refused[node] = tidy(str(error)), time.monotonic() + SECONDS_TO_ASK_AGAIN
+                client = self._registered.get(node)
+                who = f"Node {node}" if client is None else f"Client {client}"
+                log.warning("%s cannot take part: %s", who, self._refused[node][0])
+        self.devices = {h.partition_id: n for n, h in self.nodes.items() if not h.simulated_nodes}
+
+    def _forget(self, node: int) -> None:
+        self.post.give_up(node)
+        if (hello := self.nodes.pop(node, None)) and not hello.simulated_nodes:
+            log.warning("Client %d has left", hello.partition_id)
+        for known in (self._since, self._asked, self._refused):
+            known.pop(node, None)
+
+    def _admit(self, node: int, hello: Hello) -> Hello:
+        client, settings = hello.partition_id, self.settings
+        if self._registered:
+            self._check_claim(node, hello)
+        is_extra = self._registered and settings.data_is_on_devices
+        if client >= settings.num_clients and not (hello.simulated_nodes or is_extra):
+            raise BadUpdate(f"its partition-id, {client}, is not below num-clients")
+        if settings.device == "cpu":
+            hello = hello.model_copy(update={"gpu": None})
+        self._check(hello)
+        for twin in [n for n, other in self.nodes.items() if other.partition_id == client][-1:]:
+            log.warning("Node %d also has partition-id %d, and is no longer used", twin, client)
+        if not hello.simulated_nodes:
+            log.info("Client %d has joined, on its %s", client, _described(hello))
+        return hello
+
+    def _check_claim(self, node: int, hello: Hello) -> None:
+        """Where keys are registered to clients, a node is that one client and no other."""
+        if (client := self._registered.get(node)) is None:
+            raise BadUpdate("its key was registered without a client's name, such as client-0")
+        if hello.simulated_nodes:
+            raise BadUpdate("it claims to be simulated. Take num-partitions out of --node-config")
+        if hello.partition_id != client:
+            raise BadUpdate(f"it claims to be client {hello.partition_id}, but has this one's key")
+
+    def _is_complete(self) -> bool:
+        if simulated := self.simulated:
+            expected = self.nodes[simulated[0]].simulated_nodes or 0
+            return len(simulated) + len(self._refused) >= expected
+        accounted_for = self.devices.keys() | self.settings.withdrawn_clients
+        return len(accounted_for) + len(self._refused) >= self.settings.num_clients
+
+
+def _described(hello: Hello) -> str:
+    text = hello.device.upper()
+    if hello.gpu and hello.gpu.shares_memory:
+        text += ", with shared memory"
+    if hello.fixed_bytes:
+        text += f". Its runtime takes {size_text(hello.fixed_bytes)}"
+    return text

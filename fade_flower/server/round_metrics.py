@@ -1,0 +1,76 @@
+"""The server's account of a round: how far each client went, and what that cost it."""
+
+from collections.abc import Callable, Mapping
+
+from flwr.app import MetricRecord
+
+from fade_flower.experiment import Experiment
+from fade_flower.partition.planner import Plan
+from fade_flower.server.collector import Cost, Outcome
+from fade_flower.training.job import Job
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.updates.transforms import traffic
+
+
+def planned_cost(job: Job, experiment: Experiment) -> Cost:
+    settings, samples = experiment.settings, experiment.samples_of(job.client)
+    flops = experiment.step_flops(job, samples) * job.local_steps(settings, samples)
+    tactics = Tactics() if settings.skip_tactics else job.tactics
+    return Cost(flops, experiment.costs_of(job).memory(job.module, tactics))
+
+
+def round_metrics(
+    outcome: Outcome, experiment: Experiment, plan_of: Callable[[int], Plan]
+) -> MetricRecord:
+    architecture, settings = experiment.architecture, experiment.settings
+    done = outcome.done
+    steps = [job.local_steps(settings, report.samples) for job, report in done]
+    jobs = [job for job, _ in done]
+    flops = sum(
+        experiment.step_flops(job, report.samples) * count
+        for (job, report), count in zip(done, steps, strict=True)
+    )
+    moved = [traffic(job, architecture, settings) for job in jobs]
+    return MetricRecord(
+        {
+            "loss": sum(r.loss * r.samples for _, r in done) / sum(r.samples for _, r in done),
+            "clients": [job.client for job in jobs],
+            "module_starts": [job.module.start for job in jobs],
+            "module_stops": [job.module.stop for job in jobs],
+            "local_steps": steps,
+            "memory_bytes": [experiment.memory_of(job) for job in jobs],
+            "budget_bytes": [experiment.budget_of(job, plan_of(job.client)) for job in jobs],
+            "layer_clients": [
+                sum(at in range(*job.module) for job in jobs)
+                for at in range(len(architecture.layers))
+            ],
+            "failed_clients": sorted(outcome.failed),
+            "flops": flops,
+            "bytes_down": sum(each.down for each in moved),
+            "bytes_up": sum(each.up for each in moved),
+        }
+    )
+
+
+def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> MetricRecord:
+    """The same keys for a round that has each job this often, and names no client."""
+    architecture, settings = experiment.architecture, experiment.settings
+    batch, plans = settings.batch_size, experiment.plans_in_use
+    budgets = {str(plan.budget): plan.budget_bytes for plan in plans}
+    moved = {job: traffic(job, architecture, settings) for job in counts}
+    flops = {j: experiment.step_flops(j, batch) * j.local_steps(settings, batch) for j in counts}
+    return MetricRecord(
+        {
+            **{key: [] for key in ("clients", "module_starts", "module_stops", "local_steps")},
+            "memory_bytes": [experiment.memory_of(job) for job in counts],
+            "budget_bytes": [budgets.get(job.budget, min(budgets.values())) for job in counts],
+            "layer_clients": [
+                float(sum(count for job, count in counts.items() if at in range(*job.module)))
+                for at in range(len(architecture.layers))
+            ],
+            "failed_clients": [],
+            "flops": round(sum(count * flops[job] for job, count in counts.items())),
+            "bytes_down": round(sum(count * moved[job].down for job, count in counts.items())),
+            "bytes_up": round(sum(count * moved[job].up for job, count in counts.items())),
+        }
+    )

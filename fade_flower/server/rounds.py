@@ -1,0 +1,144 @@
+"""The round loop. Flower's `Strategy.start` can neither resume, nor stop when all clients fail."""
+
+import copy
+import logging
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+
+from fade_flower.errors import FadeError
+from fade_flower.models.architecture import Tensors, names_of, released
+from fade_flower.runs.board import board_for
+from fade_flower.runs.costs import total_costs
+from fade_flower.runs.coverage import untrained_warnings
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.progress import RoundLines
+from fade_flower.runs.recording import PATHS
+from fade_flower.runs.result_lines import privacy_lines
+from fade_flower.runs.saving import saving_aside
+from fade_flower.runs.trained import outputs_record
+from fade_flower.runs.withdrawal import keep_checkpoint
+from fade_flower.server.evaluator import Examiner
+from fade_flower.server.exchange import exchange
+from fade_flower.server.replies import has_update
+from fade_flower.server.roster import Roster
+from fade_flower.server.round_hook import Line
+from fade_flower.wire.arrays import decode, encode
+
+if TYPE_CHECKING:
+    from fade_flower.strategies import ModularStrategy
+
+log = logging.getLogger(__name__)
+
+MOST_TRIES = 10
+
+
+class RoundLost(FadeError):
+    """Too few devices trained, for a reason that may pass."""
+
+
+class NoMoreRounds(Exception):
+    """Raised by a strategy in place of a round. The run is finished, for this reason."""
+
+
+def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) -> None:
+    experiment = examiner.experiment
+    settings, watcher = experiment.settings, examiner.roster.watcher
+    done, last = folder.rounds_done(), settings.num_server_rounds
+    start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
+    arrays = ArrayRecord(encode(start))
+    lines, paths = RoundLines(last), set(folder.read_summary().get(PATHS, ()))
+
+    def model_in(checkpoint: Tensors) -> Tensors:
+        tensors = released(checkpoint)
+        return {name: tensors[name] for name in names_of(experiment.architecture.layers)}
+
+    if done:  # A kill may have left the model a round ahead of the checkpoint.
+        folder.save_model(model_in(start), done)
+    del start
+    folder.update_summary(**watcher.add_up(folder.read_metrics()))
+    strategy.summary()
+    log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
+
+    def save(line: Line, arrays: ArrayRecord, seconds: float, failure: Exception | None) -> None:
+        """A validation that has failed ends the run, but only once its round is safe."""
+        if not settings.is_private:  # A round's length would tell of who was sampled.
+            line["seconds"] = round(seconds, 3)
+        if settings.evaluate_beside:
+            failure = _validate(line, arrays, examiner)
+        tensors = decode(arrays)
+        model = model_in(tensors)
+        outputs = outputs_record(experiment.architecture, model, line["round"])
+        folder.save_round(line, tensors, model, {**watcher.add_up([line]), **outputs})
+        if settings.keep_every and line["round"] % settings.keep_every == 0:
+            keep_checkpoint(folder, tensors, line["round"])
+        lines.log(line, seconds)
+        if board:
+            board(line)
+        try:
+            strategy.log_round(copy.deepcopy(line))
+        except Exception as error:  # A dashboard that is down should not cost a run.
+            log.warning("log_round failed in round %d: %r", line["round"], error)
+        if failure:
+            log.info("Round %d is saved without its validation. --resume goes on.", line["round"])
+            raise failure
+
+    logging_to = board_for(folder, done) if settings.tensorboard else nullcontext()
+    with logging_to as board, saving_aside() as saver:
+        for server_round in range(done + 1, last + 1):
+            began, line = time.monotonic(), Line(round=server_round)
+            try:
+                with watcher.training(line):
+                    updated, metrics = _trained(server_round, arrays, strategy, examiner.roster)
+                    arrays = updated or arrays
+                    line |= metrics or {}
+            except NoMoreRounds as reason:
+                folder.update_summary(stopped_early=str(reason))
+                break
+            # A path can tell of a client's device, and so of who was sampled.
+            if not (settings.is_private or examiner.roster.paths <= paths):
+                paths |= examiner.roster.paths
+                folder.update_summary(**{PATHS: sorted(paths)})
+            failure = None if settings.evaluate_beside else _validate(line, arrays, examiner)
+            saver.start(partial(save, line, arrays, time.monotonic() - began, failure))
+            if failure or examiner.store:  # A client keeps its state for only one round behind.
+                saver.wait()
+
+    report, history = examiner.test(arrays), folder.read_metrics()
+    if settings.task.is_classifier:
+        report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
+    folder.update_summary(status="finished", **report, costs=total_costs(history))
+    summary = folder.read_summary()
+    for text in (*settings.task.result_lines(summary), *privacy_lines(summary)):
+        log.info(text)
+    log.info("Run folder: %s", folder.path)
+
+
+def _validate(line: Line, arrays: ArrayRecord, examiner: Examiner) -> Exception | None:
+    """Returns its error, if it has one."""
+    if examiner.experiment.settings.validates(line["round"]):
+        try:
+            with examiner.roster.watcher.validating(line):
+                line |= examiner.validation(arrays)
+        except Exception as error:
+            return error
+    return None
+
+
+def _trained(
+    server_round: int, arrays: ArrayRecord, strategy: "ModularStrategy", roster: Roster
+) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    def attempt() -> tuple[ArrayRecord | None, MetricRecord | None]:
+        roster.await_enough()
+        messages = strategy.configure_train(server_round, arrays, ConfigRecord(), roster.grid)
+        return strategy.aggregate_train(server_round, exchange(roster, messages, has_update))
+
+    for _ in range(MOST_TRIES - 1):
+        try:
+            return attempt()
+        except RoundLost as loss:
+            log.warning("%s. Trying again", str(loss).rstrip("."))
+    return attempt()

@@ -1,0 +1,58 @@
+"""BatchNorm for the one model that is saved, where training does not average it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from flwr.app import Array
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import Tensors
+from fade_flower.partition.planner import Plan
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.updates.aggregation import Updates
+from fade_flower.wire.arrays import decode
+
+if TYPE_CHECKING:
+    from fade_flower.strategies.modular import ModularStrategy
+
+MOST_CLIENTS = 30
+
+
+def _tactics(plan: Plan, experiment: Experiment) -> Tactics:
+    batch, lean = plan.evaluation(experiment.costs)
+    return Tactics(math.ceil(experiment.settings.batch_size / batch), lean)
+
+
+def check_census(experiment: Experiment) -> None:
+    """Some client must be able to run the whole model, if not to train it."""
+    _tactics(max(experiment.plans_in_use, key=lambda plan: plan.budget_bytes), experiment)
+
+
+def take_census(
+    strategy: "ModularStrategy", server_round: int, arrays: Mapping[str, Array]
+) -> Tensors:
+    """Some clients measure their BatchNorm in the whole model, and the server combines those."""
+    experiment, clients = strategy.experiment, strategy.candidates()
+    if not any(layer.norms for layer in experiment.architecture.layers):
+        return {}
+    jobs = []
+    for place in strategy.random("census").permutation(len(clients)):
+        plan = strategy.plan_of(client := clients[place])
+        if client in experiment.settings.withdrawn_clients:
+            continue
+        try:
+            tactics = _tactics(plan, experiment)
+        except FadeError:
+            continue
+        job = experiment.job(server_round, client, plan, experiment.costs.whole, tactics)
+        jobs.append(replace(job, census=True, group=str(client)))
+        if len(jobs) == MOST_CLIENTS:
+            break
+    outcome = strategy.dispatch_of(jobs, arrays).run()
+    if not outcome.trained:
+        reason = next(iter(outcome.failed.values()), "none has the memory for the whole model")
+        raise FadeError(f"No client could measure BatchNorm in round {server_round}: {reason}")
+    return strategy.rule.combine(decode(arrays), Updates(outcome.sums, work=[]))

@@ -1,0 +1,40 @@
+"""The local update on quicker forms of its module. It gives the same, up to rounding."""
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.training.fast import rewrites
+from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.recipe import Recipe
+from fade_flower.training.update import Update
+
+
+class FastUpdate(Update):
+    def __init__(
+        self,
+        module: nn.Sequential,
+        recipe: Recipe,
+        tactics: Tactics,
+        *,
+        bfloat16: bool = False,
+        mixed_layout: bool = False,
+    ) -> None:
+        self.bfloat16, self.relayout = (
+            bfloat16 or tactics.bfloat16,
+            rewrites.to_channels_last(module),
+        )
+        self.mixed_layout = mixed_layout and not tactics.lean
+        super().__init__(module, recipe, tactics)
+        if self.mixed_layout:
+            self.module = rewrites.in_mixed_layout(module)
+
+    def for_training(self, model: nn.Module) -> nn.Module:
+        return rewrites.in_mixed_layout(model) if self.mixed_layout else super().for_training(model)
+
+    def for_attack(self) -> nn.Module:
+        dtype = torch.bfloat16 if self.bfloat16 else None
+        model = self.module if self.tactics.lean else rewrites.folded(self.module, dtype)
+        return rewrites.Lowered(model) if self.bfloat16 else model
+
+    def laid_out(self, inputs: Tensor) -> Tensor:
+        return rewrites.channels_last(inputs) if self.relayout else inputs.contiguous()

@@ -1,0 +1,210 @@
+"""What travels between server and nodes: a JSON header, and flat arrays. Never a pickle."""
+
+from typing import Annotated, Literal, Self, TypeVar
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.data.names import MAX_CLASSES
+from fade_flower.data.pictures import MAX_PIXELS
+from fade_flower.data.source import MAX_IMAGES
+from fade_flower.evaluation.accuracy import Score
+from fade_flower.hardware import Gpu
+from fade_flower.models.architecture import Tensors
+from fade_flower.runs.folder import RunFolder
+from fade_flower.settings import Settings
+from fade_flower.settings.values import MAX_CHANNELS
+from fade_flower.training.job import Job
+from fade_flower.updates.sums import BadUpdate
+from fade_flower.wire.arrays import Flat, unflatten
+from fade_flower.wire.layer_cache import Labels
+
+HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
+RESEND = "resend"
+"""A reply with this record asks for the order again, with the layers that were left out."""
+MAX_TEXT, MAX_NOTES = 2000, 8
+MAX_HEADER = 2**26
+
+
+def tidy(text: str) -> str:
+    """Text from a node, made safe for a log: one line, without terminal escapes."""
+    printable = "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
+    return " ".join(printable.split())
+
+
+Text = Annotated[str, AfterValidator(tidy)]
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+Side = Annotated[int, Field(ge=1, le=MAX_PIXELS)]
+
+
+class Holdings(Header):
+    """A device's own images."""
+
+    shape: tuple[Annotated[int, Field(ge=1, le=MAX_CHANNELS)], Side, Side]
+    classes: tuple[Annotated[Text, Field(max_length=255)], ...] = Field(
+        min_length=1, max_length=MAX_CLASSES
+    )
+
+
+class Hello(Header):
+    """A node's answer to a query."""
+
+    partition_id: int = Field(ge=0)
+    simulated_nodes: int | None = Field(ge=1)
+    """How many nodes the simulation has. None for a device, which hosts only its own client."""
+    device: Text
+    memory_budget: int | None = Field(gt=0, lt=2**50)
+    holdings: Holdings | None
+    gpu: Gpu | None = None
+    fixed_bytes: int = Field(0, ge=0, lt=2**50)
+    """What a device's process takes without a job, as it has measured."""
+
+
+class StorePlace(Header):
+    """Where clients keep what they do not upload."""
+
+    run: str = Field(pattern="^[0-9a-f]{32}$")
+    """Unlike Flower's run id, it lasts across a resume."""
+    folder: str
+    """For simulated nodes. A device goes by its own `state-dir`."""
+
+
+def store_place(settings: Settings, folder: RunFolder) -> StorePlace | None:
+    if not settings.keeps_state:
+        return None
+    return StorePlace(run=folder.identity(), folder=str(folder.clients))
+
+
+class Order(Header):
+    """A node's work in one round."""
+
+    settings: Settings
+    spec: ImageSpec
+    jobs: list[Job]
+    store: StorePlace | None = None
+    job_bytes: int = 0
+    """The most memory that a job of this round is planned to take."""
+    planned_bytes: dict[int, int] = {}
+    """For a simulated node: the same of each of its clients' jobs."""
+    shelved: Labels = {}
+
+
+class Report(Header):
+    """How one client's job went."""
+
+    samples: int = Field(gt=0, lt=2**32)
+    loss: float = Field(gt=-1e39, lt=1e39)
+    seconds: float = Field(0, ge=0, lt=1e9)
+    peak_bytes: int = Field(0, ge=0, lt=2**50)
+    """Of the whole process, and on its GPU."""
+    unclipped: float = Field(1, ge=0, le=1)
+    """1 if its update was within the clipping norm."""
+
+
+TrainingPath = Annotated[
+    str, Field(pattern=r"^(reference|eager|cuda-graph|compiled)(\+bfloat16)?$")
+]
+
+
+class Receipt(Header):
+    """Goes back with a node's sums."""
+
+    server_round: int
+    trained: dict[int, Report]
+    failed: dict[int, Text]
+    out_of_memory: set[int] = set()
+    factors: dict[str, tuple[float, float]]
+    """Each sum's scale and weight."""
+    notes: list[Text] = Field([], max_length=MAX_NOTES)
+    paths: set[TrainingPath] = set()
+    """Those by which the node has trained."""
+
+
+HeldOut = Literal["validation", "test"]
+
+
+class Exam(Header):
+    """Asks a node to score the model on its clients' held-out images."""
+
+    settings: Settings
+    spec: ImageSpec
+    part: HeldOut
+    samples: int
+    batch: int
+    """The most images at once. The node takes fewer if it is short of memory."""
+    lean: bool
+    image_bytes: int = 0
+    """What the attack is planned to take for each image. 0 if that is not known."""
+    nodes_at_once: int = 1
+    """How many may be using the same machine's memory."""
+    limit: int = 0
+    """As a job's."""
+    starts: list[int] | None = None
+    """Where simulated nodes share out the run's images: the first of each of this one's blocks."""
+    clients: dict[int, int] = {}
+    """Where each has a model of its own: the clients, and the last round of each."""
+    store: StorePlace | None = None
+
+
+class Marks(Header):
+    score: Score
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        score = self.score
+        is_ordered = 0 <= score.robust <= score.clean <= score.samples <= MAX_IMAGES
+        if not (is_ordered and 0 <= score.masked <= score.saturated <= score.clean):
+            raise ValueError("its counts do not add up")
+        return self
+
+
+H = TypeVar("H", bound=Header)
+
+
+def pack(header: Header, **groups: Flat) -> RecordDict:
+    content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
+    for name, flat in groups.items():
+        content[name] = ArrayRecord(dict(flat.arrays))
+        content.config_records[HEADER][name] = flat.layout
+    return content
+
+
+def read_header(content: RecordDict, kind: type[H]) -> H:
+    record = content.config_records.get(HEADER, ConfigRecord())
+    if sum(len(each) for each in record.values() if isinstance(each, str)) > MAX_HEADER:
+        raise BadUpdate(f"its header is over the limit of {MAX_HEADER:,} characters")
+    text = record.get("json")
+    try:
+        return kind.model_validate_json(text if isinstance(text, str) else "")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadUpdate(f"its header is wrong at {first['loc']}: {first['msg']}") from None
+
+
+def read_reply(reply: Message | None, kind: type[H]) -> H:
+    if reply is None:
+        raise BadUpdate("no reply in time")
+    if reply.has_error():
+        # Flower wraps the cause in Ray's traceback, and that in the name of its type.
+        reason = (reply.error.reason or "no reason given").strip().removesuffix("'>")
+        raise BadUpdate(tidy(reason.rpartition("occurred. Message: ")[2][-MAX_TEXT:]))
+    return read_header(reply.content, kind)
+
+
+def read_tensors(content: RecordDict, group: str) -> Tensors:
+    layout = content.config_records[HEADER].get(group, "{}")
+    return unflatten(Flat(content.array_records.get(group, ArrayRecord()), str(layout)))
+
+
+def take_tensors(content: RecordDict) -> Tensors:
+    """Empty the message, so that its bytes live only as long as their tensors do."""
+    tensors = read_tensors(content, PREFIX) | read_tensors(content, ARRAYS)
+    for record in content.array_records.values():
+        record.clear()
+    return tensors
