@@ -27,10 +27,10 @@ def main(grid: Grid, context: Context) -> None:
         experiment = Experiment(settings, ask_devices=partial(agree_on_images, roster))
         roster.admit_only(partial(check_node, experiment))
         strategy = prepared(experiment)
-        roster.watcher = Accountant(experiment, roster)
+        roster.hook = Accountant(experiment, roster)
         with recording(experiment) as folder:
             strategy.connect(roster, folder)
-            rounds.train(strategy, strategy.examiner(experiment, roster, folder), folder)
+            rounds.train(strategy, strategy.evaluator(experiment, roster, folder), folder)
         write_model_card(folder)
         if settings.report:
             from fade_flower.report.run import write_run_report  # Nothing else needs Matplotlib.

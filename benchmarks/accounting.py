@@ -2,7 +2,7 @@
 
     python benchmarks/accounting.py
 
-It adds up the processor time spent in the server's watcher and the node's meter. The sensor is a
+It adds up the processor time spent in the server's round hook and the node's meter. The sensor is a
 folder of files that is laid out like RAPL's.
 """
 

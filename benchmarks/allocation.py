@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
-from fade_flower.energy.totals import Books
+from fade_flower.energy.totals import Totals
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.sources import read_pairs
 from finishing import SMALL, finished, print_table
@@ -25,14 +25,14 @@ HEADER = ["", "mean steps", "rounds", "seconds", "devices, J", "in all, J", "cle
 
 
 def figures(folder: RunFolder, goal: float) -> list[float]:
-    lines, books, summary = folder.read_metrics(), Books(), folder.read_summary()
+    lines, totals, summary = folder.read_metrics(), Totals(), folder.read_summary()
     rounds = next(line["round"] for line in lines if line.get(ROBUST, 0) >= goal)
     for line in lines[:rounds]:  # Validation only tells when the goal is reached.
-        books.add({"energy": line["energy"] | {"validation": {}}})
+        totals.add({"energy": line["energy"] | {"validation": {}}})
     steps = fmean(count for line in lines for count in line["local_steps"])
-    total, network = books.account.total, books.account.joules["communication"]
+    total, network = totals.account.total, totals.account.joules["communication"]
     accuracies = (100 * summary[f"{kind}_accuracy"] for kind in ("clean", "robust"))
-    return [steps, rounds, books.simulated_seconds or 0, total - network, total, *accuracies]
+    return [steps, rounds, totals.simulated_seconds or 0, total - network, total, *accuracies]
 
 
 def main(out: Path, given: dict[str, object]) -> None:

@@ -31,14 +31,14 @@ def serve_here(folder: Path) -> dict[str, float]:
     from flwr.app import Message, MessageType
 
     from fade_flower.wire.local_grid import LocalGrid
-    from fade_flower.wire.messages import Receipt, read_reply
+    from fade_flower.wire.messages import TrainReply, read_reply
     from wire import read_message
 
     grid = LocalGrid(app, [{"partition-id": 0, "data-dir": str(folder / "images.npz")}], {})
     message = Message(read_message(folder), next(iter(grid.nodes)), MessageType.TRAIN)
     began = time.perf_counter()
     [reply] = grid.send_and_receive([message])
-    if failed := read_reply(reply, Receipt).failed:
+    if failed := read_reply(reply, TrainReply).failed:
         raise RuntimeError(failed)
     return {
         "importing torch and Flower": marks[1] - marks[0],
@@ -48,7 +48,7 @@ def serve_here(folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    from fade_flower.wire.messages import Order
+    from fade_flower.wire.messages import TrainRequest
     from memory import experiment_for
     from wire import write_message
 
@@ -57,8 +57,10 @@ def main() -> None:
         experiment = experiment_for("vgg11", Path(scratch), dict(least))
         [plan] = experiment.plans
         job = experiment.job(1, 0, plan, plan.modules[-1])
-        order = Order(settings=experiment.settings, spec=experiment.architecture.spec, jobs=[job])
-        write_message(Path(scratch), order, experiment.start_tensors(), experiment.architecture)
+        request = TrainRequest(
+            settings=experiment.settings, spec=experiment.architecture.spec, jobs=[job]
+        )
+        write_message(Path(scratch), request, experiment.start_tensors(), experiment.architecture)
         command = [sys.executable, __file__, scratch]
         rows = [json.loads(subprocess.check_output(command)) for _ in range(REPEATS)]
     for stage in rows[0]:

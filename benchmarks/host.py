@@ -26,18 +26,19 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.launch.app_folder import load_apps
 from fade_flower.models.architecture import Tensors, names_of
 from fade_flower.models.convnets import convnet
+from fade_flower.node import train as node_train
 from fade_flower.settings.fields import Scalar
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.fast import cuda
-from fade_flower.training.fast.replay import Slot, Step
+from fade_flower.training.fast.replay import RecordedStep, Step
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 ROUNDS, WARM_UP, CLIENTS = 12, 2, 30
 STAGES = {
-    "clients": (node, "carry_out"),
-    "node": (node, "train"),
+    "clients": (node_train, "run_job"),
+    "node": (node_train, "train"),
     "sending": (ModularStrategy, "configure_train"),
     "aggregating": (ModularStrategy, "aggregate_train"),
 }
@@ -120,10 +121,12 @@ def main() -> None:
     graphs: dict[str, Any] = {"has_graphs": lambda device: True, "record_graph": free_replay}
     with (
         patch.multiple(cuda, free_bytes=lambda device: 80 * 2**30, **graphs),
-        patch.object(Slot, "check", lambda *given: None, create=True),  # It would see through them.
+        patch.object(
+            RecordedStep, "check", lambda *given: None, create=True
+        ),  # It would see through them.
     ):
         rows = {f"thin, {n} steps": measure(THIN | {"local-steps": n}) for n in (8, 1)}
-        with patch.object(Trainer, "_update", untrained):
+        with patch.object(Trainer, "fit", untrained):
             whole = measure({"model": "vgg11", "budgets": "full", "clients-per-round": 1})
     rows["VGG-11, one reply"] = whole
     print(f"| ms in a round | {' | '.join(STAGES)} | all |")

@@ -37,14 +37,14 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.settings.schema import MODELS
 from fade_flower.settings.sources import read_pairs
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.wire.local_grid import LocalGrid
 from fade_flower.wire.messages import (
-    Exam,
-    Marks,
-    Order,
-    Receipt,
+    EvalReply,
+    EvalRequest,
     StorePlace,
+    TrainReply,
+    TrainRequest,
     read_reply,
 )
 from wire import read_header, read_message, write_message
@@ -67,53 +67,68 @@ def experiment_for(
     return Experiment(Settings.read(given | {"local-steps": 2, "attack-steps": 1} | changes))
 
 
-def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, Order | Exam, int]]:
+def cases(
+    experiment: Experiment, chosen: list[Budget]
+) -> Iterator[tuple[str, TrainRequest | EvalRequest, int]]:
     """Each job's name, its header, and its planned bytes. For the chosen budgets, or a range."""
     costs, architecture = experiment.costs.on(gpu_of(experiment.device)), experiment.architecture
     settings, spec = experiment.settings, architecture.spec
     least = least_budget(costs.whole.stop, least_memory(costs))
-    whole = costs.memory(costs.whole, Tactics())
+    whole = costs.memory(costs.whole, MemoryPlan())
     sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
     budgets: list[Budget] = [*map(Modules, (1, 2, 3)), *map(Bytes, (*sizes, least))]
     for budget in chosen or budgets:
         made = plan(budget, costs)
-        for module, tactics in made.tactics.items():
+        for module, memory_plan in made.memory_plan.items():
             job = experiment.job(settings.num_server_rounds, 0, made, module)
-            name = architecture.label(module) + " lean" * tactics.lean
-            name += f" in {tactics.pieces}" * (tactics.pieces > 1)
-            name += " bfloat16" * tactics.bfloat16
-            yield name, Order(settings=settings, spec=spec, jobs=[job]), experiment.memory_of(job)
+            name = architecture.label(module) + " lean" * memory_plan.sliced
+            name += f" in {memory_plan.chunks}" * (memory_plan.chunks > 1)
+            name += " bfloat16" * memory_plan.bfloat16
+            yield (
+                name,
+                TrainRequest(settings=settings, spec=spec, jobs=[job]),
+                experiment.memory_of(job),
+            )
     if chosen:
         return
-    batch, lean = plan_evaluation(least, costs)
-    exam = Exam(settings=settings, spec=spec, part="test", samples=batch, batch=batch, lean=lean)
-    name = f"evaluation{' lean' * lean}, {batch} at a time"
-    yield name, exam, costs.evaluation_memory(batch, lean=lean)
+    batch, sliced = plan_evaluation(least, costs)
+    request = EvalRequest(
+        settings=settings, spec=spec, part="test", samples=batch, batch=batch, sliced=sliced
+    )
+    name = f"evaluation{' lean' * sliced}, {batch} at a time"
+    yield name, request, costs.evaluation_memory(batch, sliced=sliced)
 
 
-def encoder_cases(experiment: Experiment) -> Iterator[tuple[str, Order, int]]:
+def encoder_cases(experiment: Experiment) -> Iterator[tuple[str, TrainRequest, int]]:
     """FedMKD's. A job's second run finds the state that its first has stored."""
     architecture, last = experiment.architecture, experiment.settings.num_server_rounds
     for width in map(Width, (1, 0.5, 0.25)):
         store = StorePlace(run=uuid.uuid4().hex, folder="")
         job = experiment.job(
-            last, 0, experiment.whole_plan, Span(0, len(architecture.layers) - 1), Tactics(), width
+            last,
+            0,
+            experiment.whole_plan,
+            Span(0, len(architecture.layers) - 1),
+            MemoryPlan(),
+            width,
         )
         job = replace(job, has_own_model=True, last_round=last, gpu=gpu_of(experiment.device))
-        order = Order(settings=experiment.settings, spec=architecture.spec, jobs=[job], store=store)
-        yield f"encoder, {width.share:.0%} wide", order, experiment.memory_of(job)
+        request = TrainRequest(
+            settings=experiment.settings, spec=architecture.spec, jobs=[job], store=store
+        )
+        yield f"encoder, {width.share:.0%} wide", request, experiment.memory_of(job)
 
 
-def limited(header: Order | Exam, limit: int) -> Order | Exam:
+def limited(header: TrainRequest | EvalRequest, limit: int) -> TrainRequest | EvalRequest:
     """As for a device whose GPU is held to this budget, or with 0 to none."""
-    if isinstance(header, Exam):
+    if isinstance(header, EvalRequest):
         return header.model_copy(update={"limit": limit})
     return header.model_copy(update={"jobs": [replace(job, limit=limit) for job in header.jobs]})
 
 
-def tensors_for(header: Order | Exam, experiment: Experiment) -> Tensors:
+def tensors_for(header: TrainRequest | EvalRequest, experiment: Experiment) -> Tensors:
     architecture = experiment.architecture
-    if isinstance(header, Order) and header.jobs[0].has_own_model:
+    if isinstance(header, TrainRequest) and header.jobs[0].has_own_model:
         blanks = (b for part in header.jobs[0].parts(architecture) for b in part.blanks.items())
         return {name: torch.rand(blank.shape).div(100).to(blank.dtype) for name, blank in blanks}
     start = experiment.start_tensors()
@@ -160,11 +175,11 @@ def status(field: str) -> int:
 
 def measure_here(folder: Path) -> dict[str, int]:
     """Run the job twice: what stays after the first run is the fixed cost."""
-    order = read_header(folder)
-    kind = MessageType.TRAIN if isinstance(order, Order) else MessageType.EVALUATE
+    request = read_header(folder)
+    kind = MessageType.TRAIN if isinstance(request, TrainRequest) else MessageType.EVALUATE
     node_config = {
         "partition-id": "0",
-        "data-dir": order.settings.data_dir,
+        "data-dir": request.settings.data_dir,
         "state-dir": str(folder),
     }
     app = runpy.run_path(str(current_app() / "client_app.py"))["app"]
@@ -173,17 +188,17 @@ def measure_here(folder: Path) -> dict[str, int]:
     def serve() -> None:
         message = Message(read_message(folder), next(iter(grid.nodes)), kind)
         [reply] = grid.send_and_receive([message])
-        if isinstance(order, Exam):
-            if read_reply(reply, Marks).score.clean < order.batch:
+        if isinstance(request, EvalRequest):
+            if read_reply(reply, EvalReply).score.clean < request.batch:
                 raise RuntimeError("Only images that the model gets right are attacked.")
-        elif failed := read_reply(reply, Receipt).failed:
+        elif failed := read_reply(reply, TrainReply).failed:
             raise RuntimeError(failed)
 
     serve()
     cold = status("VmHWM")
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return peak_of(serve, pick_device(order.settings.device)) | {"cold_process": cold}
+    return peak_of(serve, pick_device(request.settings.device)) | {"cold_process": cold}
 
 
 def peak_of(work: Callable[[], None], device: torch.device) -> dict[str, int]:

@@ -9,30 +9,32 @@ from pydantic import TypeAdapter
 from fade_flower.models.architecture import Architecture, Part, Tensors, names_of
 from fade_flower.updates.transforms import Float16
 from fade_flower.wire.arrays import LAYOUT, Flat, flatten
-from fade_flower.wire.messages import ARRAYS, PREFIX, Exam, Order, pack
+from fade_flower.wire.messages import ARRAYS, PREFIX, EvalRequest, TrainRequest, pack
 
 
 def write_message(
-    folder: Path, header: Order | Exam, tensors: Tensors, architecture: Architecture
+    folder: Path, header: TrainRequest | EvalRequest, tensors: Tensors, architecture: Architecture
 ) -> None:
     (folder / "header.json").write_text(header.model_dump_json(by_alias=True))
     groups: dict[str, tuple[Part, ...]] = {PREFIX: (), ARRAYS: architecture.layers}
     sent_as: Callable[[str], str] = str
-    if isinstance(header, Order):
+    if isinstance(header, TrainRequest):
         [job] = header.jobs
         sent_as = job.sent_as
         groups = {PREFIX: job.prefix_parts(architecture), ARRAYS: job.trained_parts(architecture)}
     for group, parts in groups.items():
         sent = {sent_as(name): tensors[name] for name in names_of(parts)}
-        halves = isinstance(header, Order) and header.settings.half_transfer
+        halves = isinstance(header, TrainRequest) and header.settings.half_transfer
         flat = flatten(Float16().download(sent) if halves else sent)
         (folder / f"{group}.json").write_text(flat.layout)
         for kind, array in flat.arrays.items():
             (folder / f"{group}.{kind}").write_bytes(array.data)
 
 
-def read_header(folder: Path) -> Order | Exam:
-    return TypeAdapter(Order | Exam).validate_json((folder / "header.json").read_bytes())
+def read_header(folder: Path) -> TrainRequest | EvalRequest:
+    return TypeAdapter(TrainRequest | EvalRequest).validate_json(
+        (folder / "header.json").read_bytes()
+    )
 
 
 def read_message(folder: Path) -> RecordDict:

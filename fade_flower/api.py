@@ -48,10 +48,10 @@ def run(
     with displayed() as display:
         if chosen.resume and RunFolder(chosen.output_dir).is_empty():
             display.show(f"Nothing to resume in {chosen.output_dir}: starting a new run.")
-        carry_out = _runner(runtime, nodes, server, display)
+        start = _runner(runtime, nodes, server, display)
         folder = _claimed(chosen, asks_devices=bool(server) and chosen.data_is_on_devices)
         try:
-            carry_out(chosen.model_copy(update={"output_dir": str(folder.path), "resume": True}))
+            start(chosen.model_copy(update={"output_dir": str(folder.path), "resume": True}))
         except KeyboardInterrupt:
             _note_ending(folder, status="interrupted")
             if not folder.is_empty():

@@ -23,7 +23,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe, recipe
 
 log = logging.getLogger(__name__)
@@ -99,19 +99,19 @@ class Experiment:
         return self.job_costs_at(job.width).on(job.gpu)
 
     def memory_of(self, job: Job) -> int:
-        return self.costs_of(job).memory(job.module, job.tactics, job.recipe.objective)
+        return self.costs_of(job).memory(job.module, job.memory_plan, job.recipe.objective)
 
     def budget_of(self, job: Job, plan: Plan) -> int:
         """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""
         if plan.sized_for or not job.gpu:
             return plan.budget_bytes
-        on_cpu = replace(job, gpu=None, tactics=replace(job.tactics, bfloat16=False))
+        on_cpu = replace(job, gpu=None, memory_plan=replace(job.memory_plan, bfloat16=False))
         return plan.budget_bytes + self.memory_of(job) - self.memory_of(on_cpu)
 
     def step_flops(self, job: Job, samples: int) -> int:
         """Of one local step, for a client with this many images."""
         batch = self.settings.batch_size
-        flops = self.costs_of(job).flops(job.module, job.tactics, job.recipe)
+        flops = self.costs_of(job).flops(job.module, job.memory_plan, job.recipe)
         return flops * min(batch, samples) // batch
 
     @property
@@ -124,17 +124,17 @@ class Experiment:
         client: int,
         plan: Plan,
         module: Span,
-        tactics: Tactics | None = None,
+        memory_plan: MemoryPlan | None = None,
         width: Width = WHOLE,
     ) -> Job:
-        """Without `tactics`, the module must be one of the plan's."""
+        """Without `memory_plan`, the module must be one of the plan's."""
         return Job(
             client=client,
             server_round=server_round,
             module=module,
             output_shape=self.costs_at(width).features[module.stop].shape,
             recipe=self.recipe(self.settings, server_round, module),
-            tactics=tactics or plan.tactics[module],
+            memory_plan=memory_plan or plan.memory_plan[module],
             budget=str(plan.budget),
             width=width,
             gpu=plan.gpu,

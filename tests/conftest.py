@@ -129,7 +129,7 @@ def family():
 
 
 @pytest.fixture
-def two_lanes():
+def two_workers():
     """A node trains two clients at once, however few threads the tests are given."""
     with threads_limited_to(2):
         yield

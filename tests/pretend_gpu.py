@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fade_flower.node import runtime, workers
 from fade_flower.node import train as node_train
-from fade_flower.training.fast.graph_engine import Slots
+from fade_flower.training.fast.graph_engine import GraphEngine
 
 aten = torch.ops.aten
 CUDA, GIB = torch.device("cuda", 0), 2**30
@@ -283,9 +283,9 @@ def pretend_gpu():
             patch.object(threading.Thread, "start", start_on_gpu),
             # What a process keeps between runs belongs to one GPU.
             patch.object(workers, "_resting", []),
-            patch.object(node_train, "SHELF", type(node_train.SHELF)()),
-            patch.object(Slots, "capture_error", ""),
-            patch.dict(runtime._on_card, clear=True),
+            patch.object(node_train, "LAYER_CACHE", type(node_train.LAYER_CACHE)()),
+            patch.object(GraphEngine, "capture_error", ""),
+            patch.dict(runtime._on_gpu, clear=True),
             gpu.in_this_thread(),
         ):
             stack.enter_context(change)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fade_flower.seeds import seeded_torch
-from fade_flower.training.attacks import held_still, pgd
+from fade_flower.training.attacks import eval_mode, pgd
 from fade_flower.training.norms import norm_momentum
 
 
@@ -36,7 +36,7 @@ def plain_update(module, batches, recipe):
 
     def objective(features, labels, seed):
         if recipe.objective.name == "trades":
-            with held_still(module):
+            with eval_mode(module):
                 known = module(features)
             adversarial = pgd(module, features, known, recipe.attack, seed=seed, loss=divergence)
             clean, attacked = module(features), module(adversarial)

@@ -16,7 +16,8 @@ from fade_flower.training.objectives import OBJECTIVES
 
 METHODS = ("prepare", "candidates", "cohort", "choose_module", "combine", "conclude", "random")
 METHODS += ("choose_steps", "choose_objective_options", "choose_weight", "log_round")
-PART_METHODS = "Objective.loss Attack.perturb Trainee.predict Trainee.attack Ball.start Ball.direction Ball.project"
+PART_METHODS = "Objective.loss Attack.perturb Trainee.predict Trainee.attack"
+PART_METHODS += " Ball.start Ball.direction Ball.project"
 CHOICES = {
     "strategy": schema.STRATEGIES,
     "aggregation": schema.AGGREGATIONS,

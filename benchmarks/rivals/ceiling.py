@@ -9,10 +9,10 @@ from fade_flower.data.batches import Batch
 from fade_flower.hardware import has_bfloat16
 from fade_flower.models.architecture import Span
 from fade_flower.training.fast import cuda
-from fade_flower.training.fast.graph_engine import Slots
+from fade_flower.training.fast.graph_engine import GraphEngine
 from fade_flower.training.job import Job
 from fade_flower.training.local import unbudgeted
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import recipe
 from rivals.work import SETTINGS, device, end_round, new_model, shard
 
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     engine = unbudgeted(device(), bfloat16=bfloat16)
     if cuda.has_graphs(device()):
         record = partial(cuda.record_graph, turns=turns)
-        engine = Slots(
+        engine = GraphEngine(
             record, most=1, bfloat16=bfloat16, compiler="inductor", batch_size=BATCH["cuda"]
         )
     shards = map(shard, range(SETTINGS.clients_per_round))
@@ -33,7 +33,7 @@ if __name__ == "__main__":
         torch.split(torch.cat(each), BATCH[device().type]) for each in zip(*shards, strict=True)
     )
     whole = recipe(SETTINGS, 1)
-    job = Job(0, 1, Span(0, len(model)), (), whole, Tactics(), "full")
+    job = Job(0, 1, Span(0, len(model)), (), whole, MemoryPlan(), "full")
     with turns.taken():
         for _ in range(SETTINGS.num_server_rounds):
             engine(model, map(Batch, pixels, labels, range(len(labels))), job)

@@ -17,7 +17,7 @@ def describe_allocation(settings: Settings) -> list[dict[str, Any]]:
     experiment = Experiment(settings.model_copy(update=unread), ask_devices=lambda: spec)
     jobs = typical_jobs(experiment)
     rows = {
-        (experiment.kind_of(job.client), job.module, job.tactics): {
+        (experiment.kind_of(job.client), job.module, job.memory_plan): {
             "kind": experiment.kind_of(job.client),
             "module": experiment.architecture.label(job.module),
             "steps": int(effort.steps),

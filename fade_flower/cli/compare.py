@@ -42,7 +42,7 @@ class Comparison:
     _codes: dict[str, Code] = field(default_factory=dict, init=False)
     """As they were when the comparison began, by the settings that name them."""
 
-    def carry_out(self) -> Record:
+    def run_all(self) -> Record:
         self._check()
         entries = [RowRecord(name=row.name) for row in self.rows]
         with only_writer(self.out, rival="comparison", patience=0):

@@ -216,7 +216,7 @@ def compare(
     from fade_flower.report.comparison import write_comparison_report
 
     out = out.expanduser().resolve()
-    record = Comparison(out, rows, tuned, seeds, attack, runtime).carry_out()
+    record = Comparison(out, rows, tuned, seeds, attack, runtime).run_all()
     show_comparison(Table(record))
     print(f"\nWrote table.csv, table.md, table.tex and {write_comparison_report(out)}")
     if missing := sum(seeds - len(row.results) for row in record.rows):

@@ -15,7 +15,7 @@ from fade_flower.partition.planner import check_cut_names, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import recipe
 from fade_flower.updates.transforms import traffic
 
@@ -32,23 +32,27 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
         "image_shape": spec.shape,
         "batch_size": settings.batch_size,
         "fixed_cost_bytes": FIXED_COST_BYTES,
-        "whole_model": _describe_module(costs, costs.whole, Tactics()),
+        "whole_model": _describe_module(costs, costs.whole, MemoryPlan()),
         "budgets": [
             {
                 "budget": str(made.budget),
                 "share": share,
                 "budget_bytes": made.budget_bytes,
-                "modules": [_describe_module(costs, *module) for module in made.tactics.items()],
+                "modules": [
+                    _describe_module(costs, *module) for module in made.memory_plan.items()
+                ],
             }
             for share, made in plans
         ],
     }
 
 
-def _describe_module(costs: Costs, span: Span, tactics: Tactics) -> dict[str, Any]:
+def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[str, Any]:
     layers = costs.architecture.layers[span.start : span.stop]
     parameters = sum(layer.parameters for layer in layers)
-    job = Job(0, 1, span, costs.features[span.stop].shape, recipe(costs.settings, 1), tactics, "")
+    job = Job(
+        0, 1, span, costs.features[span.stop].shape, recipe(costs.settings, 1), memory_plan, ""
+    )
     moved = traffic(job, costs.architecture, costs.settings)
     return {
         "layers": [layer.name for layer in layers],
@@ -57,10 +61,10 @@ def _describe_module(costs: Costs, span: Span, tactics: Tactics) -> dict[str, An
         "download_bytes": moved.down,
         "upload_bytes": moved.up,
         "head_parameters": costs.parameters(span) - parameters,
-        "memory_bytes": costs.memory(span, tactics),
-        "flops": costs.flops(span, tactics),
-        "pieces": tactics.pieces,
-        "lean": tactics.lean,
+        "memory_bytes": costs.memory(span, memory_plan),
+        "flops": costs.flops(span, memory_plan),
+        "pieces": memory_plan.chunks,
+        "lean": memory_plan.sliced,
     }
 
 

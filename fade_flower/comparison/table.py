@@ -134,5 +134,5 @@ def _test(result: Result) -> str:
 
 
 def _mark(place: int) -> str:
-    laps, letter = divmod(place, len(ascii_lowercase))
-    return ascii_lowercase[letter] + (str(laps) if laps else "")
+    laps, pending = divmod(place, len(ascii_lowercase))
+    return ascii_lowercase[pending] + (str(laps) if laps else "")

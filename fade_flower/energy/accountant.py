@@ -1,4 +1,4 @@
-"""The watcher that allocates each round, runs the simulated clock, and writes down the energy."""
+"""The hook that allocates each round, runs the simulated clock, and writes down the energy."""
 
 import logging
 import time
@@ -14,11 +14,11 @@ from fade_flower.energy.clock import Fate, Turn, simulate
 from fade_flower.energy.efforts import demand_of, efforts_of
 from fade_flower.energy.meter import Reading, measured, reading_in
 from fade_flower.energy.sharing import by_node, total
-from fade_flower.energy.totals import MODELLED, Account, Books, Figure, entries_of
+from fade_flower.energy.totals import MODELLED, Account, Figure, Totals, entries_of
 from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.experiment import Experiment
 from fade_flower.server.roster import Roster
-from fade_flower.server.round_hook import Line, Watcher
+from fade_flower.server.round_hook import Line, RoundHook
 from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 LOSSES = {"late": "it missed round-deadline", "dropped": "it dropped out"}
 
 
-class Accountant(Watcher):
+class Accountant(RoundHook):
     def __init__(self, experiment: Experiment, roster: Roster) -> None:
         self.experiment, self.settings, self.roster = experiment, experiment.settings, roster
-        self.books, self.server = Books(), experiment.fleet.server if experiment.fleet else None
+        self.totals, self.server = Totals(), experiment.fleet.server if experiment.fleet else None
         self.image_flops = experiment.costs.evaluation_flops(STEPS) if self.server else 0
         self._heard: list[tuple[int, Reading | None]] = []
         self._nodes_sensors: set[str] = set()
@@ -158,8 +158,8 @@ class Accountant(Watcher):
 
     def add_up(self, lines: Sequence[Line]) -> Mapping[str, object]:
         for line in lines:
-            self.books.add(line)
-        return {"energy": self.books.summary(self.settings)}
+            self.totals.add(line)
+        return {"energy": self.totals.summary(self.settings)}
 
 
 def _entry(bytes_down: int, bytes_up: int, known: Mapping[str, Figure]) -> dict[str, Any]:

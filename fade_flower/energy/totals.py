@@ -60,7 +60,7 @@ def entries_of(energy: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [*energy["clients"], *filter(None, [energy.get("validation")])]
 
 
-class Books:
+class Totals:
     """A run's totals so far."""
 
     def __init__(self) -> None:

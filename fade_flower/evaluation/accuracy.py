@@ -19,7 +19,7 @@ from fade_flower.seeds import draw_seed, rng
 from fade_flower.settings import Settings
 from fade_flower.training.attacks import (
     AttackSpec,
-    held_still,
+    eval_mode,
     input_gradient,
     summed_cross_entropy,
 )
@@ -33,7 +33,7 @@ Attacker = Callable[[nn.Module, Batches, int], Tensor]
 """From a model, images that it gets right and a seed, to verdicts that no size of batch changes."""
 
 
-class Subject(NamedTuple):
+class ModelUnderTest(NamedTuple):
     """What is tested."""
 
     model: nn.Module
@@ -162,7 +162,7 @@ def _outcomes(attack: SeededAttack, model: nn.Module, pixels: Tensor, labels: Te
 
 
 def judge(
-    subject: Subject,
+    tested: ModelUnderTest,
     images: Images,
     attacker: Attacker,
     device: torch.device,
@@ -173,7 +173,7 @@ def judge(
 
     Where the images are a slice of a set, `first` is where it begins.
     """
-    models = subject.model, subject.for_clean or subject.model
+    models = tested.model, tested.for_clean or tested.model
     verdicts = np.zeros((len(images), len(COLUMNS)), dtype=bool)
 
     def judge_block(start: int, size: int) -> None:
@@ -184,7 +184,7 @@ def judge(
             seed = draw_seed(rng(0, "evaluation", first + start))
             verdicts[start + right.numpy()] = attacker(model, batches[right], seed).numpy()
 
-    with held_still(models[0]), held_still(models[1]):
+    with eval_mode(models[0]), eval_mode(models[1]):
         for start in range(0, len(images), BATCH):
             shrinking(partial(judge_block, start), min(batch_size, BATCH))
     return verdicts
@@ -197,4 +197,4 @@ def evaluate(
     device: torch.device,
     batch_size: int = BATCH,
 ) -> Score:
-    return Score.of(judge(Subject(model), images, Pgd(attack), device, batch_size))
+    return Score.of(judge(ModelUnderTest(model), images, Pgd(attack), device, batch_size))

@@ -45,7 +45,7 @@ class _Contiguous(nn.Module):
         return logits
 
 
-class _InPieces(nn.Module):
+class _InChunks(nn.Module):
     """Runs `size` images at a time. The backward pass makes each piece's activations again."""
 
     def __init__(self, model: nn.Module, size: int) -> None:
@@ -53,10 +53,10 @@ class _InPieces(nn.Module):
         self.model, self.size = model, size
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pieces = torch.split(pixels, self.size)
-        if len(pieces) > 1 and pixels.requires_grad and torch.is_grad_enabled():
-            return torch.cat([checkpoint(self.model, each, use_reentrant=False) for each in pieces])
-        return torch.cat([self.model(each) for each in pieces])
+        chunks = torch.split(pixels, self.size)
+        if len(chunks) > 1 and pixels.requires_grad and torch.is_grad_enabled():
+            return torch.cat([checkpoint(self.model, each, use_reentrant=False) for each in chunks])
+        return torch.cat([self.model(each) for each in chunks])
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class AutoAttack:
     def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
         """It draws for all its images at once, so their number follows from their size alone."""
         at_once = max(1, NUMBERS_FOR_AUTOATTACK // math.prod(batches.images.store.shape[1:]))
-        attack = partial(self._verdicts, _InPieces(model, batches.size), seed)
+        attack = partial(self._verdicts, _InChunks(model, batches.size), seed)
         return replace(batches, size=at_once).map(attack)
 
     def _verdicts(self, model: nn.Module, seed: int, pixels: Tensor, labels: Tensor) -> Tensor:

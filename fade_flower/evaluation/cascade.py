@@ -28,7 +28,7 @@ def cascade_score(
     batch: int = BATCH,
 ) -> Score:
     """Of the first layers and their head, attacked on the pixels."""
-    model = whole(lambda: ready_to_attack(frozen_model(parts, tensors, device, lean=False)))
+    model = whole(lambda: ready_to_attack(frozen_model(parts, tensors, device, sliced=False)))
     return evaluate(model, images, attack_of(settings, STEPS), device, batch)
 
 
@@ -42,8 +42,8 @@ def displacement(
     batch: int = BATCH,
 ) -> float:
     """How far, in L2 and on average, this attack on a module's input can move its output."""
-    prefix = frozen_model(layers[: module.start], tensors, device, lean=False)
-    model = frozen_model(layers[module.start : module.stop], tensors, device, lean=False)
+    prefix = frozen_model(layers[: module.start], tensors, device, sliced=False)
+    model = frozen_model(layers[module.start : module.stop], tensors, device, sliced=False)
 
     def moved(attack: SeededAttack, pixels: Tensor, labels: Tensor) -> Tensor:
         features = prefix(pixels)

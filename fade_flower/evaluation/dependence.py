@@ -40,7 +40,7 @@ def _made_up(shape: Sequence[int]) -> Tensor:
 
 def _causes(model: nn.Module, pixels: Tensor, batch: int) -> list[Cause]:
     def answers(size: int) -> Tensor:
-        return torch.cat([model(piece) for piece in torch.split(pixels, size)])
+        return torch.cat([model(chunk) for chunk in torch.split(pixels, size)])
 
     def differs(other: Tensor, tolerance: float) -> bool:
         return bool((other - first).abs().max() > tolerance * first.abs().max())

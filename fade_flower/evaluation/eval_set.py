@@ -8,20 +8,20 @@ import numpy as np
 import torch
 
 from fade_flower.data.images import Images, Rows
-from fade_flower.evaluation.accuracy import COLUMNS, Attacker, Subject, Verdicts, judge
+from fade_flower.evaluation.accuracy import COLUMNS, Attacker, ModelUnderTest, Verdicts, judge
 from fade_flower.evaluation.sizing import BATCH
 
-Subjects = Callable[[Images], Iterable[tuple[Subject, Rows]]]
+ModelsUnderTest = Callable[[Images], Iterable[tuple[ModelUnderTest, Rows]]]
 """The models that share out some images, and the places of each one's."""
 
 
-def one_model(subject: Subject) -> Subjects:
-    return lambda images: [(subject, np.arange(len(images)))]
+def one_model(tested: ModelUnderTest) -> ModelsUnderTest:
+    return lambda images: [(tested, np.arange(len(images)))]
 
 
 @dataclass(frozen=True)
-class Bench:
-    subjects: Subjects
+class EvalSet:
+    models_under_test: ModelsUnderTest
     images: Images
     device: torch.device
     batch: int = BATCH
@@ -31,6 +31,6 @@ class Bench:
 
     def judge(self, attacker: Attacker) -> Verdicts:
         verdicts = np.zeros((len(self.images), len(COLUMNS)), dtype=bool)
-        for subject, rows in self.subjects(self.images):
-            verdicts[rows] = judge(subject, self.images[rows], attacker, self.device, self.batch)
+        for tested, rows in self.models_under_test(self.images):
+            verdicts[rows] = judge(tested, self.images[rows], attacker, self.device, self.batch)
         return verdicts

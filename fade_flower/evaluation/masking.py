@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fade_flower.evaluation.accuracy import ROBUST, STEPS, Attacker, Pgd, Score, standard_attack
 from fade_flower.evaluation.attackers import RandomSearch
-from fade_flower.evaluation.eval_set import Bench
+from fade_flower.evaluation.eval_set import EvalSet
 
 SAMPLES = 100
 MORE_STEPS = 5
@@ -22,23 +22,23 @@ class Check:
 
 
 def check_masking(
-    bench: Bench, radius: float, steps: int = STEPS, norm: str = "linf"
+    eval_set: EvalSet, radius: float, steps: int = STEPS, norm: str = "linf"
 ) -> list[Check]:
-    bench = bench.sample(SAMPLES)
-    samples = len(bench.images)
+    eval_set = eval_set.sample(SAMPLES)
+    samples = len(eval_set.images)
     # How far an image moves when each of its pixels moves by 1.
-    whole = math.sqrt(math.prod(bench.images.store.shape[1:])) if norm == "l2" else 1
+    whole = math.sqrt(math.prod(eval_set.images.store.shape[1:])) if norm == "l2" else 1
     slack = max(1, TOLERANCE * samples)
 
     def survivors(attacker: Attacker) -> int:
         """An image without a gradient has survived here: that is what we look for."""
-        score = Score.of(bench.judge(attacker))
+        score = Score.of(eval_set.judge(attacker))
         return score.robust + score.masked
 
     usual = survivors(Pgd(standard_attack(radius, steps, norm=norm)))
     unbounded = survivors(Pgd(standard_attack(whole, MORE_STEPS * STEPS, norm=norm)))
     longer = survivors(Pgd(standard_attack(radius, MORE_STEPS * steps, norm=norm)))
-    searched = int(bench.judge(RandomSearch(radius / whole))[:, ROBUST].sum())
+    searched = int(eval_set.judge(RandomSearch(radius / whole))[:, ROBUST].sum())
     against = f"of {samples} images, against {usual} under PGD-{steps}"
     return [
         Check(

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from fade_flower.data import splits
 from fade_flower.data.federated import FederatedData
 from fade_flower.data.images import Images, Rows
-from fade_flower.evaluation.accuracy import Subject
+from fade_flower.evaluation.accuracy import ModelUnderTest
 from fade_flower.evaluation.sizing import shrinking
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.prefix import frozen_model
 
 LAST_ROUNDS = "last_rounds"
@@ -44,17 +44,17 @@ def last_round(rounds: Tensor | None, client: int) -> int:
 
 
 def own_norms(
-    trainer: Trainer, client: int, shard: Images, tensors: Tensors, tactics: Tactics
+    trainer: Trainer, client: int, shard: Images, tensors: Tensors, memory_plan: MemoryPlan
 ) -> Tensors:
     """All of BatchNorm, as this client would use it against an attack."""
-    _, attacked = trainer.test_statistics(client, shard, tensors, tactics)
+    _, attacked = trainer.test_statistics(client, shard, tensors, memory_plan)
     names = (
         name for layer in trainer.architecture.layers for name in sorted(layer.norms - layer.frozen)
     )
     return {name: attacked.get(name, tensors[name]) for name in names}
 
 
-def personal_subjects(
+def personal_models(
     trainer: Trainer,
     data: FederatedData,
     images: Images,
@@ -63,20 +63,20 @@ def personal_subjects(
     kept: Callable[[int], Tensors],
     clients: Container[int],
     at_once: int,
-    lean: bool = False,
-) -> Iterator[tuple[Subject, Rows]]:
+    sliced: bool = False,
+) -> Iterator[tuple[ModelUnderTest, Rows]]:
     """Each client's model, and the places of its images. One is built at a time."""
 
     def model(tensors: Tensors) -> nn.Module:
         layers = trainer.architecture.layers
-        return frozen_model(layers, tensors, trainer.device, lean=lean)
+        return frozen_model(layers, tensors, trainer.device, sliced=sliced)
 
-    def subject(client: int, piece: int) -> Subject:
-        own, tactics = shared | kept(client), Tactics(math.ceil(batch / piece), lean)
-        clean, attacked = trainer.test_statistics(client, data.shard(client), own, tactics)
-        return Subject(model(own | attacked), model(own | clean) if has_oracle else None)
+    def tested(client: int, chunk: int) -> ModelUnderTest:
+        own, memory_plan = shared | kept(client), MemoryPlan(math.ceil(batch / chunk), sliced)
+        clean, attacked = trainer.test_statistics(client, data.shard(client), own, memory_plan)
+        return ModelUnderTest(model(own | attacked), model(own | clean) if has_oracle else None)
 
     batch, has_oracle = trainer.settings.batch_size, trainer.settings.norm_sharing == "dual"
     for client, rows in enumerate(splits.grouped(data.owners_of(images))):
         if len(rows) and client in clients:
-            yield shrinking(partial(subject, client), min(batch, at_once)), rows
+            yield shrinking(partial(tested, client), min(batch, at_once)), rows

@@ -30,10 +30,10 @@ class TooLittleMemory(FadeError):
         )
 
 
-def bytes_per_image(costs: "Costs", batch: int = BATCH, *, lean: bool = False) -> int:
+def bytes_per_image(costs: "Costs", batch: int = BATCH, *, sliced: bool = False) -> int:
     """Modelled, for an attack through the whole model, without its weights."""
     weights = sum(layer.bytes for layer in costs.architecture.layers)
-    return (costs.evaluation_memory(batch, lean=lean) - weights) // batch
+    return (costs.evaluation_memory(batch, sliced=sliced) - weights) // batch
 
 
 def room_for_images(image_bytes: int, device: torch.device) -> int:

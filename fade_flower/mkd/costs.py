@@ -4,7 +4,7 @@ from fade_flower.choices import Choice
 from fade_flower.mkd.encoders import PROJECTION, PROJECTOR_HIDDEN, projector_part
 from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import FLOAT, Costs, with_margin
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 
 # The message; the stored state; the online and target networks; and the first view's gradients,
@@ -20,10 +20,10 @@ class ByolCosts(Costs):
         projector = projector_part(self.features[span.stop].shape)
         return projector.parameters + projector_part((PROJECTION,)).parameters
 
-    def memory(self, span: Span, tactics: Tactics, objective: Choice | None = None) -> int:
+    def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
         batch, layers = self.settings.batch_size, self.architecture.layers[: span.stop]
         weights = sum(layer.bytes for layer in layers) + FLOAT * self._heads(span)
-        update = self._module_pass(span, batch, lean=False)
+        update = self._module_pass(span, batch, sliced=False)
         heads = FLOAT * (COPIES_OF_HIDDEN * batch * PROJECTOR_HIDDEN + self._heads(span))
         held = (
             COPIES_OF_WEIGHTS + self._optimiser_copies
@@ -31,9 +31,9 @@ class ByolCosts(Costs):
         peak = held + heads + update.peak + update.buffers
         return with_margin(self._with_gpu(peak, weights), span.stop + 4)
 
-    def flops(self, span: Span, tactics: Tactics, recipe: Recipe | None = None) -> int:
+    def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
         """For each view: the target's forward pass, and the online network's update."""
         batch = self.settings.batch_size
         target = sum(self._trace(at, False, "frozen", batch, False).flops for at in range(*span))
         heads = 8 * batch * self._heads(span)
-        return 2 * (target + self._module_pass(span, batch, lean=False).flops + heads)
+        return 2 * (target + self._module_pass(span, batch, sliced=False).flops + heads)

@@ -16,7 +16,7 @@ from fade_flower.evaluation.causes import with_dependence
 from fade_flower.evaluation.sizing import fitting_batch, shrinking
 from fade_flower.mkd.byol import network
 from fade_flower.models.blocks import MeanOverPlaces
-from fade_flower.server.evaluator import Examiner
+from fade_flower.server.evaluator import Evaluator
 from fade_flower.wire.arrays import decode
 
 MOST_LABELS, BATCH, ITERATIONS = 10_000, 250, 200
@@ -51,8 +51,8 @@ def probe_hits(
 ) -> int:
     @torch.no_grad()
     def features(images: Images) -> Tensor:
-        pieces = (images[at : at + batch].pixels() for at in range(0, len(images), batch))
-        return torch.cat([MeanOverPlaces()(encoder(as_tensor(each, device))) for each in pieces])
+        chunks = (images[at : at + batch].pixels() for at in range(0, len(images), batch))
+        return torch.cat([MeanOverPlaces()(encoder(as_tensor(each, device))) for each in chunks])
 
     seen = features(known)
     mean, scale = seen.mean(dim=0), seen.std(dim=0).clamp(min=1e-8)
@@ -61,7 +61,7 @@ def probe_hits(
     return int((guesses.cpu().numpy() == tested.labels).sum())
 
 
-class ProbeExaminer(Examiner):
+class ProbeEvaluator(Evaluator):
     """The only place where FedMKD reads labels. Without any, its figures are None."""
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:

@@ -61,21 +61,21 @@ class Part:
         return sum(parameter.numel() for parameter in self.skeleton.parameters())
 
     @cached_property
-    def learnt(self) -> frozenset[str]:
+    def trainable(self) -> frozenset[str]:
         """The names of the weights that train. Beside the `frozen` ones, the rest are buffers."""
         return frozenset(n for n, each in self.skeleton.named_parameters() if each.requires_grad)
 
     @cached_property
     def frozen(self) -> frozenset[str]:
-        return frozenset(name for name, _ in self.skeleton.named_parameters()) - self.learnt
+        return frozenset(name for name, _ in self.skeleton.named_parameters()) - self.trainable
 
     @cached_property
     def buffers(self) -> frozenset[str]:
-        return frozenset(self.blanks) - self.learnt - self.frozen
+        return frozenset(self.blanks) - self.trainable - self.frozen
 
     @cached_property
     def trainable_parameters(self) -> int:
-        return sum(self.blanks[name].numel() for name in self.learnt)
+        return sum(self.blanks[name].numel() for name in self.trainable)
 
     @cached_property
     def changing_bytes(self) -> int:

@@ -18,7 +18,7 @@ from fade_flower.wire.messages import Report
 Result = tuple[Report, Sums]
 
 
-def carry_out(
+def run_job(
     job: Job,
     shard: Images,
     tensors: Tensors,
@@ -39,8 +39,8 @@ def carry_out(
     for transform in transforms:
         transform.receive(tensors, job.parts(architecture))
 
-    if job.census:
-        norms = own_norms(trainer, job.client, shard, tensors, job.tactics)
+    if job.calibrates:
+        norms = own_norms(trainer, job.client, shard, tensors, job.memory_plan)
         trained = Trained(norms, len(shard), loss=0)
     else:
         trained = trainer.train(job, shard, tensors, stop)
@@ -50,7 +50,7 @@ def carry_out(
         transform.encode(upload)
     update = rule_for(settings).contribute(trained)
     check_sums(update, trained.tensors, of_changes=bool(starts))
-    if store and not job.census:  # Also after a module without BatchNorm: jobs name the round.
+    if store and not job.calibrates:  # Also after a module without BatchNorm: jobs name the round.
         check_sums({name: Sum.of(t, 1) for name, t in trained.kept.items()}, trained.kept)
         store.save(job.client, job.server_round, kept | trained.kept, spare=job.last_round)
 

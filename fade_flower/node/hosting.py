@@ -19,7 +19,7 @@ from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.presets import task_of
-from fade_flower.wire.messages import Hello, Holdings, StorePlace
+from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace
 
 NODE_KEYS = ("partition-id", "num-partitions", "data-dir", "state-dir", "memory-budget")
 
@@ -57,12 +57,12 @@ class Host:
             keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
         )
 
-    def hello(self) -> Hello:
+    def node_info(self) -> NodeInfo:
         device, fixed_bytes = pick_device("cpu" if self.keeps_to_cpu else "auto"), 0
         if not self.simulated_nodes:  # First, so that `auto` counts none of it as free.
             self.tune_memory()
             fixed_bytes = memory.measure_fixed_cost(device)
-        return Hello(
+        return NodeInfo(
             partition_id=self.partition_id,
             simulated_nodes=self.simulated_nodes,
             device=device.type,

@@ -13,7 +13,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.values import whole_number
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import recipe
 from fade_flower.wire.arrays import decode, encode
 from fade_flower.wire.messages import ARRAYS
@@ -33,7 +33,7 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
         module=Span(0, len(architecture.layers)),
         output_shape=(len(spec.classes),),
         recipe=recipe(settings, server_round),
-        tactics=Tactics(),
+        memory_plan=MemoryPlan(),
         budget="full",
     )
     trainer = Trainer(settings, architecture, pick_device(settings.device))

@@ -13,29 +13,29 @@ from fade_flower.hardware import has_bfloat16, pick_device
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
 from fade_flower.training.fast import cuda
-from fade_flower.training.fast.graph_engine import EAGER, Slots, kind_of
+from fade_flower.training.fast.graph_engine import EAGER, GraphEngine, kind_of
 from fade_flower.training.job import Job
 from fade_flower.training.local import Engine, eager, unbudgeted
-from fade_flower.wire.messages import Order
+from fade_flower.wire.messages import TrainRequest
 
 # More streams than this gained nothing in bare trials of VGG-11 on an H100.
 MOST_STREAMS = 8
-MOST_SLOTS = 64
+MOST_GRAPHS = 64
 # There, compiling took 20 s, and saved 1.5 ms a step.
 STEPS_THAT_REPAY_COMPILING = 15_000
 # Shares of what is free for this node. The rest is for the sums, the prefixes and evaluation.
-SHARE_FOR_SLOTS, SHARE_FOR_IMAGES = 0.5, 0.2
-# A slot holds a module and its graph's pool, and the client in it another copy of the module.
-PLANS_IN_A_SLOT, WORKSPACE_BYTES = 3, 128 * 2**20
+SHARE_FOR_GRAPHS, SHARE_FOR_IMAGES = 0.5, 0.2
+# A graph holds a module and its graph's pool, and the client in it another copy of the module.
+PLANS_IN_A_GRAPH, WORKSPACE_BYTES = 3, 128 * 2**20
 # The host launches the prefix's kernels one by one, so it takes several small batches at once.
 PREFIX_VALUES = 2**20
 
 
 @dataclass(frozen=True)
-class Workshop:
+class NodeRuntime:
     device: torch.device
     data: FederatedData
-    lanes: int
+    workers: int
     threads: int
     engine: Engine = eager
     turn: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -47,17 +47,17 @@ class Workshop:
 
     def path_names(self, job: Job, settings: Settings) -> set[str]:
         """The paths by which such jobs have trained."""
-        if job.census or not settings.task.is_classifier:  # Another task has a loop of its own.
-            return set() if job.census else {EAGER}
+        if job.calibrates or not settings.task.is_classifier:  # Another task has a loop of its own.
+            return set() if job.calibrates else {EAGER}
         if not settings.fast_path:
             return {"reference"}
-        is_lowered = job.recipe.attack.radius and (self.bfloat16 or job.tactics.bfloat16)
-        paths = self.engine.paths[kind_of(job)] if isinstance(self.engine, Slots) else {EAGER}
+        is_lowered = job.recipe.attack.radius and (self.bfloat16 or job.memory_plan.bfloat16)
+        paths = self.engine.paths[kind_of(job)] if isinstance(self.engine, GraphEngine) else {EAGER}
         return {f"{path}+bfloat16" if is_lowered else path for path in paths.copy()}
 
     def in_order(self, jobs: list[Job]) -> list[Job]:
         """With graphs, each kind is spread over the round. Then few need the same one at once."""
-        if not isinstance(self.engine, Slots):
+        if not isinstance(self.engine, GraphEngine):
             return jobs
         kinds = defaultdict[Hashable, list[Job]](list)
         for job in jobs:
@@ -66,70 +66,72 @@ class Workshop:
         return sorted(jobs, key=places.__getitem__)
 
 
-_on_card: dict[tuple[int, Settings], Workshop] = {}
+_on_gpu: dict[tuple[int, Settings], NodeRuntime] = {}
 """The latest run's alone. It lasts between messages, with its graphs and images."""
 
 
-def workshop_for(host: Host, order: Order) -> Workshop:
-    settings = order.settings
-    device, data = pick_device(settings.device), host.data(settings, order.spec)
+def runtime_for(host: Host, request: TrainRequest) -> NodeRuntime:
+    settings = request.settings
+    device, data = pick_device(settings.device), host.data(settings, request.spec)
     if not host.simulated_nodes:  # Its budget allows for nothing more.
-        return Workshop(device, data, lanes=1, threads=torch.get_num_threads())
+        return NodeRuntime(device, data, workers=1, threads=torch.get_num_threads())
     bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
     engine = unbudgeted(device, bfloat16=bfloat16)
-    workshop = Workshop(device, data, *lanes_on(device, settings), engine, bfloat16=bfloat16)
+    runtime = NodeRuntime(device, data, *workers_on(device, settings), engine, bfloat16=bfloat16)
     if not (cuda.has_graphs(device) and settings.fast_path and settings.cuda_graphs):
-        return workshop
-    if (key := (host.run_id, settings)) not in _on_card:
-        _on_card.clear()
-        _on_card[key] = _with_graphs(workshop, order)
-    if isinstance(slots := _on_card[key].engine, Slots):
-        least = slots.pool.capacity // max(MOST_SLOTS, _on_card[key].lanes)
-        slots.sizes = {c: max(least, _slot_bytes(size)) for c, size in order.planned_bytes.items()}
-    return _on_card[key]
+        return runtime
+    if (key := (host.run_id, settings)) not in _on_gpu:
+        _on_gpu.clear()
+        _on_gpu[key] = _with_graphs(runtime, request)
+    if isinstance(graphs := _on_gpu[key].engine, GraphEngine):
+        least = graphs.pool.capacity // max(MOST_GRAPHS, _on_gpu[key].workers)
+        graphs.sizes = {
+            c: max(least, _graph_bytes(size)) for c, size in request.planned_bytes.items()
+        }
+    return _on_gpu[key]
 
 
-def lanes_on(device: torch.device, settings: Settings) -> tuple[int, int]:
-    """A simulated node's lanes, and the threads of each. With one, all nodes round alike."""
+def workers_on(device: torch.device, settings: Settings) -> tuple[int, int]:
+    """A simulated node's workers, and the threads of each. With one, all nodes round alike."""
     cores = torch.get_num_threads()
-    lanes = 1 if device.type == "cuda" else settings.clients_at_once or cores
-    return lanes, max(1, cores // lanes)
+    workers = 1 if device.type == "cuda" else settings.clients_at_once or cores
+    return workers, max(1, cores // workers)
 
 
-def _slot_bytes(planned: int) -> int:
-    return PLANS_IN_A_SLOT * planned + WORKSPACE_BYTES
+def _graph_bytes(planned: int) -> int:
+    return PLANS_IN_A_GRAPH * planned + WORKSPACE_BYTES
 
 
-def _with_graphs(workshop: Workshop, order: Order) -> Workshop:
+def _with_graphs(runtime: NodeRuntime, request: TrainRequest) -> NodeRuntime:
     cuda.prepare()
-    data, free = workshop.data, cuda.own_share() * cuda.free_bytes(workshop.device)
+    data, free = runtime.data, cuda.own_share() * cuda.free_bytes(runtime.device)
     if data.train.store.nbytes <= SHARE_FOR_IMAGES * free:
-        data = replace(data, train=data.train.resident_on(workshop.device))
-    room, largest = int(SHARE_FOR_SLOTS * free), _slot_bytes(order.job_bytes)
-    lanes = order.settings.clients_at_once or max(1, min(room // largest, MOST_STREAMS))
+        data = replace(data, train=data.train.resident_on(runtime.device))
+    room, largest = int(SHARE_FOR_GRAPHS * free), _graph_bytes(request.job_bytes)
+    workers = request.settings.clients_at_once or max(1, min(room // largest, MOST_STREAMS))
     turns = cuda.Turns()
-    slots = Slots(
+    graphs = GraphEngine(
         partial(cuda.record_graph, turns=turns),
-        most=max(room, lanes * largest),
-        bfloat16=workshop.bfloat16,
-        compiler="inductor" if compiles(order, data) else None,
-        batch_size=order.settings.batch_size,
+        most=max(room, workers * largest),
+        bfloat16=runtime.bfloat16,
+        compiler="inductor" if compiles(request, data) else None,
+        batch_size=request.settings.batch_size,
         wait=turns.wait,
     )
     return replace(
-        workshop,
+        runtime,
         data=data,
-        lanes=lanes,
-        engine=slots,
+        workers=workers,
+        engine=graphs,
         turn=turns.taken,
-        notes=slots.notes,
+        notes=graphs.notes,
         prefix_values=PREFIX_VALUES,
     )
 
 
-def compiles(order: Order, data: FederatedData) -> bool:
+def compiles(request: TrainRequest, data: FederatedData) -> bool:
     """Takes this round for a typical one. Each kind of job is compiled apart."""
-    settings, jobs = order.settings, order.jobs
+    settings, jobs = request.settings, request.jobs
     if settings.compile is not None:
         return settings.compile
     steps = sum(job.local_steps(settings, len(data.shard(job.client))) for job in jobs)

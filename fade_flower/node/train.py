@@ -12,64 +12,66 @@ from fade_flower import memory
 from fade_flower.data.images import ImageSpec
 from fade_flower.hardware import threads_limited_to
 from fade_flower.models.architecture import Architecture, Tensors, architecture_of, names_of
-from fade_flower.node.client import Result, carry_out
+from fade_flower.node.client import Result, run_job
 from fade_flower.node.hosting import Host
-from fade_flower.node.runtime import Workshop, workshop_for
-from fade_flower.node.workers import side_by_side
+from fade_flower.node.runtime import NodeRuntime, runtime_for
+from fade_flower.node.workers import run_parallel
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
 from fade_flower.wire.arrays import flatten
-from fade_flower.wire.layer_cache import Shelf
+from fade_flower.wire.layer_cache import LayerCache
 from fade_flower.wire.messages import (
     MAX_NOTES,
     RESEND,
-    Order,
-    Receipt,
+    TrainReply,
+    TrainRequest,
     pack,
     take_tensors,
 )
 
-SHELF = Shelf()
+LAYER_CACHE = LayerCache()
 
 
-def train(host: Host, order: Order, content: RecordDict) -> RecordDict:
+def train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
     """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     host.tune_memory()
-    settings, workshop = order.settings, workshop_for(host, order)
-    architecture = _architecture(host.run_id, settings, order.spec)
+    settings, runtime = request.settings, runtime_for(host, request)
+    architecture = _architecture(host.run_id, settings, request.spec)
     trainer = settings.task.trainer()(
-        settings, architecture, workshop.device, workshop.engine, workshop.prefix_values
+        settings, architecture, runtime.device, runtime.engine, runtime.prefix_values
     )
-    store = host.store(order.store) if order.store else None
+    store = host.store(request.store) if request.store else None
 
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
-        limit = memory.held_to(job.limit, workshop.device, message=job.bytes(architecture))
-        with workshop.turn(), limit:
-            shard = workshop.data.shard(job.client)
-            return carry_out(job, shard, tensors, stop, trainer=trainer, store=store)
+        limit = memory.held_to(job.limit, runtime.device, message=job.bytes(architecture))
+        with runtime.turn(), limit:
+            shard = runtime.data.shard(job.client)
+            return run_job(job, shard, tensors, stop, trainer=trainer, store=store)
 
     # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
-    if (sent := _received(host, order, content, workshop)) is None:
+    if (sent := _received(host, request, content, runtime)) is None:
         return RecordDict({RESEND: ConfigRecord()})
     skips = host.simulated_nodes and settings.skip_tactics
-    jobs = workshop.in_order([replace(j, tactics=Tactics()) if skips else j for j in order.jobs])
+    jobs = runtime.in_order(
+        [replace(j, memory_plan=MemoryPlan()) if skips else j for j in request.jobs]
+    )
     tasks = [
         partial(serve, job, {n: sent[job.sent_as(n)] for n in names_of(job.parts(architecture))})
         for job in jobs
     ]
     sent.clear()
 
-    results = side_by_side(
+    results = run_parallel(
         tasks,
-        lanes=workshop.lanes,
+        workers=runtime.workers,
         timeout=settings.client_timeout,
         keep_threads=bool(host.simulated_nodes),
     )
-    with threads_limited_to(workshop.threads), closing(results):
-        return _reply(jobs, results, trainer, workshop)
+    with threads_limited_to(runtime.threads), closing(results):
+        return _reply(jobs, results, trainer, runtime)
 
 
 @lru_cache(maxsize=1)
@@ -78,19 +80,21 @@ def _architecture(run_id: int, settings: Settings, spec: ImageSpec) -> Architect
     return architecture_of(settings, spec)
 
 
-def _received(host: Host, order: Order, content: RecordDict, workshop: Workshop) -> Tensors | None:
+def _received(
+    host: Host, request: TrainRequest, content: RecordDict, runtime: NodeRuntime
+) -> Tensors | None:
     sent = take_tensors(content)
     if not host.simulated_nodes:
         return sent
     # Once for all its clients.
-    return SHELF.complete({n: t.to(workshop.device) for n, t in sent.items()}, order.shelved)
+    return LAYER_CACHE.complete({n: t.to(runtime.device) for n, t in sent.items()}, request.cached)
 
 
 def _reply(
     jobs: list[Job],
     results: Iterable[Result | Exception],
     trainer: Trainer,
-    workshop: Workshop,
+    runtime: NodeRuntime,
 ) -> RecordDict:
     architecture, paths = trainer.architecture, set[str]()
     sums: Sums = {}
@@ -101,19 +105,19 @@ def _reply(
         else:
             reports[job.client], update = result
             add_into(sums, update)
-            paths |= workshop.path_names(job, trainer.settings)
-    if workshop.device.type == "cuda":  # Half the bytes. A GPU's bits vary in any case.
+            paths |= runtime.path_names(job, trainer.settings)
+    if runtime.device.type == "cuda":  # Half the bytes. A GPU's bits vary in any case.
         sums = {name: part.narrowed() for name, part in sums.items()}
-    receipt = Receipt(
+    train_reply = TrainReply(
         server_round=jobs[0].server_round,
         trained=reports,
         failed={job.client: _explain(error, job, architecture) for job, error in errors.items()},
         out_of_memory={job.client for job, e in errors.items() if memory.is_out_of_memory(e)},
         factors={name: (part.scale, part.weight) for name, part in sums.items()},
-        notes=sorted(workshop.notes)[:MAX_NOTES],
+        notes=sorted(runtime.notes)[:MAX_NOTES],
         paths=paths,
     )
-    return pack(receipt, arrays=flatten({name: part.values for name, part in sums.items()}))
+    return pack(train_reply, arrays=flatten({name: part.values for name, part in sums.items()}))
 
 
 def _explain(error: Exception, job: Job, architecture: Architecture) -> str:

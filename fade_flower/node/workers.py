@@ -41,7 +41,7 @@ def _in_kept_thread(work: Callable[[], None]) -> None:
     inbox.put(work)
 
 
-class _Lane(Generic[T]):
+class _Worker(Generic[T]):
     def __init__(self, task: Task[T], timeout: float, wake: threading.Event) -> None:
         self.task, self.wake, self.timeout = task, wake, timeout
         self.stop, self.stopwatch = threading.Event(), Stopwatch()
@@ -74,26 +74,26 @@ class _Lane(Generic[T]):
         return not self.results
 
 
-def side_by_side(
-    tasks: Sequence[Task[T]], *, lanes: int, timeout: float, keep_threads: bool
+def run_parallel(
+    tasks: Sequence[Task[T]], *, workers: int, timeout: float, keep_threads: bool
 ) -> Generator[T | Exception]:
-    """Each task's result or error, in order. `lanes` run at once, with the caller's threads."""
-    waiting, started = deque(tasks), deque[_Lane[T]]()
+    """Each task's result or error, in order. `workers` run at once, with the caller's threads."""
+    waiting, started = deque(tasks), deque[_Worker[T]]()
     wake = threading.Event()
     try:
         while waiting or started:
             wake.clear()
-            busy = [lane for lane in started if lane.is_busy()]
-            if waiting and len(busy) < lanes:
-                started.append(_Lane(waiting.popleft(), timeout, wake))
+            busy = [worker for worker in started if worker.is_busy()]
+            if waiting and len(busy) < workers:
+                started.append(_Worker(waiting.popleft(), timeout, wake))
                 (_in_kept_thread if keep_threads else _in_new_thread)(started[-1].run)
             elif started[0].results:
                 yield started.popleft().results[0]
             else:
-                wake.wait(max(SECONDS_BETWEEN_LOOKS, min(map(_Lane.seconds_left, busy))))
+                wake.wait(max(SECONDS_BETWEEN_LOOKS, min(map(_Worker.seconds_left, busy))))
     finally:
-        for lane in started:
-            lane.stop.set()
+        for worker in started:
+            worker.stop.set()
         # Python aborts if it exits while a thread is inside torch.
-        for lane in filter(_Lane.is_busy, started):
-            lane.ended.wait(SECONDS_TO_STOP)
+        for worker in filter(_Worker.is_busy, started):
+            worker.ended.wait(SECONDS_TO_STOP)

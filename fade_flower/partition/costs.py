@@ -25,10 +25,10 @@ from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
 from fade_flower.training.additions import OutputDecay
 from fade_flower.training.fast.rewrites import channels_last, folded, takes_channels_last
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.recipe import recipe as recipe_for
-from fade_flower.training.slices import sliced
+from fade_flower.training.slices import in_slices
 from fade_flower.updates.transforms import Sizes, transforms_for
 
 Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "examine"]
@@ -84,7 +84,7 @@ class Costs:
         is_own = ":" in settings.objective + settings.attack
         self._profiles = lru_cache(maxsize=256)(profile) if is_own else _shared_profile
         self._passes: dict[Hashable, Pass] = {}
-        self.is_second_order = self._profile(0, self._recipe, pieces=1).is_second_order
+        self.is_second_order = self._profile(0, self._recipe, chunks=1).is_second_order
 
     def on(self, gpu: Gpu | None) -> Self:
         """The same for a device with this GPU, or with none. They share their traces."""
@@ -124,7 +124,7 @@ class Costs:
         """With the head."""
         return sum(part.parameters for part in self.parts(span))
 
-    def memory(self, span: Span, tactics: Tactics, objective: Choice | None = None) -> int:
+    def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
         """Peak bytes, from the message's arrival to the reply."""
         settings, parts, attacked = self.settings, self.parts(span), self.attacked(span).start
         batch, steps = settings.batch_size, settings.local_steps.most
@@ -133,15 +133,15 @@ class Costs:
         inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
         before = [layer.bytes for layer in self.architecture.layers[: span.start]]
         prefix, message = sum(before), sum(before) + weights
-        if self.gpu and tactics.lean and settings.attack_on == "features":
+        if self.gpu and memory_plan.sliced and settings.attack_on == "features":
             prefix = max(before, default=0)  # The other layers wait on the host.
 
-        features = self._prefix_pass(span.start, batch, tactics)
-        step, buffers = self._step(span, tactics, objective, features.buffers)
+        features = self._prefix_pass(span.start, batch, memory_plan)
+        step, buffers = self._step(span, memory_plan, objective, features.buffers)
         featuring = prefix + weights + 2 * images + features.peak
         if attacked < span.start:  # The step makes the features itself.
             held = prefix + 2 * images
-        elif tactics.features_first:
+        elif memory_plan.features_first:
             featuring += (steps - 1) * inputs + features.buffers
             held = steps * inputs
         else:
@@ -149,27 +149,29 @@ class Costs:
             held = prefix + inputs + images
 
         stepping = weights + optimiser + buffers + held + step
-        measuring = prefix + weights + self._measuring(span.stop, tactics.lean)
+        measuring = prefix + weights + self._measuring(span.stop, memory_plan.sliced)
         largest = max(part.largest for part in parts)
         peak = max(measuring, featuring, stepping, weights + uploads + largest)
         for transform in transforms_for(settings):
             peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
         # A sliced layer makes many more small allocations, so it counts twice.
-        layers = span.stop + tactics.lean * (span.stop - span.start)
+        layers = span.stop + memory_plan.sliced * (span.stop - span.start)
         return with_margin(self._with_gpu(peak, message), layers)
 
     def _step(
-        self, span: Span, tactics: Tactics, objective: Choice | None, prefix_buffers: int
+        self, span: Span, memory_plan: MemoryPlan, objective: Choice | None, prefix_buffers: int
     ) -> tuple[int, int]:
         """The peak of what one step allocates, and the buffers that BLAS then keeps."""
         attacked, usual = self.attacked(span), self._recipe
         # With an attack in any case, so that a radius of 0 does not move the cuts.
         attack = replace(usual.attack, radius=1, steps=min(usual.attack.steps, MOST_TRACED_STEPS))
         recipe = replace(usual, attack=attack, objective=objective or usual.objective)
-        traced = self._profile(attacked.start, recipe, tactics.pieces)
-        passes = {call: self._pass(span, call, tactics) for call in traced.calls}
+        traced = self._profile(attacked.start, recipe, memory_plan.chunks)
+        passes = {call: self._pass(span, call, memory_plan) for call in traced.calls}
         copies = max(each.copies for each in passes.values())
-        if tactics.bfloat16:  # Copies at half the size. What its activations save is not counted.
+        if (
+            memory_plan.bfloat16
+        ):  # Copies at half the size. What its activations save is not counted.
             weights = sum(part.bytes for part in self.parts(attacked))
             copies += (weights + self._bytes(attacked.start, self.settings.batch_size)) // 2
 
@@ -186,58 +188,60 @@ class Costs:
             max((each.buffers for call, each in passes.items() if call.trains == trains), default=0)
             for trains in (False, True)
         )
-        buffers = max(prefix_buffers, in_eval or in_training) + in_training * (tactics.pieces > 1)
+        buffers = max(prefix_buffers, in_eval or in_training) + in_training * (
+            memory_plan.chunks > 1
+        )
         return max(own + held_at(moment) for moment, own in traced.moments.items()), buffers
 
-    def _profile(self, place: int, recipe: Recipe, pieces: int) -> Profile:
+    def _profile(self, place: int, recipe: Recipe, chunks: int) -> Profile:
         """Without what the optimiser does, which is traced apart."""
         bare = Recipe(recipe.attack, 1, 0, 0, None, 0, 0, recipe.clean_share, recipe.objective)
         shape = (self.settings.batch_size, *self.features[place].shape)
         classes = len(self.architecture.spec.classes)
-        return self._profiles(bare.without_rates(), shape, classes, pieces)
+        return self._profiles(bare.without_rates(), shape, classes, chunks)
 
     def _gradient_bytes(self, span: Span) -> int:
         return FLOAT * sum(part.trainable_parameters for part in self.parts(span))
 
-    def _measuring(self, stop: int, lean: bool) -> int:
+    def _measuring(self, stop: int, sliced: bool) -> int:
         """Peak bytes of measuring BatchNorm's statistics, which takes a whole batch at once."""
         batch = self.settings.batch_size
         if self.settings.norm_sharing == "mean":
             return 0
-        forward = self._forward_pass(range(stop), batch, lean, with_head=False)
+        forward = self._forward_pass(range(stop), batch, sliced, with_head=False)
         return 3 * self._bytes(0, batch) + forward.peak + forward.buffers
 
-    def best(self, span: Span, tactics: Tactics) -> Tactics:
-        """These tactics, keeping the prefix or the features, whichever is smaller."""
+    def best(self, span: Span, memory_plan: MemoryPlan) -> MemoryPlan:
+        """This memory plan, keeping the prefix or the features, whichever is smaller."""
         # A lean attack has no room for a copy of the weights in bfloat16.
-        if self.gpu and self.gpu.bfloat16 and self.settings.fast_path and not tactics.lean:
-            tactics = replace(tactics, bfloat16=self.settings.bfloat16_attack)
+        if self.gpu and self.gpu.bfloat16 and self.settings.fast_path and not memory_plan.sliced:
+            memory_plan = replace(memory_plan, bfloat16=self.settings.bfloat16_attack)
         # With epochs or an allocation, the steps are not known yet, nor is the features' size.
         knows_steps = not self.settings.local_epochs and self.settings.allocation == "none"
         can = self.attacked(span).start > 0 and knows_steps
-        options = (replace(tactics, features_first=first) for first in (False, can))
+        options = (replace(memory_plan, features_first=first) for first in (False, can))
         return min(options, key=lambda option: self.memory(span, option))
 
-    def evaluation_memory(self, batch: int, *, lean: bool) -> int:
+    def evaluation_memory(self, batch: int, *, sliced: bool) -> int:
         """Peak bytes of PGD through the whole model, read in place from its message."""
-        passes = (self._trace(at, False, "examine", batch, lean) for at in range(*self.whole))
+        passes = (self._trace(at, False, "examine", batch, sliced) for at in range(*self.whole))
         weights = sum(layer.bytes for layer in self.architecture.layers)
         attack = reduce(Pass.then, passes)
         # The images, those of them that are right, the attack's point and its ball, and spares.
         peak = 7 * self._bytes(0, batch) + attack.peak + attack.buffers
-        if measuring := self._measuring(self.whole.stop, lean):
+        if measuring := self._measuring(self.whole.stop, sliced):
             peak = max(peak + 2 * self._bytes(0, self.settings.batch_size), measuring)
         return with_margin(self._with_gpu(weights + peak, weights), self.whole.stop)
 
-    def flops(self, span: Span, tactics: Tactics, recipe: Recipe | None = None) -> int:
+    def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
         """Of one local step, with its prefix. By default, the first."""
         recipe, attacked = recipe or self._recipe, self.attacked(span).start
 
         def with_steps(steps: int) -> int:
             attack = replace(recipe.attack, steps=steps)
-            traced = self._profile(attacked, replace(recipe, attack=attack), pieces=1)
+            traced = self._profile(attacked, replace(recipe, attack=attack), chunks=1)
             passes = (
-                (self._pass(span, c, Tactics(lean=tactics.lean and c.trains)), n)
+                (self._pass(span, c, MemoryPlan(sliced=memory_plan.sliced and c.trains)), n)
                 for c, n in traced.calls.items()
             )
             return traced.flops + sum(each.flops * count for each, count in passes)
@@ -245,40 +249,40 @@ class Costs:
         total = with_steps(steps := min(recipe.attack.steps, MOST_TRACED_STEPS))
         if more := recipe.attack.steps - steps:
             total += more * (total - with_steps(steps - 1))
-        return total + self._prefix_pass(attacked, self.settings.batch_size, Tactics()).flops
+        return total + self._prefix_pass(attacked, self.settings.batch_size, MemoryPlan()).flops
 
     def evaluation_flops(self, attack_steps: int) -> float:
         """For one image, at most: an image that is already wrong is not attacked."""
         batch = self.settings.batch_size
-        forward = self._prefix_pass(self.whole.stop, batch, Tactics()).flops
+        forward = self._prefix_pass(self.whole.stop, batch, MemoryPlan()).flops
         attack = self._attack_pass(self.whole, batch, False).flops
         return (2 * forward + attack_steps * attack) / batch
 
     def _bytes(self, place: int, batch: int) -> int:
         return FLOAT * batch * math.prod(self.features[place].shape)
 
-    def _pass(self, span: Span, call: Call, tactics: Tactics) -> Pass:
+    def _pass(self, span: Span, call: Call, memory_plan: MemoryPlan) -> Pass:
         """One call of the module by the update, through its prefix if the pixels are attacked."""
-        if (key := (span, call, tactics.pieces, tactics.lean)) not in self._passes:
-            start, batch, lean = self.attacked(span).start, call.batch, tactics.lean
+        if (key := (span, call, memory_plan.chunks, memory_plan.sliced)) not in self._passes:
+            start, batch, sliced = self.attacked(span).start, call.batch, memory_plan.sliced
             if call.trains:
-                found = self._module_pass(span, batch, lean, to_inputs=call.to_inputs)
+                found = self._module_pass(span, batch, sliced, to_inputs=call.to_inputs)
                 if call.to_inputs:
-                    found = reduce(Pass.then, [*self._attacked_prefix(span, batch, lean), found])
+                    found = reduce(Pass.then, [*self._attacked_prefix(span, batch, sliced), found])
                 elif start < span.start:
-                    features = self._prefix_pass(span.start, batch, tactics)
+                    features = self._prefix_pass(span.start, batch, memory_plan)
                     found = replace(features, buffers=0).then(found)
             elif call.to_inputs:
-                found = self._attack_pass(span, batch, lean)
+                found = self._attack_pass(span, batch, sliced)
             else:
-                found = self._forward_pass(range(start, span.stop), batch, lean, with_head=True)
+                found = self._forward_pass(range(start, span.stop), batch, sliced, with_head=True)
             self._passes[key] = found
         return self._passes[key]
 
-    def _forward_pass(self, places: range, batch: int, lean: bool, *, with_head: bool) -> Pass:
+    def _forward_pass(self, places: range, batch: int, sliced: bool, *, with_head: bool) -> Pass:
         """Without a gradient, so each layer's input is freed after it."""
         passes = {
-            at: self._trace(at, with_head and at + 1 == places.stop, "frozen", batch, lean)
+            at: self._trace(at, with_head and at + 1 == places.stop, "frozen", batch, sliced)
             for at in places
         }
         return Pass(
@@ -288,40 +292,42 @@ class Costs:
             buffers=max((each.buffers for each in passes.values()), default=0),
         )
 
-    def _prefix_pass(self, stop: int, batch: int, tactics: Tactics) -> Pass:
+    def _prefix_pass(self, stop: int, batch: int, memory_plan: MemoryPlan) -> Pass:
         """Pixels are converted and laid out anew. Pieces of features pile up, and are joined."""
-        piece, size = math.ceil(batch / tactics.pieces), self._bytes(stop, batch)
-        one = self._forward_pass(range(stop), piece, tactics.lean, with_head=False)
-        peak = max(2 * size, size - self._bytes(stop, piece) + one.peak)
-        return replace(one, peak=peak, kept=size, flops=one.flops * batch // piece)
+        chunk, size = math.ceil(batch / memory_plan.chunks), self._bytes(stop, batch)
+        one = self._forward_pass(range(stop), chunk, memory_plan.sliced, with_head=False)
+        peak = max(2 * size, size - self._bytes(stop, chunk) + one.peak)
+        return replace(one, peak=peak, kept=size, flops=one.flops * batch // chunk)
 
-    def _attacked_prefix(self, span: Span, batch: int, lean: bool) -> list[Pass]:
+    def _attacked_prefix(self, span: Span, batch: int, sliced: bool) -> list[Pass]:
         places = range(self.attacked(span).start, span.start)
-        return [self._trace(at, False, "attack prefix", batch, lean) for at in places]
+        return [self._trace(at, False, "attack prefix", batch, sliced) for at in places]
 
-    def _attack_pass(self, span: Span, batch: int, lean: bool) -> Pass:
-        own = [self._trace(at, at + 1 == span.stop, "attack", batch, lean) for at in range(*span)]
-        return reduce(Pass.then, [*self._attacked_prefix(span, batch, lean), *own])
+    def _attack_pass(self, span: Span, batch: int, sliced: bool) -> Pass:
+        own = [self._trace(at, at + 1 == span.stop, "attack", batch, sliced) for at in range(*span)]
+        return reduce(Pass.then, [*self._attacked_prefix(span, batch, sliced), *own])
 
-    def _module_pass(self, span: Span, batch: int, lean: bool, *, to_inputs: bool = False) -> Pass:
+    def _module_pass(
+        self, span: Span, batch: int, sliced: bool, *, to_inputs: bool = False
+    ) -> Pass:
         """In training. Gradients stop at the first trainable layer, unless the inputs need one."""
         layers, first = self.architecture.layers, span.start
-        while not (to_inputs or layers[first].learnt or first + 1 == span.stop):
+        while not (to_inputs or layers[first].trainable or first + 1 == span.stop):
             first += 1
-        passes = [self._forward_pass(range(span.start, first), batch, lean, with_head=False)]
+        passes = [self._forward_pass(range(span.start, first), batch, sliced, with_head=False)]
         for at in range(first, span.stop):
             use: Use = "train first" if at == first and not to_inputs else "train"
-            passes.append(self._trace(at, at + 1 == span.stop, use, batch, lean))
+            passes.append(self._trace(at, at + 1 == span.stop, use, batch, sliced))
         return reduce(Pass.then, passes)
 
-    def _trace(self, place: int, with_head: bool, use: Use, batch: int, lean: bool) -> Pass:
+    def _trace(self, place: int, with_head: bool, use: Use, batch: int, sliced: bool) -> Pass:
         decays = with_head and use.startswith("train") and bool(self.settings.output_decay)
-        if (key := (place, with_head, use, batch, lean, decays)) not in self._traces:
+        if (key := (place, with_head, use, batch, sliced, decays)) not in self._traces:
             self._traces[key] = self._trace_layer(*key)
         return self._traces[key]
 
     def _trace_layer(
-        self, place: int, with_head: bool, use: Use, batch: int, lean: bool, decays: bool
+        self, place: int, with_head: bool, use: Use, batch: int, sliced: bool, decays: bool
     ) -> Pass:
         parts = self.parts(Span(place, place + 1))[: 1 + with_head]
         first, *head = (part.traceable() for part in parts)
@@ -331,9 +337,9 @@ class Costs:
             layer.eval().requires_grad_(False)
         with Trace() as preparing:
             if use.startswith("attack"):
-                layer = layer if lean else folded(layer)
-            elif lean:
-                layer = sliced(layer)
+                layer = layer if sliced else folded(layer)
+            elif sliced:
+                layer = in_slices(layer)
         inputs = torch.empty(batch, *self.features[place].shape, device=META)
         inputs = channels_last(inputs) if self._relayout else inputs
         inputs.requires_grad_(use not in ("frozen", "train first"))

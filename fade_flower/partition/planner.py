@@ -12,11 +12,11 @@ from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
 from fade_flower.settings.budgets import Budget, Bytes, Cuts, Modules, size_text
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 
 log = logging.getLogger(__name__)
 
-PIECES = (1, 2, 4, 8)
+CHUNKS = (1, 2, 4, 8)
 EVALUATION_BATCHES = (100, 50, 20, 10, 5, 2, 1)
 AFTER_FAILURE = 0.8
 
@@ -25,7 +25,7 @@ AFTER_FAILURE = 0.8
 class Plan:
     budget: Budget
     budget_bytes: int
-    tactics: dict[Span, Tactics]
+    memory_plan: dict[Span, MemoryPlan]
     gpu: Gpu | None = None
     """That of the device which it is for."""
 
@@ -41,18 +41,20 @@ class Plan:
 
     @property
     def modules(self) -> Partition:
-        return tuple(self.tactics)
+        return tuple(self.memory_plan)
 
     def trainable_modules(self, costs: Costs) -> Partition:
         """Without those whose layers are all frozen."""
         layers = costs.architecture.layers
-        return tuple(m for m in self.tactics if any(p.learnt for p in layers[m.start : m.stop]))
+        return tuple(
+            m for m in self.memory_plan if any(p.trainable for p in layers[m.start : m.stop])
+        )
 
     @property
     def is_whole(self) -> bool:
-        return len(self.tactics) == 1
+        return len(self.memory_plan) == 1
 
-    def fit(self, module: Span, costs: Costs) -> Tactics | None:
+    def fit(self, module: Span, costs: Costs) -> MemoryPlan | None:
         """How this budget would hold a module that is not of its own partition."""
         return fitting(module, self.budget, self.budget_bytes, costs.on(self.sized_for))
 
@@ -66,9 +68,9 @@ def plan(budget: Budget, costs: Costs) -> Plan:
         return replace(_plan_for_bytes(budget, costs), gpu=costs.gpu)
     if costs.gpu:
         usual = plan(budget, costs.on(None))
-        tactics = {module: costs.best(module, own) for module, own in usual.tactics.items()}
-        return replace(usual, tactics=tactics, gpu=costs.gpu)
-    plain = _memory_under(costs.on_features, [Tactics()])
+        memory_plan = {module: costs.best(module, own) for module, own in usual.memory_plan.items()}
+        return replace(usual, memory_plan=memory_plan, gpu=costs.gpu)
+    plain = _memory_under(costs.on_features, [MemoryPlan()])
     modules = _even_cut(budget, costs) if isinstance(budget, Modules) else _named(budget, costs)
     size = max(map(plain, modules))
     if made := _fitted(modules, budget, size, costs):
@@ -89,17 +91,17 @@ def _fitted(modules: Partition, budget: Budget, size: int, costs: Costs) -> Plan
     return Plan(budget, size, fits) if len(fits) == len(modules) else None
 
 
-def _memory_under(costs: Costs, choices: list[Tactics]) -> Callable[[Span], int]:
+def _memory_under(costs: Costs, choices: list[MemoryPlan]) -> Callable[[Span], int]:
     return cache(lambda span: min(costs.memory(span, costs.best(span, t)) for t in choices))
 
 
-def _quickest_first(costs: Costs) -> list[Tactics]:
+def _quickest_first(costs: Costs) -> list[MemoryPlan]:
     # Pieces keep two samples or more: for one, torch switches to a hungrier convolution.
-    counts = [count for count in PIECES if 2 * count <= costs.settings.batch_size]
-    leans = (
+    counts = [count for count in CHUNKS if 2 * count <= costs.settings.batch_size]
+    slicings = (
         (False,) if costs.is_second_order else (False, True)
     )  # Slices have no second derivative.
-    return [Tactics(count, lean) for lean in leans for count in counts]
+    return [MemoryPlan(count, sliced) for sliced in slicings for count in counts]
 
 
 def least_memory(costs: Costs) -> Callable[[Span], int]:
@@ -108,7 +110,7 @@ def least_memory(costs: Costs) -> Callable[[Span], int]:
 
 
 def _even_cut(budget: Modules, costs: Costs) -> Partition:
-    layers, memory = costs.whole.stop, _memory_under(costs.for_cuts, [Tactics()])
+    layers, memory = costs.whole.stop, _memory_under(costs.for_cuts, [MemoryPlan()])
     if budget.count > layers:
         raise FadeError(
             f"budgets: {costs.architecture.model} has {layers} layers, too few for {budget}. "
@@ -134,7 +136,7 @@ def _place_of(cut: str, costs: Costs, setting: str) -> int:
 def _plan_for_bytes(budget: Bytes, costs: Costs) -> Plan:
     if not costs.settings.fast_path:
         raise FadeError(f"fast-path: the reference update cannot keep to the budget {budget}.")
-    plain = costs.best(costs.whole, Tactics())
+    plain = costs.best(costs.whole, MemoryPlan())
     if costs.memory(costs.whole, plain) <= budget.size:
         return Plan(budget, budget.size, {costs.whole: plain})
     modules = fewest_that_fit(costs.whole.stop, least_memory(costs), budget.size)
@@ -143,11 +145,11 @@ def _plan_for_bytes(budget: Bytes, costs: Costs) -> Plan:
     raise FadeError(_too_small(budget, costs))
 
 
-def fitting(module: Span, budget: Budget, size: int, costs: Costs) -> Tactics | None:
-    """The quickest tactics that this kind of budget allows, and that keep within its size."""
+def fitting(module: Span, budget: Budget, size: int, costs: Costs) -> MemoryPlan | None:
+    """The quickest memory plan that this kind of budget allows, and that keep within its size."""
     may_trade = isinstance(budget, Bytes) or costs.settings.attack_on == "pixels"
-    choices = _quickest_first(costs) if may_trade else [Tactics()]
-    options = (costs.best(module, tactics) for tactics in choices)
+    choices = _quickest_first(costs) if may_trade else [MemoryPlan()]
+    options = (costs.best(module, memory_plan) for memory_plan in choices)
     return next((option for option in options if costs.memory(module, option) <= size), None)
 
 
@@ -194,9 +196,9 @@ def _too_small(budget: Bytes, costs: Costs) -> str:
 def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, bool]:
     """How many images at a time a client can attack through the whole model, and if leanly."""
     for batch in EVALUATION_BATCHES:
-        for lean in (False, True):
-            if (needed := costs.evaluation_memory(batch, lean=lean)) <= budget_bytes:
-                return batch, lean
+        for sliced in (False, True):
+            if (needed := costs.evaluation_memory(batch, sliced=sliced)) <= budget_bytes:
+                return batch, sliced
     raise FadeError(
         f"budgets: in this run, clients evaluate the whole model. That needs "
         f"{size_text(needed)}, more than {size_text(budget_bytes)}."

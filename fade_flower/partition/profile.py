@@ -21,7 +21,7 @@ from fade_flower.models.architecture import META
 from fade_flower.own_code import with_place
 from fade_flower.partition.tracing import Trace
 from fade_flower.seeds import seeded_torch
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.optimisers import optimiser_for
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Update
@@ -109,23 +109,23 @@ class _Pass(torch.autograd.Function):
         return None, None, None, to_inputs, torch.zeros_like(module.weight)
 
 
-class _FirstPiece(Update):
+class _FirstChunk(Update):
     """The other pieces take no more memory."""
 
-    def pieces(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        yield next(super().pieces(*batches))
+    def chunks(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        yield next(super().chunks(*batches))
 
 
-def profile(recipe: Recipe, shape: tuple[int, ...], classes: int, pieces: int) -> Profile:
+def profile(recipe: Recipe, shape: tuple[int, ...], classes: int, chunks: int) -> Profile:
     """Of one step on a batch of this shape. Raises FadeError if the user's parts fail."""
     try:
-        return _profile_on(META, recipe, shape, classes, pieces)
+        return _profile_on(META, recipe, shape, classes, chunks)
     except FadeError:
         raise
     except Exception:  # Its course may depend on values, so it is given random ones.
         try:
             with seeded_torch(0):
-                return _profile_on(torch.device("cpu"), recipe, shape, classes, pieces)
+                return _profile_on(torch.device("cpu"), recipe, shape, classes, chunks)
         except FadeError:
             raise
         except Exception as error:
@@ -137,12 +137,12 @@ def profile(recipe: Recipe, shape: tuple[int, ...], classes: int, pieces: int) -
 
 
 def _profile_on(
-    device: torch.device, recipe: Recipe, shape: tuple[int, ...], classes: int, pieces: int
+    device: torch.device, recipe: Recipe, shape: tuple[int, ...], classes: int, chunks: int
 ) -> Profile:
     # A part that picks samples by their values might pick them all.
-    least = (0, 0) if device == META else (math.ceil(shape[0] / pieces), shape[0])
+    least = (0, 0) if device == META else (math.ceil(shape[0] / chunks), shape[0])
     module = _StandIn(classes, device, least)
-    update = _FirstPiece(nn.Sequential(module), recipe, Tactics(pieces))
+    update = _FirstChunk(nn.Sequential(module), recipe, MemoryPlan(chunks))
     batch = Batch(torch.rand(shape, device=device), torch.randint(classes, shape[:1]).to(device), 0)
     with module.trace:
         update.take_step(batch)

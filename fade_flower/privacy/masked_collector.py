@@ -12,20 +12,20 @@ from fade_flower.models.architecture import Tensors
 from fade_flower.privacy.grouping import group_of, regrouped
 from fade_flower.privacy.masking import EXTRAS, PAST_RANGE, as_fit_result, unit_of
 from fade_flower.privacy.workflow import LEAST_GROUP, GroupWorkflow, workflows
-from fade_flower.server.collector import Dispatch, Outcome, note_loss
+from fade_flower.server.collector import Collector, Outcome, note_loss
 from fade_flower.server.exchange import exchange
-from fade_flower.server.replies import SPARE_BYTES, receipt_for
+from fade_flower.server.replies import SPARE_BYTES, train_reply_for
 from fade_flower.server.roster import Roster
 from fade_flower.settings.clashes import check_nodes
 from fade_flower.training.job import Job
 from fade_flower.updates.sums import BadUpdate, Sum, add_into
 from fade_flower.wire.arrays import decode
-from fade_flower.wire.messages import Receipt, read_reply, tidy
+from fade_flower.wire.messages import TrainReply, read_reply, tidy
 
 Replies = dict[int, Message]
 
 
-class SecureDispatch(Dispatch):
+class MaskedCollector(Collector):
     @classmethod
     def check(cls, roster: Roster) -> None:
         if roster.simulated:
@@ -89,7 +89,7 @@ class SecureDispatch(Dispatch):
         if absent := [node for node in nodes if not _is_of_protocol(replies.get(node))]:
             for node in absent:
                 try:
-                    read_reply(replies.get(node), Receipt)
+                    read_reply(replies.get(node), TrainReply)
                     raise BadUpdate("it did not follow the protocol")
                 except BadUpdate as error:
                     self._lose(node, replies, error, outcome)
@@ -107,10 +107,10 @@ class SecureDispatch(Dispatch):
         asked = {message.metadata.dst_node_id: message for message in self._next_messages(begun)}
         for order in self._messages(asked, labels={}, held=set()):
             asked[order.metadata.dst_node_id].content.update(order.content)
-        replies, receipts = self._exchange(list(asked.values())), {}
+        replies, train_replies = self._exchange(list(asked.values())), {}
         for node in asked:
             try:
-                receipts[node] = self._checked(self._job_at[node], replies.get(node), outcome)
+                train_replies[node] = self._checked(self._job_at[node], replies.get(node), outcome)
             except BadUpdate as error:
                 self._lose(node, replies, error, outcome)
         self._answer(begun, replies)
@@ -119,23 +119,27 @@ class SecureDispatch(Dispatch):
         for workflow in begun:
             assert workflow.mean is not None
             own = {
-                self._job_at[node]: receipts[node] for node in workflow.nodes if node in receipts
+                self._job_at[node]: train_replies[node]
+                for node in workflow.nodes
+                if node in train_replies
             }
             self._unpack(workflow.mean, own, outcome)
 
     def _blanks(self, job: Job) -> Tensors:
         return dict(sorted(job.uploads(self.architecture, self.settings.norm_sharing).items()))
 
-    def _checked(self, job: Job, reply: Message | None, outcome: Outcome) -> Receipt:
+    def _checked(self, job: Job, reply: Message | None, outcome: Outcome) -> TrainReply:
         """Raises BadUpdate unless it holds a masked vector of the right size."""
-        receipt, blanks = receipt_for([job], reply), self._blanks(job)
+        train_reply, blanks = train_reply_for([job], reply), self._blanks(job)
         assert reply
-        for reason in receipt.failed.values():
+        for reason in train_reply.failed.values():
             if reason.startswith(PAST_RANGE):
                 raise FadeError(f"{reason}. Raise that setting and resume, or lower learning-rate.")
-            outcome.out_of_memory |= receipt.out_of_memory & {job.client}
+            outcome.out_of_memory |= train_reply.out_of_memory & {job.client}
             raise BadUpdate(reason)
-        if not all(0 < receipt.factors.get(job.returned_as(n), (0, 0))[1] < 2**53 for n in blanks):
+        if not all(
+            0 < train_reply.factors.get(job.returned_as(n), (0, 0))[1] < 2**53 for n in blanks
+        ):
             raise BadUpdate("it has a weight that is not a positive count")
         record = reply.content.config_records.get(RECORD_KEY_CONFIGS, ConfigRecord())
         size = sum(blank.numel() for blank in blanks.values()) + len(EXTRAS)
@@ -144,19 +148,21 @@ class SecureDispatch(Dispatch):
             raise BadUpdate("its masked update has the wrong size")
         reply.content = as_fit_result()
         reply.content[RECORD_KEY_CONFIGS] = record
-        self.roster.paths |= receipt.paths
-        return receipt
+        self.roster.paths |= train_reply.paths
+        return train_reply
 
     def _unpack(
-        self, mean: torch.Tensor, receipts: Mapping[Job, Receipt], outcome: Outcome
+        self, mean: torch.Tensor, train_replies: Mapping[Job, TrainReply], outcome: Outcome
     ) -> None:
-        first, sums = next(iter(receipts)), {}
+        first, sums = next(iter(train_replies)), {}
         blanks = self._blanks(first)
-        *pieces, extras = torch.split(mean, [*(b.numel() for b in blanks.values()), len(EXTRAS)])
-        for (name, blank), piece in zip(blanks.items(), pieces, strict=True):
-            weight = sum(each.factors[first.returned_as(name)][1] for each in receipts.values())
-            scale = len(receipts) * unit_of(self.settings, blank)
-            sums[name] = Sum(piece.view(blank.shape), scale, weight)
+        *chunks, extras = torch.split(mean, [*(b.numel() for b in blanks.values()), len(EXTRAS)])
+        for (name, blank), chunk in zip(blanks.items(), chunks, strict=True):
+            weight = sum(
+                each.factors[first.returned_as(name)][1] for each in train_replies.values()
+            )
+            scale = len(train_replies) * unit_of(self.settings, blank)
+            sums[name] = Sum(chunk.view(blank.shape), scale, weight)
         # Masks that do not cancel leave values from all over the modulus.
         if not mean.abs().max() <= 1.001 * self.settings.secure_range:
             raise FadeError(
@@ -166,8 +172,8 @@ class SecureDispatch(Dispatch):
         add_into(outcome.sums[first.group], sums)
         loss, unclipped = extras.tolist()
         means = {"loss": loss, "unclipped": min(1, max(0, unclipped))}
-        for job, receipt in receipts.items():
-            outcome.trained[job.client] = receipt.trained[job.client].model_copy(update=means)
+        for job, train_reply in train_replies.items():
+            outcome.trained[job.client] = train_reply.trained[job.client].model_copy(update=means)
 
 
 def _is_of_protocol(reply: Message | None) -> bool:

@@ -14,8 +14,8 @@ from fade_flower.settings import Settings
 from fade_flower.wire.messages import (
     ARRAYS,
     HEADER,
-    Order,
-    Receipt,
+    TrainReply,
+    TrainRequest,
     pack,
     read_header,
     read_tensors,
@@ -31,7 +31,7 @@ Train = Callable[[Context, RecordDict], RecordDict]
 
 
 class _NoUpdate(Exception):
-    """Holds the receipt that says why. To the protocol, this client has dropped out."""
+    """Holds the reply's header that says why. To the protocol, this client has dropped out."""
 
 
 def is_secure(message: Message) -> bool:
@@ -59,22 +59,24 @@ def serve_stage(message: Message, context: Context, train: Train) -> Message:
 
 
 def _trained(message: Message, context: Context, train: Train) -> Message:
-    settings = read_header(message.content, Order).settings
+    settings = read_header(message.content, TrainRequest).settings
     plain = train(context, message.content)
-    receipt, changes = read_header(plain, Receipt), read_tensors(plain, ARRAYS)
-    if receipt.failed:
-        raise _NoUpdate(receipt)
-    [(client, report)], limit = receipt.trained.items(), settings.secure_range
-    pieces = []
+    train_reply, changes = read_header(plain, TrainReply), read_tensors(plain, ARRAYS)
+    if train_reply.failed:
+        raise _NoUpdate(train_reply)
+    [(client, report)], limit = train_reply.trained.items(), settings.secure_range
+    chunks = []
     for name, change in sorted(changes.items()):
-        piece = change.flatten().double() * (receipt.factors[name][0] / unit_of(settings, change))
-        if piece.numel() and piece.abs().max() > limit:  # Flower would clip it, and not say so.
+        chunk = change.flatten().double() * (
+            train_reply.factors[name][0] / unit_of(settings, change)
+        )
+        if chunk.numel() and chunk.abs().max() > limit:  # Flower would clip it, and not say so.
             failed = {client: f"{PAST_RANGE}: {name} moved by more than {limit:g}"}
-            raise _NoUpdate(receipt.model_copy(update={"trained": {}, "failed": failed}))
-        pieces.append(piece)
+            raise _NoUpdate(train_reply.model_copy(update={"trained": {}, "failed": failed}))
+        chunks.append(chunk)
     extras = torch.tensor([getattr(report, key) for key in EXTRAS], dtype=torch.float64)
-    pieces.append(extras.clamp_(-limit, limit))
-    content = as_fit_result(torch.cat(pieces))
+    chunks.append(extras.clamp_(-limit, limit))
+    content = as_fit_result(torch.cat(chunks))
     bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
-    content[HEADER] = pack(receipt.model_copy(update={"trained": bare}))[HEADER]
+    content[HEADER] = pack(train_reply.model_copy(update={"trained": bare}))[HEADER]
     return Message(content, reply_to=message)

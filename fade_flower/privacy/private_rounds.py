@@ -45,12 +45,12 @@ class PrivateRounds(Transform):
         """A head that no budget foresees is noised too, since a device may cut there."""
         experiment, expected = self.experiment, defaultdict[str, float](float)
         for job, count in self.expected_jobs(1).items():
-            for name in job.learnt(experiment.architecture):
+            for name in job.trainable(experiment.architecture):
                 expected[name] += count
         stops = range(1, experiment.costs.whole.stop + 1)
         parts = (part for stop in stops for part in experiment.costs.parts(Span(stop - 1, stop)))
         cohort = self.settings.clients_per_round
-        return {name: expected.get(name, cohort) for part in parts for name in part.learnt}
+        return {name: expected.get(name, cohort) for part in parts for name in part.trainable}
 
     def open(self, folder: RunFolder) -> None:
         has_begun = folder.privacy.exists() or folder.rounds_done()

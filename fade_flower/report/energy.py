@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from fade_flower.energy.totals import NOT_MEASURED, PARTS, Books
+from fade_flower.energy.totals import NOT_MEASURED, PARTS, Totals
 from fade_flower.report import charts
 from fade_flower.report.charts import Metrics
 from fade_flower.report.page import Section
@@ -14,40 +14,40 @@ from fade_flower.settings import Settings
 
 
 def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
-    books = _books(lines)
-    energy = books.summary(settings)
+    totals = _totals(lines)
+    energy = totals.summary(settings)
     seconds = energy["simulated_seconds"]
     text = f"On the simulated clock, the run took {quantity(seconds, 's')}." if seconds else ""
     sections = [Section("Energy", text, table=energy_rows(energy))]
-    if books.validations and not settings.is_private:
+    if totals.validations and not settings.is_private:
         sections += [_against_spending({"": [lines]})] if settings.task.is_classifier else []
         sections.append(_validation(lines, settings))
     return sections
 
 
 def comparison_sections(rows: Mapping[str, Sequence[Metrics]]) -> list[Section]:
-    totals, by_part = [["run", "in all", "simulated time", "sources"]], [["run", *PARTS]]
+    in_all, by_part = [["run", "in all", "simulated time", "sources"]], [["run", *PARTS]]
     for name, seeds in rows.items():
-        books = list(map(_books, seeds))
-        parts = [_mean([b.account.joules.get(part) for b in books], "J") for part in PARTS]
-        total = _mean([each.account.total for each in books], "J")
-        sources = {s for b in books for each in b.account.sources.values() for s in each}
-        seconds = _mean([each.simulated_seconds for each in books], "s")
-        totals.append([name, total, seconds, ", ".join(sorted(sources))])
+        totals = list(map(_totals, seeds))
+        parts = [_mean([b.account.joules.get(part) for b in totals], "J") for part in PARTS]
+        total = _mean([each.account.total for each in totals], "J")
+        sources = {s for b in totals for each in b.account.sources.values() for s in each}
+        seconds = _mean([each.simulated_seconds for each in totals], "s")
+        in_all.append([name, total, seconds, ", ".join(sorted(sources))])
         by_part.append([name, *parts])
     text = "The mean over seeds. A total leaves out what was not measured."
     return [
-        Section("Energy", text, table=totals),
+        Section("Energy", text, table=in_all),
         Section("Energy by part", table=by_part),
         _against_spending(rows),
     ]
 
 
-def _books(lines: Metrics) -> Books:
-    books = Books()
+def _totals(lines: Metrics) -> Totals:
+    totals = Totals()
     for line in lines:
-        books.add(line)
-    return books
+        totals.add(line)
+    return totals
 
 
 def _mean(values: Sequence[float | None], unit: str) -> str:
@@ -60,14 +60,14 @@ def _against_spending(rows: Mapping[str, Sequence[Metrics]]) -> Section:
     for name, seeds in rows.items():
         spent, took = (defaultdict[int, list[tuple[float, float]]](list) for _ in range(2))
         for lines in seeds:
-            books = Books()
+            totals = Totals()
             for line in lines:
-                books.add(line)
+                totals.add(line)
                 if (robust := line.get("validation_robust_accuracy")) is not None:
-                    spent[line["round"]].append((books.account.total, robust))
-                    if books.simulated_seconds:
-                        took[line["round"]].append((books.simulated_seconds, robust))
-            lacking |= {p for p, each in books.account.sources.items() if NOT_MEASURED in each}
+                    spent[line["round"]].append((totals.account.total, robust))
+                    if totals.simulated_seconds:
+                        took[line["round"]].append((totals.simulated_seconds, robust))
+            lacking |= {p for p, each in totals.account.sources.items() if NOT_MEASURED in each}
         joules[name], seconds[name] = list(spent.values()), list(took.values())
     left_out = ", ".join(part for part in PARTS if part in lacking)
     notes = [f"The joules leave out what was not measured of: {left_out}."] * bool(lacking)

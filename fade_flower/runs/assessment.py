@@ -12,9 +12,9 @@ from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.evaluation.accuracy import (
     STEPS,
     Attacker,
+    ModelUnderTest,
     Pgd,
     Score,
-    Subject,
     Verdicts,
     attack_of,
     standard_attack,
@@ -22,9 +22,9 @@ from fade_flower.evaluation.accuracy import (
 from fade_flower.evaluation.attackers import AutoAttack, autoattack_parts, require_autoattack
 from fade_flower.evaluation.causes import with_dependence
 from fade_flower.evaluation.dependence import dependence
-from fade_flower.evaluation.eval_set import Bench, Subjects, one_model
+from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
 from fade_flower.evaluation.masking import check_masking
-from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_subjects, protocol
+from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_models, protocol
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import SERVER_STATE, architecture_of
@@ -60,17 +60,19 @@ class Assessment:
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.norm_sharing == "local" and not any(folder.clients.glob("*/*"))
         self.is_personal = settings.is_personal and not lacks_norms
-        subjects = self._personal(batch) if self.is_personal else one_model(Subject(attacked))
+        models_under_test = (
+            self._personal(batch) if self.is_personal else one_model(ModelUnderTest(attacked))
+        )
         images = self.data.test.sample(settings.test_samples)
-        self.bench = Bench(subjects, images, self.device, batch)
+        self.eval_set = EvalSet(models_under_test, images, self.device, batch)
 
-    def _personal(self, batch: int) -> Subjects:
+    def _personal(self, batch: int) -> ModelsUnderTest:
         """By the run's own settings, so that the model does not adapt to another radius."""
         settings, store = self.folder.read_settings(), ClientStore(self.folder.clients)
         trainer = Trainer(settings, self.architecture, self.device)
         checkpoint = self.folder.read_tensors(self.folder.checkpoint)
         rounds = checkpoint.get(SERVER_STATE + LAST_ROUNDS)
-        return lambda images: personal_subjects(
+        return lambda images: personal_models(
             trainer,
             self.data,
             images,
@@ -81,10 +83,10 @@ class Assessment:
         )
 
     def report(self, request: Request) -> dict[str, Any]:
-        radius, images = self.settings.radius, self.bench.images
+        radius, images = self.settings.radius, self.eval_set.images
         if request.attack == "autoattack":
             require_autoattack()
-        verdicts = self.bench.judge(self._attacker(request, radius))
+        verdicts = self.eval_set.judge(self._attacker(request, radius))
         score = Score.of(verdicts)
         report: dict[str, Any] = {"dataset": self.settings.dataset}
         report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
@@ -101,7 +103,7 @@ class Assessment:
         """`trusted` is None if nothing was checked, and nothing is known to be wrong."""
         radius = self.settings.radius
         checks = (
-            check_masking(self.bench, radius, request.steps, self.settings.threat)
+            check_masking(self.eval_set, radius, request.steps, self.settings.threat)
             if request.checks and radius
             else []
         )
@@ -141,7 +143,7 @@ class Assessment:
         def robust(radius: float) -> int:
             if radius == self.settings.radius:
                 return known.robust
-            return Score.of(self.bench.judge(self._attacker(request, radius))).robust
+            return Score.of(self.eval_set.judge(self._attacker(request, radius))).robust
 
         return [
             {"epsilon": radius, "robust_accuracy": robust(radius) / known.samples}

@@ -9,7 +9,7 @@ from fade_flower.models.architecture import Part
 def untrained_warnings(layers: Sequence[Part], lines: Sequence[Mapping[str, Any]]) -> list[str]:
     counts = (sum(line["layer_clients"][at] for line in lines) for at in range(len(layers)))
     pairs = zip(layers, counts, strict=True)
-    if not (idle := [layer.name for layer, count in pairs if layer.learnt and not count]):
+    if not (idle := [layer.name for layer, count in pairs if layer.trainable and not count]):
         return []
     return [
         f"No client trained the layer{'s' * (len(idle) > 1)} {', '.join(idle)} in any round, so "

@@ -10,7 +10,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_spec
 from fade_flower.server.roster import Roster
-from fade_flower.wire.messages import Hello
+from fade_flower.wire.messages import NodeInfo
 
 NO_IMAGES = "it has no images: give it a data-dir in --node-config, or set data-dir for the run"
 
@@ -21,7 +21,7 @@ def agree_on_images(roster: Roster) -> ImageSpec:
     if settings.resume and (folder := RunFolder(settings.output_dir)).checkpoint.exists():
         return read_spec(folder)
     roster.gather()
-    held = [hello.holdings for hello in roster.nodes.values() if hello.holdings]
+    held = [node_info.holdings for node_info in roster.nodes.values() if node_info.holdings]
     if not held:
         raise FadeError(
             "data-dir: dataset = 'folder' needs it, since no node has images of its own."
@@ -34,18 +34,18 @@ def agree_on_images(roster: Roster) -> ImageSpec:
     return ImageSpec(chosen_shape(typical, settings), classes)
 
 
-def check_node(experiment: Experiment, hello: Hello) -> None:
+def check_node(experiment: Experiment, node_info: NodeInfo) -> None:
     """Raise FadeError if this node cannot do what the run would ask of it."""
-    if hello.holdings is None and experiment.data is None:
+    if node_info.holdings is None and experiment.data is None:
         raise FadeError(NO_IMAGES)
-    if hello.simulated_nodes:
+    if node_info.simulated_nodes:
         return
     classes = experiment.architecture.spec.classes
     reads_labels = experiment.settings.task.reads_labels
     known = set(map(names.key, classes))
-    for name in hello.holdings.classes if hello.holdings and reads_labels else ():
+    for name in node_info.holdings.classes if node_info.holdings and reads_labels else ():
         if names.key(name) not in known:
             raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
-    plan = experiment.plan_of(hello.partition_id, hello.memory_budget, hello.gpu)
+    plan = experiment.plan_of(node_info.partition_id, node_info.memory_budget, node_info.gpu)
     if experiment.data is None or experiment.settings.is_personal:
         plan.evaluation(experiment.costs)

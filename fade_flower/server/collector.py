@@ -19,7 +19,7 @@ from fade_flower.updates.sums import BadUpdate, Sums, add_into
 from fade_flower.updates.transforms import Transform, transforms_for
 from fade_flower.wire.arrays import Flat, decode, flatten
 from fade_flower.wire.layer_cache import Labels
-from fade_flower.wire.messages import RESEND, Order, Report, StorePlace, pack, tidy
+from fade_flower.wire.messages import RESEND, Report, StorePlace, TrainRequest, pack, tidy
 
 NOT_REACHED = (
     ErrorCode.MESSAGE_UNAVAILABLE,
@@ -56,7 +56,7 @@ class Cost(NamedTuple):
     memory: int
 
 
-class Dispatch:
+class Collector:
     def __init__(
         self,
         costs: Mapping[Job, Cost],
@@ -86,7 +86,7 @@ class Dispatch:
         """Without the layers that the simulated nodes hold already."""
         needs = [set.union(*self._needs(n)) for n in self.roster.simulated if n in self.bundles]
         common = set.intersection(*needs) if needs else set()
-        self.labels, held = self.roster.deliveries.renew(self.arrays, common)
+        self.labels, held = self.roster.sent_layers.renew(self.arrays, common)
         return self._messages(self.bundles, self.labels, held)
 
     def _needs(self, node: int) -> tuple[set[str], set[str]]:
@@ -110,16 +110,16 @@ class Dispatch:
         for node in nodes:
             jobs, keeps = self.bundles[node], node not in self.devices
             trained, frozen = (frozenset(n - held if keeps else n) for n in self._needs(node))
-            order = Order(
+            request = TrainRequest(
                 settings=self.settings,
                 spec=self.architecture.spec,
                 jobs=jobs,
                 store=self.store,
                 job_bytes=job_bytes,
                 planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
-                shelved=labels if keeps else {},
+                cached=labels if keeps else {},
             )
-            content = pack(order, prefix=flat(frozen), arrays=flat(trained))
+            content = pack(request, prefix=flat(frozen), arrays=flat(trained))
             group = str(jobs[0].server_round)
             messages.append(Message(content, node, MessageType.TRAIN, group_id=group))
         return messages
@@ -155,24 +155,24 @@ class Dispatch:
             except BadUpdate as error:
                 lost[node] = tidy(str(error))
                 note_loss(outcome, {job.client for job in jobs}, by_node.get(node), lost[node])
-        for node, (receipt, sums) in (opened | self._reweighed(opened, outcome)).items():
+        for node, (train_reply, sums) in (opened | self._reweighed(opened, outcome)).items():
             for group, part in sums.items():
                 add_into(outcome.sums[group], part)
-            self.roster.pass_on(node, receipt.notes)
-            self.roster.paths |= receipt.paths
-            outcome.trained |= receipt.trained
-            outcome.failed |= receipt.failed
-            outcome.out_of_memory |= receipt.out_of_memory & receipt.failed.keys()
-            for client in receipt.trained:
+            self.roster.pass_on(node, train_reply.notes)
+            self.roster.paths |= train_reply.paths
+            outcome.trained |= train_reply.trained
+            outcome.failed |= train_reply.failed
+            outcome.out_of_memory |= train_reply.out_of_memory & train_reply.failed.keys()
+            for client in train_reply.trained:
                 outcome.failed.pop(client, None)
         return lost
 
     def _reweighed(self, opened: Mapping[int, Opened], outcome: Outcome) -> dict[int, Opened]:
         """The devices' replies, with weights that the server has worked out itself."""
         claims = {
-            node: opened[node].receipt.trained[job.client].samples
+            node: opened[node].train_reply.trained[job.client].samples
             for node, job in self.devices.items()
-            if node in opened and opened[node].receipt.trained
+            if node in opened and opened[node].train_reply.trained
         }
         if not claims:
             return {}
@@ -214,7 +214,7 @@ def _asks_again(reply: Message | None) -> bool:
 def deal(
     jobs: Sequence[Job], nodes: Sequence[int], costs: Mapping[Job, Cost]
 ) -> dict[int, list[Job]]:
-    """The longest job first, to the node with the least work. So nodes and lanes end together."""
+    """The longest job first, to the node with the least work. So nodes and workers end together."""
     bundles, loads = defaultdict[int, list[Job]](list), dict.fromkeys(nodes, 0)
     for job in sorted(jobs, key=lambda job: -costs[job].flops) if nodes else ():
         node = min(loads, key=loads.__getitem__)

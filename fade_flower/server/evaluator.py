@@ -19,7 +19,7 @@ from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.evaluation.sizing import BATCH, bytes_per_image, fitting_batch, room_for_images
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import SERVER_STATE, Part, Tensors, names_of, released
-from fade_flower.node.evaluate import score_batches, subject_of
+from fade_flower.node.evaluate import model_under_test, score_batches
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.exchange import exchange
 from fade_flower.server.roster import Roster
@@ -27,9 +27,9 @@ from fade_flower.training.prefix import frozen_model
 from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.arrays import decode, flatten
 from fade_flower.wire.messages import (
-    Exam,
+    EvalReply,
+    EvalRequest,
     HeldOut,
-    Marks,
     pack,
     read_reply,
     store_place,
@@ -39,7 +39,7 @@ from fade_flower.wire.messages import (
 log = logging.getLogger(__name__)
 
 
-class Examiner:
+class Evaluator:
     def __init__(self, experiment: Experiment, roster: Roster, folder: RunFolder) -> None:
         self.experiment, self.roster = experiment, roster
         self.store = store_place(experiment.settings, folder)
@@ -65,7 +65,7 @@ class Examiner:
     def _dependence(self, layers: Sequence[Part], arrays: ArrayRecord) -> list[Cause]:
         data, shape = self.experiment.data, self.experiment.architecture.spec.shape
         tensors = self._backbone(released(arrays))
-        model = frozen_model(layers, tensors, torch.device("cpu"), lean=False)
+        model = frozen_model(layers, tensors, torch.device("cpu"), sliced=False)
         return dependence(model, shape, data.test if data else None)
 
     def _score(self, arrays: ArrayRecord, part: HeldOut) -> Score:
@@ -77,60 +77,60 @@ class Examiner:
         backbone = self._backbone(released(arrays))
         if part == "validation" and settings.evaluate_beside:
             return self._score_alone(backbone, images)
-        return self._share_out(backbone, images, self._exam(part, samples))
+        return self._share_out(backbone, images, self._request(part, samples))
 
     def _score_alone(self, backbone: Tensors, images: Images) -> Score:
-        """On this thread, since the nodes and their lanes are at the next round."""
+        """On this thread, since the nodes and their workers are at the next round."""
         experiment, device = self.experiment, self.experiment.device
-        subject = subject_of(experiment.architecture, backbone, device)
+        tested = model_under_test(experiment.architecture, backbone, device)
         attacker = Pgd(attack_of(experiment.settings))
         batch = fitting_batch(self.image_bytes, device)
-        return Score.of(judge(subject, images, attacker, device, batch))
+        return Score.of(judge(tested, images, attacker, device, batch))
 
     def _backbone(self, arrays: Mapping[str, Array]) -> Tensors:
         return decode({n: arrays[n] for n in names_of(self.experiment.architecture.layers)})
 
-    def _exam(self, part: HeldOut, samples: int) -> Exam:
+    def _request(self, part: HeldOut, samples: int) -> EvalRequest:
         settings, spec = self.experiment.settings, self.experiment.architecture.spec
-        return Exam(
+        return EvalRequest(
             settings=settings,
             spec=spec,
             part=part,
             samples=samples,
             batch=BATCH,
-            lean=False,
+            sliced=False,
             image_bytes=self.image_bytes,
             store=self.store,
         )
 
-    def _send(self, exams: Mapping[int, Exam], backbone: Tensors) -> dict[int, Message]:
-        if not exams:
+    def _send(self, requests: Mapping[int, EvalRequest], backbone: Tensors) -> dict[int, Message]:
+        if not requests:
             return {}
         flat = flatten(backbone)
         messages = [
-            Message(pack(exam, arrays=flat), node, MessageType.EVALUATE)
-            for node, exam in exams.items()
+            Message(pack(request, arrays=flat), node, MessageType.EVALUATE)
+            for node, request in requests.items()
         ]
-        is_final = any(exam.part == "test" for exam in exams.values())
+        is_final = any(request.part == "test" for request in requests.values())
         replies = exchange(self.roster, messages, None if is_final else Message.has_content)
         return {reply.metadata.src_node_id: reply for reply in replies}
 
-    def _share_out(self, backbone: Tensors, images: Images, exam: Exam) -> Score:
+    def _share_out(self, backbone: Tensors, images: Images, request: EvalRequest) -> Score:
         """Simulated nodes take the blocks in turn. The server scores those that none has."""
         starts = range(0, len(images), BATCH)
         most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))
         nodes = self.roster.simulated[:most] if len(starts) > 1 else []
         shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
-        shared = exam.model_copy(update={"nodes_at_once": len(nodes)})
-        exams = {node: shared.model_copy(update={"starts": own}) for node, own in shares.items()}
-        replies, total, left = self._send(exams, backbone), Score(), set(starts)
+        shared = request.model_copy(update={"nodes_at_once": len(nodes)})
+        requests = {node: shared.model_copy(update={"starts": own}) for node, own in shares.items()}
+        replies, total, left = self._send(requests, backbone), Score(), set(starts)
         for node, share in shares.items():
             with suppress(BadUpdate):
-                score = read_reply(replies.get(node), Marks).score
+                score = read_reply(replies.get(node), EvalReply).score
                 if score.samples == sum(min(BATCH, len(images) - start) for start in share):
                     total, left = total + score, left.difference(share)
         if left:
-            rest = exam.model_copy(update={"starts": sorted(left)})
+            rest = request.model_copy(update={"starts": sorted(left)})
             total += score_batches(rest, self.experiment.architecture, backbone, images)
         return total
 
@@ -139,7 +139,7 @@ class Examiner:
         hosts = self._hosts(part)
         if experiment.data is None:
             samples = math.ceil(samples / max(1, len(hosts)))
-        exam, exams = self._exam(part, samples), {}
+        request, requests = self._request(part, samples), {}
         last_rounds = decode(arrays).get(SERVER_STATE + LAST_ROUNDS)
         for node, clients in list(hosts.items()):
             try:
@@ -148,13 +148,13 @@ class Examiner:
                 log.warning("The %s set lacks client %d: %s", part, hosts.pop(node)[0], error)
                 continue
             rounds = {client: last_round(last_rounds, client) for client in clients}
-            exams[node] = exam.model_copy(update=sizes | {"clients": rounds})
+            requests[node] = request.model_copy(update=sizes | {"clients": rounds})
         sent = arrays if settings.is_personal else released(arrays)
-        by_node = self._send(exams, self._backbone(sent))
+        by_node = self._send(requests, self._backbone(sent))
         total, absent = Score(), settings.num_clients - len(settings.withdrawn_clients)
         for node, clients in hosts.items():
             try:
-                score = read_reply(by_node.get(node), Marks).score
+                score = read_reply(by_node.get(node), EvalReply).score
                 if 0 < samples < score.samples:
                     raise BadUpdate(f"it scored {score.samples:,} images, not {samples:,}")
                 total += score
@@ -172,7 +172,7 @@ class Examiner:
         gone, simulated = self.experiment.settings.withdrawn_clients, self.roster.simulated
         devices = {client: n for client, n in self.roster.devices.items() if client not in gone}
         rest = [c for c in self.roster.clients() if c not in devices and c not in gone]
-        busy = self.roster.post.busy() if part == "validation" else ()
+        busy = self.roster.inbox.busy() if part == "validation" else ()
         hosts = {node: [client] for client, node in sorted(devices.items()) if node not in busy}
         return hosts | {
             n: rest[at :: len(simulated)] for at, n in enumerate(simulated[: len(rest)])
@@ -184,10 +184,10 @@ class Examiner:
             return {"nodes_at_once": len(self.roster.simulated)}
         costs = self.experiment.costs
         plan = self.experiment.plan_of(clients[0], *self.roster.means(clients[0]))
-        batch, lean = plan.evaluation(costs)
+        batch, sliced = plan.evaluation(costs)
         return {
             "batch": batch,
-            "lean": lean,
+            "lean": sliced,
             "limit": plan.limit,
-            "image_bytes": bytes_per_image(costs, batch, lean=lean),
+            "image_bytes": bytes_per_image(costs, batch, sliced=sliced),
         }

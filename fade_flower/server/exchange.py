@@ -18,17 +18,17 @@ def exchange(roster: Roster, messages: Iterable[Message], is_sound: IsSound) -> 
         replies = _until_deadline(roster, messages, is_sound)
     else:
         replies = list(roster.grid.send_and_receive(messages, timeout=roster.timeout))
-    roster.watcher.hear(replies)
+    roster.hook.hear(replies)
     return replies
 
 
 def _until_deadline(roster: Roster, messages: list[Message], is_sound: IsSound) -> list[Message]:
-    began, letters = time.monotonic(), roster.post.send(messages, roster.timeout)
-    deadline, needed = roster.settings.round_deadline, roster.settings.replies_awaited(len(letters))
+    began, awaited = time.monotonic(), roster.inbox.send(messages, roster.timeout)
+    deadline, needed = roster.settings.round_deadline, roster.settings.replies_awaited(len(awaited))
     while True:
-        replies = [letter.reply for letter in letters if letter.reply]
+        replies = [pending.reply for pending in awaited if pending.reply]
         waited = time.monotonic() - began
-        if len(replies) == len(letters) or waited > roster.timeout:
+        if len(replies) == len(awaited) or waited > roster.timeout:
             return replies
         if is_sound and waited > deadline and sum(map(is_sound, replies)) >= needed:
             return replies

@@ -15,7 +15,7 @@ LEAST_PAUSE, MOST_POLLS_A_SECOND = 0.2, 50
 GONE = Error(ErrorCode.NODE_UNAVAILABLE, "it left, or started anew")
 
 
-class Letter:
+class PendingReply:
     """One message that was sent. Its reply, once there, is from the node that it was sent to."""
 
     def __init__(self, sent: Message, message_id: str, arrival: threading.Event) -> None:
@@ -54,35 +54,35 @@ class Letter:
             self.look(grid)
 
 
-class Post:
+class Inbox:
     def __init__(self, grid: Grid) -> None:
         self.grid, self.arrival = grid, threading.Event()
-        self._open: list[Letter] = []
+        self._open: list[PendingReply] = []
 
-    def send(self, messages: Sequence[Message], seconds_to_live: float) -> list[Letter]:
+    def send(self, messages: Sequence[Message], seconds_to_live: float) -> list[PendingReply]:
         """Empties the messages. A reply that nobody waits for any more is fetched and dropped."""
         for message in messages:
             message.metadata.ttl = seconds_to_live
-        letters = []
+        awaited = []
         for message, sent_as in zip(messages, self.grid.push_messages(messages), strict=True):
             message.content = RecordDict()
-            letters.append(letter := Letter(message, sent_as, self.arrival))
+            awaited.append(pending := PendingReply(message, sent_as, self.arrival))
             if sent_as:
-                letter.look(self.grid)
+                pending.look(self.grid)
             else:
-                letter.close(GONE)
-        waiting = [letter for letter in letters if letter.reply is None]
-        self._open = [letter for letter in self._open if letter.reply is None] + waiting
+                pending.close(GONE)
+        waiting = [pending for pending in awaited if pending.reply is None]
+        self._open = [pending for pending in self._open if pending.reply is None] + waiting
         pause = max(LEAST_PAUSE, len(self._open) / MOST_POLLS_A_SECOND)
-        for letter in waiting:
-            threading.Thread(target=letter.watch, args=(self.grid, pause), daemon=True).start()
-        return letters
+        for pending in waiting:
+            threading.Thread(target=pending.watch, args=(self.grid, pause), daemon=True).start()
+        return awaited
 
     def busy(self) -> set[int]:
         """The nodes that owe a reply. A node works on one message at a time."""
-        return {letter.node for letter in self._open if letter.reply is None}
+        return {pending.node for pending in self._open if pending.reply is None}
 
     def give_up(self, node: int) -> None:
-        for letter in self._open:
-            if letter.node == node:
-                letter.close(GONE)
+        for pending in self._open:
+            if pending.node == node:
+                pending.close(GONE)

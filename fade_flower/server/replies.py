@@ -13,7 +13,7 @@ from fade_flower.training.local import Trained
 from fade_flower.updates.aggregation import rule_for
 from fade_flower.updates.sums import BadUpdate, Sum, Sums, check_sums
 from fade_flower.updates.transforms import Upload, transforms_for
-from fade_flower.wire.messages import ARRAYS, Receipt, read_reply, read_tensors
+from fade_flower.wire.messages import ARRAYS, TrainReply, read_reply, read_tensors
 
 # Sums travel in float64, and each array has a short header.
 BYTES_A_VALUE, SPARE_BYTES = 8, 2**16
@@ -21,37 +21,37 @@ LEAST_CAP, MOST_CAP = 2, 10
 
 
 class Opened(NamedTuple):
-    receipt: Receipt
+    train_reply: TrainReply
     sums: dict[str, Sums]
     """By the jobs' group."""
 
 
 def has_update(reply: Message) -> bool:
     try:
-        return bool(read_reply(reply, Receipt).trained)
+        return bool(read_reply(reply, TrainReply).trained)
     except BadUpdate:
         return False
 
 
-def receipt_for(jobs: list[Job], reply: Message | None) -> Receipt:
-    receipt = read_reply(reply, Receipt)
-    if receipt.server_round != jobs[0].server_round:
-        raise BadUpdate(f"its reply is for round {receipt.server_round}")
-    if sorted([*receipt.trained, *receipt.failed]) != sorted(job.client for job in jobs):
+def train_reply_for(jobs: list[Job], reply: Message | None) -> TrainReply:
+    train_reply = read_reply(reply, TrainReply)
+    if train_reply.server_round != jobs[0].server_round:
+        raise BadUpdate(f"its reply is for round {train_reply.server_round}")
+    if sorted([*train_reply.trained, *train_reply.failed]) != sorted(job.client for job in jobs):
         raise BadUpdate("its reply is for other clients than it was given")
-    return receipt
+    return train_reply
 
 
 def open_reply(
     reply: Message | None, jobs: list[Job], architecture: Architecture, settings: Settings
 ) -> Opened:
     """Raises BadUpdate unless it holds what these jobs were to send, and no more."""
-    receipt = receipt_for(jobs, reply)
+    train_reply = train_reply_for(jobs, reply)
     assert reply is not None
     expected = {
         job.returned_as(name): (job.group, name, blank)
         for job in jobs
-        if job.client in receipt.trained
+        if job.client in train_reply.trained
         for name, blank in job.uploads(architecture, settings.norm_sharing).items()
     }
     blanks = {sent: blank for sent, (*_, blank) in expected.items()}
@@ -60,12 +60,12 @@ def open_reply(
     if (size := sum(len(array.data) for record in records for array in record.values())) > limit:
         raise BadUpdate(f"its reply has {size:,} bytes, over the limit of {limit:,} for its job")
     values = read_tensors(reply.content, ARRAYS)
-    sums = {name: Sum(v, *receipt.factors.get(name, (0, 0))) for name, v in values.items()}
+    sums = {name: Sum(v, *train_reply.factors.get(name, (0, 0))) for name, v in values.items()}
     check_sums(sums, blanks)
     by_group = defaultdict[str, Sums](dict)
     for sent, (group, name, _) in expected.items():
         by_group[group][name] = sums[sent]
-    return Opened(receipt, by_group)
+    return Opened(train_reply, by_group)
 
 
 def samples_cap(claims: list[int]) -> int:
@@ -77,7 +77,7 @@ def reweighed(
     opened: Opened, job: Job, samples: int, architecture: Architecture, settings: Settings
 ) -> Opened:
     """One client's reply, held to its transforms, and weighted as if it had this many images."""
-    report = opened.receipt.trained[job.client].model_copy(update={"samples": samples})
+    report = opened.train_reply.trained[job.client].model_copy(update={"samples": samples})
     steps = job.local_steps(settings, samples)
     blanks = job.uploads(architecture, settings.norm_sharing)
     tensors = {
@@ -86,7 +86,7 @@ def reweighed(
     }
     for transform in transforms_for(settings):
         transform.enforce(Upload(job, tensors, starts={}))
-    learnt = job.learnt(architecture)
-    trained = Trained(tensors, samples, report.loss, job.recipe.reach(steps), learnt)
-    receipt = opened.receipt.model_copy(update={"trained": {job.client: report}})
-    return Opened(receipt, {job.group: rule_for(settings).contribute(trained)})
+    trainable = job.trainable(architecture)
+    trained = Trained(tensors, samples, report.loss, job.recipe.effective_steps(steps), trainable)
+    train_reply = opened.train_reply.model_copy(update={"trained": {job.client: report}})
+    return Opened(train_reply, {job.group: rule_for(settings).contribute(trained)})

@@ -11,13 +11,13 @@ from flwr.serverapp import Grid
 from fade_flower.errors import FadeError
 from fade_flower.fleet.names import client_named
 from fade_flower.hardware import Gpu
-from fade_flower.server.inbox import Letter, Post
-from fade_flower.server.round_hook import Watcher
+from fade_flower.server.inbox import Inbox, PendingReply
+from fade_flower.server.round_hook import RoundHook
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 from fade_flower.updates.sums import BadUpdate
-from fade_flower.wire.layer_cache import Deliveries
-from fade_flower.wire.messages import Hello, read_reply, tidy
+from fade_flower.wire.layer_cache import SentLayers
+from fade_flower.wire.messages import NodeInfo, read_reply, tidy
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ SECONDS_BETWEEN_LOOKS = 0.5
 class Roster:
     def __init__(self, grid: Grid, settings: Settings) -> None:
         self.grid, self.settings = grid, settings
-        self.nodes: dict[int, Hello] = {}
+        self.nodes: dict[int, NodeInfo] = {}
         self.devices: dict[int, int] = {}
         """The node of each client that has its own. The latest to arrive counts."""
         self.lowered: dict[int, int] = {}
         """The budgets, in bytes, of the clients whose devices have run out of memory."""
-        self.post, self.deliveries = Post(grid), Deliveries()
-        self.watcher = Watcher()
+        self.inbox, self.sent_layers = Inbox(grid), SentLayers()
+        self.hook = RoundHook()
         self.quorum = "min-replies", max(1, settings.min_replies)
         """The clients that a round waits for, and the setting that asks for so many."""
         self.paths: set[str] = set()
@@ -44,14 +44,14 @@ class Roster:
         """When each node connected. One with a key keeps its id when it starts anew."""
         self._registered: dict[int, int] = {}
         """The client for which a node's key was registered with the SuperLink."""
-        self._asked: dict[int, Letter] = {}
+        self._asked: dict[int, PendingReply] = {}
         self._refused: dict[int, tuple[str, float]] = {}
-        self._check: Callable[[Hello], None] = lambda hello: None
+        self._check: Callable[[NodeInfo], None] = lambda node_info: None
 
     @property
     def simulated(self) -> list[int]:
         """The nodes that can host any client, in a fixed order."""
-        ids = [node for node, hello in self.nodes.items() if hello.simulated_nodes]
+        ids = [node for node, node_info in self.nodes.items() if node_info.simulated_nodes]
         return sorted(ids, key=lambda node: self.nodes[node].partition_id)
 
     @property
@@ -64,7 +64,7 @@ class Roster:
         """Those that can be given work. A device that is still at an earlier round's cannot."""
         if self.simulated:
             return range(self.settings.num_clients)
-        busy = self.post.busy()
+        busy = self.inbox.busy()
         return sorted(client for client, node in self.devices.items() if node not in busy)
 
     def own_budget(self, client: int) -> int | None:
@@ -85,13 +85,15 @@ class Roster:
                 self._passed_on.add(note)
                 log.warning("%s", note)
 
-    def admit_only(self, check: Callable[[Hello], None]) -> None:
+    def admit_only(self, check: Callable[[NodeInfo], None]) -> None:
         """A node that is here and fails the check stops the run. A later one is left out."""
-        for hello in self.nodes.values():
+        for node_info in self.nodes.values():
             try:
-                check(hello)
+                check(node_info)
             except FadeError as error:
-                raise FadeError(f"Client {hello.partition_id} cannot take part: {error}") from None
+                raise FadeError(
+                    f"Client {node_info.partition_id} cannot take part: {error}"
+                ) from None
         self._check = check
         if not self.nodes:
             self.gather()
@@ -131,8 +133,8 @@ class Roster:
 
     def wait(self) -> None:
         """For a moment, or until any reply arrives."""
-        self.post.arrival.wait(SECONDS_BETWEEN_LOOKS)
-        self.post.arrival.clear()
+        self.inbox.arrival.wait(SECONDS_BETWEEN_LOOKS)
+        self.inbox.arrival.clear()
         self.refresh()
 
     def _warn_of_idle_gpu(self) -> None:
@@ -160,11 +162,13 @@ class Roster:
         self._registered = {node: client for node, client in named if client is not None}
         if new := [node for node in since if node not in self._since]:
             queries = [Message(RecordDict(), node, MessageType.QUERY) for node in new]
-            self._asked |= zip(new, self.post.send(queries, self.timeout), strict=True)
+            self._asked |= zip(new, self.inbox.send(queries, self.timeout), strict=True)
         self._since = since
-        for node in [node for node, letter in self._asked.items() if letter.reply]:
+        for node in [node for node, pending in self._asked.items() if pending.reply]:
             try:
-                self.nodes[node] = self._admit(node, read_reply(self._asked.pop(node).reply, Hello))
+                self.nodes[node] = self._admit(
+                    node, read_reply(self._asked.pop(node).reply, NodeInfo)
+                )
             except (BadUpdate, FadeError) as error:
                 self._refused[node] = tidy(str(error)), time.monotonic() + SECONDS_TO_ASK_AGAIN
                 client = self._registered.get(node)
@@ -173,36 +177,38 @@ class Roster:
         self.devices = {h.partition_id: n for n, h in self.nodes.items() if not h.simulated_nodes}
 
     def _forget(self, node: int) -> None:
-        self.post.give_up(node)
-        if (hello := self.nodes.pop(node, None)) and not hello.simulated_nodes:
-            log.warning("Client %d has left", hello.partition_id)
+        self.inbox.give_up(node)
+        if (node_info := self.nodes.pop(node, None)) and not node_info.simulated_nodes:
+            log.warning("Client %d has left", node_info.partition_id)
         for known in (self._since, self._asked, self._refused):
             known.pop(node, None)
 
-    def _admit(self, node: int, hello: Hello) -> Hello:
-        client, settings = hello.partition_id, self.settings
+    def _admit(self, node: int, node_info: NodeInfo) -> NodeInfo:
+        client, settings = node_info.partition_id, self.settings
         if self._registered:
-            self._check_claim(node, hello)
+            self._check_claim(node, node_info)
         is_extra = self._registered and settings.data_is_on_devices
-        if client >= settings.num_clients and not (hello.simulated_nodes or is_extra):
+        if client >= settings.num_clients and not (node_info.simulated_nodes or is_extra):
             raise BadUpdate(f"its partition-id, {client}, is not below num-clients")
         if settings.device == "cpu":
-            hello = hello.model_copy(update={"gpu": None})
-        self._check(hello)
+            node_info = node_info.model_copy(update={"gpu": None})
+        self._check(node_info)
         for twin in [n for n, other in self.nodes.items() if other.partition_id == client][-1:]:
             log.warning("Node %d also has partition-id %d, and is no longer used", twin, client)
-        if not hello.simulated_nodes:
-            log.info("Client %d has joined, on its %s", client, _described(hello))
-        return hello
+        if not node_info.simulated_nodes:
+            log.info("Client %d has joined, on its %s", client, _described(node_info))
+        return node_info
 
-    def _check_claim(self, node: int, hello: Hello) -> None:
+    def _check_claim(self, node: int, node_info: NodeInfo) -> None:
         """Where keys are registered to clients, a node is that one client and no other."""
         if (client := self._registered.get(node)) is None:
             raise BadUpdate("its key was registered without a client's name, such as client-0")
-        if hello.simulated_nodes:
+        if node_info.simulated_nodes:
             raise BadUpdate("it claims to be simulated. Take num-partitions out of --node-config")
-        if hello.partition_id != client:
-            raise BadUpdate(f"it claims to be client {hello.partition_id}, but has this one's key")
+        if node_info.partition_id != client:
+            raise BadUpdate(
+                f"it claims to be client {node_info.partition_id}, but has this one's key"
+            )
 
     def _is_complete(self) -> bool:
         if simulated := self.simulated:
@@ -212,10 +218,10 @@ class Roster:
         return len(accounted_for) + len(self._refused) >= self.settings.num_clients
 
 
-def _described(hello: Hello) -> str:
-    text = hello.device.upper()
-    if hello.gpu and hello.gpu.shares_memory:
+def _described(node_info: NodeInfo) -> str:
+    text = node_info.device.upper()
+    if node_info.gpu and node_info.gpu.shares_memory:
         text += ", with shared memory"
-    if hello.fixed_bytes:
-        text += f". Its runtime takes {size_text(hello.fixed_bytes)}"
+    if node_info.fixed_bytes:
+        text += f". Its runtime takes {size_text(node_info.fixed_bytes)}"
     return text

@@ -12,7 +12,7 @@ Line = dict[str, Any]
 """A round's line of metrics."""
 
 
-class Watcher:
+class RoundHook:
     """Follows the rounds from outside. This one changes nothing."""
 
     def arrange(self, jobs: list[Job]) -> list[Job]:

@@ -8,15 +8,15 @@ from fade_flower.experiment import Experiment
 from fade_flower.partition.planner import Plan
 from fade_flower.server.collector import Cost, Outcome
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.transforms import traffic
 
 
 def planned_cost(job: Job, experiment: Experiment) -> Cost:
     settings, samples = experiment.settings, experiment.samples_of(job.client)
     flops = experiment.step_flops(job, samples) * job.local_steps(settings, samples)
-    tactics = Tactics() if settings.skip_tactics else job.tactics
-    return Cost(flops, experiment.costs_of(job).memory(job.module, tactics))
+    memory_plan = MemoryPlan() if settings.skip_tactics else job.memory_plan
+    return Cost(flops, experiment.costs_of(job).memory(job.module, memory_plan))
 
 
 def round_metrics(

@@ -21,7 +21,7 @@ from fade_flower.runs.result_lines import privacy_lines
 from fade_flower.runs.saving import saving_aside
 from fade_flower.runs.trained import outputs_record
 from fade_flower.runs.withdrawal import keep_checkpoint
-from fade_flower.server.evaluator import Examiner
+from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import has_update
 from fade_flower.server.roster import Roster
@@ -44,9 +44,9 @@ class NoMoreRounds(Exception):
     """Raised by a strategy in place of a round. The run is finished, for this reason."""
 
 
-def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) -> None:
-    experiment = examiner.experiment
-    settings, watcher = experiment.settings, examiner.roster.watcher
+def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) -> None:
+    experiment = evaluator.experiment
+    settings, hook = experiment.settings, evaluator.roster.hook
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
     arrays = ArrayRecord(encode(start))
@@ -59,7 +59,7 @@ def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) ->
     if done:  # A kill may have left the model a round ahead of the checkpoint.
         folder.save_model(model_in(start), done)
     del start
-    folder.update_summary(**watcher.add_up(folder.read_metrics()))
+    folder.update_summary(**hook.add_up(folder.read_metrics()))
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
@@ -68,11 +68,11 @@ def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) ->
         if not settings.is_private:  # A round's length would tell of who was sampled.
             line["seconds"] = round(seconds, 3)
         if settings.evaluate_beside:
-            failure = _validate(line, arrays, examiner)
+            failure = _validate(line, arrays, evaluator)
         tensors = decode(arrays)
         model = model_in(tensors)
         outputs = outputs_record(experiment.architecture, model, line["round"])
-        folder.save_round(line, tensors, model, {**watcher.add_up([line]), **outputs})
+        folder.save_round(line, tensors, model, {**hook.add_up([line]), **outputs})
         if settings.keep_every and line["round"] % settings.keep_every == 0:
             keep_checkpoint(folder, tensors, line["round"])
         lines.log(line, seconds)
@@ -91,23 +91,23 @@ def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) ->
         for server_round in range(done + 1, last + 1):
             began, line = time.monotonic(), Line(round=server_round)
             try:
-                with watcher.training(line):
-                    updated, metrics = _trained(server_round, arrays, strategy, examiner.roster)
+                with hook.training(line):
+                    updated, metrics = _trained(server_round, arrays, strategy, evaluator.roster)
                     arrays = updated or arrays
                     line |= metrics or {}
             except NoMoreRounds as reason:
                 folder.update_summary(stopped_early=str(reason))
                 break
             # A path can tell of a client's device, and so of who was sampled.
-            if not (settings.is_private or examiner.roster.paths <= paths):
-                paths |= examiner.roster.paths
+            if not (settings.is_private or evaluator.roster.paths <= paths):
+                paths |= evaluator.roster.paths
                 folder.update_summary(**{PATHS: sorted(paths)})
-            failure = None if settings.evaluate_beside else _validate(line, arrays, examiner)
+            failure = None if settings.evaluate_beside else _validate(line, arrays, evaluator)
             saver.start(partial(save, line, arrays, time.monotonic() - began, failure))
-            if failure or examiner.store:  # A client keeps its state for only one round behind.
+            if failure or evaluator.store:  # A client keeps its state for only one round behind.
                 saver.wait()
 
-    report, history = examiner.test(arrays), folder.read_metrics()
+    report, history = evaluator.test(arrays), folder.read_metrics()
     if settings.task.is_classifier:
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
     folder.update_summary(status="finished", **report, costs=total_costs(history))
@@ -117,12 +117,12 @@ def train(strategy: "ModularStrategy", examiner: Examiner, folder: RunFolder) ->
     log.info("Run folder: %s", folder.path)
 
 
-def _validate(line: Line, arrays: ArrayRecord, examiner: Examiner) -> Exception | None:
+def _validate(line: Line, arrays: ArrayRecord, evaluator: Evaluator) -> Exception | None:
     """Returns its error, if it has one."""
-    if examiner.experiment.settings.validates(line["round"]):
+    if evaluator.experiment.settings.validates(line["round"]):
         try:
-            with examiner.roster.watcher.validating(line):
-                line |= examiner.validation(arrays)
+            with evaluator.roster.hook.validating(line):
+                line |= evaluator.validation(arrays)
         except Exception as error:
             return error
     return None

@@ -21,7 +21,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.hardware import Gpu
 from fade_flower.mkd import byol, distillation
 from fade_flower.mkd.encoders import projector_for
-from fade_flower.mkd.probe import ProbeExaminer
+from fade_flower.mkd.probe import ProbeEvaluator
 from fade_flower.mkd.rescaling import rescale
 from fade_flower.mkd.views import view_pairs
 from fade_flower.models.architecture import Span, Tensors, under
@@ -31,7 +31,7 @@ from fade_flower.seeds import draw_seed, seeded_torch
 from fade_flower.settings.budgets import Bytes, size_text
 from fade_flower.strategies.modular import RELEASED, ModularStrategy
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode, encode
 
@@ -46,7 +46,7 @@ class FedMKD(ModularStrategy):
 
     norm_sharings = ("mean",)
     needs_single_updates = True
-    examiner = ProbeExaminer
+    evaluator = ProbeEvaluator
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
@@ -76,7 +76,7 @@ class FedMKD(ModularStrategy):
             )
 
     def _memory(self, width: Width, gpu: Gpu | None = None) -> int:
-        return self.experiment.job_costs_at(width).on(gpu).memory(self.encoder, Tactics())
+        return self.experiment.job_costs_at(width).on(gpu).memory(self.encoder, MemoryPlan())
 
     def _scaled(self, plan: Plan) -> Plan:
         """`full` holds the whole encoder, and `2-modules` the same share of that as under FADE."""
@@ -99,7 +99,7 @@ class FedMKD(ModularStrategy):
 
     def _job(self, server_round: int, client: int, plan: Plan) -> Job:
         width = self._widest(self._scaled(plan).budget_bytes, plan.sized_for)
-        job = self.experiment.job(server_round, client, plan, self.encoder, Tactics(), width)
+        job = self.experiment.job(server_round, client, plan, self.encoder, MemoryPlan(), width)
         return replace(job, has_own_model=True)
 
     def assign(self, server_round: int, client: int) -> Job:

@@ -104,8 +104,8 @@ class FedProphet(ModularStrategy):
         plan, ahead = self.plan_of(client), self.modules[self.stage.number :]
         for last in reversed(ahead):
             module = Span(ahead[0].start, last.stop)
-            if tactics := plan.fit(module, self.experiment.costs):
-                job = self.experiment.job(server_round, client, plan, module, tactics)
+            if memory_plan := plan.fit(module, self.experiment.costs):
+                job = self.experiment.job(server_round, client, plan, module, memory_plan)
                 return replace(job, recipe=self.recipe(server_round, module))
         raise FadeError(
             f"budgets: client {client} has {plan.budget}, too little for fedprophet's modules. "

@@ -62,7 +62,7 @@ class FlowersOwn(FedAvg):
         layers = experiment.architecture.layers
         blanks = ((n, t) for part in layers for n, t in part.blanks.items() if n not in part.frozen)
         self.names = [name for name, blank in blanks if blank.is_floating_point()]
-        self.learnt = {name for layer in layers for name in layer.learnt}
+        self.trainable = {name for layer in layers for name in layer.trainable}
 
     def _check_enough(self, clients: int) -> None:
         """It would wait for ever for more."""
@@ -152,7 +152,7 @@ class FlowersOwn(FedAvg):
         self.state = {INNER + k: v for k, v in attributes.changed(self.inner, self.fresh).items()}
         changed = {name: tensor.to(current[name].dtype) for name, tensor in decode(arrays).items()}
         # A server's optimiser overshoots, which for a variance can mean below zero.
-        for name in changed.keys() - self.learnt:
+        for name in changed.keys() - self.trainable:
             seen = torch.stack([single[name] for single in singles])
             changed[name] = changed[name].clamp(seen.amin(dim=0), seen.amax(dim=0))
         return changed

@@ -22,7 +22,7 @@ from fade_flower.partition.planner import Plan, fitting
 from fade_flower.settings.budgets import Budget, size_text
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode, encode
 
@@ -42,20 +42,20 @@ class FedRolex(ModularStrategy):
     def offset(self, server_round: int) -> int:
         return server_round - 1
 
-    def slice_for(self, plan: Plan) -> tuple[Width, Tactics]:
+    def slice_for(self, plan: Plan) -> tuple[Width, MemoryPlan]:
         return self._fit(plan.budget, plan.budget_bytes, plan.sized_for, self.widest)
 
     def _widest_fit(
         self, budget: Budget, size: int, gpu: Gpu | None, widest: float
-    ) -> tuple[Width, Tactics]:
-        def fit(width: Width) -> Tactics | None:
+    ) -> tuple[Width, MemoryPlan]:
+        def fit(width: Width) -> MemoryPlan | None:
             costs = self.experiment.costs_at(width).on(gpu)
             return fitting(costs.whole, budget, size, costs)
 
         widths = [Width(share, widest) for share in SHARES if share <= widest]
         place = 0 if fit(widths[0]) else bisect_left(widths, True, key=lambda w: bool(fit(w)))
-        if place < len(widths) and (tactics := fit(widths[place])):
-            return widths[place], tactics
+        if place < len(widths) and (memory_plan := fit(widths[place])):
+            return widths[place], memory_plan
         raise FadeError(
             f"budgets: not even a sixteenth of each layer fits {budget} ({size_text(size)}). "
             "Raise it, or lower batch-size."
@@ -63,8 +63,8 @@ class FedRolex(ModularStrategy):
 
     def assign(self, server_round: int, client: int) -> Job:
         plan, whole = self.plan_of(client), self.experiment.costs.whole
-        width, tactics = self.slice_for(plan)
-        job = self.experiment.job(server_round, client, plan, whole, tactics, width)
+        width, memory_plan = self.slice_for(plan)
+        job = self.experiment.job(server_round, client, plan, whole, memory_plan, width)
         return replace(job, group=str(width.share))
 
     def windows(self, width: Width, server_round: int) -> Iterator[tuple[str, tuple[Tensor, ...]]]:

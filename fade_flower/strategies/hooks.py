@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.server.collector import Dispatch
+from fade_flower.server.collector import Collector
 from fade_flower.strategies.statistics import check_no_statistics
 
 if TYPE_CHECKING:
@@ -48,15 +48,15 @@ def privacy_for(strategy: "ModularStrategy") -> "PrivateRounds | None":
     return PrivateRounds(strategy.experiment, uses_partitions=strategy.uses_partitions)
 
 
-def collector_for(strategy: "ModularStrategy") -> type[Dispatch]:
+def collector_for(strategy: "ModularStrategy") -> type[Collector]:
     if not strategy.settings.secure_aggregation:
-        return Dispatch
+        return Collector
     if strategy.rule.needs_singles:
         name = strategy.settings.strategy
         raise FadeError(f"strategy: {name} needs single updates, which secure-aggregation hides.")
-    from fade_flower.privacy.masked_collector import SecureDispatch
+    from fade_flower.privacy.masked_collector import MaskedCollector
 
-    return SecureDispatch
+    return MaskedCollector
 
 
 def check_hooks(kind: type) -> None:

@@ -24,13 +24,13 @@ from fade_flower.partition.planner import Plan
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import rng
 from fade_flower.server import failures
-from fade_flower.server.collector import Dispatch, Outcome
-from fade_flower.server.evaluator import Examiner
+from fade_flower.server.collector import Collector, Outcome
+from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_metrics import planned_cost, round_metrics
 from fade_flower.settings.values import MAX_STEPS
 from fade_flower.strategies.hooks import collector_for, privacy_for
-from fade_flower.strategies.norm_calibration import check_census, take_census
+from fade_flower.strategies.norm_calibration import calibrate_norms, check_calibration
 from fade_flower.strategies.statistics import check_measurable
 from fade_flower.training.job import Job
 from fade_flower.updates.aggregation import Updates, Work, rule_for, with_momentum
@@ -66,14 +66,14 @@ class ModularStrategy(Strategy):
     needs_single_updates = False
     supports_privacy = False
     """What one client trains never depends on another. See `hooks.supports_privacy`."""
-    examiner: type[Examiner] = Examiner
+    evaluator: type[Evaluator] = Evaluator
     client_reports: Mapping[int, ClientReport] = MappingProxyType({})
     """Of the round that is being combined. Empty under differential privacy."""
 
     def prepare(self, experiment: Experiment) -> None:
         """Before anything is written. Raises FadeError for settings that make no sense."""
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
-        self.rule, self._attendance = rule_for(self.settings), failures.Warnings()
+        self.rule, self._warnings = rule_for(self.settings), failures.Warnings()
         self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
         if self._weighs:
             self.require("aggregation", "mean", "fednova", because="that ignores weights")
@@ -84,7 +84,7 @@ class ModularStrategy(Strategy):
         self.require("norm-sharing", *self.norm_sharings)
         if self.settings.norm_sharing != "mean":
             check_measurable(experiment.architecture, self.settings.norm_sharing)
-            check_census(experiment)
+            check_calibration(experiment)
 
     def require(self, key: str, *allowed: object, because: str = "") -> None:
         if (value := self.settings.written()[key]) not in allowed:
@@ -153,9 +153,11 @@ class ModularStrategy(Strategy):
 
         def move(job: Job, module: Span) -> Job | None:
             plan = self.plan_of(job.client)
-            tactics = plan.tactics.get(module) or plan.fit(module, experiment.costs)
+            memory_plan = plan.memory_plan.get(module) or plan.fit(module, experiment.costs)
             return (
-                experiment.job(server_round, job.client, plan, module, tactics) if tactics else None
+                experiment.job(server_round, job.client, plan, module, memory_plan)
+                if memory_plan
+                else None
             )
 
         gone = self.settings.withdrawn_clients
@@ -193,13 +195,13 @@ class ModularStrategy(Strategy):
         failures.restore_budgets(self.roster, self.state)
         if self._privacy and CLIPPING_NORM in self.state:
             self._privacy.clipping_norm = float(self.state[CLIPPING_NORM])
-        jobs = self.roster.watcher.arrange(self.jobs(server_round))
+        jobs = self.roster.hook.arrange(self.jobs(server_round))
         if self.rule.needs_singles:
             jobs = [replace(job, group=str(job.client)) for job in jobs]
-        self.collector = self.dispatch_of(jobs, self.outgoing(arrays, jobs))
+        self.collector = self.collector_of(jobs, self.outgoing(arrays, jobs))
         return self.collector.messages()
 
-    def dispatch_of(self, jobs: list[Job], arrays: Mapping[str, Array]) -> Dispatch:
+    def collector_of(self, jobs: list[Job], arrays: Mapping[str, Array]) -> Collector:
         if LAST_ROUNDS in self.state:
             jobs = [replace(job, last_round=self.last_round_for(job)) for job in jobs]
         costs = {job: planned_cost(job, self.experiment) for job in jobs}
@@ -215,7 +217,7 @@ class ModularStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         self.outcome = outcome = self.collector.collect(replies)
-        failures.review(server_round, outcome, self.experiment, self.roster, self._attendance)
+        failures.review(server_round, outcome, self.experiment, self.roster, self._warnings)
 
         privacy, current = self._privacy, decode(self.arrays)
         self.collector.decode(outcome, [*transforms_for(self.settings), *filter(None, [privacy])])
@@ -232,7 +234,7 @@ class ModularStrategy(Strategy):
         if self.store:
             self._note_last_rounds(server_round, outcome)
         if self.settings.norm_sharing != "mean" and self.settings.validates(server_round):
-            norms = take_census(self, server_round, arrays)
+            norms = calibrate_norms(self, server_round, arrays)
             self.state |= {RELEASED + name: tensor for name, tensor in norms.items()}
         metrics.update(self.conclude(server_round, current | changed))
         arrays |= encode({SERVER_STATE + name: t for name, t in self.saved_state().items()})
@@ -252,9 +254,11 @@ class ModularStrategy(Strategy):
             if (factor := float(weight) / report.samples) != 1:
                 own = outcome.sums.pop(job.group).items() if factor else ()
                 outcome.sums[job.group] = {name: each.times(factor) for name, each in own}
-            reach = job.recipe.reach(self.client_reports[job.client].steps)
+            effective_steps = job.recipe.effective_steps(self.client_reports[job.client].steps)
             work += (
-                [Work(job.learnt(self.experiment.architecture), weight, reach)] if weight else []
+                [Work(job.trainable(self.experiment.architecture), weight, effective_steps)]
+                if weight
+                else []
             )
         return Updates(outcome.sums, work)
 
@@ -268,9 +272,9 @@ class ModularStrategy(Strategy):
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
         changed = self.combine(server_round, current, updates)
         if momentum := self.settings.server_momentum:
-            learnt = changed.keys() & {name for work in updates.work for name in work.learnt}
+            trainable = changed.keys() & {name for work in updates.work for name in work.trainable}
             moved, velocities = with_momentum(
-                current, changed, under(VELOCITY, self.state), sorted(learnt), momentum
+                current, changed, under(VELOCITY, self.state), sorted(trainable), momentum
             )
             changed |= moved
             self.state |= {VELOCITY + name: velocity for name, velocity in velocities.items()}

@@ -11,7 +11,7 @@ from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Tensors
 from fade_flower.partition.planner import Plan
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode
 
@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 MOST_CLIENTS = 30
 
 
-def _tactics(plan: Plan, experiment: Experiment) -> Tactics:
-    batch, lean = plan.evaluation(experiment.costs)
-    return Tactics(math.ceil(experiment.settings.batch_size / batch), lean)
+def _memory_plan(plan: Plan, experiment: Experiment) -> MemoryPlan:
+    batch, sliced = plan.evaluation(experiment.costs)
+    return MemoryPlan(math.ceil(experiment.settings.batch_size / batch), sliced)
 
 
-def check_census(experiment: Experiment) -> None:
+def check_calibration(experiment: Experiment) -> None:
     """Some client must be able to run the whole model, if not to train it."""
-    _tactics(max(experiment.plans_in_use, key=lambda plan: plan.budget_bytes), experiment)
+    _memory_plan(max(experiment.plans_in_use, key=lambda plan: plan.budget_bytes), experiment)
 
 
-def take_census(
+def calibrate_norms(
     strategy: "ModularStrategy", server_round: int, arrays: Mapping[str, Array]
 ) -> Tensors:
     """Some clients measure their BatchNorm in the whole model, and the server combines those."""
@@ -44,14 +44,14 @@ def take_census(
         if client in experiment.settings.withdrawn_clients:
             continue
         try:
-            tactics = _tactics(plan, experiment)
+            memory_plan = _memory_plan(plan, experiment)
         except FadeError:
             continue
-        job = experiment.job(server_round, client, plan, experiment.costs.whole, tactics)
-        jobs.append(replace(job, census=True, group=str(client)))
+        job = experiment.job(server_round, client, plan, experiment.costs.whole, memory_plan)
+        jobs.append(replace(job, calibrates=True, group=str(client)))
         if len(jobs) == MOST_CLIENTS:
             break
-    outcome = strategy.dispatch_of(jobs, arrays).run()
+    outcome = strategy.collector_of(jobs, arrays).run()
     if not outcome.trained:
         reason = next(iter(outcome.failed.values()), "none has the memory for the whole model")
         raise FadeError(f"No client could measure BatchNorm in round {server_round}: {reason}")

@@ -5,25 +5,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fade_flower.training.attacks import in_pieces
+from fade_flower.training.attacks import in_chunks
 
 
 class Frozen(nn.Module):
     """The prefix, as a module's first child: an attack passes through it, and training does not."""
 
-    def __init__(self, body: nn.Module, pieces: int) -> None:
+    def __init__(self, body: nn.Module, chunks: int) -> None:
         super().__init__()
-        self.body, self.pieces = body, pieces
+        self.body, self.chunks = body, chunks
         self.train(False)
 
     def train(self, mode: bool = True) -> "Frozen":
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if pixels.requires_grad or self.pieces == 1:  # An attack is in pieces already.
+        if pixels.requires_grad or self.chunks == 1:  # An attack is in pieces already.
             features: Tensor = self.body(pixels)
             return features
-        return torch.cat([self.body(piece) for piece in in_pieces(pixels, self.pieces)])
+        return torch.cat([self.body(chunk) for chunk in in_chunks(pixels, self.chunks)])
 
 
 class LabelShares(nn.Module):

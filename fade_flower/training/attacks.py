@@ -140,7 +140,7 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @contextmanager
-def held_still(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Eval mode and no gradients for the weights; afterwards every flag is as it was."""
     training = [module for module in model.modules() if module.training]
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -158,8 +158,8 @@ def held_still(model: nn.Module) -> Iterator[None]:
         switch(True)
 
 
-def in_pieces(batch: Tensor, pieces: int) -> tuple[Tensor, ...]:
-    return torch.tensor_split(batch, min(pieces, len(batch)))
+def in_chunks(batch: Tensor, chunks: int) -> tuple[Tensor, ...]:
+    return torch.tensor_split(batch, min(chunks, len(batch)))
 
 
 def input_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss) -> Tensor:
@@ -182,15 +182,15 @@ def pgd(
     attack: AttackSpec,
     *,
     seed: int | Tensor,
-    pieces: int = 1,
+    chunks: int = 1,
     loss: Loss = summed_cross_entropy,
 ) -> Tensor:
-    """Adversarial inputs, the same in any `pieces`. For `seed`, give a number or its noise."""
+    """Adversarial inputs, the same in any `chunks`. For `seed`, give a number or its noise."""
     if attack.radius == 0:
         return inputs
     noise = seed if isinstance(seed, Tensor) else noise_like(inputs, seed)
-    with held_still(model):
-        split = (in_pieces(tensor, pieces) for tensor in (noise, inputs, labels))
+    with eval_mode(model):
+        split = (in_chunks(tensor, chunks) for tensor in (noise, inputs, labels))
         for own, clean, truth in zip(*split, strict=True):
             ball = BALLS[attack.norm](clean, attack.radius, attack.bounds, own)
             gradient = partial(input_gradient, model, labels=truth, loss=loss)

@@ -6,7 +6,7 @@ from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Architecture, Part, Span, Tensors
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.settings import Settings
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.norms import withheld
 from fade_flower.training.recipe import Recipe, local_steps
 
@@ -18,7 +18,7 @@ class Job:
     module: Span
     output_shape: tuple[int, ...]
     recipe: Recipe
-    tactics: Tactics
+    memory_plan: MemoryPlan
     budget: str
     """As the user wrote it, for messages."""
     width: Width = WHOLE
@@ -26,7 +26,7 @@ class Job:
     """A node adds up only the updates of one group."""
     last_round: int = 0
     """The last round in which this client's update was accepted, if it keeps state."""
-    census: bool = False
+    calibrates: bool = False
     """Train nothing. Send BatchNorm as this client would use it in a test."""
     steps: int = 0
     """As an allocation chose them. 0: as the settings say."""
@@ -56,16 +56,16 @@ class Job:
         """Of all that the client receives, at full precision."""
         return sum(part.bytes for part in self.parts(architecture))
 
-    def learnt(self, architecture: Architecture) -> frozenset[str]:
+    def trainable(self, architecture: Architecture) -> frozenset[str]:
         """The names of the weights that it trains, as against frozen ones and buffers."""
-        return frozenset(n for part in self.trained_parts(architecture) for n in part.learnt)
+        return frozenset(n for part in self.trained_parts(architecture) for n in part.trainable)
 
     def uploads(self, architecture: Architecture, norm_sharing: str) -> Tensors:
         """Blanks of all that the client sends back."""
         blanks: Tensors = {}
         for part in self.trained_parts(architecture):
             private = withheld(part, norm_sharing, attacks=self.recipe.attack.radius > 0)
-            sent = (part.norms if self.census else part.blanks.keys() - private) - part.frozen
+            sent = (part.norms if self.calibrates else part.blanks.keys() - private) - part.frozen
             blanks |= {name: blank for name, blank in part.blanks.items() if name in sent}
         return blanks
 

@@ -20,7 +20,7 @@ from fade_flower.training.additions import Frozen, LabelShares
 from fade_flower.training.attacks import AttackSpec, pgd
 from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.prefix import frozen_model, through_prefix
 from fade_flower.training.update import Update
 
@@ -29,7 +29,7 @@ Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
 
 
 def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bool) -> float:
-    return FastUpdate(module, job.recipe, job.tactics, **speed).run(batches)
+    return FastUpdate(module, job.recipe, job.memory_plan, **speed).run(batches)
 
 
 def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
@@ -53,9 +53,9 @@ class Trained:
     """What the client uploads of its module and head."""
     samples: int
     loss: float
-    reach: float = 1
+    effective_steps: float = 1
     """FedNova's a."""
-    learnt: frozenset[str] = frozenset()
+    trainable: frozenset[str] = frozenset()
     """The names of the weights, as against buffers."""
     kept: Tensors = field(default_factory=dict)
     """The weights that it does not upload."""
@@ -78,7 +78,7 @@ class Trainer:
         if sharing != "mean":
             pixels = next(self.batches(shard, "norms", job.server_round, job.client)).inputs
             parts = job.parts(self.architecture)
-            clean = norms.measure(parts, tensors, pixels, lean=job.tactics.lean)
+            clean = norms.measure(parts, tensors, pixels, sliced=job.memory_plan.sliced)
             del pixels
             tensors |= norms.borrowed(tensors, clean) if donates else clean
 
@@ -87,24 +87,26 @@ class Trainer:
         if donates:
             trained |= norms.donation(trained, clean)
         uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
-        learnt = job.learnt(self.architecture)
-        kept = {name: tensor for name, tensor in trained.items() if name in learnt}
-        return Trained(uploads, len(shard), loss, job.recipe.reach(steps), learnt, kept)
+        trainable = job.trainable(self.architecture)
+        kept = {name: tensor for name, tensor in trained.items() if name in trainable}
+        return Trained(
+            uploads, len(shard), loss, job.recipe.effective_steps(steps), trainable, kept
+        )
 
     def test_statistics(
-        self, client: int, shard: Images, tensors: Tensors, tactics: Tactics
+        self, client: int, shard: Images, tensors: Tensors, memory_plan: MemoryPlan
     ) -> tuple[Tensors, Tensors]:
         """A client's BatchNorm statistics for the whole model: for clean images, and attacked."""
         layers, radius = self.architecture.layers, self.settings.training_radius
         batch = next(self.batches(shard, "test norms", client))
-        clean = norms.measure(layers, tensors, batch.inputs, lean=tactics.lean)
+        clean = norms.measure(layers, tensors, batch.inputs, sliced=memory_plan.sliced)
         if self.settings.norm_sharing == "dual":
             return clean, clean | norms.borrowed(tensors, clean)
         # Training saw only attacked images. One step of the attack shifts the statistics enough.
-        model = frozen_model(layers, tensors | clean, self.device, lean=tactics.lean)
+        model = frozen_model(layers, tensors | clean, self.device, sliced=memory_plan.sliced)
         attack = AttackSpec(radius, 1.25 * radius, steps=1, norm=self.settings.threat)
-        pixels = pgd(model, *batch[:2], attack, seed=batch.seed, pieces=tactics.pieces)
-        return clean, norms.measure(layers, tensors, pixels, lean=tactics.lean)
+        pixels = pgd(model, *batch[:2], attack, seed=batch.seed, chunks=memory_plan.chunks)
+        return clean, norms.measure(layers, tensors, pixels, sliced=memory_plan.sliced)
 
     def batches(self, shard: Images, purpose: str, *numbers: int) -> Iterator[Batch]:
         settings = self.settings
@@ -124,18 +126,26 @@ class Trainer:
             return takewhile(lambda _: not stop.is_set(), drawn)
 
         inputs: Iterable[Batch] = _Redrawn(draw)
-        prefix, tactics, before = job.prefix_parts(architecture), job.tactics, []
+        prefix, memory_plan, before = job.prefix_parts(architecture), job.memory_plan, []
         given = {name: tensors.pop(name) for name in names_of(prefix)}
         if prefix and settings.attack_on == "pixels":
-            before = [Frozen(frozen_model(prefix, given, self.device, lean=False), tactics.pieces)]
+            before = [
+                Frozen(frozen_model(prefix, given, self.device, sliced=False), memory_plan.chunks)
+            ]
         else:
             inputs = _Redrawn(
                 partial(
-                    through_prefix, prefix, given, inputs, tactics, self.device, self.prefix_values
+                    through_prefix,
+                    prefix,
+                    given,
+                    inputs,
+                    memory_plan,
+                    self.device,
+                    self.prefix_values,
                 )
             )
         del given
-        if tactics.features_first:
+        if memory_plan.features_first:
             inputs = list(inputs)
 
         parts = job.trained_parts(architecture)
@@ -151,5 +161,5 @@ class Trainer:
         if settings.fast_path:
             loss = self.engine(trainee, inputs, job)
         else:
-            loss = Update(trainee, job.recipe, Tactics()).run(inputs)
+            loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
         return dict(module.state_dict()), loss

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Tactics:
-    pieces: int = 1
+class MemoryPlan:
+    chunks: int = 1
     """The attack and the prefix take a batch in this many pieces."""
-    lean: bool = False
+    sliced: bool = False
     """Convolutions run a few channels at a time, the attack has no folded copy of the weights,
     and the prefix is unpacked one layer at a time."""
     features_first: bool = False

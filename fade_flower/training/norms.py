@@ -30,7 +30,7 @@ def norm_momentum(model: nn.Module, momentum: float) -> Iterator[None]:
 
 
 @torch.no_grad()
-def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, lean: bool) -> Tensors:
+def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, sliced: bool) -> Tensors:
     """The statistics of one batch in these layers, which are unpacked one at a time."""
     device = pixels.device
     found: Tensors = {}
@@ -38,7 +38,7 @@ def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, lean: bo
     features = channels_last(pixels) if relayout else pixels
     for part in parts:
         own = {name: tensors[name].to(device, copy=True) for name in part.statistics}
-        with norm_momentum(layer := frozen(part, tensors | own, device, lean=lean), 1):
+        with norm_momentum(layer := frozen(part, tensors | own, device, sliced=sliced), 1):
             features = layer(features)
         found |= own
     return found

@@ -8,29 +8,29 @@ from torch import Tensor, nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Part, Tensors, assemble
-from fade_flower.training.attacks import in_pieces
+from fade_flower.training.attacks import in_chunks
 from fade_flower.training.fast.rewrites import channels_last, takes_channels_last
-from fade_flower.training.memory_plan import Tactics
-from fade_flower.training.slices import sliced
+from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.training.slices import in_slices
 
 
-def frozen(part: Part, tensors: Tensors, device: torch.device, *, lean: bool) -> nn.Module:
+def frozen(part: Part, tensors: Tensors, device: torch.device, *, sliced: bool) -> nn.Module:
     """On a CPU this copies nothing: the layer reads the message's own bytes."""
     layer = assemble([part], tensors).to(device).eval().requires_grad_(False)
-    return sliced(layer) if lean else layer
+    return in_slices(layer) if sliced else layer
 
 
 def frozen_model(
-    parts: Sequence[Part], tensors: Tensors, device: torch.device, *, lean: bool
+    parts: Sequence[Part], tensors: Tensors, device: torch.device, *, sliced: bool
 ) -> nn.Sequential:
-    return nn.Sequential(*(frozen(part, tensors, device, lean=lean) for part in parts))
+    return nn.Sequential(*(frozen(part, tensors, device, sliced=sliced) for part in parts))
 
 
 def through_prefix(
     parts: Sequence[Part],
     tensors: Tensors,
     batches: Iterable[Batch],
-    tactics: Tactics,
+    memory_plan: MemoryPlan,
     device: torch.device,
     values_at_once: int = 0,
 ) -> Iterator[Batch]:
@@ -43,9 +43,9 @@ def through_prefix(
         return
 
     def layers() -> Iterator[nn.Module]:
-        return (frozen(part, tensors, device, lean=tactics.lean) for part in parts)
+        return (frozen(part, tensors, device, sliced=memory_plan.sliced) for part in parts)
 
-    held = [] if tactics.lean else list(layers())
+    held = [] if memory_plan.sliced else list(layers())
     relayout = all(takes_channels_last(part.skeleton) for part in parts)
 
     def forward(features: Tensor) -> Tensor:
@@ -61,8 +61,8 @@ def through_prefix(
             features = forward(torch.cat([each.inputs for each in group])).chunk(len(group))
             yield from (b._replace(inputs=f) for b, f in zip(group, features, strict=True))
         else:
-            pieces = in_pieces(batch.inputs, tactics.pieces)
-            yield batch._replace(inputs=torch.cat([forward(piece) for piece in pieces]))
+            chunks = in_chunks(batch.inputs, memory_plan.chunks)
+            yield batch._replace(inputs=torch.cat([forward(chunk) for chunk in chunks]))
 
 
 def _treats_images_apart(part: Part) -> bool:

@@ -43,7 +43,7 @@ class Recipe:
             self, attack=replace(self.attack, radius=size, step_size=size), learning_rate=1
         )
 
-    def reach(self, steps: int) -> float:
+    def effective_steps(self, steps: int) -> float:
         """FedNova's a: how far these steps go along a constant gradient, in learning rates."""
         distance = velocity = 0.0
         for _ in range(steps):

@@ -66,11 +66,11 @@ class _InSlices(torch.autograd.Function):
         outputs = None
         for channels in layer.slices:
             own = [None if whole is None else whole[channels] for whole in weights]
-            piece = layer.compute(inputs, channels, own, again=False)
+            chunk = layer.compute(inputs, channels, own, again=False)
             if outputs is None:
-                outputs = _widened(piece, layer.conv.out_channels, like=inputs)
-            outputs[:, channels] = piece
-            del piece
+                outputs = _widened(chunk, layer.conv.out_channels, like=inputs)
+            outputs[:, channels] = chunk
+            del chunk
         assert outputs is not None
         return outputs
 
@@ -86,21 +86,21 @@ class _InSlices(torch.autograd.Function):
                 for tensor, row, need in zip(tensors, rows, needed, strict=True)
             ]
             with torch.enable_grad():
-                piece = ctx.layer.compute(leaves[0], channels, leaves[1:], again=True)
+                chunk = ctx.layer.compute(leaves[0], channels, leaves[1:], again=True)
             wanted: list[Any] = [leaves[at] for at in totals]
-            gradients = torch.autograd.grad(piece, wanted, output_gradients[0][:, channels])
+            gradients = torch.autograd.grad(chunk, wanted, output_gradients[0][:, channels])
             for place, at in enumerate(totals):
                 totals[at][rows[at]].add_(gradients[place])
-            del piece, gradients
+            del chunk, gradients
         return None, *(totals.get(at) for at in range(len(tensors)))
 
 
-def _widened(piece: Tensor, channels: int, *, like: Tensor) -> Tensor:
+def _widened(chunk: Tensor, channels: int, *, like: Tensor) -> Tensor:
     """An empty feature map with more channels than the piece, laid out `like` another."""
-    count, _, height, width = piece.shape
+    count, _, height, width = chunk.shape
     if like.stride(1) == 1:
-        return piece.new_empty(count, height, width, channels).permute(0, 3, 1, 2)
-    return piece.new_empty(count, channels, height, width)
+        return chunk.new_empty(count, height, width, channels).permute(0, 3, 1, 2)
+    return chunk.new_empty(count, channels, height, width)
 
 
 def _slice(steps: list[nn.Module]) -> tuple[nn.Module, int] | None:
@@ -117,5 +117,5 @@ def _slice(steps: list[nn.Module]) -> tuple[nn.Module, int] | None:
     return SlicedConv(conv, norm, after), len(steps) - len(rest) + len(after)
 
 
-def sliced(model: nn.Module) -> nn.Module:
+def in_slices(model: nn.Module) -> nn.Module:
     return rewritten(model, _slice)

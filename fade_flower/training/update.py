@@ -17,13 +17,13 @@ from fade_flower.hardware import threads_limited_to
 from fade_flower.seeds import Pause, seeded_torch
 from fade_flower.training import attacks
 from fade_flower.training.additions import OutputDecay
-from fade_flower.training.attacks import Loss, Number, held_still, in_pieces, summed_cross_entropy
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.attacks import Loss, Number, eval_mode, in_chunks, summed_cross_entropy
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.norms import norm_momentum
 from fade_flower.training.objectives import Clean, Objective, objective_for
 from fade_flower.training.optimisers import optimiser_for
 from fade_flower.training.recipe import Recipe
-from fade_flower.training.slices import sliced
+from fade_flower.training.slices import in_slices
 
 
 class Rates(NamedTuple):
@@ -41,9 +41,9 @@ class Rates(NamedTuple):
 class Update:
     """Trains a module, whose last child is its head."""
 
-    def __init__(self, module: nn.Sequential, recipe: Recipe, tactics: Tactics) -> None:
+    def __init__(self, module: nn.Sequential, recipe: Recipe, memory_plan: MemoryPlan) -> None:
         self.module: nn.Module = module
-        self.recipe, self.tactics = recipe, tactics
+        self.recipe, self.memory_plan = recipe, memory_plan
         self.objective = objective_for(recipe.objective)
         self.method = attacks.attack_for(recipe.attack.method)
         self.decay = OutputDecay(recipe.output_decay)
@@ -52,7 +52,7 @@ class Update:
         self.optimiser = optimiser_for(module, recipe)
 
     def for_training(self, model: nn.Module) -> nn.Module:
-        return sliced(model) if self.tactics.lean else model
+        return in_slices(model) if self.memory_plan.sliced else model
 
     def for_attack(self) -> nn.Module:
         """The module as it is now."""
@@ -103,8 +103,8 @@ class Update:
         # A shipped attack draws nothing, so one pause will do for all of it.
         is_shipped = spec.method.name in attacks.ATTACKS
         whole, each = (pause, nullcontext) if is_shipped else (nullcontext, pause)
-        with whole(), held_still(model), torch.no_grad():
-            for own, clean, truth in self.pieces(noise, inputs, targets):
+        with whole(), eval_mode(model), torch.no_grad():
+            for own, clean, truth in self.chunks(noise, inputs, targets):
 
                 def gradient(point: Tensor, truth: Tensor = truth) -> Tensor:
                     with each():
@@ -115,8 +115,8 @@ class Update:
                 del ball
         return noise
 
-    def pieces(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        return zip(*(in_pieces(batch, self.tactics.pieces) for batch in batches), strict=True)
+    def chunks(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(in_chunks(batch, self.memory_plan.chunks) for batch in batches), strict=True)
 
 
 @dataclass
@@ -133,9 +133,9 @@ class _Trainee:
         return logits
 
     def predict(self, inputs: Tensor) -> Tensor:
-        with held_still(model := self.update.for_attack()), torch.no_grad():
-            pieces = in_pieces(inputs, self.update.tactics.pieces)
-            return torch.cat([model(piece) for piece in pieces])
+        with eval_mode(model := self.update.for_attack()), torch.no_grad():
+            chunks = in_chunks(inputs, self.update.memory_plan.chunks)
+            return torch.cat([model(chunk) for chunk in chunks])
 
     def attack(self, inputs: Tensor, targets: Tensor, loss: Loss = summed_cross_entropy) -> Tensor:
         if not self.update.recipe.attack.radius:

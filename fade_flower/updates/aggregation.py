@@ -22,10 +22,10 @@ WEIGHT_BITS = 16
 class Work:
     """What the server knows of one client's update, without seeing it."""
 
-    learnt: frozenset[str]
+    trainable: frozenset[str]
     samples: float
     """Or the weight that the strategy chose."""
-    reach: float
+    effective_steps: float
     """FedNova's a."""
 
 
@@ -56,11 +56,11 @@ def weighted_means(current: Tensors, updates: Updates) -> Tensors:
     return {name: total.mean(current[name].dtype) for name, total in updates.merged().items()}
 
 
-def by_samples_over_reach(trained: Trained) -> Sums:
-    fraction, exponent = math.frexp(trained.samples / trained.reach)
+def by_samples_over_steps(trained: Trained) -> Sums:
+    fraction, exponent = math.frexp(trained.samples / trained.effective_steps)
     weight = math.ldexp(round(fraction * 2**WEIGHT_BITS), exponent - WEIGHT_BITS)
     return {
-        name: Sum.of(tensor, weight if name in trained.learnt else trained.samples)
+        name: Sum.of(tensor, weight if name in trained.trainable else trained.samples)
         for name, tensor in trained.tensors.items()
     }
 
@@ -72,11 +72,13 @@ def normalised_means(current: Tensors, updates: Updates) -> Tensors:
     """
     changed = {}
     for name, total in updates.merged().items():
-        if work := [each for each in updates.work if name in each.learnt]:
+        if work := [each for each in updates.work if name in each.trainable]:
             samples = sum(each.samples for each in work)
-            reach = sum(each.samples * each.reach for each in work) / samples
-            inverse = sum(each.samples / each.reach for each in work) / samples
-            moved = current[name].double().lerp(total.mean(torch.float64), reach * inverse)
+            effective_steps = sum(each.samples * each.effective_steps for each in work) / samples
+            inverse = sum(each.samples / each.effective_steps for each in work) / samples
+            moved = (
+                current[name].double().lerp(total.mean(torch.float64), effective_steps * inverse)
+            )
             changed[name] = moved.to(current[name].dtype)
         else:
             changed[name] = total.mean(current[name].dtype)
@@ -124,6 +126,6 @@ def rule_for(settings: Settings) -> Rule:
     if settings.aggregation == "mean":
         return Rule(equally if settings.is_private else by_samples, weighted_means)
     if settings.aggregation == "fednova":
-        return Rule(by_samples_over_reach, normalised_means)
+        return Rule(by_samples_over_steps, normalised_means)
     share = 0.5 if settings.aggregation == "median" else settings.trim_share
     return Rule(by_samples, partial(trimmed_means, share=share), needs_singles=True)

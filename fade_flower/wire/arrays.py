@@ -63,8 +63,8 @@ def unflatten(flat: Flat) -> Tensors:
     try:
         for key, shapes in LAYOUT.validate_json(flat.layout).items():
             sizes = [math.prod(shape) for shape in shapes.values()]
-            pieces = torch.split(_view(key, flat.arrays[key].data), sizes)
-            tensors |= {n: t.view(shapes[n]) for n, t in zip(shapes, pieces, strict=True)}
+            chunks = torch.split(_view(key, flat.arrays[key].data), sizes)
+            tensors |= {n: t.view(shapes[n]) for n, t in zip(shapes, chunks, strict=True)}
     except (ValueError, KeyError, RuntimeError, TypeError, IndexError):
         raise BadUpdate("its arrays do not match their layout") from None
     return tensors
@@ -91,8 +91,8 @@ def _joined(tensors: list[torch.Tensor], shape: tuple[int, ...] | None = None) -
 
 
 def _fill(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
-    for piece, tensor in zip(torch.split(flat, [t.numel() for t in tensors]), tensors, strict=True):
-        piece.view(tensor.shape).copy_(tensor)
+    for chunk, tensor in zip(torch.split(flat, [t.numel() for t in tensors]), tensors, strict=True):
+        chunk.view(tensor.shape).copy_(tensor)
 
 
 def _view(name: str, data: bytes) -> torch.Tensor:

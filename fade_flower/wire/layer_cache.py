@@ -15,7 +15,7 @@ Labels = dict[str, str]
 """For each tensor to keep, a word that changes when its values do."""
 
 
-class Deliveries:
+class SentLayers:
     """The server's side: what every node was last sent."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Deliveries:
         return {name: label for name, (label, _) in self._last.items()}, held
 
 
-class Shelf:
+class LayerCache:
     """The side of a process that serves nodes."""
 
     def __init__(self) -> None:

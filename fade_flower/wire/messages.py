@@ -52,7 +52,7 @@ class Holdings(Header):
     )
 
 
-class Hello(Header):
+class NodeInfo(Header):
     """A node's answer to a query."""
 
     partition_id: int = Field(ge=0)
@@ -81,7 +81,7 @@ def store_place(settings: Settings, folder: RunFolder) -> StorePlace | None:
     return StorePlace(run=folder.identity(), folder=str(folder.clients))
 
 
-class Order(Header):
+class TrainRequest(Header):
     """A node's work in one round."""
 
     settings: Settings
@@ -92,7 +92,7 @@ class Order(Header):
     """The most memory that a job of this round is planned to take."""
     planned_bytes: dict[int, int] = {}
     """For a simulated node: the same of each of its clients' jobs."""
-    shelved: Labels = {}
+    cached: Labels = {}
 
 
 class Report(Header):
@@ -112,7 +112,7 @@ TrainingPath = Annotated[
 ]
 
 
-class Receipt(Header):
+class TrainReply(Header):
     """Goes back with a node's sums."""
 
     server_round: int
@@ -129,7 +129,7 @@ class Receipt(Header):
 HeldOut = Literal["validation", "test"]
 
 
-class Exam(Header):
+class EvalRequest(Header):
     """Asks a node to score the model on its clients' held-out images."""
 
     settings: Settings
@@ -138,7 +138,7 @@ class Exam(Header):
     samples: int
     batch: int
     """The most images at once. The node takes fewer if it is short of memory."""
-    lean: bool
+    sliced: bool
     image_bytes: int = 0
     """What the attack is planned to take for each image. 0 if that is not known."""
     nodes_at_once: int = 1
@@ -152,7 +152,7 @@ class Exam(Header):
     store: StorePlace | None = None
 
 
-class Marks(Header):
+class EvalReply(Header):
     score: Score
 
     @model_validator(mode="after")

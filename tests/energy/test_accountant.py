@@ -12,7 +12,7 @@ from fade_flower.cli import profiling
 from fade_flower.energy import sensors
 from fade_flower.energy.clock import simulate
 from fade_flower.energy.model import Demand, Effort
-from fade_flower.energy.totals import Books
+from fade_flower.energy.totals import Totals
 from fade_flower.errors import FadeError
 from fade_flower.settings.fleet_file import Kind, read_fleet
 
@@ -179,10 +179,10 @@ def test_stragglers_and_dropouts_come_at_their_rates():
 
 @pytest.mark.parametrize(("beside", "seconds"), [(False, 3 * (2 + 3)), (True, 2 + 3 + 3 + 3)])
 def test_a_validation_beside_a_round_adds_only_what_outlasts_it(beside, seconds):
-    books, validation = Books(), {"seconds": 0, "simulated_seconds": 3, "beside": beside}
+    totals, validation = Totals(), {"seconds": 0, "simulated_seconds": 3, "beside": beside}
     for _ in range(3):
-        books.add({"energy": {"clients": [], "simulated_seconds": 2, "validation": validation}})
-    assert books.simulated_seconds == seconds
+        totals.add({"energy": {"clients": [], "simulated_seconds": 2, "validation": validation}})
+    assert totals.simulated_seconds == seconds
 
 
 @pytest.mark.slow

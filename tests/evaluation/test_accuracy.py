@@ -12,16 +12,16 @@ from fade_flower import load_model
 from fade_flower.data.federated import load_data
 from fade_flower.data.images import Images, as_tensor
 from fade_flower.evaluation.accuracy import (
+    ModelUnderTest,
     Pgd,
     Score,
-    Subject,
     evaluate,
     judge,
     standard_attack,
     wilson_interval,
 )
 from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
-from fade_flower.evaluation.eval_set import Bench, one_model
+from fade_flower.evaluation.eval_set import EvalSet, one_model
 from fade_flower.evaluation.masking import check_masking
 from fade_flower.settings import Settings
 from fade_flower.training.attacks import AttackSpec
@@ -62,7 +62,7 @@ def test_a_model_without_gradients_is_not_called_robust():
 
 
 def score_of(model, attacker, images=IMAGES):
-    return Score.of(judge(Subject(model), images, attacker, CPU, 100))
+    return Score.of(judge(ModelUnderTest(model), images, attacker, CPU, 100))
 
 
 def test_an_image_must_survive_every_restart():
@@ -76,8 +76,8 @@ def test_an_image_must_survive_every_restart():
 
 
 def test_an_oracle_gives_clean_images_to_the_other_model():
-    subject = Subject(threshold(-1), for_clean=threshold(1))
-    score = Score.of(judge(subject, IMAGES, Pgd(standard_attack(0.1)), CPU, 100))
+    tested = ModelUnderTest(threshold(-1), for_clean=threshold(1))
+    score = Score.of(judge(tested, IMAGES, Pgd(standard_attack(0.1)), CPU, 100))
     assert (score.clean, score.robust) == (4, 0)
 
 
@@ -128,15 +128,17 @@ class Misleading(nn.Module):
     ],
 )
 def test_masked_gradients_fail_the_checks(front, failed):
-    bench = Bench(
-        one_model(Subject(nn.Sequential(front, threshold(1)))), IMAGES[np.arange(100) % 5], CPU
+    eval_set = EvalSet(
+        one_model(ModelUnderTest(nn.Sequential(front, threshold(1)))),
+        IMAGES[np.arange(100) % 5],
+        CPU,
     )
-    assert [check.name for check in check_masking(bench, 0.1) if not check.passed] == failed
+    assert [check.name for check in check_masking(eval_set, 0.1) if not check.passed] == failed
 
 
 @pytest.mark.parametrize(("longer", "passed"), [(47, True), (60, False), (40, False)])
 def test_more_steps_may_neither_help_the_model_nor_find_much_more(longer, passed):
-    class Scripted(Bench):
+    class Scripted(EvalSet):
         def judge(self, attacker):
             steps = attacker.attack.steps if isinstance(attacker, Pgd) else 0
             robust = np.arange(100) < (longer if steps == 100 else 50)

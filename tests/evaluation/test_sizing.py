@@ -13,13 +13,13 @@ from torch import nn
 from fade_flower import FadeError, memory
 from fade_flower.data.images import Images
 from fade_flower.evaluation import batches, sizing
-from fade_flower.evaluation.accuracy import ROBUST, Pgd, Subject, judge
+from fade_flower.evaluation.accuracy import ROBUST, ModelUnderTest, Pgd, judge
 from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
 from fade_flower.experiment import Experiment
 from fade_flower.mkd import probe
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import draw_seed, rng
-from fade_flower.server.evaluator import Examiner
+from fade_flower.server.evaluator import Evaluator
 from fade_flower.training.attacks import AttackSpec
 
 # With steps of 0, an image's verdict is that of its random start.
@@ -83,24 +83,26 @@ def test_a_start_is_the_next_draw_of_its_blocks_generator_in_any_batch(batch):
         right = [at for at in range(first, stop) if at % 3]
         generator = torch.Generator().manual_seed(draw_seed(rng(0, "evaluation", first)))
         expected[right] = torch.rand(len(right), generator=generator) < 0.75
-    verdicts = judge(Subject(Threshold()), grey(130), Pgd(START_ONLY), CPU, batch)
+    verdicts = judge(ModelUnderTest(Threshold()), grey(130), Pgd(START_ONLY), CPU, batch)
     assert verdicts[:, ROBUST].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("attacker", [Pgd(START_ONLY, restarts=3), RandomSearch(0.2, queries=2)])
 def test_no_verdict_depends_on_the_batch(attacker):
     model, images = Threshold(), grey(110, side=2)
-    small = judge(Subject(model), images, attacker, CPU, 3)
+    small = judge(ModelUnderTest(model), images, attacker, CPU, 3)
     assert max(model.sizes) == 3
     assert 0 < small[:, ROBUST].sum() < 73
-    assert (small == judge(Subject(model), images, attacker, CPU, 100)).all()
+    assert (small == judge(ModelUnderTest(model), images, attacker, CPU, 100)).all()
 
 
 def test_autoattack_meets_the_same_images_in_any_batch():
     def met(batch):
         seen, model = set(), Threshold()
         model.register_forward_pre_hook(lambda _, x: seen.update(x[0].flatten().tolist()))
-        assert not judge(Subject(model), grey(12), AutoAttack(0.2, 2), CPU, batch)[:, ROBUST].any()
+        assert not judge(ModelUnderTest(model), grey(12), AutoAttack(0.2, 2), CPU, batch)[
+            :, ROBUST
+        ].any()
         assert max(model.sizes) == min(batch, 12)
         return seen
 
@@ -109,9 +111,9 @@ def test_autoattack_meets_the_same_images_in_any_batch():
 
 def test_a_gpu_that_searches_for_algorithms_meets_four_sizes(monkeypatch):
     plain, padded, attacker = Threshold(), Threshold(), Pgd(START_ONLY, restarts=9)
-    expected = judge(Subject(plain), grey(330), attacker, CPU, 100)
+    expected = judge(ModelUnderTest(plain), grey(330), attacker, CPU, 100)
     monkeypatch.setattr(batches, "searches_for_algorithms", lambda device: True)
-    assert (judge(Subject(padded), grey(330), attacker, CPU, 100) == expected).all()
+    assert (judge(ModelUnderTest(padded), grey(330), attacker, CPU, 100) == expected).all()
     assert len(plain.sizes) > 12
     assert padded.sizes == {25, 50, 75, 100}
 
@@ -209,7 +211,7 @@ def test_the_round_is_kept_when_not_one_image_fits(hungry, monkeypatch, changes)
 
 
 def test_the_round_is_kept_whatever_its_validation_raises(hungry, monkeypatch):
-    monkeypatch.setattr(Examiner, "validation", lambda *given: 1 / 0)
+    monkeypatch.setattr(Evaluator, "validation", lambda *given: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("a", RUN)
     assert RunFolder("a").rounds_done() == 1
@@ -222,8 +224,8 @@ def test_the_linear_probe_goes_on_with_a_smaller_batch(hungry, monkeypatch):
     monkeypatch.setattr(probe, "network", network)
     monkeypatch.setattr(probe, "MOST_LABELS", 60)
     experiment = Experiment(tiny({"strategy": "fedmkd", "evaluate-samples": 30}))
-    examiner = probe.ProbeExaminer(experiment, None, RunFolder(Path.cwd()))
-    expected = examiner.validation(ArrayRecord())
+    evaluator = probe.ProbeEvaluator(experiment, None, RunFolder(Path.cwd()))
+    expected = evaluator.validation(ArrayRecord())
     assert max(hungry.sizes) == 60
     hungry.most = 12
-    assert examiner.validation(ArrayRecord()) == expected
+    assert evaluator.validation(ArrayRecord()) == expected

@@ -17,13 +17,13 @@ WEIGHT, VARIANCE = "conv2.conv.weight", "conv2.norm.running_var"
 def combined(changes, current, clients):
     rule = rule_for(tiny(changes))
     groups = {str(place): rule.contribute(client) for place, client in enumerate(clients)}
-    work = [Work(client.learnt, client.samples, client.reach) for client in clients]
+    work = [Work(client.trainable, client.samples, client.effective_steps) for client in clients]
     return rule.combine(current, Updates(groups, work))
 
 
-def client(samples, reach, **values):
+def client(samples, effective_steps, **values):
     tensors = {name: torch.tensor([float(value)]) for name, value in values.items()}
-    return Trained(tensors, samples, 0, reach, frozenset(values) - {"variance"})
+    return Trained(tensors, samples, 0, effective_steps, frozenset(values) - {"variance"})
 
 
 def test_fednova_goes_layer_by_layer_and_leaves_buffers_to_the_mean():

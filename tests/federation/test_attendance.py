@@ -12,7 +12,7 @@ from fade_flower.server import inbox, roster
 from fade_flower.server.replies import samples_cap
 from fade_flower.training.local import Trainer
 from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import Receipt, read_header
+from fade_flower.wire.messages import TrainReply, read_header
 
 THREE = all_in(3, budgets="full", num_server_rounds=3)
 DEVICES = [{"partition-id": client} for client in range(3)]
@@ -202,25 +202,28 @@ def lying(change):
     def through(app, message, context):
         reply = app(message, context)
         if context.node_config["partition-id"] == 2 and message.metadata.message_type == "train":
-            change(reply.content, read_header(reply.content, Receipt))
+            change(reply.content, read_header(reply.content, TrainReply))
         return reply
 
     return through
 
 
-def rewrite(content, receipt, **changes):
-    content["fade"]["json"] = receipt.model_copy(update=changes).model_dump_json()
+def rewrite(content, train_reply, **changes):
+    content["fade"]["json"] = train_reply.model_copy(update=changes).model_dump_json()
 
 
-def huge_count(content, receipt):
-    report = receipt.trained[2].model_copy(update={"samples": 10**9})
+def huge_count(content, train_reply):
+    report = train_reply.trained[2].model_copy(update={"samples": 10**9})
     rewrite(
-        content, receipt, trained={2: report}, factors=dict.fromkeys(receipt.factors, (1e9, 1e9))
+        content,
+        train_reply,
+        trained={2: report},
+        factors=dict.fromkeys(train_reply.factors, (1e9, 1e9)),
     )
 
 
-def huge_weights(content, receipt):
-    rewrite(content, receipt, factors=dict.fromkeys(receipt.factors, (1e9, 1e9)))
+def huge_weights(content, train_reply):
+    rewrite(content, train_reply, factors=dict.fromkeys(train_reply.factors, (1e9, 1e9)))
 
 
 @pytest.mark.slow
@@ -245,7 +248,7 @@ def test_the_cap_on_a_count():
 
 
 def test_an_oversized_reply_is_dropped(script, log):
-    def pad(content, receipt):
+    def pad(content, train_reply):
         content["arrays"]["more"] = Array(torch.zeros(200_000))
 
     script(own_number)

@@ -14,7 +14,7 @@ from fade_flower.hardware import threads_limited_to
 from fade_flower.node.hosting import Host
 from fade_flower.server import roster
 from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import Exam, Marks, Order, pack, read_header
+from fade_flower.wire.messages import EvalReply, EvalRequest, TrainRequest, pack, read_header
 
 TWO = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "budgets": "full"}
 
@@ -46,8 +46,8 @@ def test_classes_are_numbered_alike_when_a_device_lacks_one():
 
     def spy(app, message, context):
         if message.metadata.message_type == "train":
-            order, host = read_header(message.content, Order), Host.of(context)
-            shard = host.data(order.settings, order.spec).shard(host.partition_id)
+            request, host = read_header(message.content, TrainRequest), Host.of(context)
+            shard = host.data(request.settings, request.spec).shard(host.partition_id)
             labels[host.partition_id] = set(shard.labels)
         return app(message, context)
 
@@ -58,11 +58,13 @@ def test_classes_are_numbered_alike_when_a_device_lacks_one():
 
 @pytest.mark.slow
 def test_a_devices_own_budget_overrides_the_servers_guess():
-    exams = {}
+    requests = {}
 
     def spy(app, message, context):
         if message.metadata.message_type == "evaluate":
-            exams[context.node_config["partition-id"]] = read_header(message.content, Exam).batch
+            requests[context.node_config["partition-id"]] = read_header(
+                message.content, EvalRequest
+            ).batch
         return app(message, context)
 
     classes = ["ant", "bee"]
@@ -75,8 +77,8 @@ def test_a_devices_own_budget_overrides_the_servers_guess():
         lengths = [b - a for a, b in zip(line["module_starts"], line["module_stops"], strict=True)]
         assert lengths[0] == 7
         assert lengths[1] < 7
-    assert exams[0] == 100
-    assert exams[1] <= 20
+    assert requests[0] == 100
+    assert requests[1] <= 20
 
 
 @pytest.mark.slow
@@ -120,8 +122,8 @@ def test_impossible_marks_are_left_out(log):
         reply = app(message, context)
         if message.metadata.message_type != "evaluate" or context.node_config["partition-id"] == 0:
             return reply
-        score = dataclasses.replace(read_header(reply.content, Marks).score, robust=1000)
-        return Message(pack(Marks.model_construct(score=score)), reply_to=message)
+        score = dataclasses.replace(read_header(reply.content, EvalReply).score, robust=1000)
+        return Message(pack(EvalReply.model_construct(score=score)), reply_to=message)
 
     nodes = [device(0, ["ant", "bee"]), device(1, ["ant", "bee"])]
     result = summary(train("a", TWO, nodes=nodes, through=boast))

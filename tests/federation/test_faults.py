@@ -12,14 +12,14 @@ from fade_flower import FadeError
 from fade_flower.hardware import threads_limited_to
 from fade_flower.launch.app_folder import load_apps
 from fade_flower.runs.folder import RunFolder
-from fade_flower.server.collector import Dispatch
+from fade_flower.server.collector import Collector
 from fade_flower.server.roster import Roster
 from fade_flower.settings import Settings
 from fade_flower.strategies import Fade
 from fade_flower.training.local import Trainer
 from fade_flower.wire.arrays import Flat, flatten
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
-from fade_flower.wire.messages import Receipt, pack, read_header, read_tensors
+from fade_flower.wire.messages import TrainReply, pack, read_header, read_tensors
 
 THREE = {"num-clients": 3, "clients-per-round": 3, "budgets": "cuts=conv2", "num-server-rounds": 1}
 DEVICES = [{"partition-id": client} for client in range(3)]
@@ -54,7 +54,7 @@ def spoil_client_1(monkeypatch, spoil):
     ],
     ids=["raises", "nan", "out-of-memory"],
 )
-@pytest.mark.usefixtures("two_lanes")
+@pytest.mark.usefixtures("two_workers")
 def test_a_failing_client_costs_only_its_update(monkeypatch, log, without_client_1, spoil, said):
     spoil_client_1(monkeypatch, spoil)
     run = train("a", THREE, nodes=1)
@@ -66,7 +66,7 @@ def test_a_failing_client_costs_only_its_update(monkeypatch, log, without_client
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("two_lanes")
+@pytest.mark.usefixtures("two_workers")
 def test_a_silent_client_costs_only_its_update(monkeypatch, log, without_client_1):
     released = threading.Event()
     spoil_client_1(monkeypatch, lambda trained: released.wait(60))
@@ -77,31 +77,31 @@ def test_a_silent_client_costs_only_its_update(monkeypatch, log, without_client_
 
 
 def with_array(make):
-    def spoil(receipt, arrays):
+    def spoil(train_reply, arrays):
         name = next(name for name in arrays if name.endswith("running_var"))
-        return pack(receipt, arrays=flatten(arrays | {name: make(arrays[name])}))
+        return pack(train_reply, arrays=flatten(arrays | {name: make(arrays[name])}))
 
     return spoil
 
 
 def with_flat(array=None, layout=None):
-    def spoil(receipt, arrays):
+    def spoil(train_reply, arrays):
         flat = flatten(arrays)
         changed = flat.arrays | ({"float32-0": array} if array else {})
-        return pack(receipt, arrays=Flat(changed, layout or flat.layout))
+        return pack(train_reply, arrays=Flat(changed, layout or flat.layout))
 
     return spoil
 
 
-def with_receipt(change):
-    return lambda receipt, arrays: pack(
-        receipt.model_copy(update=change(receipt)), arrays=flatten(arrays)
+def with_train_reply(change):
+    return lambda train_reply, arrays: pack(
+        train_reply.model_copy(update=change(train_reply)), arrays=flatten(arrays)
     )
 
 
 def with_weight(weight):
-    return with_receipt(
-        lambda receipt: {"factors": dict.fromkeys(receipt.factors, (weight, weight))}
+    return with_train_reply(
+        lambda train_reply: {"factors": dict.fromkeys(train_reply.factors, (weight, weight))}
     )
 
 
@@ -119,9 +119,9 @@ BAD_REPLIES = {
     "it lacks": lambda r, arrays: pack(r, arrays=flatten(dict(list(arrays.items())[1:]))),
     "not a positive count": with_weight(0.0),
     "a positive count": with_weight(-5.0),
-    "is for round 0": with_receipt(lambda receipt: {"server_round": 0}),
-    "other clients": with_receipt(lambda receipt: {"trained": {2: receipt.trained[1]}}),
-    "header is wrong": lambda receipt, arrays: RecordDict({"fade": ArrayRecord()}),
+    "is for round 0": with_train_reply(lambda train_reply: {"server_round": 0}),
+    "other clients": with_train_reply(lambda train_reply: {"trained": {2: train_reply.trained[1]}}),
+    "header is wrong": lambda train_reply, arrays: RecordDict({"fade": ArrayRecord()}),
 }
 
 
@@ -131,8 +131,11 @@ def test_a_bad_reply_is_dropped_and_logged(log, without_client_1, said):
         reply = app(message, context)
         if context.node_config["partition-id"] != 1 or message.metadata.message_type != "train":
             return reply
-        receipt, arrays = read_header(reply.content, Receipt), read_tensors(reply.content, "arrays")
-        return Message(BAD_REPLIES[said](receipt, arrays), reply_to=message)
+        train_reply, arrays = (
+            read_header(reply.content, TrainReply),
+            read_tensors(reply.content, "arrays"),
+        )
+        return Message(BAD_REPLIES[said](train_reply, arrays), reply_to=message)
 
     with threads_limited_to(1):  # As a simulated client has, so that devices round alike.
         run = train("a", THREE, nodes=DEVICES, through=tamper)
@@ -189,14 +192,14 @@ def test_nodes_without_the_machines_gpu_get_a_warning(monkeypatch, log):
     roster = Roster(LocalGrid(load_apps()[1], simulated_nodes(2), {}), Settings())
     roster.gather()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    roster.admit_only(lambda hello: None)
+    roster.admit_only(lambda node_info: None)
     assert "--federation-config 'client-resources-num-gpus=1'" in log.text
 
 
 @pytest.mark.slow
 @pytest.mark.lengthy
 def test_memory_is_flat_over_200_rounds(monkeypatch):
-    held, messages = {}, Dispatch.messages
+    held, messages = {}, Collector.messages
 
     def measuring(self):
         if (number := self.jobs[0].server_round) == 140:
@@ -207,7 +210,7 @@ def test_memory_is_flat_over_200_rounds(monkeypatch):
             held[number] = tracemalloc.get_traced_memory()[0], tensors, threading.active_count()
         return messages(self)
 
-    monkeypatch.setattr(Dispatch, "messages", measuring)
+    monkeypatch.setattr(Collector, "messages", measuring)
     try:
         train(
             "a",

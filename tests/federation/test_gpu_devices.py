@@ -16,8 +16,8 @@ from fade_flower.models.architecture import Span
 from fade_flower.node import hosting
 from fade_flower.partition.planner import finer_budget
 from fade_flower.training.fast.rewrites import Lowered
-from fade_flower.training.memory_plan import Tactics
-from fade_flower.wire.messages import HEADER, Exam, Order, read_header
+from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.wire.messages import HEADER, EvalRequest, TrainRequest, read_header
 
 MIB, GIB, CUDA = 2**20, 2**30, torch.device("cuda", 0)
 JETSON, CARD = Gpu(shares_memory=True, bfloat16=True), Gpu(shares_memory=False, bfloat16=False)
@@ -53,7 +53,9 @@ def run_on(monkeypatch):
         headers = []
 
         def through(app, message, context):
-            if kind := {"train": Order, "evaluate": Exam}.get(message.metadata.message_type):
+            if kind := {"train": TrainRequest, "evaluate": EvalRequest}.get(
+                message.metadata.message_type
+            ):
                 headers.append(read_header(message.content, kind))
                 return app(message, context)
             content = app(message, context).content
@@ -118,17 +120,21 @@ def test_auto_leaves_out_what_the_driver_took_for_its_kernels(orin, monkeypatch)
     monkeypatch.setattr(memory, "_load_kernels", load)
     monkeypatch.setattr(hosting, "pick_device", lambda setting: CUDA)
     node = SimpleNamespace(node_config={"partition-id": 0, "memory-budget": "auto"})
-    hello = hosting.Host.of(SimpleNamespace(**vars(node), run_id=1, run_config={})).hello()
-    assert (hello.gpu, hello.fixed_bytes, hello.memory_budget) == (JETSON, 1624 * MIB, 3 * GIB)
+    node_info = hosting.Host.of(SimpleNamespace(**vars(node), run_id=1, run_config={})).node_info()
+    assert (node_info.gpu, node_info.fixed_bytes, node_info.memory_budget) == (
+        JETSON,
+        1624 * MIB,
+        3 * GIB,
+    )
 
 
 def test_shared_memory_adds_the_message_and_a_gpu_adds_its_blocks(experiment):
     costs, last = experiment.costs, Span(6, 7)
     message = sum(layer.bytes for layer in costs.architecture.layers)
-    on_cpu, on_card, shared = (costs.on(g).memory(last, Tactics()) for g in (None, CARD, JETSON))
+    on_cpu, on_card, shared = (costs.on(g).memory(last, MemoryPlan()) for g in (None, CARD, JETSON))
     assert shared - on_card == pytest.approx(1.04 * message, abs=1)
     assert on_card > on_cpu + 26 * MIB
-    on_card, shared = (costs.on(g).evaluation_memory(1, lean=False) for g in (CARD, JETSON))
+    on_card, shared = (costs.on(g).evaluation_memory(1, sliced=False) for g in (CARD, JETSON))
     assert shared - on_card == pytest.approx(1.04 * message, abs=1)
 
 
@@ -136,14 +142,14 @@ def test_the_plan_counts_the_copies_of_an_attack_in_bfloat16():
     # Through the prefix, the attack takes more than the last layer's update.
     costs, last = Experiment(tiny({"budgets": "full", "attack-on": "pixels"})).costs, Span(6, 7)
     copies = (sum(layer.bytes for layer in costs.architecture.layers) + 4 * 8 * 28 * 28) / 2
-    added = costs.memory(last, Tactics(bfloat16=True)) - costs.memory(last, Tactics())
+    added = costs.memory(last, MemoryPlan(bfloat16=True)) - costs.memory(last, MemoryPlan())
     assert added == pytest.approx(1.04 * copies, abs=2)
 
 
 def test_a_budget_in_modules_has_the_same_cuts_on_a_gpu_and_no_cap(experiment):
     usual, own = experiment.plan_of(0), experiment.plan_of(0, gpu=JETSON)
     assert (own.modules, own.limit) == (usual.modules, 0)
-    assert [t.bfloat16 for plan in (usual, own) for t in plan.tactics.values()] == [0, 0, 1, 1]
+    assert [t.bfloat16 for plan in (usual, own) for t in plan.memory_plan.values()] == [0, 0, 1, 1]
 
 
 def test_after_running_out_a_gpu_gets_a_budget_that_it_can_be_planned_in(experiment):
@@ -185,7 +191,7 @@ def test_every_job_and_exam_of_a_jetson_is_planned_for_it_and_capped(run_on, mon
     run, headers = run_on({"gpu": vars(JETSON)}, "30MiB", {"strategy": strategy})
     [[planned]] = [line["memory_bytes"] for line in metrics(run)]
     assert 26 * MIB < planned <= 30 * MIB
-    assert {type(header) for header in headers} == {Order, Exam}
+    assert {type(header) for header in headers} == {TrainRequest, EvalRequest}
     assert limits == [30 * MIB] * len(headers)
 
 

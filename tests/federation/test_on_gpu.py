@@ -63,7 +63,7 @@ def assert_same_weights(run, other):
 )
 def test_replaying_in_lanes_gives_the_reference_run(given, changes, log):
     replayed = train("a", given | changes, nodes=1)
-    [used] = runtime._on_card.values()
+    [used] = runtime._on_gpu.values()
     assert summary(replayed)["training_paths"] == ["cuda-graph"]
     assert used.data.train.resident is not None
     assert "without a CUDA graph" not in log.text
@@ -134,15 +134,15 @@ def noise_from_the_host(inputs, seed):
     return torch.rand(inputs.shape, generator=torch.Generator(), device=inputs.device)
 
 
-def step_that_reads_its_rate(slot, step=replay.Slot._step):
-    slot.rate.tolist()
-    step(slot)
+def step_that_reads_its_rate(graph, step=replay.RecordedStep._step):
+    graph.rate.tolist()
+    step(graph)
 
 
 PLANTED = {
     "two devices": (additions.LabelShares, "to", lambda self, device: self),
     "generator of another device": (replay, "noise_like", noise_from_the_host),
-    "during a capture": (replay.Slot, "_step", step_that_reads_its_rate),
+    "during a capture": (replay.RecordedStep, "_step", step_that_reads_its_rate),
     "numpy": (arrays, "_fill", lambda flat, tensors: tensors[0].numpy()),
 }
 

@@ -17,8 +17,8 @@ from fade_flower.strategies import Fade
 from fade_flower.training.fast.rewrites import channels_last
 from fade_flower.updates.sums import Sum, add_into
 from fade_flower.wire.arrays import decode, encode, flatten, unflatten
-from fade_flower.wire.layer_cache import Shelf
-from fade_flower.wire.messages import RESEND, Exam, read_header, read_tensors
+from fade_flower.wire.layer_cache import LayerCache
+from fade_flower.wire.messages import RESEND, EvalRequest, read_header, read_tensors
 
 TYPES = st.sampled_from([torch.float32, torch.float64, torch.int64, torch.bool])
 
@@ -84,15 +84,17 @@ class TestLayersThatNodesHold:
     def test_travel_once_and_again_to_a_process_that_lacks_them(self, monkeypatch):
         kept, seen = self.run("a")
         assert seen == [True, True, False, False, False, False]
-        forgotten, seen = self.run("b", lambda: monkeypatch.setattr(node_train, "SHELF", Shelf()))
+        forgotten, seen = self.run(
+            "b", lambda: monkeypatch.setattr(node_train, "LAYER_CACHE", LayerCache())
+        )
         assert seen == [True, True, *["asked again", "asked again", True, True] * 2]
         assert kept == forgotten
 
     def test_are_not_taken_for_those_of_another_round(self):
-        shelf, old = Shelf(), {"w": torch.ones(1)}
-        shelf.complete(old, {"w": "first"})
-        assert shelf.complete({}, {"w": "second"}) is None
-        assert shelf.complete({}, {"w": "first"}) == old
+        layer_cache, old = LayerCache(), {"w": torch.ones(1)}
+        layer_cache.complete(old, {"w": "first"})
+        assert layer_cache.complete({}, {"w": "second"}) is None
+        assert layer_cache.complete({}, {"w": "first"}) == old
 
 
 @pytest.mark.slow
@@ -103,7 +105,7 @@ def test_the_test_is_shared_out_and_any_share_gives_the_same_score(learnt_run):
 
     def second_fails(app, message, context):
         if message.metadata.message_type == "evaluate":
-            shares.append(read_header(message.content, Exam).starts)
+            shares.append(read_header(message.content, EvalRequest).starts)
             assert context.node_config["partition-id"] != 1
         return app(message, context)
 

@@ -11,10 +11,10 @@ from helpers import checkpoint, summary, tiny, train
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import threads_limited_to
 from fade_flower.node import runtime
-from fade_flower.node.workers import side_by_side
+from fade_flower.node.workers import run_parallel
 from fade_flower.training.fast import cuda, stopwatch
-from fade_flower.training.fast.graph_engine import Slots
-from fade_flower.wire.messages import Order
+from fade_flower.training.fast.graph_engine import GraphEngine
+from fade_flower.wire.messages import TrainRequest
 
 GIB = 2**30
 
@@ -22,15 +22,15 @@ GIB = 2**30
 ON_GPU = {"device": "cuda", "attack-steps": 1}
 
 
-def last_workshop():
-    [only] = runtime._on_card.values()
+def last_runtime():
+    [only] = runtime._on_gpu.values()
     return only
 
 
 def test_threads_are_kept_and_a_stuck_one_is_replaced():
     released = threading.Event()
     tasks = [lambda stop: released.wait(60)] + [lambda stop: threading.current_thread()] * 200
-    stuck, *threads = side_by_side(tasks, lanes=1, timeout=1, keep_threads=True)
+    stuck, *threads = run_parallel(tasks, workers=1, timeout=1, keep_threads=True)
     released.set()
     assert isinstance(stuck, TimeoutError)
     assert all(thread.is_alive() for thread in threads)
@@ -54,7 +54,7 @@ def test_waiting_for_a_turn_does_not_count_towards_the_timeout(monkeypatch):
             now[0] += 600
             return "trained"
 
-    results = side_by_side([client] * 8, lanes=8, timeout=1000, keep_threads=False)
+    results = run_parallel([client] * 8, workers=8, timeout=1000, keep_threads=False)
     assert list(results) == ["trained"] * 8
 
 
@@ -65,7 +65,7 @@ def test_a_client_that_hangs_in_its_turn_does_not_hang_the_round():
         with turns.taken():
             released.wait(60)
 
-    results = list(side_by_side([client] * 3, lanes=3, timeout=0.05, keep_threads=False))
+    results = list(run_parallel([client] * 3, workers=3, timeout=0.05, keep_threads=False))
     released.set()
     assert [type(result) for result in results] == [TimeoutError] * 3
 
@@ -106,17 +106,17 @@ def test_lanes_overlap_only_while_they_replay(monkeypatch):
 
 
 @pytest.mark.usefixtures("pretend")
-@pytest.mark.parametrize(("free", "lanes"), [(GIB // 1000, 1), (GIB, 3), (80 * GIB, 8)])
-def test_lanes_follow_free_memory(monkeypatch, free, lanes):
-    """Half of what is free, in slots of 128 MiB and three times a job's 2 MiB or so."""
+@pytest.mark.parametrize(("free", "workers"), [(GIB // 1000, 1), (GIB, 3), (80 * GIB, 8)])
+def test_lanes_follow_free_memory(monkeypatch, free, workers):
+    """Half of what is free, in graphs of 128 MiB and three times a job's 2 MiB or so."""
     monkeypatch.setattr(cuda, "free_bytes", lambda device: free)
     train("a", ON_GPU | {"num-server-rounds": 1, "clients-per-round": 1})
-    assert last_workshop().lanes == lanes
-    assert (last_workshop().data.train.resident is None) == (lanes == 1)
+    assert last_runtime().workers == workers
+    assert (last_runtime().data.train.resident is None) == (workers == 1)
 
 
 def test_nodes_on_one_gpu_each_count_on_their_share(pretend, monkeypatch):
-    """A quarter of 4 GiB holds the three lanes that 1 GiB does."""
+    """A quarter of 4 GiB holds the three workers that 1 GiB does."""
     context = SimpleNamespace(
         worker=SimpleNamespace(mode=1), get_assigned_resources=lambda: {"CPU": 2, "GPU": 0.25}
     )
@@ -126,7 +126,7 @@ def test_nodes_on_one_gpu_each_count_on_their_share(pretend, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", ray)
     pretend.free = 4 * GIB
     train("a", ON_GPU | {"num-server-rounds": 1, "clients-per-round": 1})
-    assert last_workshop().lanes == 3
+    assert last_runtime().workers == 3
 
 
 @pytest.mark.usefixtures("pretend")
@@ -141,7 +141,7 @@ def test_the_server_says_once_that_a_model_cannot_be_recorded(tmp_path, log):
 @pytest.mark.slow
 def test_devices_and_the_switch_keep_to_the_eager_path(monkeypatch):
     monkeypatch.setattr(cuda, "has_graphs", lambda device: True)
-    monkeypatch.setattr(Slots, "__call__", None)
+    monkeypatch.setattr(GraphEngine, "__call__", None)
     monkeypatch.setattr(runtime, "has_bfloat16", lambda device: True)
     two = {"num-clients": 2, "clients-per-round": 2, "cuda-graphs": False}
     devices = [{"partition-id": client} for client in range(2)]
@@ -171,5 +171,5 @@ def test_compiling_waits_for_a_run_that_repays_it(rounds, setting, expected):
     experiment = Experiment(settings)
     [plan] = experiment.plans
     jobs = [experiment.job(1, client, plan, plan.modules[0]) for client in range(3)]
-    order = Order(settings=settings, spec=experiment.architecture.spec, jobs=jobs)
-    assert runtime.compiles(order, experiment.data) == expected
+    request = TrainRequest(settings=settings, spec=experiment.architecture.spec, jobs=jobs)
+    assert runtime.compiles(request, experiment.data) == expected

@@ -22,7 +22,7 @@ from fade_flower.partition.planner import plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 
 
 def costs_of(**given):
@@ -41,35 +41,35 @@ def test_flops_of_a_linear_layer_by_hand():
     costs, one_pass = costs_of(), 2 * 50 * 64 * 10
     convolutions = 9 * (784 * 8 + 196 * 8 * 16 + 196 * 16 * 16 + 49 * 16 * 32 + 49 * 32 * 64)
     prefix = 2 * 50 * (convolutions + 64 * 9 * 64)
-    assert costs.flops(Span(6, 7), Tactics()) == 22 * one_pass + prefix
+    assert costs.flops(Span(6, 7), MemoryPlan()) == 22 * one_pass + prefix
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("attacked", "tactics"),
+    ("attacked", "memory_plan"),
     [
-        ("features", Tactics()),
-        ("features", Tactics(pieces=2, lean=True, features_first=True)),
-        ("pixels", Tactics()),
-        ("pixels", Tactics(pieces=4, lean=True)),
+        ("features", MemoryPlan()),
+        ("features", MemoryPlan(chunks=2, sliced=True, features_first=True)),
+        ("pixels", MemoryPlan()),
+        ("pixels", MemoryPlan(chunks=4, sliced=True)),
     ],
 )
-def test_flops_and_tensor_memory_agree_with_a_real_update(attacked, tactics):
+def test_flops_and_tensor_memory_agree_with_a_real_update(attacked, memory_plan):
     experiment = Experiment(tiny({"budgets": "full", "batch-size": 200, "attack-on": attacked}))
     module, tensors = Span(1, 4), experiment.start_tensors()
-    job = experiment.job(2, 0, experiment.plans[0], module, tactics)
+    job = experiment.job(2, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     counter = FlopCounterMode(display=False)
     counter.mod_tracker = MagicMock(parents={"Global"})  # Its hooks reject `autograd.grad`.
     with counter:
         trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
-    assert counter.get_total_flops() == 2 * experiment.costs.flops(module, tactics)
+    assert counter.get_total_flops() == 2 * experiment.costs.flops(module, memory_plan)
 
     with torch.profiler.profile(profile_memory=True) as profile:
         trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     allocated = np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
-    assert allocated <= experiment.costs.memory(module, tactics) <= 1.25 * allocated
+    assert allocated <= experiment.costs.memory(module, memory_plan) <= 1.25 * allocated
 
 
 @pytest.mark.slow
@@ -88,21 +88,21 @@ def test_vgg11_fits_a_share_of_its_memory(vgg, share, most_modules):
     budget = int(share * plan(Modules(1), vgg).budget_bytes)
     made = plan(Bytes(budget), vgg)
     assert len(made.modules) <= most_modules
-    assert all(vgg.memory(*module) <= budget for module in made.tactics.items())
+    assert all(vgg.memory(*module) <= budget for module in made.memory_plan.items())
     assert [layer for module in made.modules for layer in range(*module)] == list(range(9))
 
 
 @pytest.mark.slow
 def test_time_is_traded_for_memory_only_when_it_must_be(vgg):
     whole = plan(Modules(1), vgg).budget_bytes
-    assert plan(Bytes(whole), vgg).tactics == {Span(0, 9): Tactics()}
-    assert plan(Bytes(whole - 1), vgg).tactics != {Span(0, 9): Tactics()}
+    assert plan(Bytes(whole), vgg).memory_plan == {Span(0, 9): MemoryPlan()}
+    assert plan(Bytes(whole - 1), vgg).memory_plan != {Span(0, 9): MemoryPlan()}
 
 
 def test_n_modules_stands_for_its_largest_module(vgg):
     made = plan(Modules(3), vgg)
     assert len(made.modules) == 3
-    assert made.budget_bytes == max(vgg.memory(*module) for module in made.tactics.items())
+    assert made.budget_bytes == max(vgg.memory(*module) for module in made.memory_plan.items())
     with pytest.raises(FadeError, match="has 9 layers, too few for 10-modules"):
         plan(Modules(10), vgg)
 
@@ -113,7 +113,7 @@ def test_an_attack_on_pixels_keeps_to_the_bytes_that_fade_has(vgg):
     for count, keeps_its_cut in ((2, True), (3, False)):
         fades, made = plan(Modules(count), vgg), plan(Modules(count), plus)
         assert made.budget_bytes == fades.budget_bytes
-        assert max(plus.memory(*module) for module in made.tactics.items()) <= made.budget_bytes
+        assert max(plus.memory(*module) for module in made.memory_plan.items()) <= made.budget_bytes
         assert (len(made.modules), made.modules == fades.modules) == (count, keeps_its_cut)
     with pytest.raises(FadeError, match="too little to attack the pixels through the prefix"):
         plan(Modules(4), plus)

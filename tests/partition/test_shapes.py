@@ -4,7 +4,7 @@ from helpers import tiny
 from fade_flower.data.federated import load_spec
 from fade_flower.models.architecture import Architecture
 from fade_flower.partition import costs, shapes
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 
 
 @pytest.mark.slow
@@ -16,8 +16,8 @@ def test_remembering_results_changes_no_cost(monkeypatch, model):
     monkeypatch.setattr(shapes, "_results", {})
 
     def figures():
-        fresh, lean = costs.Costs(architecture, settings), Tactics(2, lean=True)
-        return fresh.memory(fresh.whole, lean), fresh.flops(fresh.whole, lean)
+        fresh, sliced = costs.Costs(architecture, settings), MemoryPlan(2, sliced=True)
+        return fresh.memory(fresh.whole, sliced), fresh.flops(fresh.whole, sliced)
 
     with monkeypatch.context() as forgetful:
         forgetful.setattr(shapes, "MOST_REMEMBERED", 0)

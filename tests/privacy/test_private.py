@@ -16,7 +16,7 @@ from fade_flower.privacy import mechanism
 from fade_flower.privacy.accounting import PrivacyAccountant, Spent
 from fade_flower.runs.folder import RunFolder
 from fade_flower.wire.arrays import flatten
-from fade_flower.wire.messages import ARRAYS, Receipt, pack, read_header, read_tensors
+from fade_flower.wire.messages import ARRAYS, TrainReply, pack, read_header, read_tensors
 
 PRIVATE = {"norm": "group", "dp-noise-multiplier": 1, "dp-clipping-norm": 0.5}
 ONE_ROUND = PRIVATE | {"num-server-rounds": 1}
@@ -66,7 +66,7 @@ def test_any_one_client_moves_the_sum_by_at_most_the_norm(script, sample, noisel
         reply = app(message, context)
         if on_devices and message.metadata.message_type == "train":
             changes = {name: 50 * t for name, t in read_tensors(reply.content, ARRAYS).items()}
-            reply.content = pack(read_header(reply.content, Receipt), arrays=flatten(changes))
+            reply.content = pack(read_header(reply.content, TrainReply), arrays=flatten(changes))
         return reply
 
     def total(cohort):

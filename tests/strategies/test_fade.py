@@ -21,7 +21,7 @@ from fade_flower.strategies import Fade
 from fade_flower.training.local import Trained, Trainer
 from fade_flower.wire.arrays import decode, encode
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
-from fade_flower.wire.messages import Order, read_header, read_tensors
+from fade_flower.wire.messages import TrainRequest, read_header, read_tensors
 
 
 def federation(changes, nodes=2):
@@ -129,7 +129,7 @@ def test_one_module_is_plain_federated_adversarial_training(float64, fast):
 
 
 @pytest.mark.slow
-def test_nodes_and_the_order_of_replies_change_nothing(monkeypatch, two_lanes):
+def test_nodes_and_the_order_of_replies_change_nothing(monkeypatch, two_workers):
     one = train("one", {"clients-per-round": 8}, nodes=1)
     pull = LocalGrid.pull_messages
     monkeypatch.setattr(LocalGrid, "pull_messages", lambda self, ids: pull(self, ids)[::-1])
@@ -159,7 +159,7 @@ def test_a_client_receives_what_it_needs_and_uploads_what_it_trained():
     def spy(app, message, context):
         if message.metadata.message_type != "train":
             return app(message, context)
-        [job] = read_header(message.content, Order).jobs
+        [job] = read_header(message.content, TrainRequest).jobs
         sent = owners(message, "prefix"), owners(message, "arrays")
         reply = app(message, context)
         seen[job.module] = *sent, owners(reply, "arrays")
@@ -183,5 +183,5 @@ def test_flowers_own_fedavg_drives_the_same_client_app():
     with threads_limited_to(1):  # As our simulated clients have, so that both round alike.
         theirs = decode(FedAvg(fraction_evaluate=0).start(grid, backbone, num_rounds=1).arrays)
     ours = weights(train("a", changes | {"num-server-rounds": 1, "schedule-rounds": 2}))
-    learnt = [name for name in theirs if not name.endswith("num_batches_tracked")]
-    torch.testing.assert_close([theirs[n] for n in learnt], [ours[n] for n in learnt])
+    trainable = [name for name in theirs if not name.endswith("num_batches_tracked")]
+    torch.testing.assert_close([theirs[n] for n in trainable], [ours[n] for n in trainable])

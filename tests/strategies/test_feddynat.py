@@ -7,7 +7,7 @@ from helpers import CPU, all_in, assert_all, metrics, start_of, summary, tiny, t
 from fade_flower.experiment import Experiment
 from fade_flower.training import norms
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 
 WEIGHT, MEAN, VARIANCE = "conv2.conv.weight", "conv2.norm.running_mean", "conv2.norm.running_var"
 HALF = all_in(4, budgets="50%:full, 50%:2-modules", epsilon_ramp=0, num_server_rounds=1)
@@ -47,7 +47,7 @@ def test_under_drop_small_clients_are_never_sampled(script):
 @pytest.mark.slow
 def test_fedrbn_lends_adversarial_statistics_by_the_papers_formula(script, monkeypatch):
     def measuring(mean, variance):
-        def measure(parts, tensors, pixels, lean):
+        def measure(parts, tensors, pixels, sliced):
             values = {"running_mean": mean, "running_var": variance, "num_batches_tracked": 0}
             names = (name for part in parts for name in part.statistics)
             return {n: torch.full_like(tensors[n], values[n.rpartition(".")[2]]) for n in names}
@@ -68,7 +68,9 @@ def test_fedrbn_lends_adversarial_statistics_by_the_papers_formula(script, monke
     measuring(mean=7, variance=9)
     experiment = Experiment(tiny(given))
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
-    clean, attacked = trainer.test_statistics(0, experiment.data.shard(0), weights(run), Tactics())
+    clean, attacked = trainer.test_statistics(
+        0, experiment.data.shard(0), weights(run), MemoryPlan()
+    )
     assert_all(clean[MEAN], 7)
     assert_all(attacked[MEAN], 4 + 0.1 * (7 - 2))
     assert_all(attacked[VARIANCE], 4 * (9 / 4) ** 0.1)
@@ -81,7 +83,7 @@ def test_measured_statistics_are_those_of_the_batch():
     model = experiment.architecture.build()
     model.load_state_dict(tensors, strict=False)
     outputs = model.conv2.conv(model.conv1(pixels)).detach()
-    found = norms.measure(experiment.architecture.layers, tensors, pixels, lean=False)
+    found = norms.measure(experiment.architecture.layers, tensors, pixels, sliced=False)
     assert found[MEAN] == pytest.approx(outputs.mean(dim=(0, 2, 3)), abs=1e-5)
     assert found[VARIANCE] == pytest.approx(outputs.var(dim=(0, 2, 3)), abs=1e-5)
     assert_all(tensors[MEAN], 0)

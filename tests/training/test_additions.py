@@ -14,7 +14,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Span, assemble
 from fade_flower.training.additions import LabelShares
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 
 ROOMY = {"budgets": "2-modules", "batch-size": 24}
 PARTS = {"attack-on": "pixels", "logit-adjustment": 1, "server-momentum": 0.6}
@@ -31,14 +31,15 @@ def test_label_shares_by_hand():
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("module", [Span(2, 4), Span(4, 7)], ids=["with-a-head", "last"])
 @pytest.mark.parametrize(
-    ("fast", "tactics"), [(False, Tactics()), (True, Tactics()), (True, Tactics(3, lean=True))]
+    ("fast", "memory_plan"),
+    [(False, MemoryPlan()), (True, MemoryPlan()), (True, MemoryPlan(3, sliced=True))],
 )
-def test_a_step_equals_one_written_out(module, fast, tactics):
+def test_a_step_equals_one_written_out(module, fast, memory_plan):
     given = {"dataset": "folder", "data-dir": write_tree("images", count=50), "fast-path": fast}
     given |= {"strategy": "fade-plus", "budgets": "full", "local-steps": 1, "weight-decay": 0}
     given |= {"head-decay": 0, "epsilon-ramp": 0, "learning-rate-decay": 0, "train-epsilon": 0.2}
     experiment = Experiment(tiny(given | {"attack-step-size": 0.1}))
-    job = experiment.job(1, 0, experiment.plans[0], module, tactics)
+    job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     start, shard = experiment.start_tensors(), experiment.data.shard(0)
     before = copy.deepcopy(start)
@@ -78,14 +79,14 @@ def test_a_simulation_skips_tactics_unless_told_not_to(monkeypatch):
     seen, original = set(), Trainer.train
 
     def spy(self, job, *rest):
-        seen.add((self.settings.skip_tactics, replace(job.tactics, features_first=False)))
+        seen.add((self.settings.skip_tactics, replace(job.memory_plan, features_first=False)))
         return original(self, job, *rest)
 
     monkeypatch.setattr(Trainer, "train", spy)
     for skip in (True, False):
         train(str(skip), {"budgets": "2.6MiB", "batch-size": 24, "skip-tactics": skip})
-    assert {tactics for skip, tactics in seen if skip} == {Tactics()}
-    assert {tactics for skip, tactics in seen if not skip} - {Tactics()}
+    assert {memory_plan for skip, memory_plan in seen if skip} == {MemoryPlan()}
+    assert {memory_plan for skip, memory_plan in seen if not skip} - {MemoryPlan()}
 
 
 def test_what_cannot_go_with_an_attack_on_pixels():

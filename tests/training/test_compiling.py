@@ -14,14 +14,14 @@ from fade_flower.models.architecture import Span
 from fade_flower.models.heads import build_head
 from fade_flower.training.attacks import AttackSpec
 from fade_flower.training.fast import compiling
-from fade_flower.training.fast.graph_engine import Slots, kind_of
+from fade_flower.training.fast.graph_engine import GraphEngine, kind_of
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 
 JOB = Job(
-    0, 1, Span(0, 1), (3,), Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0, None), Tactics(), ""
+    0, 1, Span(0, 1), (3,), Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0, None), MemoryPlan(), ""
 )
 
 
@@ -94,18 +94,20 @@ def bending(share):
 @pytest.mark.parametrize(("share", "path"), [(0.03, "compiled"), (0.3, "cuda-graph")])
 def test_a_compiled_gradient_that_is_off_by_more_than_rounding_is_not_used(share, path):
     torch.manual_seed(0)
-    slots = Slots(lambda step: step, most=2, bfloat16=False, compiler=bending(share), batch_size=4)
+    graphs = GraphEngine(
+        lambda step: step, most=2, bfloat16=False, compiler=bending(share), batch_size=4
+    )
     module = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
     expected, batches = (
         copy.deepcopy(module),
         [Batch(torch.rand(4, 3, 4, 4), torch.arange(4) % 3, 0)],
     )
-    slots(module, batches, JOB)
-    assert slots.paths[kind_of(JOB)] == {path}
+    graphs(module, batches, JOB)
+    assert graphs.paths[kind_of(JOB)] == {path}
     if path == "cuda-graph":
         eager(expected, batches, JOB)
         torch.testing.assert_close(module.state_dict(), expected.state_dict())
-        assert slots.notes == {
+        assert graphs.notes == {
             "Going on without torch.compile: its input gradient differs from the eager step's"
         }
 
@@ -115,9 +117,9 @@ def test_a_graph_that_fails_only_when_compiled_steps_down_by_one():
     def record(step):
         return (lambda: None) if step.__self__.update.compiler else step
 
-    slots = Slots(record, most=2, bfloat16=True, compiler=bending(0), batch_size=4)
+    graphs = GraphEngine(record, most=2, bfloat16=True, compiler=bending(0), batch_size=4)
     batches = [Batch(torch.rand(4, 3, 4, 4), torch.arange(4) % 3, 0)]
     for client in range(2):
-        slots(nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), batches, replace(JOB, client=client))
-    assert slots.paths[kind_of(JOB)] == {"eager", "cuda-graph"}
-    assert slots.notes == {"Going on without torch.compile: its replay gave no finite loss"}
+        graphs(nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), batches, replace(JOB, client=client))
+    assert graphs.paths[kind_of(JOB)] == {"eager", "cuda-graph"}
+    assert graphs.notes == {"Going on without torch.compile: its replay gave no finite loss"}

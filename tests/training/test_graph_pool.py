@@ -8,20 +8,20 @@ import pytest
 from fade_flower.training.fast.graph_pool import Entry, GraphPool
 
 
-def run_round(pool, server_round, kinds, lanes=8):
+def run_round(pool, server_round, kinds, workers=8):
     """The first to start is the first to end. Kinds below 0 are rare."""
     running, counts = deque(), Counter()
     for kind in kinds:
-        if len(running) == lanes:
+        if len(running) == workers:
             pool.release(running.popleft())
         wanted = Entry(kind, (), 1, kind < 0, server_round)
         while not (entry := pool.take(wanted) or pool.admit(wanted)):
             if not pool.is_worth_waiting(wanted):
                 break
             pool.release(running.popleft())
-        counts["eager" if not entry else "replayed" if entry.slot else "recorded"] += 1
+        counts["eager" if not entry else "replayed" if entry.graph else "recorded"] += 1
         if entry:
-            entry.slot = "a graph"
+            entry.graph = "a graph"
             running.append(entry)
         assert len(pool.idle + pool.busy) <= pool.capacity
     for entry in running:

@@ -48,10 +48,10 @@ def test_in_l2_a_linear_model_is_attacked_along_its_weights():
 
 
 @given(st.floats(0, 1), st.floats(0, 2), st.integers(0, 3), st.integers(1, 9), st.integers(0, 99))
-def test_the_result_stays_in_the_ball_in_any_pieces(radius, step, steps, pieces, seed):
+def test_the_result_stays_in_the_ball_in_any_pieces(radius, step, steps, chunks, seed):
     model, labels = network().double(), torch.arange(6) % 2
     inputs = torch.rand(6, 3).double().mul(1.5).sub(0.25).clamp(0, 1)
-    found = pgd(model, inputs, labels, AttackSpec(radius, step, steps), seed=seed, pieces=pieces)
+    found = pgd(model, inputs, labels, AttackSpec(radius, step, steps), seed=seed, chunks=chunks)
     assert (found - inputs).abs().max() <= radius + 1e-12
     assert 0 <= found.min() <= found.max() <= 1
     assert torch.equal(

@@ -7,7 +7,7 @@ from torch import nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Part
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.prefix import through_prefix
 
 
@@ -17,6 +17,6 @@ def test_batches_share_a_pass_only_if_that_leaves_their_features_alone(tracks, s
     batches = [Batch(torch.rand(2, 1, 3, 3), torch.full((2,), at), at) for at in range(5)]
     part, seen = Part("0", copy.deepcopy(model).to("meta")), []
     part.skeleton[0].register_forward_pre_hook(lambda layer, given: seen.append(len(given[0])))
-    got = list(through_prefix([part], model.state_dict(), batches, Tactics(), CPU, 2 * 18))
+    got = list(through_prefix([part], model.state_dict(), batches, MemoryPlan(), CPU, 2 * 18))
     torch.testing.assert_close(got, [b._replace(inputs=model(b.inputs)) for b in batches])
     assert seen == sizes

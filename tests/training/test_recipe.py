@@ -43,7 +43,9 @@ def test_a_client_keeps_its_draw_of_steps():
 )
 def test_fednovas_a_for_three_steps(momentum, mu, expected):
     changes = {"momentum": momentum, "proximal-mu": mu, "learning-rate": 0.1}
-    assert recipe_for(changes | {"learning-rate-decay": 0}).reach(3) == pytest.approx(expected)
+    assert recipe_for(changes | {"learning-rate-decay": 0}).effective_steps(3) == pytest.approx(
+        expected
+    )
 
 
 def test_radius_step_and_lambda_belong_to_the_cut():

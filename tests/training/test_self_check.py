@@ -14,15 +14,15 @@ from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Span
 from fade_flower.training.attacks import Attack
 from fade_flower.training.fast import cuda, graph_engine
-from fade_flower.training.fast.graph_engine import Slots, kind_of
+from fade_flower.training.fast.graph_engine import GraphEngine, kind_of
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Update
 
 RECIPE = Recipe(Attack(0.1, 0.06, 2), 0.05, 0.9, 0.01, None)
-JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, Tactics(), "full")
+JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, MemoryPlan(), "full")
 OTHER = replace(JOB, module=Span(1, 2))
 
 
@@ -35,7 +35,7 @@ def record():
 
 def engine_of(record, **changes):
     options = {"most": 4, "bfloat16": False, "compiler": None, "batch_size": 8}
-    return Slots(record, **options | changes)
+    return GraphEngine(record, **options | changes)
 
 
 def client(*more):
@@ -196,11 +196,11 @@ def test_after_a_broken_capture_the_process_records_no_more(record, pretend):
 @pytest.mark.parametrize("failing", ["record", "compile"])
 def test_running_out_of_memory_costs_the_pool_and_the_compiler_nothing_for_good(record, failing):
     engine = engine_of(record, compiler="eager")
-    with patch.object(graph_engine.Slot, failing, raising(torch.OutOfMemoryError())):
+    with patch.object(graph_engine.RecordedStep, failing, raising(torch.OutOfMemoryError())):
         assert_as_eager(engine)
     for job in (JOB, OTHER):
         assert_as_eager(engine, replace(job, server_round=2))
-    assert [entry.slot.update.compiler for entry in engine.pool.idle] == ["eager"] * 2
+    assert [entry.graph.update.compiler for entry in engine.pool.idle] == ["eager"] * 2
 
 
 @pytest.mark.parametrize("fault", [None, "raises"])

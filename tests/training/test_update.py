@@ -22,7 +22,7 @@ from fade_flower.training import local, prefix
 from fade_flower.training.attacks import AttackSpec, noise_like, pgd, summed_cross_entropy
 from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.norms import norm_momentum
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Rates, Update
@@ -30,12 +30,12 @@ from fade_flower.training.update import Rates, Update
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def fast_update(module, batches, recipe, tactics=Tactics(), **speed):  # noqa: B008
-    return FastUpdate(module, recipe, tactics, **speed).run(batches)
+def fast_update(module, batches, recipe, memory_plan=MemoryPlan(), **speed):  # noqa: B008
+    return FastUpdate(module, recipe, memory_plan, **speed).run(batches)
 
 
 def bare_update(module, batches, recipe):
-    return Update(module, recipe, Tactics()).run(batches)
+    return Update(module, recipe, MemoryPlan()).run(batches)
 
 
 @pytest.mark.parametrize("update", [plain_update, bare_update, fast_update])
@@ -62,7 +62,7 @@ def test_one_step_by_hand(update):
 @pytest.mark.parametrize("parts", [False, True], ids=["alone", "with-the-baselines-parts"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "tactics", [Tactics(), Tactics(pieces=3, lean=True)], ids=["quick", "lean"]
+    "memory_plan", [MemoryPlan(), MemoryPlan(chunks=3, sliced=True)], ids=["quick", "lean"]
 )
 @pytest.mark.parametrize(
     ("model", "norm", "span"),
@@ -74,7 +74,7 @@ def test_one_step_by_hand(update):
         ("vit-small", "batch", Span(0, 2)),
     ],
 )
-def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device, parts):
+def test_fast_paths_give_the_reference_update(model, norm, span, memory_plan, device, parts):
     """In float64, where rounding cannot flip the sign of a gradient."""
     architecture = Architecture(model, ImageSpec((3, 12, 12), tuple("abc")), norm)
     features = trace_features(architecture)
@@ -96,7 +96,7 @@ def test_fast_paths_give_the_reference_update(model, norm, span, tactics, device
         more = {"proximal_mu": 2, "output_decay": 1e-3 * has_head, "clean_share": 0.5}
         recipe = replace(recipe, attack=replace(attack, norm="l2"), **more)
 
-    assert fast_update(fast, steps, recipe, tactics) == pytest.approx(
+    assert fast_update(fast, steps, recipe, memory_plan) == pytest.approx(
         plain_update(plain, steps, recipe)
     )
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
@@ -116,7 +116,7 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
     steps = [Batch(torch.rand(3, 2, 2, 2).double(), torch.arange(3), seed) for seed in range(2)]
     recipe = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
 
-    fast_update(fast, steps, recipe, Tactics(), mixed_layout=mixed)
+    fast_update(fast, steps, recipe, MemoryPlan(), mixed_layout=mixed)
     plain_update(plain, steps, recipe)
     assert in_default_layout == {narrow: False, wide: mixed}
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
@@ -124,16 +124,16 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("sliced", [False, True])
 @pytest.mark.parametrize("model", ["cnn7-small", "resnet18", "vit-small"])
-def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, lean, device):
+def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced, device):
     torch.manual_seed(0)
     module = Architecture(model, ImageSpec((3, 8, 8), tuple("abc")), "batch").build().to(device)
     pixels, labels = torch.rand(12, 3, 8, 8, device=device), torch.arange(12, device=device) % 3
     with torch.no_grad(), norm_momentum(module, 1):
         module(pixels)
     recipe = Recipe(AttackSpec(0.03, 0.01, 4), 0.05, 0.9, 0, None)
-    update = FastUpdate(module, recipe, Tactics(lean=lean), bfloat16=True)
+    update = FastUpdate(module, recipe, MemoryPlan(sliced=sliced), bfloat16=True)
     lowered = update.attack(
         pixels, labels, summed_cross_entropy, noise_like(pixels, 0), Rates.of(recipe), nullcontext
     )
@@ -151,8 +151,8 @@ def experiment():
     return Experiment(tiny({"budgets": "cuts=conv2+conv4", "epsilon": 0}))
 
 
-def train_middle(experiment, tensors, tactics=Tactics()):  # noqa: B008
-    job = replace(experiment.job(1, 0, experiment.plans[0], Span(2, 4)), tactics=tactics)
+def train_middle(experiment, tensors, memory_plan=MemoryPlan()):  # noqa: B008
+    job = replace(experiment.job(1, 0, experiment.plans[0], Span(2, 4)), memory_plan=memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     return trainer.train(job, experiment.data.shard(0), tensors, Event())
 
@@ -203,6 +203,6 @@ def test_a_streamed_prefix_gives_the_same_update_and_is_gone_before_training(
         return FastUpdate(*arguments, **options)
 
     monkeypatch.setattr(local, "FastUpdate", counting)
-    trained = train_middle(experiment, sent, Tactics(pieces=4, lean=True, features_first=True))
+    trained = train_middle(experiment, sent, MemoryPlan(chunks=4, sliced=True, features_first=True))
     assert alive == [0]
     torch.testing.assert_close(trained.tensors, expected, rtol=1e-4, atol=1e-5)

@@ -11,7 +11,7 @@ from torch import nn
 from fade_flower.data.batches import Batch
 from fade_flower.memory import is_out_of_memory
 from fade_flower.training.fast.graph_pool import Entry, GraphPool
-from fade_flower.training.fast.replay import NotRecordable, Record, Slot, state_of
+from fade_flower.training.fast.replay import NotRecordable, Record, RecordedStep, state_of
 from fade_flower.training.fast.self_check import Mismatch, norm
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
@@ -25,10 +25,10 @@ WITHOUT_COMPILER = "Going on without torch.compile"
 
 def kind_of(job: Job) -> Hashable:
     """Jobs of one kind can replay one recording, given batches of one size."""
-    return job.module, job.width, job.tactics, job.recipe.without_rates()
+    return job.module, job.width, job.memory_plan, job.recipe.without_rates()
 
 
-class Slots:
+class GraphEngine:
     """An engine for `Trainer`. Its callers take turns: none runs while another records."""
 
     capture_error: ClassVar[str] = ""
@@ -68,7 +68,7 @@ class Slots:
             return self._replayed(entry, module, first, rest, job)
         except Exception as error:  # A user's model, a compiler or a driver can fail in any way.
             path, reason, lacks_memory = _path_of(entry), _reason(error), is_out_of_memory(error)
-            entry.slot = None
+            entry.graph = None
         finally:
             self.pool.release(entry)
             self._evict_failed()  # Another client may have stepped down meanwhile.
@@ -87,11 +87,13 @@ class Slots:
         size, is_rare = self.sizes.get(job.client, 1), shape[0] < self.batch_size
         wanted = Entry(kind, shape, size, is_rare, job.server_round)
         while (kind, CUDA_GRAPH) not in self.failed:
-            if entry := pool.take(wanted) or (None if Slots.capture_error else pool.admit(wanted)):
+            if entry := pool.take(wanted) or (
+                None if GraphEngine.capture_error else pool.admit(wanted)
+            ):
                 return entry
             if not pool.is_worth_waiting(wanted):
                 if not is_rare:
-                    self.notes.add(f"{WITHOUT_GRAPH}: {Slots.capture_error or NO_ROOM}")
+                    self.notes.add(f"{WITHOUT_GRAPH}: {GraphEngine.capture_error or NO_ROOM}")
                 break
             self.wait()
         return None
@@ -99,31 +101,31 @@ class Slots:
     def _replayed(
         self, entry: Entry, module: nn.Sequential, first: Batch, rest: Iterator[Batch], job: Job
     ) -> float:
-        entry.slot = slot = entry.slot or self._recorded(module, first, job)
-        if slot.clients % CLIENTS_BETWEEN_CHECKS == 0:
-            slot.check(module, first, job.recipe)
-        loss = slot.train(module, chain([first], rest), job.recipe)
+        entry.graph = graph = entry.graph or self._recorded(module, first, job)
+        if graph.clients % CLIENTS_BETWEEN_CHECKS == 0:
+            graph.check(module, first, job.recipe)
+        loss = graph.train(module, chain([first], rest), job.recipe)
         self.paths[kind_of(job)].add(_path_of(entry))
         return loss
 
-    def _recorded(self, module: nn.Sequential, batch: Batch, job: Job) -> Slot:
-        slot = Slot(module, batch, job.recipe, job.tactics, bfloat16=self.bfloat16)
-        slot.rehearse()
+    def _recorded(self, module: nn.Sequential, batch: Batch, job: Job) -> RecordedStep:
+        graph = RecordedStep(module, batch, job.recipe, job.memory_plan, bfloat16=self.bfloat16)
+        graph.rehearse()
         repays = job.recipe.attack.radius and len(batch.labels) == self.batch_size
         if self.compiler and repays and (kind_of(job), COMPILED) not in self.failed:
             try:
-                slot.compile(self.compiler, module)
+                graph.compile(self.compiler, module)
             except Exception as error:  # Such as a machine without a C compiler.
                 if is_out_of_memory(error):
                     raise
                 self._step_down(job, COMPILED, _reason(error))
         try:
-            slot.record(self.record)
+            graph.record(self.record)
         except Exception as error:
             if not is_out_of_memory(error):
-                Slots.capture_error = _reason(error)
+                GraphEngine.capture_error = _reason(error)
             raise
-        return slot
+        return graph
 
     def _eager(self, module: nn.Sequential, batches: Iterable[Batch], job: Job) -> float:
         try:
@@ -147,7 +149,7 @@ class Slots:
 
 
 def _path_of(entry: Entry) -> str:
-    return COMPILED if entry.slot and entry.slot.update.compiler else CUDA_GRAPH
+    return COMPILED if entry.graph and entry.graph.update.compiler else CUDA_GRAPH
 
 
 def _reason(error: Exception) -> str:

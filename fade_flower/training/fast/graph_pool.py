@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
-from fade_flower.training.fast.replay import Slot
+from fade_flower.training.fast.replay import RecordedStep
 
 ROUNDS_UNTIL_STALE = 10
 # After an out-of-memory error: the share of the pool that may fill again, and for how long at most.
@@ -25,7 +25,7 @@ class Entry:
     is_rare: bool
     """It gets only room that no other wants."""
     last_round: int
-    slot: Slot | None = None
+    graph: RecordedStep | None = None
     """None until it is recorded."""
 
     @cached_property
@@ -74,7 +74,7 @@ class GraphPool:
     def release(self, entry: Entry) -> None:
         """Keeps it if it has a graph."""
         self.busy.remove(entry)
-        if entry.slot:
+        if entry.graph:
             self.idle.append(entry)
 
     def evict(self, is_unwanted: Callable[[Entry], bool]) -> None:

@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_leaves
 
 from fade_flower.data.batches import Batch
 from fade_flower.seeds import generator_of, seeded_torch
-from fade_flower.training.attacks import Loss, in_pieces, noise_like
+from fade_flower.training.attacks import Loss, in_chunks, noise_like
 from fade_flower.training.fast import self_check
 from fade_flower.training.fast.compiling import Compiled
 from fade_flower.training.fast.self_check import Mismatch
 from fade_flower.training.fast.update import FastUpdate
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Rates
 
@@ -74,7 +74,7 @@ def state_of(module: nn.Module) -> list[Tensor]:
     return list(module.state_dict().values())
 
 
-class Slot:
+class RecordedStep:
     """A module, its optimiser and a batch at fixed addresses. It serves one client at a time."""
 
     def __init__(
@@ -82,11 +82,11 @@ class Slot:
         module: nn.Sequential,
         batch: Batch,
         recipe: Recipe,
-        tactics: Tactics,
+        memory_plan: MemoryPlan,
         *,
         bfloat16: bool,
     ) -> None:
-        self.recipe, self.tactics, self.bfloat16 = recipe, tactics, bfloat16
+        self.recipe, self.memory_plan, self.bfloat16 = recipe, memory_plan, bfloat16
         self.module, self.update = self._copy_of(module, bfloat16=bfloat16)
         self.state, self.clients = state_of(self.module), 0
         self.features = self.update.laid_out(batch.inputs).clone()
@@ -100,7 +100,7 @@ class Slot:
         self, module: nn.Sequential, *, bfloat16: bool
     ) -> tuple[nn.Sequential, _CompilingUpdate]:
         module = copy.deepcopy(module)
-        return module, _CompilingUpdate(module, self.recipe, self.tactics, bfloat16=bfloat16)
+        return module, _CompilingUpdate(module, self.recipe, self.memory_plan, bfloat16=bfloat16)
 
     def _step(self) -> None:
         loss = self.update.step(self.features, self.labels, [self.noise], Rates(*self.rates), None)
@@ -126,7 +126,7 @@ class Slot:
     def compile(self, compiler: str, module: nn.Sequential) -> None:
         """Attack through a backend of `torch.compile`. Raises Mismatch if its gradient is wrong."""
         eager, exact = (self._copy_of(module, bfloat16=b)[1] for b in (self.bfloat16, False))
-        inputs, model = in_pieces(self.features, self.tactics.pieces)[0], eager.for_attack()
+        inputs, model = in_chunks(self.features, self.memory_plan.chunks)[0], eager.for_attack()
         self_check.check_gradient(Compiled(model, compiler), model, exact.for_attack(), inputs)
         self.update.compiler = compiler
 
@@ -183,7 +183,7 @@ class Slot:
         self.features.copy_(batch.inputs)
         self.labels.copy_(batch.labels)
         if attacks := self.update.last_attack is not None:
-            # Drawn outside the recording, so that it follows the client and not the slot.
+            # Drawn outside the recording, so that it follows the client and not the graph.
             self.noise.copy_(noise_like(batch.inputs, batch.seed))
         self.readings.fill_(math.nan)  # Which a replay that does nothing leaves there.
         self._replay()

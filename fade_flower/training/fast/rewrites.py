@@ -26,7 +26,7 @@ def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
         if isinstance(step, Residual):
             step = Residual(rewritten(step.body, rule), rewritten(step.shortcut, rule))
         if isinstance(step, Frozen):
-            step = Frozen(rewritten(step.body, rule), step.pieces)
+            step = Frozen(rewritten(step.body, rule), step.chunks)
         result.append(step)
         del steps[:used]
     return nn.Sequential(*result)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fade_flower.training.attacks import held_still, noise_like
+from fade_flower.training.attacks import eval_mode, noise_like
 
 # Rounding switches a few ReLUs and pools, so gradients differ by far more than it does.
 GRADIENT_LIMIT, TIMES_ROUNDING = 0.15, 1.5
@@ -41,7 +41,7 @@ def _require(error: float, limit: float, what: str) -> None:
 
 def _input_gradient(model: nn.Module, inputs: Tensor) -> list[Tensor]:
     """Of a fixed mix of the outputs, so that it holds for any loss."""
-    with held_still(model):
+    with eval_mode(model):
         outputs = model(inputs := inputs.detach().requires_grad_())
         return list(torch.autograd.grad(outputs, inputs, noise_like(outputs, seed=0) - 0.5))
 

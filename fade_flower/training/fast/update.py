@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.training.fast import rewrites
-from fade_flower.training.memory_plan import Tactics
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Update
 
@@ -14,17 +14,17 @@ class FastUpdate(Update):
         self,
         module: nn.Sequential,
         recipe: Recipe,
-        tactics: Tactics,
+        memory_plan: MemoryPlan,
         *,
         bfloat16: bool = False,
         mixed_layout: bool = False,
     ) -> None:
         self.bfloat16, self.relayout = (
-            bfloat16 or tactics.bfloat16,
+            bfloat16 or memory_plan.bfloat16,
             rewrites.to_channels_last(module),
         )
-        self.mixed_layout = mixed_layout and not tactics.lean
-        super().__init__(module, recipe, tactics)
+        self.mixed_layout = mixed_layout and not memory_plan.sliced
+        super().__init__(module, recipe, memory_plan)
         if self.mixed_layout:
             self.module = rewrites.in_mixed_layout(module)
 
@@ -33,7 +33,7 @@ class FastUpdate(Update):
 
     def for_attack(self) -> nn.Module:
         dtype = torch.bfloat16 if self.bfloat16 else None
-        model = self.module if self.tactics.lean else rewrites.folded(self.module, dtype)
+        model = self.module if self.memory_plan.sliced else rewrites.folded(self.module, dtype)
         return rewrites.Lowered(model) if self.bfloat16 else model
 
     def laid_out(self, inputs: Tensor) -> Tensor:
