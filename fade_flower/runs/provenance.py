@@ -21,6 +21,8 @@ SHIPPED = {
     "2d38124b65312bbd9b02",
     "3f6173ff9f91cf48e5ca",
     "c59fa5d099e5cc72c928",
+    "409cb2fd2ec393e22c40",
+    "5ffcc2338d2842a9de3e",
 }
 
 

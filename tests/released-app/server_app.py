@@ -1,0 +1,37 @@
+"""The ServerApp: settings, then a strategy, then rounds."""
+
+from functools import partial
+
+from fade_flower.federation.admission import agree_on_images, check_node
+from fade_flower.federation.roster import Roster
+from fade_flower.federation.serving import plain_output, poll_often, settings_of
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fade_flower.energy.accountant import Accountant
+from fade_flower.experiment import Experiment
+from fade_flower.federation import rounds
+from fade_flower.report.model_card import write_model_card
+from fade_flower.report.run import write_run_report
+from fade_flower.runs.recording import recording
+from fade_flower.strategies.choice import prepared
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    with plain_output():
+        settings = settings_of(grid, context)
+        poll_often(grid)
+        roster = Roster(grid, settings)
+        experiment = Experiment(settings, ask_devices=partial(agree_on_images, roster))
+        roster.admit_only(partial(check_node, experiment))
+        strategy = prepared(experiment)
+        roster.watcher = Accountant(experiment, roster)
+        with recording(experiment) as folder:
+            strategy.connect(roster, folder)
+            rounds.train(strategy, strategy.examiner(experiment, roster, folder), folder)
+        write_model_card(folder)
+        if settings.report:
+            write_run_report(folder)
