@@ -1,4 +1,4 @@
-"""What a user's strategy can choose, read and declare, and the two papers that are built on that."""
+"""What a user's strategy can choose, read and declare, and two papers that are built on that."""
 
 import ast
 import inspect

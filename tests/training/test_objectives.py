@@ -108,7 +108,8 @@ class Mixed(Objective):
     def loss(self, model, inputs, labels):
         keep = torch.rand(len(labels)) < 0.5
         keep[:2] = True
-        return F.cross_entropy(model(model.attack(inputs[keep], labels[keep])), labels[keep]) + self.shift
+        attacked = model.attack(inputs[keep], labels[keep])
+        return F.cross_entropy(model(attacked), labels[keep]) + self.shift
 
 class Jitter(Attack):
     def perturb(self, ball, gradient, steps, step_size):
