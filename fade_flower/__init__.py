@@ -1,6 +1,6 @@
 """Federated adversarial training for devices too small to train a model whole.
 
-The public Python API is `run`, `load_model` and `FadeError`. Everything else may change.
+The public Python API is `run`, `predict`, `load_model` and `FadeError`. Everything else may change.
 """
 
 from importlib import import_module
@@ -10,12 +10,17 @@ from fade_flower.errors import FadeError
 
 if TYPE_CHECKING:
     from fade_flower.api import run
+    from fade_flower.runs.prediction import predict
     from fade_flower.runs.trained import load_model
 
-__all__ = ["FadeError", "load_model", "run"]
+__all__ = ["FadeError", "load_model", "predict", "run"]
 
 # Loaded on first use, so that a device never imports the launcher, nor `fade --help` torch.
-_HOMES = {"run": "fade_flower.api", "load_model": "fade_flower.runs.trained"}
+_HOMES = {
+    "run": "fade_flower.api",
+    "load_model": "fade_flower.runs.trained",
+    "predict": "fade_flower.runs.prediction",
+}
 
 
 def __getattr__(name: str) -> object:

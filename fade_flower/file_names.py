@@ -10,6 +10,11 @@ def legible(text: object) -> str:
     return str(text).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+def printable(text: object) -> str:
+    """Also with escapes for what would break a line or a column, or command a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in legible(text))
+
+
 def check_utf8(path: str | Path, what: str) -> None:
     """For a name that goes into settings, messages or a run's files, which are all UTF-8."""
     if legible(path) != str(path):

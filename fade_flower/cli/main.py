@@ -247,6 +247,21 @@ def report(
 
 
 @app.command()
+def predict(
+    run_dir: RunDir,
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Images, folders of them, or .npz files.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Classify images with a run's model: a line of input, label and probability for each."""
+    from fade_flower.cli.predictions_view import show_json, show_lines
+    from fade_flower.runs.prediction import predictions
+
+    (show_json if as_json else show_lines)(predictions(RunFolder(run_dir), inputs))
+
+
+@app.command()
 def export(
     run_dir: RunDir,
     out: Annotated[

@@ -1,0 +1,73 @@
+"""Classifying a user's images with a run's model."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from os import PathLike, fspath
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fade_flower.data.images import as_tensor
+from fade_flower.data.inputs import Inputs
+from fade_flower.data.source import Decoded
+from fade_flower.errors import FadeError
+from fade_flower.evaluation.sizing import BATCH, shrinking
+from fade_flower.file_names import printable
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.trained import load_model, read_spec
+
+log = logging.getLogger(__name__)
+
+Name = str | PathLike[str]
+BATCH_PIXELS = 2**19  # Ten images of 224 pixels.
+
+
+class Prediction(NamedTuple):
+    input: str
+    label: str
+    probability: float
+
+
+def predict(run_dir: Name, *inputs: Name | Iterable[Name]) -> list[Prediction]:
+    """The likeliest class of each image in these files and folders. Raises FadeError."""
+    groups = ([each] if isinstance(each, str | PathLike) else each for each in inputs)
+    given = [fspath(name) for group in groups for name in group]
+    return list(predictions(RunFolder(fspath(run_dir)), given))
+
+
+def predictions(folder: RunFolder, given: Sequence[str]) -> Iterator[Prediction]:
+    """The run is checked at once. What cannot be read is named after the last prediction."""
+    settings = folder.read_settings()
+    if not settings.task.is_classifier:
+        raise FadeError(
+            f"{settings.strategy} trains an encoder, which names no classes. To train a "
+            f"classifier on it, give {folder.path} as start-weights."
+        )
+    if note := folder.read_summary().get("model_note"):
+        log.warning("%s", note)
+    spec = read_spec(folder)
+    return _classified(Inputs(given, spec.shape), load_model(folder.path), spec.classes)
+
+
+def _classified(inputs: Inputs, model: nn.Module, classes: Sequence[str]) -> Iterator[Prediction]:
+    images, size = iter(inputs), min(BATCH, max(1, BATCH_PIXELS // math.prod(inputs.shape[1:])))
+    while batch := list(islice(images, size)):
+        best = _logits(model, batch).softmax(dim=1).max(dim=1)
+        for image, probability, place in zip(batch, *map(Tensor.tolist, best), strict=True):
+            if math.isnan(probability):
+                inputs.problems.append(f"{image.name}: the model's logits for it are not finite")
+            else:
+                yield Prediction(image.name, classes[place], probability)
+    if inputs.problems:
+        lines = "".join(f"\n  {printable(problem)}" for problem in inputs.problems)
+        raise FadeError(f"Cannot classify {len(inputs.problems):,} of the inputs:{lines}")
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, batch: list[Decoded]) -> Tensor:
+    pixels = as_tensor(np.stack([image.pixels for image in batch]), torch.device("cpu"))
+    return shrinking(lambda size: torch.cat(list(map(model, pixels.split(size)))), len(batch))
