@@ -56,7 +56,7 @@ def offered():
     yield from (f"fade_flower.parts.{name}" for name in parts.__all__)
     for name in PART_METHODS.split():
         yield from arguments(name, attrgetter(name)(parts))
-    for name in ("run", "load_model"):
+    for name in ("run", "load_model", "predict"):
         yield from arguments(f"fade_flower.{name}", getattr(fade_flower, name))
     for name in METHODS:
         yield from arguments(f"Fade.{name}", getattr(strategies.Fade, name))
