@@ -28,6 +28,9 @@ Names = Annotated[
 DataDir = Annotated[Path | None, Option(help="The device's images. Default: as in device.toml.")]
 StateDir = Annotated[Path | None, Option(help="Where it may write. Default: as in device.toml.")]
 Budget = Annotated[str | None, Option(help="A size, or auto. Default: as in device.toml.")]
+CacheSize = Annotated[
+    str | None, Option(help="Disk for frozen weights: a size, or 0. Default: as in device.toml.")
+]
 
 
 @app.command()
@@ -83,9 +86,10 @@ def join(
     data_dir: DataDir = None,
     state_dir: StateDir = None,
     memory_budget: Budget = None,
+    cache_size: CacheSize = None,
 ) -> None:
     """On a device: take part in the server's runs, until stopped."""
-    device = _device(directory, data_dir, state_dir, memory_budget)
+    device = _device(directory, data_dir, state_dir, memory_budget, cache_size)
 
     from fade_flower.cli import joining
 
@@ -134,10 +138,13 @@ def doctor(
 
 
 def _device(
-    directory: Path, data_dir: Path | None, state_dir: Path | None, memory_budget: str | None
+    directory: Path,
+    data_dir: Path | None,
+    state_dir: Path | None,
+    memory_budget: str | None,
+    cache_size: str | None = None,
 ) -> DeviceFolder:
     places = {"data-dir": data_dir, "state-dir": state_dir}
     changes = {key: values.path(path) for key, path in places.items() if path}
-    return DeviceFolder.read(
-        directory, changes | ({"memory-budget": memory_budget} if memory_budget else {})
-    )
+    sizes = {"memory-budget": memory_budget, "cache-size": cache_size}
+    return DeviceFolder.read(directory, changes | {k: size for k, size in sizes.items() if size})

@@ -17,7 +17,7 @@ from fade_flower.settings.budgets import size_text
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import recipe
-from fade_flower.updates.transforms import traffic
+from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
 
 BAR = 20
 
@@ -59,6 +59,7 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         "parameters": parameters,
         "trainable_parameters": sum(layer.trainable_parameters for layer in layers),
         "download_bytes": moved.down,
+        "frozen_bytes": frozen_bytes(cached_parts(job, costs.architecture)),
         "upload_bytes": moved.up,
         "head_parameters": costs.parameters(span) - parameters,
         "memory_bytes": costs.memory(span, memory_plan),
@@ -77,6 +78,11 @@ def show_plans(plans: dict[str, Any]) -> None:
         f"Whole: {whole['parameters']:,} parameters, {size_text(whole['memory_bytes'])}, "
         f"{whole['flops'] / 1e9:,.1f} GFLOP a step"
     )
+    if whole["frozen_bytes"]:
+        console.print(
+            f"A device downloads {size_text(whole['frozen_bytes'])} of frozen weights once, "
+            f"and {size_text(whole['download_bytes'])} a round for the whole model"
+        )
     for budget in plans["budgets"]:
         modules = budget["modules"]
         memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]

@@ -11,6 +11,7 @@ from flwr.app import Message
 
 from fade_flower.energy import model, sensors
 from fade_flower.energy.clock import Fate, Turn, simulate
+from fade_flower.energy.downloads import Downloads
 from fade_flower.energy.efforts import demand_of, efforts_of
 from fade_flower.energy.meter import Reading, measured, reading_in
 from fade_flower.energy.sharing import by_node, total
@@ -31,18 +32,21 @@ class Accountant(RoundHook):
         self.experiment, self.settings, self.roster = experiment, experiment.settings, roster
         self.totals, self.server = Totals(), experiment.fleet.server if experiment.fleet else None
         self.image_flops = experiment.costs.evaluation_flops(STEPS) if self.server else 0
+        self.downloads = Downloads(experiment.architecture)
         self._heard: list[tuple[int, Reading | None]] = []
         self._nodes_sensors: set[str] = set()
         self._jobs: list[Job] = []
+        self._devices: set[int] = set()
         self._efforts: dict[int, model.Effort] = {}
         self._turns: dict[int, Turn] = {}
         self._simulated_seconds: float | None = None
 
     def arrange(self, jobs: list[Job]) -> list[Job]:
         self._jobs, self._turns, self._simulated_seconds = jobs, {}, None
+        self._devices = set(self.roster.devices)
         if not self.experiment.fleet:
             return jobs
-        efforts = efforts_of(jobs, self.experiment)
+        efforts = efforts_of(jobs, self.experiment, self.downloads)
         self._efforts = {job.client: effort for job, effort in zip(jobs, efforts, strict=True)}
         if self.settings.allocation != "none":
             jobs = [replace(job, steps=int(self._efforts[job.client].steps)) for job in jobs]
@@ -75,20 +79,32 @@ class Accountant(RoundHook):
     @contextmanager
     def training(self, line: Line) -> Iterator[None]:
         began, self._heard = time.monotonic(), []
+        self.roster.caches.sent_bytes.clear()
         yield
         self._nodes_sensors = {reading.sensor for _, reading in self._heard if reading}
+        frozen = {job.client: self._frozen_bytes(job) for job in self._jobs}
+        held = {job.client: self.downloads.note(job) for job in self._jobs}
         if self.settings.is_private:  # All but the expected traffic would tell who was sampled.
             entry = _entry(line["bytes_down"], line["bytes_up"], {})
             line["energy"] = {"clients": [{"client": None} | entry], "simulated_seconds": None}
         else:
-            clients = self._clients(line, time.monotonic() - began)
+            line["bytes_down"] += sum(frozen[client] for client in line["clients"])
+            clients = self._clients(line, time.monotonic() - began, frozen)
+            clients = [entry | held[entry["client"]] for entry in clients]
             line["energy"] = {"clients": clients, "simulated_seconds": self._simulated_seconds}
             line["failed_clients"] = sorted({j.client for j in self._jobs} - set(line["clients"]))
         self._price(line)
 
-    def _clients(self, line: Line, seconds: float) -> list[dict[str, Any]]:
+    def _frozen_bytes(self, job: Job) -> int:
+        if job.client in self._devices:
+            return self.roster.caches.sent_bytes[job.client]
+        return self.downloads.new_bytes(job)
+
+    def _clients(
+        self, line: Line, seconds: float, frozen: Mapping[int, int]
+    ) -> list[dict[str, Any]]:
         steps = dict(zip(line["clients"], line["local_steps"], strict=True))
-        demands = {job.client: demand_of(job, self.experiment) for job in self._jobs}
+        demands = {j.client: demand_of(j, self.experiment, frozen[j.client]) for j in self._jobs}
         read = self._read({c: count * demands[c].step_flops for c, count in steps.items()})
         busy = dict(zip(line.get("devices", ()), line.get("device_seconds", ()), strict=True))
         clients = []
@@ -159,6 +175,7 @@ class Accountant(RoundHook):
     def add_up(self, lines: Sequence[Line]) -> Mapping[str, object]:
         for line in lines:
             self.totals.add(line)
+            self.downloads.recall(line)
         return {"energy": self.totals.summary(self.settings)}
 
 

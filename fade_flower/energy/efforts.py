@@ -3,25 +3,30 @@
 from collections.abc import Sequence
 
 from fade_flower.energy.allocation import Aim, allocate
+from fade_flower.energy.downloads import Downloads
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
 from fade_flower.training.job import Job
 from fade_flower.updates.transforms import traffic
 
 
-def demand_of(job: Job, experiment: Experiment) -> Demand:
+def demand_of(job: Job, experiment: Experiment, frozen_bytes: int) -> Demand:
     flops = experiment.step_flops(job, experiment.samples_of(job.client))
-    return Demand(flops, *traffic(job, experiment.architecture, experiment.settings))
+    down, up = traffic(job, experiment.architecture, experiment.settings)
+    return Demand(flops, down + frozen_bytes, up)
 
 
-def efforts_of(jobs: Sequence[Job], experiment: Experiment) -> list[Effort]:
-    """Raises FadeError, naming the device, if it cannot keep to a limit."""
+def efforts_of(
+    jobs: Sequence[Job], experiment: Experiment, downloads: Downloads | None = None
+) -> list[Effort]:
+    """By default in the first round. Raises FadeError if a device cannot keep to a limit."""
+    downloads = downloads or Downloads(experiment.architecture)
     settings, fleet = experiment.settings, experiment.fleet
     assert fleet
     tasks = {
         _name(job, experiment): (
             fleet.kinds[experiment.kind_of(job.client)],
-            demand_of(job, experiment),
+            demand_of(job, experiment, downloads.new_bytes(job)),
         )
         for job in jobs
     }

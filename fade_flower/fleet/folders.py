@@ -11,6 +11,7 @@ from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.file_names import check_utf8
 from fade_flower.settings import values
 from fade_flower.settings.budgets import parse_size
+from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.settings.fields import Count
 from fade_flower.settings.sources import read_config
 
@@ -40,6 +41,11 @@ def address_of(name: str, port: int) -> str:
 def checked_budget(text: object) -> str:
     if not values.is_auto(text):
         parse_size(str(text))
+    return str(text)
+
+
+def _checked_cache_size(text: object) -> str:
+    cache_bytes(str(text))
     return str(text)
 
 
@@ -129,6 +135,7 @@ class DeviceFolder(_Folder):
     data_dir: str = "data"
     state_dir: str = "state"
     memory_budget: Annotated[str, BeforeValidator(checked_budget)] = values.AUTO
+    cache_size: Annotated[str, BeforeValidator(_checked_cache_size)] = CACHE_SIZE
 
     @property
     def key(self) -> Path:
@@ -143,9 +150,11 @@ class DeviceFolder(_Folder):
         return self.path / Path(self.state_dir).expanduser()
 
     def node_config(self) -> dict[str, int | str]:
-        return {
+        config: dict[str, int | str] = {
             "partition-id": self.client,
             "data-dir": str(self.data),
             "state-dir": str(self.state),
             "memory-budget": self.memory_budget,
         }
+        # A server sends its own code, and an earlier version's refuses this key.
+        return config | ({} if self.cache_size == CACHE_SIZE else {"cache-size": self.cache_size})

@@ -33,6 +33,8 @@ data-dir = "data"
 state-dir = "state"
 # Memory for training, beside the runtime's own: a size such as "512MiB", or "auto".
 memory-budget = "auto"
+# Disk for frozen weights, so that they are downloaded only once: a size, or 0.
+cache-size = "2GiB"
 """
 
 

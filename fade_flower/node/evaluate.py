@@ -31,6 +31,10 @@ SECONDS_FOR_A_BATCH = 86_400
 def evaluate_model(host: Host, request: EvalRequest, content: RecordDict) -> RecordDict:
     """Score the whole model on held-out images."""
     host.tune_memory()
+    return host.cache().serve(content, partial(_evaluate, host, request))
+
+
+def _evaluate(host: Host, request: EvalRequest, content: RecordDict) -> RecordDict:
     architecture = architecture_of(request.settings, request.spec)
     data = host.data(request.settings, request.spec)
     images = (data.test if request.part == "test" else data.validation).sample(request.samples)

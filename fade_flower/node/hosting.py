@@ -15,13 +15,22 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import state_home
 from fade_flower.hardware import gpu_of, pick_device
+from fade_flower.node.frozen_cache import Cache, DiskCache, memory_cache
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
+from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.settings.presets import task_of
 from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace
 
-NODE_KEYS = ("partition-id", "num-partitions", "data-dir", "state-dir", "memory-budget")
+NODE_KEYS = (
+    "partition-id",
+    "num-partitions",
+    "data-dir",
+    "state-dir",
+    "memory-budget",
+    "cache-size",
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Host:
     data_dir: str
     state_dir: str
     memory_budget: str
+    cache_size: str
     takes_unlabelled: bool
     keeps_to_cpu: bool
 
@@ -51,6 +61,7 @@ class Host:
             data_dir=values.path(config.get("data-dir", "")),
             state_dir=values.path(config.get("state-dir", "")),
             memory_budget=str(config.get("memory-budget", "")),
+            cache_size=str(config.get("cache-size", CACHE_SIZE)),
             takes_unlabelled=not task_of(
                 values.plain_name(context.run_config.get("strategy"))
             ).reads_labels,
@@ -70,6 +81,7 @@ class Host:
             fixed_bytes=fixed_bytes,
             memory_budget=self._budget_bytes(device),
             holdings=self._holdings() if self.data_dir else None,
+            cached=frozenset(self.cache().names()),
         )
 
     def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
@@ -82,7 +94,19 @@ class Host:
     def store(self, place: StorePlace) -> ClientStore:
         if self.simulated_nodes:
             return ClientStore(Path(place.folder))
-        return ClientStore(Path(self.state_dir or state_home() / "fade-flower", place.run))
+        return ClientStore(self._state / place.run)
+
+    def cache(self) -> Cache:
+        if self.simulated_nodes:
+            return memory_cache(self.run_id)
+        try:
+            return DiskCache(self._state / "frozen", cache_bytes(self.cache_size))
+        except ValueError as error:
+            raise FadeError(f"cache-size: {error}.") from None
+
+    @property
+    def _state(self) -> Path:
+        return Path(self.state_dir or state_home() / "fade-flower")
 
     def _budget_bytes(self, device: torch.device) -> int | None:
         if values.is_auto(self.memory_budget):

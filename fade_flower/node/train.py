@@ -36,8 +36,12 @@ LAYER_CACHE = LayerCache()
 
 
 def train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
-    """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     host.tune_memory()
+    return host.cache().serve(content, partial(_train, host, request))
+
+
+def _train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
+    """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     settings, runtime = request.settings, runtime_for(host, request)
     architecture = _architecture(host.run_id, settings, request.spec)
     trainer = settings.task.trainer()(

@@ -11,6 +11,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
 from fade_flower.settings import Settings
+from fade_flower.wire.frozen import CACHED, LACKING
 from fade_flower.wire.messages import (
     ARRAYS,
     HEADER,
@@ -31,7 +32,7 @@ Train = Callable[[Context, RecordDict], RecordDict]
 
 
 class _NoUpdate(Exception):
-    """Holds the reply's header that says why. To the protocol, this client has dropped out."""
+    """Holds the reply that says why. The protocol's state stays as it was before this stage."""
 
 
 def is_secure(message: Message) -> bool:
@@ -55,15 +56,16 @@ def serve_stage(message: Message, context: Context, train: Train) -> Message:
     try:
         return secaggplus_mod(message, context, partial(_trained, train=train))
     except _NoUpdate as failure:
-        return Message(pack(failure.args[0]), reply_to=message)
+        return Message(failure.args[0], reply_to=message)
 
 
 def _trained(message: Message, context: Context, train: Train) -> Message:
     settings = read_header(message.content, TrainRequest).settings
-    plain = train(context, message.content)
+    if LACKING in (plain := train(context, message.content)):
+        raise _NoUpdate(plain)
     train_reply, changes = read_header(plain, TrainReply), read_tensors(plain, ARRAYS)
     if train_reply.failed:
-        raise _NoUpdate(train_reply)
+        raise _NoUpdate(pack(train_reply))
     [(client, report)], limit = train_reply.trained.items(), settings.secure_range
     chunks = []
     for name, change in sorted(changes.items()):
@@ -72,11 +74,13 @@ def _trained(message: Message, context: Context, train: Train) -> Message:
         )
         if chunk.numel() and chunk.abs().max() > limit:  # Flower would clip it, and not say so.
             failed = {client: f"{PAST_RANGE}: {name} moved by more than {limit:g}"}
-            raise _NoUpdate(train_reply.model_copy(update={"trained": {}, "failed": failed}))
+            raise _NoUpdate(pack(train_reply.model_copy(update={"trained": {}, "failed": failed})))
         chunks.append(chunk)
     extras = torch.tensor([getattr(report, key) for key in EXTRAS], dtype=torch.float64)
     chunks.append(extras.clamp_(-limit, limit))
     content = as_fit_result(torch.cat(chunks))
     bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
     content[HEADER] = pack(train_reply.model_copy(update={"trained": bare}))[HEADER]
+    if CACHED in plain:
+        content[CACHED] = plain[CACHED]
     return Message(content, reply_to=message)

@@ -10,14 +10,15 @@ from flwr.app import Array, Message, MessageType
 from flwr.common.constant import ErrorCode
 
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture, Span, names_of, under
+from fade_flower.models.architecture import Architecture, Part, Span, names_of, under
 from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import Opened, has_update, open_reply, reweighed, samples_cap
 from fade_flower.server.roster import Roster
 from fade_flower.training.job import Job
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
-from fade_flower.updates.transforms import Transform, transforms_for
+from fade_flower.updates.transforms import Transform, cached_parts, transforms_for
 from fade_flower.wire.arrays import Flat, decode, flatten
+from fade_flower.wire.frozen import Named
 from fade_flower.wire.layer_cache import Labels
 from fade_flower.wire.messages import RESEND, Report, StorePlace, TrainRequest, pack, tidy
 
@@ -90,13 +91,20 @@ class Collector:
         return self._messages(self.bundles, self.labels, held)
 
     def _needs(self, node: int) -> tuple[set[str], set[str]]:
-        """The names of the tensors that its jobs train, and of those that they only run."""
+        """The names of its jobs' modules, and of what they only run. None is in its cache."""
         jobs, architecture = self.bundles[node], self.architecture
         trained = {
             job.sent_as(n) for job in jobs for n in names_of(job.trained_parts(architecture))
         }
-        frozen = {job.sent_as(n) for job in jobs for n in names_of(job.prefix_parts(architecture))}
-        return trained, frozen - trained
+        received = {job.sent_as(n) for job in jobs for n in names_of(job.parts(architecture))}
+        cached = {name for part in self._cached_parts(node) for name in part.frozen}
+        return trained - cached, received - trained - cached
+
+    def _cached_parts(self, node: int) -> tuple[Part, ...]:
+        parts = (
+            part for job in self.bundles[node] for part in cached_parts(job, self.architecture)
+        )
+        return tuple({part.name: part for part in parts}.values())
 
     def _messages(self, nodes: Iterable[int], labels: Labels, held: Set[str]) -> list[Message]:
         @cache  # Nodes that need the same tensors share their bytes.
@@ -106,10 +114,15 @@ class Collector:
                 tensors = transform.download(tensors)
             return flatten(tensors)
 
+        @cache
+        def frozen(parts: tuple[Part, ...]) -> Named:
+            arrays = {name: self.arrays[name] for part in parts for name in part.frozen}
+            return self.roster.frozen.of(parts, decode(arrays))
+
         job_bytes, messages = max((cost.memory for cost in self.costs.values()), default=0), []
         for node in nodes:
             jobs, keeps = self.bundles[node], node not in self.devices
-            trained, frozen = (frozenset(n - held if keeps else n) for n in self._needs(node))
+            trained, run = (frozenset(n - held if keeps else n) for n in self._needs(node))
             request = TrainRequest(
                 settings=self.settings,
                 spec=self.architecture.spec,
@@ -119,7 +132,9 @@ class Collector:
                 planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
                 cached=labels if keeps else {},
             )
-            content = pack(request, prefix=flat(frozen), arrays=flat(trained))
+            content = pack(
+                request, frozen(self._cached_parts(node)), prefix=flat(run), arrays=flat(trained)
+            )
             group = str(jobs[0].server_round)
             messages.append(Message(content, node, MessageType.TRAIN, group_id=group))
         return messages

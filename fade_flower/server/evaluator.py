@@ -106,9 +106,11 @@ class Evaluator:
     def _send(self, requests: Mapping[int, EvalRequest], backbone: Tensors) -> dict[int, Message]:
         if not requests:
             return {}
-        flat = flatten(backbone)
+        layers = self.experiment.architecture.layers
+        frozen = self.roster.frozen.of(layers, backbone)
+        flat = flatten({n: backbone[n] for p in layers for n in p.blanks if n not in p.frozen})
         messages = [
-            Message(pack(request, arrays=flat), node, MessageType.EVALUATE)
+            Message(pack(request, frozen, arrays=flat), node, MessageType.EVALUATE)
             for node, request in requests.items()
         ]
         is_final = any(request.part == "test" for request in requests.values())
@@ -187,7 +189,7 @@ class Evaluator:
         batch, sliced = plan.evaluation(costs)
         return {
             "batch": batch,
-            "lean": sliced,
+            "sliced": sliced,
             "limit": plan.limit,
             "image_bytes": bytes_per_image(costs, batch, sliced=sliced),
         }

@@ -11,11 +11,13 @@ from flwr.serverapp import Grid
 from fade_flower.errors import FadeError
 from fade_flower.fleet.names import client_named
 from fade_flower.hardware import Gpu
+from fade_flower.server.delivery import Caches
 from fade_flower.server.inbox import Inbox, PendingReply
 from fade_flower.server.round_hook import RoundHook
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 from fade_flower.updates.sums import BadUpdate
+from fade_flower.wire.frozen import FrozenArrays
 from fade_flower.wire.layer_cache import SentLayers
 from fade_flower.wire.messages import NodeInfo, read_reply, tidy
 
@@ -34,6 +36,7 @@ class Roster:
         self.lowered: dict[int, int] = {}
         """The budgets, in bytes, of the clients whose devices have run out of memory."""
         self.inbox, self.sent_layers = Inbox(grid), SentLayers()
+        self.frozen, self.caches = FrozenArrays(), Caches()
         self.hook = RoundHook()
         self.quorum = "min-replies", max(1, settings.min_replies)
         """The clients that a round waits for, and the setting that asks for so many."""
@@ -180,7 +183,7 @@ class Roster:
         self.inbox.give_up(node)
         if (node_info := self.nodes.pop(node, None)) and not node_info.simulated_nodes:
             log.warning("Client %d has left", node_info.partition_id)
-        for known in (self._since, self._asked, self._refused):
+        for known in (self._since, self._asked, self._refused, self.caches.of_device):
             known.pop(node, None)
 
     def _admit(self, node: int, node_info: NodeInfo) -> NodeInfo:
@@ -196,6 +199,7 @@ class Roster:
         for twin in [n for n, other in self.nodes.items() if other.partition_id == client][-1:]:
             log.warning("Node %d also has partition-id %d, and is no longer used", twin, client)
         if not node_info.simulated_nodes:
+            self.caches.of_device[node] = node_info.cached
             log.info("Client %d has joined, on its %s", client, _described(node_info))
         return node_info
 

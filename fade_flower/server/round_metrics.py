@@ -1,15 +1,18 @@
 """The server's account of a round: how far each client went, and what that cost it."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from flwr.app import MetricRecord
 
 from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import Part
 from fade_flower.partition.planner import Plan
 from fade_flower.server.collector import Cost, Outcome
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.updates.transforms import traffic
+from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
 
 
 def planned_cost(job: Job, experiment: Experiment) -> Cost:
@@ -59,6 +62,7 @@ def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> Met
     budgets = {str(plan.budget): plan.budget_bytes for plan in plans}
     moved = {job: traffic(job, architecture, settings) for job in counts}
     flops = {j: experiment.step_flops(j, batch) * j.local_steps(settings, batch) for j in counts}
+    down = sum(count * moved[job].down for job, count in counts.items())
     return MetricRecord(
         {
             **{key: [] for key in ("clients", "module_starts", "module_stops", "local_steps")},
@@ -70,7 +74,22 @@ def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> Met
             ],
             "failed_clients": [],
             "flops": round(sum(count * flops[job] for job, count in counts.items())),
-            "bytes_down": round(sum(count * moved[job].down for job, count in counts.items())),
+            "bytes_down": round(down + _expected_frozen_bytes(counts, experiment)),
             "bytes_up": round(sum(count * moved[job].up for job, count in counts.items())),
         }
+    )
+
+
+def _expected_frozen_bytes(counts: Mapping[Job, float], experiment: Experiment) -> float:
+    """If a client needs a layer with chance p, round r is the first with p (1 - p)^(r - 1)."""
+    cohorts, needing = defaultdict[str, float](float), defaultdict[tuple[str, Part], float](float)
+    for job, count in counts.items():
+        cohorts[job.budget] += count
+        for part in cached_parts(job, experiment.architecture):
+            needing[job.budget, part] += count
+    rate = experiment.settings.clients_per_round / experiment.settings.num_clients
+    before = max(job.server_round for job in counts) - 1
+    return sum(
+        frozen_bytes([part]) * count * math.pow(1 - rate * count / cohorts[budget], before)
+        for (budget, part), count in needing.items()
     )

@@ -163,7 +163,20 @@ class Traffic(NamedTuple):
     """The bytes of tensors that a client would move as a device of its own."""
 
     down: int
+    """In every round, and so without `frozen_bytes`."""
     up: int
+
+
+def cached_parts(job: Job, architecture: Architecture) -> list[Part]:
+    """Those whose frozen tensors a node keeps. They travel whole, and no transform touches them.
+
+    A slice of the channels, or a client's own model, is made anew in each round.
+    """
+    return [] if job.sent_as("") else [part for part in job.parts(architecture) if part.frozen]
+
+
+def frozen_bytes(parts: Iterable[Part]) -> int:
+    return sum(part.bytes - part.changing_bytes for part in parts)
 
 
 def traffic(job: Job, architecture: Architecture, settings: Settings) -> Traffic:
@@ -174,6 +187,7 @@ def traffic(job: Job, architecture: Architecture, settings: Settings) -> Traffic
             lambda size, each: each.wire_bytes(blank, size, up=up), transforms, blank.nbytes
         )
 
-    received = (blank for part in job.parts(architecture) for blank in part.blanks.values())
+    cached = {name for part in cached_parts(job, architecture) for name in part.frozen}
+    received = (b for p in job.parts(architecture) for n, b in p.blanks.items() if n not in cached)
     sent = job.uploads(architecture, settings.norm_sharing).values()
     return Traffic(sum(size_of(b, False) for b in received), sum(size_of(b, True) for b in sent))

@@ -18,6 +18,7 @@ from fade_flower.settings.values import MAX_CHANNELS
 from fade_flower.training.job import Job
 from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.arrays import Flat, unflatten
+from fade_flower.wire.frozen import FROZEN, LACKING, NAMES, Cached, Named
 from fade_flower.wire.layer_cache import Labels
 
 HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
@@ -64,6 +65,8 @@ class NodeInfo(Header):
     gpu: Gpu | None = None
     fixed_bytes: int = Field(0, ge=0, lt=2**50)
     """What a device's process takes without a job, as it has measured."""
+    cached: Cached = frozenset()
+    """The frozen arrays on a device's disk."""
 
 
 class StorePlace(Header):
@@ -167,8 +170,10 @@ class EvalReply(Header):
 H = TypeVar("H", bound=Header)
 
 
-def pack(header: Header, **groups: Flat) -> RecordDict:
+def pack(header: Header, frozen: Named | None = None, **groups: Flat) -> RecordDict:
     content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
+    if frozen and frozen.names:
+        groups[FROZEN], content[NAMES] = frozen.flat, ConfigRecord(dict(frozen.names))
     for name, flat in groups.items():
         content[name] = ArrayRecord(dict(flat.arrays))
         content.config_records[HEADER][name] = flat.layout
@@ -194,6 +199,8 @@ def read_reply(reply: Message | None, kind: type[H]) -> H:
         # Flower wraps the cause in Ray's traceback, and that in the name of its type.
         reason = (reply.error.reason or "no reason given").strip().removesuffix("'>")
         raise BadUpdate(tidy(reason.rpartition("occurred. Message: ")[2][-MAX_TEXT:]))
+    if LACKING in reply.content:
+        raise BadUpdate("it asks again for frozen weights that it was sent")
     return read_header(reply.content, kind)
 
 
@@ -204,7 +211,8 @@ def read_tensors(content: RecordDict, group: str) -> Tensors:
 
 def take_tensors(content: RecordDict) -> Tensors:
     """Empty the message, so that its bytes live only as long as their tensors do."""
-    tensors = read_tensors(content, PREFIX) | read_tensors(content, ARRAYS)
+    groups = FROZEN, PREFIX, ARRAYS
+    tensors = {name: t for group in groups for name, t in read_tensors(content, group).items()}
     for record in content.array_records.values():
         record.clear()
     return tensors

@@ -125,3 +125,11 @@ def test_a_fleet_gives_a_new_run_its_clients(fleet):
 def test_joining_without_images_fails_at_once(fleet, fade):
     assert "device-0/data does not exist" in fade("join", fleet / "device-0")[0]
     assert "has no device.toml" in fade("join", fleet)[0]
+
+
+def test_a_devices_cache_size_reaches_its_node(fleet, fade):
+    assert (
+        DeviceFolder.read(fleet / "device-0", {"cache-size": 0}).node_config()["cache-size"] == "0"
+    )
+    status, _ = fade("join", fleet / "device-0", "--cache-size", "12")
+    assert "--cache-size: '12' is not a size" in status
