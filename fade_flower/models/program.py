@@ -1,0 +1,185 @@
+"""What a layer does, as data: calls of the model's own modules, and of torch's functions."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import JsonValue
+from torch import Tensor, nn
+from torch.overrides import get_overridable_functions, resolve_name
+from torch.utils._pytree import tree_leaves
+
+FACTORIES = (
+    *(torch.tensor, torch.as_tensor, torch.zeros, torch.ones, torch.full, torch.empty, torch.eye),
+    *(torch.arange, torch.linspace, torch.rand, torch.randn, torch.randint, torch.randperm),
+)
+# Torch's list of functions on tensors lacks these.
+UNLISTED = (
+    *(torch.rand_like, torch.randn_like, torch.normal, F.hardswish, F.hardsigmoid),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty, Tensor.new_tensor),
+    Tensor.unflatten,
+)
+NAMED = {
+    str(each): each for each in vars(torch).values() if type(each) in (torch.dtype, torch.layout)
+} | {str(each): each for each in (..., torch.contiguous_format, torch.channels_last)}
+
+
+@cache
+def functions() -> dict[str, Callable[..., Any]]:
+    """All that a program may call. They compute on tensors, and reach no file and no code."""
+    listed = (each for group in get_overridable_functions().values() for each in group)
+    return {str(resolve_name(each)): each for each in (*listed, *FACTORIES, *UNLISTED)}
+
+
+def tensors_in(nested: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def module_at(root: nn.Module, path: str) -> nn.Module:
+    for name in filter(None, path.split(".")):
+        child = root._modules[name]
+        assert child is not None
+        root = child
+    return root
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. Its arguments are plain JSON, or an object of one key that `_decoded` knows."""
+
+    call: str
+    """A module's path in the model, or the name of one of the `functions`."""
+    is_module: bool
+    arguments: list[JsonValue]
+    keywords: dict[str, JsonValue]
+    output: int | list[int]
+    """The number of the value that it gives, or of each tensor in what it gives."""
+
+    def __post_init__(self) -> None:
+        if not self.is_module and self.call not in functions():
+            raise ValueError(f"{self.call} is none of torch's functions on tensors")
+
+    @cached_property
+    def inputs(self) -> list[int]:
+        return list(_values_in([*self.arguments, *self.keywords.values()]))
+
+    @property
+    def is_plain(self) -> bool:
+        """It calls a module as an nn.Sequential would."""
+        takes_one = self.arguments == [{"value": each} for each in self.inputs[:1]] != []
+        return self.is_module and takes_one and not self.keywords and isinstance(self.output, int)
+
+
+def _values_in(argument: Any) -> Iterator[int]:
+    match argument:
+        case {"value": int(number)}:
+            yield number
+        case list() | dict():
+            for each in argument.values() if isinstance(argument, dict) else argument:
+                yield from _values_in(each)
+
+
+@dataclass(frozen=True)
+class Program:
+    """The steps from a layer's input, which is value 0, to its output."""
+
+    steps: tuple[Step, ...]
+    result: int
+
+    @cached_property
+    def spent(self) -> list[list[int]]:
+        """For each step, the values that no later one needs."""
+        last = {number: at for at, step in enumerate(self.steps) for number in step.inputs}
+        last.pop(self.result, None)
+        return [[n for n in set(s.inputs) if last.get(n) == at] for at, s in enumerate(self.steps)]
+
+    def run(self, root: nn.Module, inputs: Tensor) -> Tensor:
+        values, batch, device = {0: inputs}, inputs.shape[0], inputs.device
+
+        def decoded(argument: Any) -> Any:
+            return _decoded(argument, values, root, batch, device)
+
+        for step, spent in zip(self.steps, self.spent, strict=True):
+            call = module_at(root, step.call) if step.is_module else functions()[step.call]
+            keywords = {name: decoded(each) for name, each in step.keywords.items()}
+            output = call(*decoded(step.arguments), **keywords)
+            if isinstance(step.output, int):
+                values[step.output] = output
+            else:
+                values.update(zip(step.output, tensors_in(output), strict=True))
+            del output, keywords
+            for number in spent:
+                del values[number]
+        return values[self.result]
+
+    @cached_property
+    def chained(self) -> tuple[Self, dict[str, list[str]]]:
+        """With one step for each chain of modules that only feed the next, and those chains."""
+        uses = Counter([self.result, *(number for step in self.steps for number in step.inputs)])
+        groups: list[list[Step]] = []
+        for step in self.steps:
+            last = groups[-1][-1] if groups else None
+            is_next = last and last.is_plain and step.is_plain and step.inputs == [last.output]
+            if is_next and uses[step.inputs[0]] == 1:
+                groups[-1].append(step)
+            else:
+                groups.append([step])
+        steps, chains = [], {}
+        for first, *rest in groups:
+            if first.is_plain:
+                paths = [step.call for step in (first, *rest)]
+                chains[name := "chain@" + "+".join(paths).replace(".", "/")] = paths
+                steps.append(replace(first, call=name, output=(first, *rest)[-1].output))
+            else:
+                steps.append(first)
+        return replace(self, steps=tuple(steps)), chains
+
+
+def _decoded(
+    argument: Any, values: dict[int, Tensor], root: nn.Module, batch: int, device: torch.device
+) -> Any:
+    if isinstance(argument, list):
+        return [_decoded(each, values, root, batch, device) for each in argument]
+    if not isinstance(argument, dict):
+        return argument
+    [(kind, content)] = argument.items()
+    match kind:
+        case "value":
+            return values[content]
+        case "tensor":
+            path, _, name = content.rpartition(".")
+            return torch.as_tensor(getattr(module_at(root, path), name))
+        case "batch":
+            return batch * content
+        case "device":
+            return device
+        case "float":
+            return float(content)
+        case "named":
+            return NAMED[content]
+    items = _decoded(content, values, root, batch, device)
+    return slice(*items) if kind == "slice" else dict(items) if kind == "dict" else tuple(items)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    holds: tuple[str, ...]
+    """The paths of the modules and tensors that it takes from the model."""
+    in_eval: Program
+    in_training: Program | None = None
+    """None if that is the same."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @classmethod
+    def calling(cls, path: str) -> Self:
+        return cls(path, (path,), Program((Step(path, True, [{"value": 0}], {}, 1),), 1))
+
+    def program(self, *, training: bool) -> Program:
+        return (training and self.in_training) or self.in_eval
