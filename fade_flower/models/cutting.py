@@ -52,6 +52,8 @@ class _Cutter:
     def layers(self) -> tuple[Layer, ...]:
         for call in (call for root in self.roots for call in root.inner if call.fault):
             raise CannotCut(f"its forward {call.fault}")
+        if _function([*self.roots[0].walk()][-1]) == "softmax":
+            raise CannotCut("it ends in a Softmax, which hides gradients from the attack")
         # First find the cuts, and then open no more than they need.
         layers_within = defaultdict(set)
         for flow, cuts in self._cut_flows(lambda call: not self._is_block(call.name)):

@@ -72,24 +72,31 @@ def _as_sequential(model: str, built: object, spec: ImageSpec) -> nn.Sequential:
     if max(uses.values()) > 1:
         raise cannot_cut(model, "two of its parts share weights")
     for path, module in built.named_modules():
+        if loose := [name for name, value in vars(module).items() if torch.is_tensor(value)]:
+            raise cannot_cut(model, f"{path}.{loose[0]} is neither a parameter nor a buffer")
+        # A client builds layers from the tensors that it is sent, so all of them must travel.
+        module._non_persistent_buffers_set.clear()
+    check_state(model, built)
+    return built.train()
+
+
+def check_state(model: str, built: nn.Module) -> None:
+    """All that it saves must be fit to send and to average."""
+    for path, module in built.named_modules():
         if not _has_plain_state(module):
             raise FadeError(
                 f"model: the extra state of {path} ({type(module).__name__}) is not a tensor, so "
                 "it cannot be sent or saved. Remove get_extra_state, or keep the value in a buffer."
             )
-        if loose := [name for name, value in vars(module).items() if torch.is_tensor(value)]:
-            raise cannot_cut(model, f"{path}.{loose[0]} is neither a parameter nor a buffer")
-        for name, buffer in module.named_buffers(path, recurse=False):
-            if buffer.dtype not in BUFFER_TYPES:
-                raise FadeError(
-                    f"model: {name} is of {buffer.dtype}, which cannot be sent. "
-                    "Make it float32, int64 or bool."
-                )
-            if not buffer.is_meta and not buffer.isfinite().all():
-                raise FadeError(f"model: {name} cannot be averaged. Use -1e9 in place of -inf.")
-        # A client builds layers from the tensors that it is sent, so all of them must travel.
-        module._non_persistent_buffers_set.clear()
-    return built.train()
+    saved = built.state_dict().keys()
+    for name, buffer in (each for each in built.named_buffers() if each[0] in saved):
+        if buffer.dtype not in BUFFER_TYPES:
+            raise FadeError(
+                f"model: {name} is of {buffer.dtype}, which cannot be sent. "
+                "Make it float32, int64 or bool."
+            )
+        if not buffer.is_meta and not buffer.isfinite().all():
+            raise FadeError(f"model: {name} cannot be averaged. Use -1e9 in place of -inf.")
 
 
 def _has_plain_state(module: nn.Module) -> bool:

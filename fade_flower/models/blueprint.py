@@ -1,0 +1,130 @@
+"""Any nn.Module as a backbone. The server cuts it once, and a blueprint tells everyone else how."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.errors import FadeError
+from fade_flower.models.comparing import compare
+from fade_flower.models.cutting import cut
+from fade_flower.models.graph import Graph
+from fade_flower.models.libraries import Description, Weights
+from fade_flower.models.own import check_state
+from fade_flower.models.pretrained import load_into
+from fade_flower.models.program import Layer
+from fade_flower.models.recording import CannotCut
+from fade_flower.models.skeletons import constants_of, skeleton_of
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is needed to make the layers again, without a hub and without running the model."""
+
+    description: Description
+    layers: tuple[Layer, ...]
+    unused: tuple[str, ...]
+    """Tensors that no step reads. The last layer keeps them, frozen."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A model as its library, or a user's function, makes it."""
+
+    name: str
+    spec: ImageSpec
+    description: Description
+    create: Callable[[], nn.Module]
+
+    def blueprint(self) -> Blueprint:
+        if (wanted := len(self.description.mean)) and self.spec.shape[0] not in (1, wanted):
+            raise FadeError(
+                f"channels: {self.name} takes {wanted}, but the images have {self.spec.shape[0]}."
+            )
+        model = skeleton_of(self._with_constants).to("meta")
+        with self._refusing():
+            *layers, last = cut(model, self._logits, self.spec.shape)
+            graph = Graph((layer, model) for layer in (*layers, last))
+            held = Counter(map(id, graph.state_dict(keep_vars=True).values()))
+            names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
+            for number in (number for number, count in held.items() if count > 1):
+                raise CannotCut(f"two of its parts share weights, {names[number]}")
+        unused = tuple(name for number, name in names.items() if number not in held)
+        last = replace(last, holds=unused + last.holds)
+        return Blueprint(self.description, (*layers, last), unused)
+
+    def skeleton(self, blueprint: Blueprint) -> Graph:
+        return self._graph(skeleton_of(self._with_constants), blueprint)
+
+    def build(self, blueprint: Blueprint, weights: Weights | None) -> Graph:
+        """With fresh weights or these, and checked against the model as it was before the cut."""
+        model = self._with_constants()
+        graph = self._graph(model, blueprint)
+        if self.description.config:  # A library's, whose classifier may start as all zeros.
+            fresh = classifier_of(graph[-1], len(self.spec.classes))
+            for path in fresh:
+                model.get_submodule(path).reset_parameters()  # type: ignore[operator]
+            if weights:
+                load_into(model, weights, fresh, self.spec.shape[1:])
+        with self._refusing():
+            made_again = constants_of(self.skeleton(blueprint))
+            for name, constant in constants_of(graph).items():
+                if not constant.equal(made_again[name]):
+                    raise CannotCut(f"{name} is random or learnt, but is not in its state_dict")
+            compare(model, self._logits, graph, self.spec.shape)
+        return graph.train()
+
+    def _with_constants(self) -> nn.Module:
+        model = self.create()
+        for module in model.modules():
+            for name, value in list(vars(module).items()):
+                if torch.is_tensor(value):  # As a buffer, it moves to a GPU with the rest.
+                    delattr(module, name)
+                    module.register_buffer(name, value.detach(), persistent=False)
+        for name in ("mean", "std") if self.description.mean else ():
+            values = torch.tensor(getattr(self.description, name), dtype=torch.get_default_dtype())
+            model.register_buffer(f"pixel_{name}", values.view(-1, 1, 1), persistent=False)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            self._logits(model.eval(), torch.zeros(2, *self.spec.shape))
+        check_state(self.name, model)
+        return model.train()
+
+    def _logits(self, model: nn.Module, pixels: Tensor) -> Tensor:
+        if self.description.mean:  # This also spreads a grey image over the model's channels.
+            pixels = (pixels - model.pixel_mean).div_(model.pixel_std)  # type: ignore[operator,arg-type]
+        output = model(pixels)
+        logits = output.get("logits") if isinstance(output, dict) else output
+        if not isinstance(logits := getattr(logits, "logits", logits), Tensor):
+            raise TypeError(f"it gives a {type(output).__name__}, not one tensor")
+        return logits
+
+    def _graph(self, model: nn.Module, blueprint: Blueprint) -> Graph:
+        try:
+            graph = Graph((layer, model) for layer in blueprint.layers)
+        except KeyError as error:
+            raise FadeError(
+                f"model: {self.name} has no {error} here, as it had where the run began. "
+                "Use the same code, and the same version of its library."
+            ) from None
+        for name, weights in graph.named_parameters():
+            weights.requires_grad &= name not in blueprint.unused
+        return graph
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotCut as error:
+            raise FadeError(f"model: {self.name} cannot be cut into modules: {error}.") from None
+
+
+def classifier_of(last_layer: nn.Module, classes: int) -> list[str]:
+    """The paths of the modules that give one output for each class."""
+    mixers = (nn.Linear, nn.Conv2d)
+    modules = ((path, m) for path, m in last_layer.named_modules() if isinstance(m, mixers))
+    return [path for path, module in modules if len(module.weight) == classes]
