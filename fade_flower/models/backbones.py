@@ -1,15 +1,26 @@
 """From the `model` setting to a backbone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Self, cast
 
+import torch
 from torch import nn
 
 from fade_flower.data.images import ImageSpec
+from fade_flower.errors import FadeError
+from fade_flower.models.blueprint import Blueprint, Whole
 from fade_flower.models.convnets import convnet
-from fade_flower.models.own import own_builder
+from fade_flower.models.libraries import LIBRARIES, Description, Library
+from fade_flower.models.lora import merged
+from fade_flower.models.own import is_plain_sequential, own_function
+from fade_flower.models.pretrained import Origin
 from fade_flower.models.resnet import resnet
 from fade_flower.models.vit import vit
+from fade_flower.seeds import seeded_torch
+from fade_flower.settings import Settings, values
 
 Builder = Callable[[ImageSpec, str], nn.Sequential]
 
@@ -30,5 +41,73 @@ SHIPPED: dict[str, Builder] = {
 }
 
 
-def backbone_builder(model: str) -> Builder:
-    return SHIPPED.get(model) or own_builder(model)
+@dataclass(frozen=True)
+class Choices:
+    """What the settings say of a model, beside its name and its norm."""
+
+    options: str = ""
+    pretrained: bool = False
+    trainable: str = "all"
+    lora_rank: int = 0
+    frozen_statistics: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        # Pretrained statistics are public. Those of a client's images would go round the noise.
+        frozen = settings.is_pretrained and settings.is_private
+        options, rank = settings.model_options, settings.lora_rank
+        return cls(options, settings.is_pretrained, settings.trainable, rank, frozen)
+
+
+def library_of(model: str, options: str) -> Library | None:
+    prefix, _, name = model.partition(":")
+    return LIBRARIES[prefix](name, values.options(options)) if prefix in LIBRARIES else None
+
+
+class Backbone:
+    """A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says."""
+
+    def __init__(
+        self, model: str, spec: ImageSpec, norm: str, choices: Choices, blueprint: Blueprint | None
+    ) -> None:
+        """Without a blueprint, this makes one if the model needs it. That may ask a hub."""
+        self.pretrained, self.library = choices.pretrained, library_of(model, choices.options)
+        self._create: Callable[[], nn.Module]
+        if self.library:
+            description = blueprint.description if blueprint else self.library.describe(spec)
+            self._create = partial(self.library.created, description.config)
+        else:
+            function = SHIPPED.get(model) or own_function(model, values.options(choices.options))
+            description, self._create = Description({}), partial(function, spec, norm)
+        self._whole = Whole(model, spec, description, self._create)
+        is_cut = blueprint or self.library or not (model in SHIPPED or self._is_sequential())
+        self.blueprint = (blueprint or self._whole.blueprint()) if is_cut else None
+        self.origin: Origin | None = None
+        """Known once the pretrained weights have been read."""
+
+    def _is_sequential(self) -> bool:
+        with suppress(FadeError), torch.device("meta"):
+            return is_plain_sequential(self._create())
+        return False  # It may only need values. Any other fault will show again.
+
+    def skeleton(self) -> nn.Sequential:
+        if self.blueprint:
+            return self._whole.skeleton(self.blueprint)
+        with torch.device("meta"):
+            return self.build()
+
+    def build(self) -> nn.Sequential:
+        if not self.blueprint:
+            return cast(nn.Sequential, self._create())
+        weights = None
+        if self.library and self.pretrained:
+            weights = self.library.weights(self.blueprint.description.config)
+            self.origin = Origin.of(weights)
+        return self._whole.build(self.blueprint, weights)
+
+    def original(self, tensors: Mapping[str, torch.Tensor]) -> nn.Module:
+        """The library's own class, in eval mode, with a run's tensors. It needs no hub."""
+        with seeded_torch(0):
+            model = self._create()
+        model.load_state_dict(merged(tensors))
+        return model.eval()

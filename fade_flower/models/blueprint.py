@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +19,7 @@ from fade_flower.models.pretrained import load_into
 from fade_flower.models.program import Layer
 from fade_flower.models.recording import CannotCut
 from fade_flower.models.skeletons import constants_of, skeleton_of
+from fade_flower.models.trainable import classifier_of
 
 
 @dataclass(frozen=True)
@@ -121,10 +121,3 @@ class Whole:
             yield
         except CannotCut as error:
             raise FadeError(f"model: {self.name} cannot be cut into modules: {error}.") from None
-
-
-def classifier_of(last_layer: nn.Module, classes: int) -> list[str]:
-    """The paths of the modules that give one output for each class."""
-    mixers = (nn.Linear, nn.Conv2d)
-    modules = ((path, m) for path, m in last_layer.named_modules() if isinstance(m, mixers))
-    return [path for path, module in modules if len(module.weight) == classes]

@@ -52,7 +52,9 @@ class Library(ABC):
         if find_spec(self.package) is None:
             raise missing_extra(f"A model from {self.package}", self.package)
         for key in options.keys() & self.reserved:
-            raise FadeError(f"model-options: {key} is not yours to set. The data or a setting does.")
+            raise FadeError(
+                f"model-options: {key} is not yours to set. The data or a setting does."
+            )
         self.name, self.options = name, options
 
     @abstractmethod
@@ -69,6 +71,18 @@ class Library(ABC):
     @abstractmethod
     def weights(self, config: Config) -> Weights:
         """Under the names that `create` gives them."""
+
+    def created(self, config: Config) -> nn.Module:
+        """As `create`. Wrong options can make a library fail in any way."""
+        try:
+            return self.create(config)
+        except FadeError:
+            raise
+        except Exception as error:
+            raise FadeError(
+                f"model: {self.package} cannot make {self.name}: {type(error).__name__}: {error}\n"
+                "Check model-options and image-size."
+            ) from None
 
     def _unknown(self, names: list[str]) -> FadeError:
         hint = did_you_mean(self.name, names)
@@ -284,7 +298,9 @@ class Transformers(Library):
         from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING as CLASSIFIERS
 
         if type(config) not in CLASSIFIERS:
-            raise FadeError(f"model: {self.name} is a {config.model_type}, not an image classifier.")
+            raise FadeError(
+                f"model: {self.name} is a {config.model_type}, not an image classifier."
+            )
         found = CLASSIFIERS[type(config)]
         return found[0] if isinstance(found, tuple | list) else found
 

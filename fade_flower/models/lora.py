@@ -20,8 +20,8 @@ def _sum(matrix: Tensor, down: Tensor, up: Tensor) -> Tensor:
 class Adapted(nn.Module):
     """Whatever code reads the matrix gets W + BA. The tensor that is saved under its name is W."""
 
-    lora_A: nn.Parameter  # noqa: N815
-    lora_B: nn.Parameter  # noqa: N815
+    lora_A: nn.Parameter
+    lora_B: nn.Parameter
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)

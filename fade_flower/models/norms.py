@@ -1,9 +1,21 @@
 """Layers that keep statistics of their inputs, whatever their class."""
 
-from typing import TypeGuard
+from functools import cache
+from typing import Self, TypeGuard
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+
+class FrozenStatistics(nn.Module):
+    """A norm that uses its running statistics in training too, and never moves them."""
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
+class FrozenBatchNorm(FrozenStatistics, nn.BatchNorm2d):
+    pass
 
 
 def is_batch_norm(module: nn.Module) -> TypeGuard[_BatchNorm]:
@@ -13,4 +25,19 @@ def is_batch_norm(module: nn.Module) -> TypeGuard[_BatchNorm]:
     """
     buffers = dict(module.named_buffers(recurse=False))
     tracks = buffers.keys() >= {"running_mean", "running_var"} and hasattr(module, "momentum")
-    return tracks or isinstance(module, _BatchNorm)
+    return (tracks or isinstance(module, _BatchNorm)) and not isinstance(module, FrozenStatistics)
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    for norm in filter(is_batch_norm, model.modules()):
+        if norm.running_mean is not None:
+            norm.__class__ = _frozen_class(type(norm))
+            norm.eval()
+
+
+@cache
+def _frozen_class(plain: type[nn.Module]) -> type[nn.Module]:
+    if plain is nn.BatchNorm2d:
+        return FrozenBatchNorm
+    home = {"__module__": plain.__module__}
+    return type(f"Frozen{plain.__name__}", (FrozenStatistics, plain), home)

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -16,52 +17,66 @@ BUFFER_TYPES = {
     *(torch.int32, torch.int64, torch.uint8, torch.bool),
 }
 HOW_TO_WRITE = """\
-Write a function that returns an nn.Sequential, or a list of layers, such as:
+Write a function that returns an nn.Sequential, a list of layers or any other nn.Module, such as:
 
     def build(channels, classes):
         return [nn.Conv2d(channels, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
                 nn.Linear(16, classes)]
 
-Each item takes one tensor and gives one, and the last gives the logits. Keep a skip connection
-inside one item, and every tensor in a parameter or a buffer (register_buffer): that goes for
-constants too, such as the mean and std that torchvision's Normalize would make."""
+Each item takes one tensor and gives one, and the last gives the logits. Keep every tensor in a
+parameter or a buffer (register_buffer): that goes for constants too, such as the mean and std
+that torchvision's Normalize would make."""
 
 
 def cannot_cut(model: str, reason: str) -> FadeError:
     return FadeError(f"model: {model} cannot be cut into modules: {reason}.\n{HOW_TO_WRITE}")
 
 
-def own_builder(model: str) -> Callable[[ImageSpec, str], nn.Sequential]:
+def own_function(model: str, options: dict[str, Any]) -> Callable[[ImageSpec, str], nn.Module]:
+    """It makes any module. A plain nn.Sequential, which a list becomes, has been checked."""
     function = import_own("model", model, "function")
     if isinstance(function, nn.Module):
         raise cannot_cut(model, "it is a model, not a function that makes one")
+    wanted = {*inspect.signature(function).parameters}
+    if function.__module__.startswith(("torchvision.", "timm.")):
+        wanted.add("num_classes")  # Theirs take it among their other keywords.
 
-    def build(spec: ImageSpec, norm: str) -> nn.Sequential:
+    def build(spec: ImageSpec, norm: str) -> nn.Module:
         count = len(spec.classes)
         offered = {"channels": spec.shape[0], "image_size": spec.shape[1:], "norm": norm}
         offered |= {"classes": count, "num_classes": count, "in_channels": spec.shape[0]}
-        wanted = inspect.signature(function).parameters
+        given = {name: value for name, value in offered.items() if name in wanted}
+        for name in given.keys() & options.keys():
+            raise FadeError(f"model-options: the data or another setting decides {name}.")
         try:
-            built = function(**{name: value for name, value in offered.items() if name in wanted})
-            return _as_sequential(model, built, spec)
+            built = _as_module(model, function(**given, **options))
+            return _checked(model, built, spec) if is_plain_sequential(built) else built
         except FadeError:
             raise
         except Exception as error:
             raise FadeError(
                 f"model: {model} failed: {with_place(error, function.__module__)}\n"
-                f"It may take any of these arguments: {', '.join(offered)}."
+                f"It may take any of these arguments: {', '.join(offered)}, and model-options."
             ) from None
 
     return build
 
 
-def _as_sequential(model: str, built: object, spec: ImageSpec) -> nn.Sequential:
+def is_plain_sequential(module: nn.Module) -> TypeGuard[nn.Sequential]:
+    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+
+
+def _as_module(model: str, built: object) -> nn.Module:
     if isinstance(built, list | tuple | nn.ModuleList):
         if strays := [item for item in built if not isinstance(item, nn.Module)]:
             raise cannot_cut(model, f"its list holds a {type(strays[0]).__name__}")
-        built = nn.Sequential(*built)
-    if not isinstance(built, nn.Sequential) or type(built).forward is not nn.Sequential.forward:
-        raise cannot_cut(model, f"it gives a {type(built).__name__}, whose steps cannot be seen")
+        return nn.Sequential(*built)
+    if not isinstance(built, nn.Module):
+        raise cannot_cut(model, f"it gives a {type(built).__name__}, not a module")
+    return built
+
+
+def _checked(model: str, built: nn.Sequential, spec: ImageSpec) -> nn.Sequential:
     if not any(weights.requires_grad for weights in built.parameters()):
         raise cannot_cut(model, "it has no weights to train")
     if isinstance(list(built.modules())[-1], nn.Softmax):

@@ -117,7 +117,7 @@ def record(model: nn.Module, forward: Forward, shape: tuple[int, ...]) -> Call:
 
 
 def _other_generators() -> object:
-    _, keys, *rest = np.random.get_state()  # noqa: NPY002
+    _, keys, *rest = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
