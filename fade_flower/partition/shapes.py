@@ -4,12 +4,12 @@ Torch works out many results' shapes in Python, at up to 10 ms a call, and a pla
 same ones again and again: each slice of a lean layer is like the last.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten
 
 MOST_REMEMBERED = 50_000
 
@@ -28,24 +28,43 @@ class _Form(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
-_results: dict[Hashable, tuple[list[_Form | None], TreeSpec]] = {}
+_results: dict[Hashable, Callable[[tuple[Any, ...]], Any]] = {}
+
+
+def tensors_of(nested: object) -> list[Tensor]:
+    """In an operator's arguments or results. This is far quicker than torch's pytrees."""
+    if isinstance(nested, list | tuple):
+        return [tensor for each in nested for tensor in tensors_of(each)]
+    return [nested] if isinstance(nested, Tensor) else []
+
+
+def described(argument: object) -> Hashable:
+    if isinstance(argument, list | tuple):
+        return tuple(map(described, argument))
+    return _Form.of(argument) if isinstance(argument, Tensor) else repr(argument)
 
 
 def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`operator(*args, **kwargs)`, or blank tensors like those that it gave before."""
-    given, layout = tree_flatten((args, kwargs))
-    tensors = [each for each in given if isinstance(each, Tensor)]
-    if not tensors or operator.is_view or operator._schema.is_mutable:
+    if operator.is_view:
         return operator(*args, **kwargs)
-    described = [_Form.of(each) if isinstance(each, Tensor) else repr(each) for each in given]
-    key = operator, layout, *described
+    key = operator, described((args, *kwargs.items()))
     if known := _results.get(key):
-        return known[1].unflatten([form and form.blank() for form in known[0]])
+        return known(args)
 
     result = operator(*args, **kwargs)
-    outputs, nesting = tree_flatten(result)
-    if len(_results) < MOST_REMEMBERED and all(_is_plain(each, tensors) for each in outputs):
-        _results[key] = [None if each is None else _Form.of(each) for each in outputs], nesting
+    tensors = tensors_of((args, *kwargs.values()))
+    if not tensors or len(_results) >= MOST_REMEMBERED:
+        return result
+    if operator._schema.is_mutable:
+        if torch.Tag.pointwise in operator.tags and result is args[0] and result.is_meta:
+            _results[key] = itemgetter(0)
+    elif isinstance(result, Tensor) and _is_plain(result, tensors):
+        form = _Form.of(result)
+        _results[key] = lambda _: form.blank()
+    elif isinstance(result, tuple) and all(_is_plain(each, tensors) for each in result):
+        forms = [None if each is None else _Form.of(each) for each in result]
+        _results[key] = lambda _: tuple(each and each.blank() for each in forms)
     return result
 
 

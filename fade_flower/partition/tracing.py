@@ -2,17 +2,18 @@
 
 import math
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from fade_flower.partition import shapes
 from fade_flower.training.attacks import UNBOUNDED, Bounds
+from fade_flower.training.fast.slices import SlicedConv
 
 MAX_MATMUL_BUFFERS = 3 * 2**20
 BOUNDED_BY = {"relu": (0.0, math.inf), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
@@ -63,6 +64,8 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.layout = layout or Layout()
         self.live = self.peak = self.flops = self.buffers = 0
+        self.repeats = 1
+        """How many times each operator counts towards the FLOPs."""
         self.bounds = weakref.WeakKeyDictionary[torch.UntypedStorage, Bounds]()
 
     def bounds_of(self, tensor: Tensor) -> Bounds:
@@ -74,8 +77,8 @@ class Trace(TorchDispatchMode):
         kwargs = kwargs or {}
         result = shapes.call(func, args, kwargs)
         operator = func.overloadpacket
-        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        outputs = [t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)]
+        given = [t.untyped_storage() for t in shapes.tensors_of((args, *kwargs.values()))]
+        outputs = [t.untyped_storage() for t in shapes.tensors_of(result)]
         made = [storage for storage in outputs if not any(storage is old for old in given)]
         for storage in made:
             self.live += storage.nbytes()
@@ -86,7 +89,7 @@ class Trace(TorchDispatchMode):
         self.peak = max(self.peak, self.live + workspace)
         self.buffers = max(self.buffers, matmul_buffers(operator.__name__, given + made))
         if operator in flop_registry:
-            self.flops += flop_registry[operator](*args, **kwargs, out_val=result)
+            self.flops += self.repeats * flop_registry[operator](*args, **kwargs, out_val=result)
         if outputs and not func.is_view:
             self.bounds[outputs[0]] = self._bounds_after(operator.__name__.rstrip("_"), args)
         return result
@@ -144,10 +147,26 @@ class _RestOfModel(torch.autograd.Function):
         return gradients[0].new_empty_strided(*ctx.layout)
 
 
+class _TwoSlices(list[slice]):
+    """Every slice after the second costs what the second does, so two are enough to trace."""
+
+    def __init__(self, slices: list[slice], trace: Trace) -> None:
+        super().__init__(slices)
+        self.trace = trace
+
+    def __iter__(self) -> Iterator[slice]:
+        yield self[0]
+        self.trace.repeats = len(self) - 1
+        yield from self[1:2]
+        self.trace.repeats = 1
+
+
 def trace_pass(layer: nn.Module, inputs: Tensor, layout: Layout) -> Pass:
     """Gradients are traced for whichever of the inputs and weights ask for them."""
     weights = [p for p in layer.parameters() if p.requires_grad]
     with Trace(layout) as trace:
+        for conv in (each for each in layer.modules() if isinstance(each, SlicedConv)):
+            conv.slices = _TwoSlices(conv.slices, trace)
         output = layer(inputs)
         kept, forward_peak = trace.live, trace.peak
         trace.peak = 0
