@@ -1,0 +1,177 @@
+"""A user's own nn.Module, held to what its own forward computes."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import checkpoint, metrics, tiny, train, weights
+from pydantic import TypeAdapter, ValidationError
+
+from fade_flower import FadeError, load_model
+from fade_flower.experiment import Experiment
+from fade_flower.models import blueprint
+from fade_flower.models.architecture import assemble
+from fade_flower.seeds import seeded_torch
+
+PREAMBLE = """
+import random
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+GLOBAL = torch.ones(28)
+
+class Net(nn.Module):
+    def __init__(self, channels, classes, width=4):
+        super().__init__()
+        self.a = nn.Conv2d(channels, width, 3, stride=4)
+        self.norm = nn.BatchNorm2d(width)
+        self.b, self.c, self.d = (nn.Conv2d(width, width, 3, padding=1) for _ in range(3))
+        self.relu = nn.ReLU(inplace=True)
+        self.fc = nn.Linear(width, classes)
+        self.more()
+    def more(self):
+        pass
+    def logits(self, x):
+        return self.fc(x.mean((2, 3)))
+"""
+MINE = {"model": "mine:Mine"}
+
+# Each has the body of a forward, the layers that it makes, and perhaps more for the constructor.
+MODELS = {
+    "a skip over two layers": (
+        "x = self.relu(self.norm(self.a(x))); x = x + self.c(self.relu(self.b(x)))\n"
+        "return self.logits(self.d(x))",
+        "a b d fc",
+    ),
+    "a skip to the end": (
+        "x = self.a(x); y = self.d(self.c(self.b(self.norm(x)))); return self.logits(x * y)",
+        "a b fc",
+    ),
+    "a module that is used twice": (
+        "return self.logits(self.d(self.b(self.c(self.b(self.norm(self.a(x)))))))",
+        "a b d fc",
+    ),
+    "the batch's size and the device": (
+        "n = x.shape[0]; x = self.b(self.a(x)).view(n * 4, -1) + torch.arange(49, device=x.device)\n"
+        "return self.logits(self.c(x.view(n, 4, 7, 7)) + torch.tensor([1.0]))",
+        "a b c fc",
+    ),
+    "steps that follow the mode": (
+        "x = F.dropout(self.norm(self.a(x)), 0.5, self.training)\n"
+        "if self.training: x = x + torch.randn_like(x)\n"
+        "return self.logits(self.b(x))",
+        "a b fc",
+    ),
+    "steps that overwrite their input": (
+        "x = self.a(x.mul_(2)); x += self.b(x.sigmoid()); x[:, 0] = 0; return self.logits(x)",
+        "a b fc",
+    ),
+    "a mask that many layers use": (
+        "mask = torch.ones(7, 7).tril(); mask[3] = 2\n"
+        "x = self.b(self.a(x) * mask) * self.gain; return self.logits(self.c(x) * mask * self.gain)",
+        "a b c fc",
+        "self.gain = torch.linspace(1, 2, 7); self.rates = [r.item() for r in self.gain]",
+    ),
+    "bare weights, and logits in a dict": (
+        "x = self.a(x).flatten(2).mT; x = torch.cat([self.token.expand(len(x), -1, -1), x], 1)\n"
+        "return {'logits': self.fc(F.linear(x, self.mix)[..., 1:, :].mean(1))}",
+        "a mix fc",
+        "self.token, self.mix = nn.Parameter(torch.ones(1, 1, 4)), nn.Parameter(torch.rand(4, 4))",
+    ),
+    "tokens that come before the batch": (
+        "x = self.a(x).flatten(2).permute(2, 0, 1); x = self.attend(x, x, x)[0]\n"
+        "return self.fc(self.lazy(x[0]))",
+        "a attend lazy fc",
+        "self.attend, self.lazy = nn.MultiheadAttention(4, 2), nn.LazyLinear(4)",
+    ),
+}
+
+
+def write(forward, more="pass"):
+    body = forward.replace("\n", "\n        ")
+    Path("mine.py").write_text(
+        f"{PREAMBLE}\nclass Mine(Net):\n    def more(self):\n        {more}\n"
+        f"    def forward(self, x):\n        {body}\n"
+    )
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_layers_give_the_logits_gradients_and_statistics_of_the_whole(case):
+    forward, names, *more = MODELS[case]
+    write(forward, *more)
+    architecture = Experiment(tiny(MINE | {"budgets": "full"})).architecture
+    assert [layer.name for layer in architecture.layers] == names.split()
+    from mine import Mine
+
+    whole, tensors = Mine(1, 10), architecture.build().state_dict()
+    whole.load_state_dict(tensors)
+    layers = torch.nn.Sequential(*(assemble([part], tensors) for part in architecture.layers))
+    for training, batch in ((False, 1), (True, 5), (False, 3)):
+        pixels, results = torch.rand(batch, 1, 28, 28, requires_grad=True), []
+        for model in (layers, whole):
+            with seeded_torch(0):
+                logits = model.train(training)(pixels.clone())
+            logits = logits["logits"] if isinstance(logits, dict) else logits
+            results.append((logits, torch.autograd.grad(logits.square().sum(), pixels)))
+        torch.testing.assert_close(*results)
+    torch.testing.assert_close(dict(tensors), dict(whole.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("forward", "said"),
+    [
+        ("return self.logits(self.a(x) if x.sum() > 0 else self.a(-x))", "reads a tensor's values"),
+        ("return self.logits(self.b(self.b(x)))", r"b fails on \d+ images of 1x28x28"),
+        ("return self.logits(self.a(x * GLOBAL))", "neither a parameter nor a buffer"),
+        ("return self.logits(self.a(x)), x", "gives a tuple, not one tensor"),
+        ("return self.logits(self.a(x)).softmax(1)", "ends in a Softmax"),
+        ("return self.logits(self.a(x) * random.random())", "Python's or NumPy's random"),
+        ("with torch.no_grad(): x = self.a(x)\nreturn self.logits(x)", "turns gradients off"),
+        ("return self.logits(self.b(self.a(x) / (len(x) + 1)))", "in eval mode at the input of b"),
+        ("self.n = self.n + self.training; return self.logits(self.a(x))", "in training at n"),
+        ("return self.logits(self.a(x) * self.noise)", "noise is random or learnt"),
+        ("return x.flatten(1)[:, :10]", "no convolution or linear layer"),
+    ],
+)
+def test_a_model_that_would_differ_once_cut_is_refused_before_training(forward, said):
+    write(forward, "self.register_buffer('n', torch.zeros(1)); self.noise = torch.rand(1)" if "noise" in forward else "self.register_buffer('n', torch.zeros(1))")
+    with pytest.raises(FadeError, match=said):
+        Experiment(tiny(MINE | {"budgets": "full"})).start_tensors()
+
+
+@pytest.mark.slow
+def test_only_the_server_records_and_any_nodes_train_the_same_model(monkeypatch):
+    write(MODELS["steps that follow the mode"][0])
+    cuts, cut = [], blueprint.cut
+    monkeypatch.setattr(blueprint, "cut", lambda *given: cuts.append(given) or cut(*given))
+    wider = MINE | {"model-options": "width = 6"}
+    first, second = train("a", wider, nodes=1), train("b", wider, nodes=3)
+    assert checkpoint(first) == checkpoint(second)
+    assert [line["failed_clients"] for line in metrics(first)] == [[], []]
+    model = load_model(first)
+    assert len(cuts) == 2
+    assert model.b.weight.shape == (6, 6, 3, 3)
+    assert torch.equal(model.b.weight, weights(first)["b.weight"])
+    assert not torch.equal(model.b.weight, Experiment(tiny(wider)).start_tensors()["b.weight"])
+
+
+def test_a_blueprint_cannot_name_code_to_run():
+    write(MODELS["a skip to the end"][0])
+    adapter = TypeAdapter(blueprint.Blueprint)
+    written = adapter.dump_json(Experiment(tiny(MINE)).architecture.blueprint)
+    assert b"torch.Tensor.mean" in written
+    for name in (b"torch.save", b"torch.load", b"os.system"):
+        with pytest.raises(ValidationError, match="none of torch's functions"):
+            adapter.validate_json(written.replace(b"torch.Tensor.mean", name))
+
+
+def test_a_cut_model_is_copied_traced_and_exported_like_any_other():
+    forward, _, more = MODELS["bare weights, and logits in a dict"]
+    write(forward, more)
+    model = Experiment(tiny(MINE)).architecture.build().eval()
+    example, pixels = (torch.rand(2, 1, 28, 28),), torch.rand(5, 1, 28, 28)
+    exported = torch.export.export(model, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for other in (copy.deepcopy(model), torch.jit.trace(model, example), exported.module()):
+        torch.testing.assert_close(other(pixels), model(pixels))
