@@ -49,5 +49,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[onnx,autoattack,privacy,tensorboard,dev]"
+	$(INSTALL) ".[onnx,autoattack,privacy,tensorboard,timm,transformers,dev]"
 	touch $@ .venv/.run

@@ -13,6 +13,7 @@ from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.images import ImageSpec
 from fade_flower.hardware import Gpu, pick_device
 from fade_flower.models.architecture import Span, Tensors, architecture_of
+from fade_flower.models.backbones import resumed_blueprint, with_image_size
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.models.start_weights import StartWeights, read_start_weights
 from fade_flower.partition.costs import Costs
@@ -40,9 +41,9 @@ class Experiment:
         if settings.data_is_on_devices and ask_devices:
             spec = ask_devices()
         else:
-            self.data = load_data(settings)
+            self.data = load_data(with_image_size(settings))
             spec = self.data.spec
-        self.architecture = architecture_of(settings, spec)
+        self.architecture = architecture_of(settings, spec, resumed_blueprint(settings))
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
         self.job_costs_at = cache(lambda width: settings.task.costs(self.costs_at(width)))
         self.costs: Costs = self.costs_at(WHOLE)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fade_flower.errors import FadeError, did_you_mean
 
-OWN_NAME = re.compile(r"(?!\d)[\w.]+:(?!\d)\w+")
+OWN_NAME = re.compile(r"(?!\d|timm:|torchvision:|hf:)[\w.]+:(?!\d)\w+")
 
 
 def own_settings(written: Mapping[str, object]) -> dict[str, str]:

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from fade_flower.data.federated import load_spec
 from fade_flower.models.architecture import Span, architecture_of
-from fade_flower.partition.costs import FIXED_COST_BYTES, Costs
+from fade_flower.models.backbones import with_image_size
+from fade_flower.partition.costs import Costs, fixed_cost
 from fade_flower.partition.planner import check_cut_names, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
@@ -23,7 +24,7 @@ BAR = 20
 
 
 def describe_plans(settings: Settings) -> dict[str, Any]:
-    spec = load_spec(settings)
+    spec = load_spec(with_image_size(settings))
     costs = Costs(architecture_of(settings, spec), settings)
     plans = [(share, plan(budget, costs)) for share, budget in settings.budgets.shares]
     check_cut_names(costs, [made for _, made in plans])
@@ -31,7 +32,7 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
         "model": settings.model,
         "image_shape": spec.shape,
         "batch_size": settings.batch_size,
-        "fixed_cost_bytes": FIXED_COST_BYTES,
+        "fixed_cost_bytes": fixed_cost(settings.model),
         "whole_model": _describe_module(costs, costs.whole, MemoryPlan()),
         "budgets": [
             {

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
@@ -12,11 +12,14 @@ from torch import nn
 
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
-from fade_flower.models.backbones import backbone_builder
+from fade_flower.models.backbones import PLAIN, Backbone, Choices
 from fade_flower.models.cloning import clone, is_clonable
+from fade_flower.models.graph import Graph, joined
 from fade_flower.models.heads import build_head
 from fade_flower.models.narrowing import WHOLE, Width, narrow
-from fade_flower.models.norms import is_batch_norm
+from fade_flower.models.norms import FrozenStatistics, freeze_statistics, is_batch_norm
+from fade_flower.models.skeletons import constants_of
+from fade_flower.models.trainable import choose_trainable
 from fade_flower.settings import Settings
 
 T = TypeVar("T")
@@ -41,7 +44,7 @@ class Part:
 
     name: str
     skeleton: nn.Sequential
-    """On the meta device. Its children are named as in the whole model, and so are its tensors."""
+    """Its tensors are on the meta device, but for constants, and named as in the whole model."""
 
     @cached_property
     def blanks(self) -> Tensors:
@@ -67,7 +70,11 @@ class Part:
 
     @cached_property
     def frozen(self) -> frozenset[str]:
-        return frozenset(name for name, _ in self.skeleton.named_parameters()) - self.trainable
+        """The other weights, and the statistics of norms that no longer move them."""
+        weights = frozenset(name for name, _ in self.skeleton.named_parameters())
+        return (
+            weights | self._owned_by(lambda m: isinstance(m, FrozenStatistics))
+        ) - self.trainable
 
     @cached_property
     def buffers(self) -> frozenset[str]:
@@ -84,7 +91,10 @@ class Part:
     @cached_property
     def norms(self) -> frozenset[str]:
         """The names of all BatchNorm's tensors."""
-        paths = {path for path, m in self.skeleton.named_modules() if is_batch_norm(m)}
+        return self._owned_by(is_batch_norm)
+
+    def _owned_by(self, is_kind: Callable[[nn.Module], bool]) -> frozenset[str]:
+        paths = {path for path, module in self.skeleton.named_modules() if is_kind(module)}
         return frozenset(name for name in self.blanks if name.rpartition(".")[0] in paths)
 
     @cached_property
@@ -104,11 +114,11 @@ class Part:
             return cast(nn.Sequential, clone(self.skeleton, own))
         model = copy.deepcopy(self.skeleton)
         model.load_state_dict(own, assign=True)
-        return model
+        return model.to(next(iter(own.values())).device) if constants_of(model) else model
 
     def traceable(self) -> nn.Sequential:
         """A copy of the skeleton that runs without values, also in training mode."""
-        model = copy.deepcopy(self.skeleton)
+        model = copy.deepcopy(self.skeleton).to(META)
         for norm in filter(is_batch_norm, model.modules()):
             norm.momentum = 0.1  # With None, it would read its count of batches.
         return model
@@ -130,8 +140,10 @@ def names_of(parts: Iterable[Part]) -> list[str]:
 
 def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
     """A working model of these parts alone. It holds the given tensors, not copies."""
-    children = (child for part in parts for child in _children(part.holding(tensors)))
-    return nn.Sequential(OrderedDict(children))
+    models = [part.holding(tensors) for part in parts]
+    if any(isinstance(model, Graph) for model in models):
+        return joined(models)
+    return nn.Sequential(OrderedDict(child for model in models for child in _children(model)))
 
 
 def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
@@ -141,6 +153,8 @@ def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
 
 def _layers(skeleton: nn.Sequential, *, merge_frozen: bool) -> tuple[Part, ...]:
     """A layer starts at each child with weights, and takes the norms and such after it."""
+    if isinstance(skeleton, Graph):
+        return tuple(Part(layer.name, layer) for layer in skeleton)
     groups: list[OrderedDict[str, nn.Module]] = [OrderedDict()]
     names: list[str] = []
     for name, child in _children(skeleton):
@@ -154,7 +168,7 @@ def _layers(skeleton: nn.Sequential, *, merge_frozen: bool) -> tuple[Part, ...]:
 
 
 def head_name(cut: str) -> str:
-    return f"head@{cut}"
+    return f"head@{cut}".replace(".", "_")  # A child's name can hold no dot.
 
 
 class Architecture:
@@ -166,17 +180,20 @@ class Architecture:
         width: Width = WHOLE,
         *,
         merge_frozen: bool = False,
+        choices: Choices = PLAIN,
+        blueprint: str = "",
     ) -> None:
         self.model, self.spec, self.norm, self.width = model, spec, norm, width
-        self.merge_frozen = merge_frozen
-        self._builder = backbone_builder(model)
+        self.merge_frozen, self.choices = merge_frozen, choices
+        self.backbone = Backbone(model, spec, norm, choices, blueprint)
+        self.blueprint = self.backbone.blueprint.written() if self.backbone.blueprint else ""
+        """What others need to make these layers. A plain nn.Sequential has none."""
         self._narrowed = {width: self}
         self._heads: dict[tuple[int, tuple[int, ...]], Part] = {}
-        with META:
-            skeleton = self.build()
+        skeleton = self.backbone.skeleton()
         self.cells = {} if width == WHOLE else narrow(skeleton, width)
         """For each narrowed weight, how many of its inputs belong to one channel."""
-        self.layers = _layers(skeleton, merge_frozen=merge_frozen)
+        self.layers = self._with_choices(skeleton)
         if len(self.layers) > MAX_LAYERS:
             raise FadeError(
                 f"model: {model} has {len(self.layers)} layers, over the limit of {MAX_LAYERS}. "
@@ -185,14 +202,29 @@ class Architecture:
 
     def narrowed(self, width: Width) -> "Architecture":
         if width not in self._narrowed:
+            if self.choices.trainable == "lora":
+                raise FadeError("trainable: a slice of the channels has no adapters. Choose 'all'.")
             self._narrowed[width] = type(self)(
-                self.model, self.spec, self.norm, width, merge_frozen=self.merge_frozen
+                *(self.model, self.spec, self.norm, width),
+                merge_frozen=self.merge_frozen,
+                choices=self.choices,
+                blueprint=self.blueprint,
             )
         return self._narrowed[width]
 
     def build(self) -> nn.Sequential:
-        """The whole backbone, with fresh weights. A client only ever does this without memory."""
-        return self._builder(self.spec, self.norm)
+        """The whole backbone, with fresh or pretrained weights. A client never does this."""
+        self._with_choices(model := self.backbone.build())
+        return model
+
+    def _with_choices(self, model: nn.Sequential) -> tuple[Part, ...]:
+        """Freeze and adapt the model in place. Return its layers."""
+        layers, choices = _layers(model, merge_frozen=self.merge_frozen), self.choices
+        named, classes = {layer.name: layer.skeleton for layer in layers}, len(self.spec.classes)
+        choose_trainable(named, choices.trainable, rank=choices.lora_rank, classes=classes)
+        if choices.frozen_statistics:
+            freeze_statistics(model)
+        return layers
 
     def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:
         """The head for modules that end at `stop`, with fresh weights."""
@@ -221,6 +253,11 @@ class Architecture:
         return first if first == last else f"{first}..{last}"
 
 
-def architecture_of(settings: Settings, spec: ImageSpec) -> Architecture:
-    kind = settings.task.architecture()
-    return kind(settings.model, spec, settings.norm, merge_frozen=settings.merge_frozen_layers)
+def architecture_of(settings: Settings, spec: ImageSpec, blueprint: str = "") -> Architecture:
+    """Given the `blueprint` of a run or a message, it asks no hub and does not trace the model."""
+    return settings.task.architecture()(
+        *(settings.model, spec, settings.norm),
+        merge_frozen=settings.merge_frozen_layers,
+        choices=Choices.of(settings),
+        blueprint=blueprint,
+    )

@@ -11,7 +11,7 @@ from torch import nn
 
 from fade_flower.data.images import ImageSpec
 from fade_flower.errors import FadeError
-from fade_flower.models.blueprint import Blueprint, Whole
+from fade_flower.models.blueprint import Blueprint, Whole, blueprint_in
 from fade_flower.models.convnets import convnet
 from fade_flower.models.libraries import LIBRARIES, Description, Library
 from fade_flower.models.lora import merged
@@ -56,7 +56,11 @@ class Choices:
         # Pretrained statistics are public. Those of a client's images would go round the noise.
         frozen = settings.is_pretrained and settings.is_private
         options, rank = settings.model_options, settings.lora_rank
-        return cls(options, settings.is_pretrained, settings.trainable, rank, frozen)
+        pretrained = settings.is_pretrained and not settings.start_weights
+        return cls(options, pretrained, settings.trainable, rank, frozen)
+
+
+PLAIN = Choices()
 
 
 def library_of(model: str, options: str) -> Library | None:
@@ -64,13 +68,28 @@ def library_of(model: str, options: str) -> Library | None:
     return LIBRARIES[prefix](name, values.options(options)) if prefix in LIBRARIES else None
 
 
+def resumed_blueprint(settings: Settings) -> str:
+    return blueprint_in(settings.output_dir) if settings.resume and settings.output_dir else ""
+
+
+def with_image_size(settings: Settings) -> Settings:
+    """For reading a user's images: with a library's model, `auto` is the size that it knows."""
+    library = library_of(settings.model, settings.model_options)
+    if library is None or settings.image_size:
+        return settings
+    written = resumed_blueprint(settings)
+    size = Blueprint.read(written).size if written else library.image_size()
+    return settings.model_copy(update={"image_size": size})
+
+
 class Backbone:
     """A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says."""
 
     def __init__(
-        self, model: str, spec: ImageSpec, norm: str, choices: Choices, blueprint: Blueprint | None
+        self, model: str, spec: ImageSpec, norm: str, choices: Choices, written: str
     ) -> None:
-        """Without a blueprint, this makes one if the model needs it. That may ask a hub."""
+        """Without a `written` blueprint, this makes any that is needed. That may ask a hub."""
+        blueprint = Blueprint.read(written) if written else None
         self.pretrained, self.library = choices.pretrained, library_of(model, choices.options)
         self._create: Callable[[], nn.Module]
         if self.library:
@@ -101,7 +120,7 @@ class Backbone:
             return cast(nn.Sequential, self._create())
         weights = None
         if self.library and self.pretrained:
-            weights = self.library.weights(self.blueprint.description.config)
+            weights = self.library.read_weights(self.blueprint.description.config)
             self.origin = Origin.of(weights)
         return self._whole.build(self.blueprint, weights)
 

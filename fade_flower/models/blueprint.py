@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from fade_flower.data.images import ImageSpec
@@ -21,15 +24,43 @@ from fade_flower.models.recording import CannotCut
 from fade_flower.models.skeletons import constants_of, skeleton_of
 from fade_flower.models.trainable import classifier_of
 
+BLUEPRINT = "blueprint.json"
+
 
 @dataclass(frozen=True)
 class Blueprint:
     """All that is needed to make the layers again, without a hub and without running the model."""
 
     description: Description
+    size: tuple[int, int]
+    """The height and width of the images. The steps may hold it."""
     layers: tuple[Layer, ...]
     unused: tuple[str, ...]
     """Tensors that no step reads. The last layer keeps them, frozen."""
+
+    def written(self) -> str:
+        return _adapter().dump_json(self).decode()
+
+    @classmethod
+    def read(cls, text: str) -> "Blueprint":
+        try:
+            return _adapter().validate_json(text)
+        except ValidationError as error:
+            raise FadeError(
+                f"{BLUEPRINT} is damaged: {error.errors()[0]['msg']}. "
+                "Restore it, or delete it to have the model cut again."
+            ) from None
+
+
+@cache
+def _adapter() -> TypeAdapter[Blueprint]:
+    return TypeAdapter(Blueprint)
+
+
+def blueprint_in(run_folder: str | Path) -> str:
+    """As it was written. Empty if there is none."""
+    path = Path(run_folder, BLUEPRINT)
+    return path.read_text("utf-8", "replace") if path.exists() else ""
 
 
 @dataclass(frozen=True)
@@ -56,7 +87,7 @@ class Whole:
                 raise CannotCut(f"two of its parts share weights, {names[number]}")
         unused = tuple(name for number, name in names.items() if number not in held)
         last = replace(last, holds=unused + last.holds)
-        return Blueprint(self.description, (*layers, last), unused)
+        return Blueprint(self.description, self.spec.shape[1:], (*layers, last), unused)
 
     def skeleton(self, blueprint: Blueprint) -> Graph:
         return self._graph(skeleton_of(self._with_constants), blueprint)

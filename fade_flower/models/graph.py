@@ -64,6 +64,10 @@ class Graph(nn.Sequential):
         """That of its first layer."""
         return self._layers[0].name
 
+    @property
+    def holds(self) -> list[str]:
+        return [path for layer in self._layers for path in layer.holds]
+
     def pieces(self) -> list[tuple[Layer, nn.Module]]:
         return [(layer, self) for layer in self._layers]
 

@@ -3,11 +3,12 @@
 Only `describe` and `weights` may reach a hub. From a description, `create` works offline.
 """
 
+import inspect
 import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +26,7 @@ from fade_flower.models.blocks import COLOUR_MEAN, COLOUR_STD
 log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
-USUAL_SIZE = 224
+USUAL_SIZE, MOST_QUOTED = 224, 500
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,7 @@ class Library(ABC):
         if find_spec(self.package) is None:
             raise missing_extra(f"A model from {self.package}", self.package)
         for key in options.keys() & self.reserved:
-            raise FadeError(
-                f"model-options: {key} is not yours to set. The data or a setting does."
-            )
+            raise FadeError(f"model-options: {key} is not yours to set.")
         self.name, self.options = name, options
 
     @abstractmethod
@@ -74,15 +73,13 @@ class Library(ABC):
 
     def created(self, config: Config) -> nn.Module:
         """As `create`. Wrong options can make a library fail in any way."""
-        try:
+        with _failing_as(f"{self.package} cannot make {self.name}", "Check model-options."):
             return self.create(config)
-        except FadeError:
-            raise
-        except Exception as error:
-            raise FadeError(
-                f"model: {self.package} cannot make {self.name}: {type(error).__name__}: {error}\n"
-                "Check model-options and image-size."
-            ) from None
+
+    def read_weights(self, config: Config) -> Weights:
+        """As `weights`. So can a damaged file."""
+        with _failing_as(f"cannot read the weights of {self.name}"):
+            return self.weights(config)
 
     def _unknown(self, names: list[str]) -> FadeError:
         hint = did_you_mean(self.name, names)
@@ -90,14 +87,18 @@ class Library(ABC):
 
 
 @contextmanager
-def _downloading(what: str) -> Iterator[None]:
+def _failing_as(what: str, advice: str = "") -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Hubs fail with the errors of several HTTP libraries.
-        reason = " ".join(str(error).split())
-        raise FadeError(
-            f"model: cannot get {what}: {reason}\nCheck the name, and that the hub can be reached."
-        ) from None
+    except FadeError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:MOST_QUOTED]
+        raise FadeError(f"model: {what}: {reason}\n{advice}".strip()) from None
+
+
+def _downloading(what: str) -> AbstractContextManager[None]:
+    return _failing_as(f"cannot get {what}", "Check the name, and that the hub can be reached.")
 
 
 class Timm(Library):
@@ -147,7 +148,7 @@ class Timm(Library):
                 f"model: timm has no weights for {self.name} as safetensors. "
                 "Set pretrained to false, or choose another."
             )
-        with _downloading(f"model.safetensors of {repository}"):
+        with _downloading(f"model.safetensors of {repository}"), _quiet("huggingface_hub"):
             file = hf_hub_download(repository, "model.safetensors")
         # timm fits the positions to another size. With its own classes, it misses no tensor.
         overlay = {"file": file, "custom_load": False}
@@ -238,8 +239,6 @@ class Transformers(Library):
         return USUAL_SIZE, USUAL_SIZE
 
     def describe(self, spec: ImageSpec) -> Description:
-        import inspect
-
         config = self._own_config()
         own, (_, height, width) = self._parsed(config), spec.shape
         # The others fit their positions to each image themselves, or have none.
@@ -292,7 +291,8 @@ class Transformers(Library):
             for key, value in config.items()
             if key not in self.reserved[4:] and not key.startswith("_")
         }
-        return CONFIG_MAPPING[kind].from_dict(allowed)
+        with _failing_as(f"the config of {self.name} is wrong", "Check model-options."):
+            return CONFIG_MAPPING[kind].from_dict(allowed)
 
     def _class_of(self, config: Any) -> Any:
         from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING as CLASSIFIERS

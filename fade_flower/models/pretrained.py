@@ -1,4 +1,4 @@
-"""Putting a library's pretrained weights into a model for other classes, and perhaps another size."""
+"""Putting pretrained weights into a model for other classes, and perhaps another image size."""
 
 import hashlib
 import math
@@ -64,7 +64,7 @@ def _patches(model: nn.Module, size: tuple[int, ...]) -> list[int]:
 
 
 def _resampled(positions: Tensor, patches: list[int]) -> Tensor:
-    """A transformer's positions for another grid. Those of the class tokens come first, and stay."""
+    """Positions for another grid of patches. Those of the class tokens come first, and stay."""
     side = math.isqrt(positions.shape[1])
     tokens, grid = positions.float().tensor_split([positions.shape[1] - side**2], dim=1)
     grid = F.interpolate(grid.mT.unflatten(2, (side, side)), patches, mode="bicubic")

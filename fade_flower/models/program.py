@@ -152,7 +152,8 @@ def _decoded(
             return values[content]
         case "tensor":
             path, _, name = content.rpartition(".")
-            return torch.as_tensor(getattr(module_at(root, path), name))
+            [tensor] = tensors_in(getattr(module_at(root, path), name))
+            return tensor
         case "batch":
             return batch * content
         case "device":

@@ -11,10 +11,12 @@ from safetensors.torch import load_file
 from fade_flower.data.names import key
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.models.architecture import Architecture, Part, Tensors, released
+from fade_flower.models.graph import Graph
+from fade_flower.models.lora import DOWN, UP, merged
 from fade_flower.models.resnet import LARGE_IMAGE, our_name
 
-# Not learnt, so other libraries' files often lack them.
-OPTIONAL = (".standardise.mean", ".standardise.std", ".num_batches_tracked")
+# Not learnt, so other libraries' files often lack them. Adapters start as nothing.
+OPTIONAL = (".standardise.mean", ".standardise.std", ".num_batches_tracked", DOWN, UP)
 MOST_LISTED = 40
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -92,7 +94,7 @@ def _file_in(source: Path) -> Path:
 
 def _load(path: Path, *, is_resnet: bool) -> Tensors:
     try:
-        tensors = released(load_file(path))
+        tensors = merged(released(load_file(path)))
     except (OSError, SafetensorError) as error:
         raise FadeError(
             f"start-weights: cannot read {path}: {error}. Give a run folder or a safetensors file."
@@ -104,9 +106,10 @@ def _load(path: Path, *, is_resnet: bool) -> Tensors:
 
 
 def _take(given: Tensors, part: Part) -> Tensors:
-    """Remove and return the tensors that lie under this part's children."""
-    owners = {name for name, _ in part.skeleton.named_children()}
-    return {name: given.pop(name) for name in list(given) if name.partition(".")[0] in owners}
+    """Remove and return the tensors that lie in what this part holds."""
+    model = part.skeleton
+    owners = tuple(f"{p}." for p in (model.holds if isinstance(model, Graph) else model._modules))
+    return {name: given.pop(name) for name in list(given) if f"{name}.".startswith(owners)}
 
 
 def _faults(layer: Part, found: Tensors) -> list[str]:

@@ -35,7 +35,7 @@ def evaluate_model(host: Host, request: EvalRequest, content: RecordDict) -> Rec
 
 
 def _evaluate(host: Host, request: EvalRequest, content: RecordDict) -> RecordDict:
-    architecture = architecture_of(request.settings, request.spec)
+    architecture = architecture_of(request.settings, request.spec, request.blueprint)
     data = host.data(request.settings, request.spec)
     images = (data.test if request.part == "test" else data.validation).sample(request.samples)
     if request.starts is not None:

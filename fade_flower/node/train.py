@@ -43,7 +43,7 @@ def train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
 def _train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
     """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     settings, runtime = request.settings, runtime_for(host, request)
-    architecture = _architecture(host.run_id, settings, request.spec)
+    architecture = _architecture(host.run_id, settings, request.spec, request.blueprint)
     trainer = settings.task.trainer()(
         settings, architecture, runtime.device, runtime.engine, runtime.prefix_values
     )
@@ -79,9 +79,9 @@ def _train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict
 
 
 @lru_cache(maxsize=1)
-def _architecture(run_id: int, settings: Settings, spec: ImageSpec) -> Architecture:
+def _architecture(run_id: int, settings: Settings, spec: ImageSpec, blueprint: str) -> Architecture:
     """Kept between a run's messages."""
-    return architecture_of(settings, spec)
+    return architecture_of(settings, spec, blueprint)
 
 
 def _received(

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, reduce
 from typing import Literal, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -36,10 +37,16 @@ Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "exam
 FLOAT = 4
 # A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
 FIXED_COST_BYTES = 700 * 2**20
+# What importing a model's library adds to that.
+LIBRARY_BYTES = {"timm": 100 * 2**20, "torchvision": 100 * 2**20, "hf": 200 * 2**20}
 # An attack's further steps are taken to be like the last that was traced.
 MOST_TRACED_STEPS = 20
 # For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
 MARGIN_SHARE, MARGIN_BYTES, MARGIN_BYTES_A_LAYER = 0.04, 300_000, 55_000
+
+
+def fixed_cost(model: str) -> int:
+    return FIXED_COST_BYTES + LIBRARY_BYTES.get(model.partition(":")[0], 0)
 
 
 def with_margin(size: int, layers: int) -> int:
@@ -60,12 +67,15 @@ def _shared_traces(*identity: Hashable) -> Traces:
 _shared_profile = lru_cache(maxsize=256)(profile)
 
 
+_own_traces = WeakKeyDictionary[Architecture, Traces]()
+
+
 def _traces_of(architecture: Architecture) -> Traces:
     """Tracing takes seconds, so runs in one process share it. A user's model may change, though."""
     if architecture.model not in SHIPPED:
-        return Traces()
+        return _own_traces.setdefault(architecture, Traces())
     identity = architecture.model, architecture.spec, architecture.norm, architecture.width
-    return _shared_traces(*identity, torch.get_default_dtype())
+    return _shared_traces(*identity, architecture.choices, torch.get_default_dtype())
 
 
 class Costs:
@@ -78,6 +88,8 @@ class Costs:
         self.whole = Span(0, len(architecture.layers))
         self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
         self._traces = traces.passes
+        kinds = [(self.features[at + 1].work, self._is_flattened(at)) for at in range(*self.whole)]
+        self._first_alike = [kinds.index(kind) for kind in kinds[:-1]] + [len(kinds) - 1]
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
         self._recipe = recipe_for(settings, 1)
         self._optimiser_copies = optimiser_copies(self._recipe)
@@ -322,9 +334,13 @@ class Costs:
 
     def _trace(self, place: int, with_head: bool, use: Use, batch: int, sliced: bool) -> Pass:
         decays = with_head and use.startswith("train") and bool(self.settings.output_decay)
-        if (key := (place, with_head, use, batch, sliced, decays)) not in self._traces:
+        key = self._first_alike[place], with_head, use, batch, sliced, decays
+        if key not in self._traces:
             self._traces[key] = self._trace_layer(*key)
         return self._traces[key]
+
+    def _is_flattened(self, place: int) -> bool:
+        return any(len(each.shape) != 3 for each in self.features[place + 1 : place + 3])
 
     def _trace_layer(
         self, place: int, with_head: bool, use: Use, batch: int, sliced: bool, decays: bool
@@ -346,6 +362,6 @@ class Costs:
         layout = Layout(
             channels_last=self._relayout,
             weights_in_message=use in ("frozen", "attack prefix", "examine"),
-            flattened_next=any(len(f.shape) != 3 for f in self.features[place + 1 : place + 3]),
+            flattened_next=self._is_flattened(place),
         )
         return replace(trace_pass(layer, inputs, layout), copies=preparing.live)

@@ -173,17 +173,9 @@ def _too_small(budget: Bytes, costs: Costs) -> str:
     needs = [min(memory(span) for span in spans if at in range(*span)) for at in range(layers)]
     hungriest = architecture.layers[needs.index(max(needs))].name
 
-    def fits(batch: int) -> bool:
-        smaller = Costs(architecture, settings.model_copy(update={"batch_size": batch}))
-        return least_budget(layers, least_memory(smaller.on(costs.gpu))) <= budget.size
-
     remedy = "No batch-size would fit: the weights alone are too large. Choose a smaller model."
-    if fits(2):
-        low, high = 2, settings.batch_size
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if fits(middle) else (low, middle)
-        remedy = f"Or set batch-size to {low}, which would fit."
+    if (batch := _largest_batch(budget.size, costs)) > 1:
+        remedy = f"Or set batch-size to {batch}, which would fit."
     where = " on this GPU" if costs.gpu else ""
     return (
         f"budgets: no cut of {architecture.model} fits {budget}{where}. At batch-size "
@@ -191,6 +183,31 @@ def _too_small(budget: Bytes, costs: Costs) -> str:
         f"{size_text(max(needs))}. The least budget that works is "
         f"{size_text(least_budget(layers, memory))}. {remedy}"
     )
+
+
+def _largest_batch(size: int, costs: Costs) -> int:
+    """1 if none fits. Each batch size is traced anew, so try few, and on few layers."""
+    layers, settings = costs.whole.stop, costs.settings
+
+    @cache
+    def memory_at(batch: int) -> Callable[[Span], int]:
+        smaller = settings.model_copy(update={"batch_size": batch})
+        return least_memory(Costs(costs.architecture, smaller).on(costs.gpu))
+
+    def largest(need: Callable[[int], int], low: int) -> int:
+        high = settings.batch_size
+        if low >= high or need(low) > size:
+            return low - 1
+        while high - low > 1:  # Memory rises nearly in line with the batch.
+            share = (size - need(low)) / (need(high) - need(low))
+            guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
+            low, high = (guess, high) if need(guess) <= size else (low, guess)
+        return low
+
+    singles = (Span(at, at + 1) for at in range(layers))
+    over = [span for span in singles if memory_at(settings.batch_size)(span) > size]
+    rough = largest(lambda batch: max(map(memory_at(batch), over)), 2)
+    return largest(lambda batch: least_budget(layers, memory_at(batch)), rough + 1)
 
 
 def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, bool]:

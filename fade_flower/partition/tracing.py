@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fade_flower.partition import shapes
 from fade_flower.training.attacks import UNBOUNDED, Bounds
-from fade_flower.training.fast.slices import SlicedConv
+from fade_flower.training.slices import SlicedConv
 
 MAX_MATMUL_BUFFERS = 3 * 2**20
 BOUNDED_BY = {"relu": (0.0, math.inf), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}

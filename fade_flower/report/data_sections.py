@@ -12,13 +12,12 @@ from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import attack_of
 from fade_flower.evaluation.batches import Batches, SeededAttack
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, shrinking
-from fade_flower.models.architecture import architecture_of
 from fade_flower.partition.costs import Costs
 from fade_flower.report import charts
 from fade_flower.report.page import Pair, Section, data_uri
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.result_lines import threat_text
-from fade_flower.runs.trained import load_model, read_spec
+from fade_flower.runs.trained import architecture_in, load_model, read_spec
 
 PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
 
@@ -53,7 +52,7 @@ def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
     images, classes, settings = data.test.sample(PAIRS), data.spec.classes, folder.read_settings()
     model, attack = load_model(folder.path).requires_grad_(False), attack_of(settings)
     costs, cpu = (
-        Costs(architecture_of(settings, data.spec), settings),
+        Costs(architecture_in(folder, settings), settings),
         torch.device("cpu"),
     )
 

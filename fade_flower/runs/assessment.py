@@ -27,11 +27,11 @@ from fade_flower.evaluation.masking import check_masking
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_models, protocol
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
 from fade_flower.hardware import pick_device
-from fade_flower.models.architecture import SERVER_STATE, architecture_of
+from fade_flower.models.architecture import SERVER_STATE
 from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import load_model, read_spec
+from fade_flower.runs.trained import architecture_in, load_model, read_spec
 from fade_flower.settings import Settings
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
@@ -55,7 +55,7 @@ class Assessment:
         self.data: FederatedData = load_data(settings, self.spec, warn=True)
         self.depends_on = dependence(model, self.spec.shape, self.data.test)
         attacked = whole(lambda: ready_to_attack(model.to(self.device)))
-        self.architecture = architecture_of(settings, self.spec)
+        self.architecture = architecture_in(folder, settings)
         batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.norm_sharing == "local" and not any(folder.clients.glob("*/*"))

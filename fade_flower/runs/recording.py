@@ -13,20 +13,21 @@ from fade_flower import hardware
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import protocol
 from fade_flower.experiment import Experiment
-from fade_flower.files import WriteFailed
+from fade_flower.files import WriteFailed, write_whole
 from fade_flower.models.architecture import released
+from fade_flower.models.blueprint import BLUEPRINT
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.folder import RunFolder, without_heads
 from fade_flower.runs.provenance import Code, check_same_code, code_facts, code_of, running_app
 from fade_flower.runs.resuming import settle
-from fade_flower.runs.trained import OUTPUTS, check_model, read_spec
+from fade_flower.runs.trained import ORIGIN, OUTPUTS, check_model, read_spec
 from fade_flower.runs.withdrawal import delete_state
 
 log = logging.getLogger(__name__)
 
 PATHS = "training_paths"
-LASTING = OUTPUTS, PATHS
+LASTING = ORIGIN, OUTPUTS, PATHS
 """What the summary says of the rounds before a resume."""
 
 
@@ -47,6 +48,8 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
             check_same_run(folder, experiment, code)
             facts |= {key: value for key, value in folder.read_summary().items() if key in LASTING}
         folder.begin(settings, facts)
+        if blueprint := experiment.architecture.blueprint:
+            write_whole(folder.path / BLUEPRINT, blueprint.encode())
         delete_state(folder, settings.withdrawn_clients)
         try:
             yield folder

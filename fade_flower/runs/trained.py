@@ -20,12 +20,14 @@ from fade_flower.models.architecture import (
     assemble,
     names_of,
 )
+from fade_flower.models.blueprint import blueprint_in
 from fade_flower.own_code import OWN_NAME
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.provenance import CODE, changed_modules
 from fade_flower.seeds import rng, seeded_torch
+from fade_flower.settings import Settings
 
-OUTPUTS = "model_outputs"
+OUTPUTS, ORIGIN = "model_outputs", "pretrained_weights"
 PROBE_IMAGES, PROBE_LOGITS = 4, 16
 # As a share of the largest logit. Processors round differently, by a few millionths of it.
 TOLERANCE = 2e-4
@@ -33,6 +35,10 @@ TOLERANCE = 2e-4
 
 def read_spec(folder: RunFolder) -> ImageSpec:
     return TypeAdapter(ImageSpec).validate_python(folder.read_summary()["images"])
+
+
+def architecture_in(folder: RunFolder, settings: Settings) -> Architecture:
+    return architecture_of(settings, read_spec(folder), blueprint_in(folder.path))
 
 
 def check_tensors(folder: RunFolder, tensors: Tensors, architecture: Architecture) -> None:
@@ -100,12 +106,22 @@ def _assembled(architecture: Architecture, tensors: Tensors) -> nn.Module:
 
 def load_model(run_dir: str | PathLike[str]) -> nn.Module:
     """The run's backbone, on the CPU and in eval mode: pixels in [0, 1] to logits."""
+    return _assembled(*read_trained(run_dir))
+
+
+def load_original(run_dir: str | PathLike[str]) -> nn.Module:
+    """The same in the model's own class, with adapters merged. It standardises no pixels."""
+    architecture, tensors = read_trained(run_dir)
+    return architecture.backbone.original(tensors)
+
+
+def read_trained(run_dir: str | PathLike[str]) -> tuple[Architecture, Tensors]:
     folder = RunFolder(fspath(run_dir))
     settings = folder.read_settings()
     before, tensors = folder.model_round(), folder.read_model()
     # A run that is going may have replaced the file meanwhile.
     at = now if before in (0, now := folder.model_round()) else 0
     forget_edited()
-    architecture = architecture_of(settings, read_spec(folder))
+    architecture = architecture_in(folder, settings)
     check_model(folder, tensors, architecture, at)
-    return _assembled(architecture, tensors)
+    return architecture, tensors

@@ -9,9 +9,11 @@ from pathlib import Path
 from fade_flower.errors import FadeError
 from fade_flower.files import write_whole, writing
 from fade_flower.models.architecture import MODEL_ONLY, Tensors
+from fade_flower.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
 from fade_flower.runs.provenance import CODE, UNRECORDED
+from fade_flower.runs.trained import ORIGIN
 from fade_flower.settings import Settings
 
 CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
@@ -73,8 +75,10 @@ def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
 def branch(source: RunFolder, target: RunFolder, settings: Settings, server_round: int) -> None:
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
-    keys = ("images", "data_fingerprint", "fleet", CODE, UNRECORDED)
+    keys = ("images", "data_fingerprint", "fleet", ORIGIN, CODE, UNRECORDED)
     target.begin(settings, {key: summary[key] for key in keys if key in summary})
+    if blueprint := blueprint_in(source.path):
+        write_whole(target.path / BLUEPRINT, blueprint.encode())
     if not server_round:
         return
     with writing(target.kept):

@@ -7,6 +7,7 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.data.own import chosen_shape
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
+from fade_flower.models.backbones import with_image_size
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_spec
 from fade_flower.server.roster import Roster
@@ -31,7 +32,7 @@ def agree_on_images(roster: Roster) -> ImageSpec:
         raise FadeError(f"The devices have only the class {classes[0]!r}.")
     channels, heights, widths = zip(*(holdings.shape for holdings in held), strict=True)
     typical = max(channels), median_low(heights), median_low(widths)
-    return ImageSpec(chosen_shape(typical, settings), classes)
+    return ImageSpec(chosen_shape(typical, with_image_size(settings)), classes)
 
 
 def check_node(experiment: Experiment, node_info: NodeInfo) -> None:

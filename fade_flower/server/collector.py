@@ -126,6 +126,7 @@ class Collector:
             request = TrainRequest(
                 settings=self.settings,
                 spec=self.architecture.spec,
+                blueprint=self.architecture.blueprint,
                 jobs=jobs,
                 store=self.store,
                 job_bytes=job_bytes,

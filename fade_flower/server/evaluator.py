@@ -95,6 +95,7 @@ class Evaluator:
         return EvalRequest(
             settings=settings,
             spec=spec,
+            blueprint=self.experiment.architecture.blueprint,
             part=part,
             samples=samples,
             batch=BATCH,

@@ -4,6 +4,7 @@ import copy
 import logging
 import time
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.recording import PATHS
 from fade_flower.runs.result_lines import privacy_lines
 from fade_flower.runs.saving import saving_aside
-from fade_flower.runs.trained import outputs_record
+from fade_flower.runs.trained import ORIGIN, outputs_record
 from fade_flower.runs.withdrawal import keep_checkpoint
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.exchange import exchange
@@ -49,6 +50,8 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
     settings, hook = experiment.settings, evaluator.roster.hook
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
+    if not done and (origin := experiment.architecture.backbone.origin):
+        folder.update_summary(**{ORIGIN: asdict(origin)})
     arrays = ArrayRecord(encode(start))
     lines, paths = RoundLines(last), set(folder.read_summary().get(PATHS, ()))
 

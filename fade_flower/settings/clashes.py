@@ -37,6 +37,7 @@ def clashes(settings: "Settings") -> Iterator[str]:
             "proximal-mu: times learning-rate it must be below 1, "
             "or each step overshoots the server's weights"
         )
+    yield from _model_clashes(settings)
     yield from _update_clashes(settings)
     yield from settings.task.clashes(settings)
     yield from _energy_clashes(settings)
@@ -45,6 +46,18 @@ def clashes(settings: "Settings") -> Iterator[str]:
         yield from _secure_clashes(settings)
     if settings.withdrawn:
         yield from _withdrawal_clashes(settings)
+
+
+def _model_clashes(settings: "Settings") -> Iterator[str]:
+    if settings.has_library_model and settings.norm != "batch":
+        yield f"norm: {settings.model} comes with its own norms. Leave it out"
+    if settings.pretrained and not settings.has_library_model:
+        yield "pretrained: it needs a timm:, torchvision: or hf: model. Others take start-weights"
+    if settings.model_options and ":" not in settings.model:
+        yield f"model-options: {settings.model} takes none"
+    usual = type(settings).model_fields["lora_rank"].default
+    if settings.trainable != "lora" and settings.lora_rank != usual:
+        yield "lora-rank: it has no meaning without trainable = 'lora'"
 
 
 def _update_clashes(settings: "Settings") -> Iterator[str]:

@@ -55,7 +55,7 @@ ALLOCATIONS = ("none", "shared", "per-device")
 strategy_name = values.shipped_or_own(
     STRATEGIES, "a class. For Mine in strategies/mine.py, write 'strategies.mine:Mine'"
 )
-model_name = values.shipped_or_own(
+model_name = values.model_name(
     MODELS, "a function. For build() in my_model.py in the app folder, write 'my_model:build'"
 )
 A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
@@ -115,8 +115,18 @@ class Settings(BaseModel):
     )
 
     model: Annotated[str, BeforeValidator(model_name)] = setting(
-        "cnn7-small", f"{listed(MODELS)}, or `package.module:function`."
+        "cnn7-small",
+        f"{listed(MODELS)}, `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `hf:FOLDER`, "
+        "or `package.module:function`.",
     )
+    model_options: Options = setting(
+        "", "More arguments for the library or the function, as inline TOML: `drop_rate = 0.1`."
+    )
+    pretrained: Switch = setting(AUTO, "Start from published weights. `auto`: if there are any.")
+    trainable: Annotated[str, BeforeValidator(values.trainable)] = setting(
+        "all", "Which weights train: `all`, `lora`, or `from=LAYER`."
+    )
+    lora_rank: Count = setting(8, "For `lora`: the rank of each adapter.", ge=1, le=4096)
     norm: Annotated[str, BeforeValidator(one_of(NORMS))] = setting(
         "batch", f"Normalisation after each convolution: {listed(NORMS)}."
     )
@@ -370,6 +380,14 @@ class Settings(BaseModel):
     @property
     def schedule_length(self) -> int:
         return self.schedule_rounds or self.num_server_rounds
+
+    @property
+    def has_library_model(self) -> bool:
+        return self.model.partition(":")[0] in values.LIBRARIES
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.has_library_model and self.pretrained is not False
 
     @property
     def is_personal(self) -> bool:

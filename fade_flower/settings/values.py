@@ -12,6 +12,7 @@ from fade_flower.errors import unknown_choice
 from fade_flower.file_names import legible
 
 AUTO = "auto"
+LIBRARIES = ("timm", "torchvision", "hf")
 MAX_SIDE, MAX_CHANNELS = 1024, 64
 MAX_STEPS = 100_000
 
@@ -96,6 +97,30 @@ def shipped_or_own(names: Sequence[str], advice: str) -> Callable[[object], str]
         return f"{module}:{function}"
 
     return parse
+
+
+def model_name(names: Sequence[str], advice: str) -> Callable[[object], str]:
+    """Also `library:name`. A folder becomes an absolute path, as any other does."""
+
+    def parse(value: object) -> str:
+        library, _, name = (part.strip() for part in str(value).partition(":"))
+        if (library := library.lower()) not in LIBRARIES:
+            return shipped_or_own(names, advice)(value)
+        if not name:
+            raise ValueError(f"{value!r} names no model. Write it like 'timm:resnet18.a1_in1k'")
+        is_folder = library == "hf" and (name.startswith((".", "~", "/")) or Path(name).is_dir())
+        return f"{library}:{path(name) if is_folder else name}"
+
+    return parse
+
+
+def trainable(value: object) -> str:
+    kind, _, layer = (part.strip() for part in str(value).partition("="))
+    if kind.lower() == "from" and layer:
+        return f"from={layer}"
+    if (name := plain_name(value)) not in ("all", "lora"):
+        raise ValueError(unknown_choice(str(value), ("all", "lora", "from=LAYER")))
+    return name
 
 
 def image_size(value: object) -> tuple[int, int] | None:

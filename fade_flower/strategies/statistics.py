@@ -16,7 +16,7 @@ def input_statistics(architecture: Architecture) -> list[str]:
     """The names of the buffers in which training leaves a trace of the images."""
     layers = architecture.layers
     buffers = [name for layer in layers for name in sorted(layer.buffers)]
-    if architecture.model in SHIPPED or not buffers:
+    if architecture.model in SHIPPED or architecture.backbone.library or not buffers:
         return [name for layer in layers for name in sorted(layer.statistics)]
 
     @torch.no_grad()
@@ -37,7 +37,8 @@ def check_no_statistics(architecture: Architecture) -> None:
         raise FadeError(
             "norm: BatchNorm's statistics, and any like them, would go round the noise of "
             f"differential privacy. This model has some in {name.rpartition('.')[0]}. Set norm "
-            "to 'group', or use GroupNorm or LayerNorm in a model of your own."
+            "to 'group', start from pretrained weights, or choose a model with GroupNorm or "
+            "LayerNorm."
         )
 
 

@@ -98,8 +98,9 @@ class _InSlices(torch.autograd.Function):
 def _widened(chunk: Tensor, channels: int, *, like: Tensor) -> Tensor:
     """An empty feature map with more channels than the piece, laid out `like` another."""
     count, _, height, width = chunk.shape
-    if like.stride(1) == 1:
-        return chunk.new_empty(count, height, width, channels).permute(0, 3, 1, 2)
+    if like.stride(1) == 1:  # Not a view, which a later step could not overwrite.
+        strides = height * width * channels, 1, width * channels, channels
+        return chunk.new_empty_strided((count, channels, height, width), strides)
     return chunk.new_empty(count, channels, height, width)
 
 

@@ -89,6 +89,7 @@ class TrainRequest(Header):
 
     settings: Settings
     spec: ImageSpec
+    blueprint: str = ""
     jobs: list[Job]
     store: StorePlace | None = None
     job_bytes: int = 0
@@ -137,6 +138,7 @@ class EvalRequest(Header):
 
     settings: Settings
     spec: ImageSpec
+    blueprint: str = ""
     part: HeldOut
     samples: int
     batch: int

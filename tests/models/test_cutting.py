@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import checkpoint, metrics, tiny, train, weights
-from pydantic import TypeAdapter, ValidationError
 
 from fade_flower import FadeError, load_model
 from fade_flower.experiment import Experiment
@@ -54,7 +53,8 @@ MODELS = {
         "a b d fc",
     ),
     "the batch's size and the device": (
-        "n = x.shape[0]; x = self.b(self.a(x)).view(n * 4, -1) + torch.arange(49, device=x.device)\n"
+        "n = x.shape[0]; x = self.b(self.a(x)).view(n * 4, -1)\n"
+        "x = x + torch.arange(49, device=x.device)\n"
         "return self.logits(self.c(x.view(n, 4, 7, 7)) + torch.tensor([1.0]))",
         "a b c fc",
     ),
@@ -70,7 +70,8 @@ MODELS = {
     ),
     "a mask that many layers use": (
         "mask = torch.ones(7, 7).tril(); mask[3] = 2\n"
-        "x = self.b(self.a(x) * mask) * self.gain; return self.logits(self.c(x) * mask * self.gain)",
+        "x = self.b(self.a(x) * mask) * self.gain\n"
+        "return self.logits(self.c(x) * mask * self.gain)",
         "a b c fc",
         "self.gain = torch.linspace(1, 2, 7); self.rates = [r.item() for r in self.gain]",
     ),
@@ -136,7 +137,12 @@ def test_layers_give_the_logits_gradients_and_statistics_of_the_whole(case):
     ],
 )
 def test_a_model_that_would_differ_once_cut_is_refused_before_training(forward, said):
-    write(forward, "self.register_buffer('n', torch.zeros(1)); self.noise = torch.rand(1)" if "noise" in forward else "self.register_buffer('n', torch.zeros(1))")
+    write(
+        forward,
+        "self.register_buffer('n', torch.zeros(1)); self.noise = torch.rand(1)"
+        if "noise" in forward
+        else "self.register_buffer('n', torch.zeros(1))",
+    )
     with pytest.raises(FadeError, match=said):
         Experiment(tiny(MINE | {"budgets": "full"})).start_tensors()
 
@@ -159,12 +165,11 @@ def test_only_the_server_records_and_any_nodes_train_the_same_model(monkeypatch)
 
 def test_a_blueprint_cannot_name_code_to_run():
     write(MODELS["a skip to the end"][0])
-    adapter = TypeAdapter(blueprint.Blueprint)
-    written = adapter.dump_json(Experiment(tiny(MINE)).architecture.blueprint)
-    assert b"torch.Tensor.mean" in written
-    for name in (b"torch.save", b"torch.load", b"os.system"):
-        with pytest.raises(ValidationError, match="none of torch's functions"):
-            adapter.validate_json(written.replace(b"torch.Tensor.mean", name))
+    written = Experiment(tiny(MINE)).architecture.blueprint
+    assert "torch.Tensor.mean" in written
+    for name in ("torch.save", "torch.load", "os.system"):
+        with pytest.raises(FadeError, match="none of torch's functions"):
+            blueprint.Blueprint.read(written.replace("torch.Tensor.mean", name))
 
 
 def test_a_cut_model_is_copied_traced_and_exported_like_any_other():

@@ -22,7 +22,7 @@ from fade_flower.models.architecture import architecture_of, assemble
 from fade_flower.partition.features import trace_features
 from fade_flower.runs.trained import load_original
 from fade_flower.training.fast.rewrites import FoldedConv, folded, ready_to_attack
-from fade_flower.training.fast.slices import SlicedConv, sliced
+from fade_flower.training.slices import SlicedConv, in_slices
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,9 @@ def photographs():
 @pytest.fixture
 def hub(monkeypatch):
     """Serves random weights for `RESNET`, until its file is deleted."""
-    save_file(timm.create_model("resnet18", channels=[8, 8, 16, 16]).state_dict(), "hub.safetensors")
+    save_file(
+        timm.create_model("resnet18", channels=[8, 8, 16, 16]).state_dict(), "hub.safetensors"
+    )
     file = Path("hub.safetensors").resolve()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: str(file.resolve(True)))
     return file
@@ -129,8 +131,8 @@ def test_the_fast_paths_reach_every_convolution_of_a_resnet(model, float64):
 
     pixels = torch.rand(4, *SPEC.shape).to(memory_format=torch.channels_last)
     convolutions = count(plain, torch.nn.Conv2d)
-    assert count(folded(plain), FoldedConv) == count(sliced(plain), SlicedConv) == convolutions
-    torch.testing.assert_close(gradients(sliced(plain)), gradients(plain))
+    assert count(folded(plain), FoldedConv) == count(in_slices(plain), SlicedConv) == convolutions
+    torch.testing.assert_close(gradients(in_slices(plain)), gradients(plain))
 
 
 def test_a_run_starts_from_the_hubs_weights_and_then_needs_no_hub(hub):

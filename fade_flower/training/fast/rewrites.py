@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fade_flower.models.blocks import Residual
+from fade_flower.models.graph import Graph
+from fade_flower.models.lora import AdaptedConv
+from fade_flower.models.norms import FrozenBatchNorm
+from fade_flower.models.own import is_plain_sequential
 from fade_flower.training.additions import Frozen
 
 Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
@@ -25,6 +29,8 @@ def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
         step, used = rule(steps) or (steps[0], 1)
         if isinstance(step, Residual):
             step = Residual(rewritten(step.body, rule), rewritten(step.shortcut, rule))
+        if isinstance(step, Graph):
+            step = step.rewritten(partial(rewritten, rule=rule))
         if isinstance(step, Frozen):
             step = Frozen(rewritten(step.body, rule), step.chunks)
         result.append(step)
@@ -33,19 +39,22 @@ def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
 
 
 def _steps(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+    if is_plain_sequential(module):
         for child in module:
             yield from _steps(child)
     else:
         yield module
 
 
-def is_plain_conv(step: nn.Module) -> TypeGuard[nn.Conv2d]:
-    return type(step) is nn.Conv2d and step.padding_mode == "zeros" and not step._forward_pre_hooks
+def is_plain_conv(step: nn.Module, *also: type[nn.Conv2d]) -> TypeGuard[nn.Conv2d]:
+    if not isinstance(step, nn.Conv2d) or type(step) not in (nn.Conv2d, *also):
+        return False
+    return step.padding_mode == "zeros" and not step._forward_pre_hooks
 
 
 def is_plain_batch_norm(step: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
-    return type(step) is nn.BatchNorm2d and step.affine and step.track_running_stats
+    is_plain = type(step) in (nn.BatchNorm2d, FrozenBatchNorm)
+    return is_plain and bool(step.affine and step.track_running_stats)
 
 
 class FoldedConv(nn.Module):
@@ -68,7 +77,7 @@ class FoldedConv(nn.Module):
 
 def _fold(steps: list[nn.Module], dtype: torch.dtype | None) -> tuple[nn.Module, int] | None:
     match steps[:2]:
-        case [conv, norm] if is_plain_conv(conv) and is_plain_batch_norm(norm):
+        case [conv, norm] if is_plain_conv(conv, AdaptedConv) and is_plain_batch_norm(norm):
             return FoldedConv(conv, norm, dtype or conv.weight.dtype), 2
         case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
             return nn.Sequential(pool, relu), 2
@@ -96,7 +105,7 @@ class Lowered(nn.Module):
 
 def takes_channels_last(model: nn.Module) -> bool:
     """A user's own class may call `view`, which fails on channels-last tensors."""
-    homes = ("torch.nn.", "torchvision.", "fade_flower.")
+    homes = ("torch.nn.", "torchvision.", "timm.", "fade_flower.")
     return all(type(module).__module__.startswith(homes) for module in model.modules())
 
 
