@@ -30,7 +30,7 @@ from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.launch.app_folder import current_app
 from fade_flower.models.architecture import Span, Tensors, names_of
 from fade_flower.models.narrowing import Width
-from fade_flower.partition.costs import FIXED_COST_BYTES
+from fade_flower.partition.costs import fixed_cost
 from fade_flower.partition.cuts import least_budget
 from fade_flower.partition.planner import least_memory, plan, plan_evaluation
 from fade_flower.settings import Settings
@@ -63,6 +63,7 @@ def experiment_for(
     np.savez(folder / "images.npz", x=pixels, y=labels, x_test=pixels, y_test=0 * labels)
     given = {"model": model, "dataset": "folder", "data-dir": folder / "images.npz", "split": "iid"}
     given |= {"num-clients": 1, "clients-per-round": 1, "budgets": "full", "augment": True}
+    given |= {"image-size": "x".join(map(str, sides))}
     # Every step has the same peak, so two stand for any number.
     return Experiment(Settings.read(given | {"local-steps": 2, "attack-steps": 1} | changes))
 
@@ -72,7 +73,9 @@ def cases(
 ) -> Iterator[tuple[str, TrainRequest | EvalRequest, int]]:
     """Each job's name, its header, and its planned bytes. For the chosen budgets, or a range."""
     costs, architecture = experiment.costs.on(gpu_of(experiment.device)), experiment.architecture
-    settings, spec = experiment.settings, architecture.spec
+    settings = experiment.settings
+    model: dict[str, Any] = {"settings": settings, "spec": architecture.spec}
+    model["blueprint"] = architecture.blueprint
     least = least_budget(costs.whole.stop, least_memory(costs))
     whole = costs.memory(costs.whole, MemoryPlan())
     sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
@@ -84,17 +87,11 @@ def cases(
             name = architecture.label(module) + " lean" * memory_plan.sliced
             name += f" in {memory_plan.chunks}" * (memory_plan.chunks > 1)
             name += " bfloat16" * memory_plan.bfloat16
-            yield (
-                name,
-                TrainRequest(settings=settings, spec=spec, jobs=[job]),
-                experiment.memory_of(job),
-            )
+            yield name, TrainRequest(**model, jobs=[job]), experiment.memory_of(job)
     if chosen:
         return
     batch, sliced = plan_evaluation(least, costs)
-    request = EvalRequest(
-        settings=settings, spec=spec, part="test", samples=batch, batch=batch, sliced=sliced
-    )
+    request = EvalRequest(**model, part="test", samples=batch, batch=batch, sliced=sliced)
     name = f"evaluation{' lean' * sliced}, {batch} at a time"
     yield name, request, costs.evaluation_memory(batch, sliced=sliced)
 
@@ -227,7 +224,7 @@ def line_for(row: dict[str, Any]) -> str:
     if row.get("reserved"):
         parts = f"  (reserved {row['reserved'] / MIB:.1f}, host {row['host'] / MIB:.1f})"
     return (
-        f"{row['model']:<11}{row['module']:<32} planned {row['planned'] / MIB:7.2f} MiB  "
+        f"{row['model']:<10} {row['module']:<32} planned {row['planned'] / MIB:7.2f} MiB  "
         f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}{verdict}{parts}"
     )
 
@@ -247,7 +244,8 @@ def summarise(rows: list[dict[str, Any]]) -> bool:
         )
     beside = max(row["cold_process"] - row["planned"] for row in rows)
     print(f"\nA whole first run peaked at most {beside / MIB:.0f} MiB above its plan; ", end="")
-    print(f"`fade plan` states {FIXED_COST_BYTES / MIB:.0f} MiB for a CPU.")
+    stated = max(fixed_cost(row["model"]) for row in rows)
+    print(f"`fade plan` states {stated / MIB:.0f} MiB for a CPU.")
     return all(row["measured"] <= row["planned"] for row in rows)
 
 

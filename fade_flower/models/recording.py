@@ -145,4 +145,4 @@ def _explained(error: Exception, shape: tuple[int, ...]) -> str:
         return "reads a tensor's values, so its steps depend on the images"
     if "device" in reason and "meta" in reason:
         return "uses a tensor that is neither a parameter nor a buffer"
-    return f"fails on {BATCH} images of {'x'.join(map(str, shape))}: {reason}"
+    return f"fails on {'x'.join(map(str, shape))} inputs, in a batch of {BATCH}: {reason}"

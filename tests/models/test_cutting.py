@@ -124,7 +124,7 @@ def test_layers_give_the_logits_gradients_and_statistics_of_the_whole(case):
     ("forward", "said"),
     [
         ("return self.logits(self.a(x) if x.sum() > 0 else self.a(-x))", "reads a tensor's values"),
-        ("return self.logits(self.b(self.b(x)))", r"b fails on \d+ images of 1x28x28"),
+        ("return self.logits(self.b(self.b(x)))", "b fails on 1x28x28 inputs"),
         ("return self.logits(self.a(x * GLOBAL))", "neither a parameter nor a buffer"),
         ("return self.logits(self.a(x)), x", "gives a tuple, not one tensor"),
         ("return self.logits(self.a(x)).softmax(1)", "ends in a Softmax"),

@@ -97,10 +97,8 @@ def test_a_model_that_changed_since_its_run_is_named():
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        (
-            "def build(): return nn.Linear(784, 10)",
-            "(?s)gives a Linear, .*returns an nn.Sequential",
-        ),
+        ("def build(): return nn.Linear(784, 10)", "its forward fails on 1x28x28 inputs"),
+        ("def build(): return 5", "(?s)gives a int, .*returns an nn.Sequential"),
         ("def build(): return [torch.relu]", "its list holds a builtin"),
         ("def build(): return [nn.Flatten()]", "no weights to train"),
         ("build = nn.Sequential()", "a model, not a function"),
