@@ -68,6 +68,10 @@ class Graph(nn.Sequential):
     def holds(self) -> list[str]:
         return [path for layer in self._layers for path in layer.holds]
 
+    @property
+    def calls(self) -> set[str]:
+        return {step.call for layer in self._layers for step in layer.in_eval.steps}
+
     def pieces(self) -> list[tuple[Layer, nn.Module]]:
         return [(layer, self) for layer in self._layers]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.errors import FadeError
+from fade_flower.models.graph import Graph
 from fade_flower.models.norms import is_batch_norm
 
 Mixer = nn.Conv2d | nn.Linear
@@ -49,11 +50,15 @@ def narrow(model: nn.Module, width: Width) -> dict[str, int]:
                 scale = Width(width.widest).of(channels) / kept
                 step.register_forward_pre_hook(partial(_scaled, scale))
             previous, channels_before = step, outputs
-        elif list(step.parameters(recurse=False)):
+        elif own := [name for name, _ in step.named_parameters(path, recurse=False)]:
+            is_bare = isinstance(step, Graph) or type(step) is nn.Module
+            what = f"{own[0]} is a tensor" if is_bare else f"{path} is a {type(step).__name__}"
             raise FadeError(
-                f"model: {path} is a {type(step).__name__}, whose channels cannot be taken apart. "
+                f"model: {what}, whose channels cannot be taken apart. "
                 "A slice works on ungrouped convolutions, linear layers and BatchNorm."
             )
+    if isinstance(model, Graph) and "torch.cat" in model.calls:
+        raise FadeError("model: it joins tensors with torch.cat, so its channels cannot be sliced.")
     return cells
 
 
