@@ -46,7 +46,7 @@ class AdaptedConv(Adapted, nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         matrix: Any = self._parameters["weight"]
         change = F.conv2d(self._conv_forward(input, self.lora_A, None), self.lora_B)
-        return change + self._conv_forward(input, matrix, self.bias)
+        return change.add(self._conv_forward(input, matrix, self.bias))
 
 
 @cache
@@ -76,7 +76,7 @@ def adapt(module: nn.Module, rank: int) -> None:
     up = matrix.new_zeros(outputs, rank, *[1] * len(inputs[1:]))
     module.register_parameter(DOWN, nn.Parameter(down))
     module.register_parameter(UP, nn.Parameter(up))
-    module.__class__ = _adapted_class(type(module))
+    module.__class__ = _adapted_class(type(module))  # type: ignore[arg-type]
 
 
 @torch.no_grad()

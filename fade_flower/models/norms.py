@@ -31,7 +31,7 @@ def is_batch_norm(module: nn.Module) -> TypeGuard[_BatchNorm]:
 def freeze_statistics(model: nn.Module) -> None:
     for norm in filter(is_batch_norm, model.modules()):
         if norm.running_mean is not None:
-            norm.__class__ = _frozen_class(type(norm))
+            norm.__class__ = _frozen_class(type(norm))  # type: ignore[assignment,arg-type]
             norm.eval()
 
 

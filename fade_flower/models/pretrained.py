@@ -67,5 +67,5 @@ def _resampled(positions: Tensor, patches: list[int]) -> Tensor:
     """Positions for another grid of patches. Those of the class tokens come first, and stay."""
     side = math.isqrt(positions.shape[1])
     tokens, grid = positions.float().tensor_split([positions.shape[1] - side**2], dim=1)
-    grid = F.interpolate(grid.mT.unflatten(2, (side, side)), patches, mode="bicubic")
+    grid = F.interpolate(grid.mT.reshape(1, -1, side, side), patches, mode="bicubic")
     return torch.cat([tokens, grid.flatten(2).mT], dim=1)

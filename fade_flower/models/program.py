@@ -31,8 +31,8 @@ NAMED = {
 @cache
 def functions() -> dict[str, Callable[..., Any]]:
     """All that a program may call. They compute on tensors, and reach no file and no code."""
-    listed = (each for group in get_overridable_functions().values() for each in group)
-    return {str(resolve_name(each)): each for each in (*listed, *FACTORIES, *UNLISTED)}
+    groups: list[Any] = [*get_overridable_functions().values(), FACTORIES, UNLISTED]
+    return {str(resolve_name(each)): each for group in groups for each in group}
 
 
 def tensors_in(nested: object) -> list[Tensor]:

@@ -24,7 +24,7 @@ class Features:
     """Of the layer that gives them. Layers with equal work, such as a ViT's, cost the same."""
 
 
-class _Listing(Trace):
+class _Listing(Trace):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Hashable] = []
