@@ -114,4 +114,4 @@ def _note_ending(folder: RunFolder, **ending: str) -> None:
     """For a ServerApp that died before it could. Not if another run has the folder by now."""
     with suppress(FadeError), folder.held():
         if folder.read_summary()["status"] == "running":
-            folder.update_summary(rounds=folder.rounds_done(), **ending)
+            folder.note_ending(rounds=folder.rounds_done(), **ending)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 from fade_flower.experiment import Experiment
 from fade_flower.launch.app_folder import load_apps
+from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
@@ -75,7 +75,8 @@ def checkpoint(run):
 
 
 def weights(run):
-    return load_file(Path(run) / "checkpoint.safetensors")
+    folder = RunFolder(run)
+    return folder.read_tensors(folder.checkpoint)
 
 
 def summary(run):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from fade_flower.data.names import key
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.models.architecture import Architecture, Part, Tensors, released
+from fade_flower.models.frozen_file import with_frozen
 from fade_flower.models.graph import Graph
 from fade_flower.models.lora import DOWN, UP, merged
 from fade_flower.models.resnet import LARGE_IMAGE, our_name
@@ -94,7 +95,7 @@ def _file_in(source: Path) -> Path:
 
 def _load(path: Path, *, is_resnet: bool) -> Tensors:
     try:
-        tensors = merged(released(load_file(path)))
+        tensors = merged(released(with_frozen(path, load_file(path))))
     except (OSError, SafetensorError) as error:
         raise FadeError(
             f"start-weights: cannot read {path}: {error}. Give a run folder or a safetensors file."

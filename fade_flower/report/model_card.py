@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ def write_model_card(folder: RunFolder) -> Path:
         folder.read_settings(),
         folder.read_metrics(),
     )
-    with folder.model.open("rb") as file:
+    digest = ""  # A run with frozen weights has no such file while it is going.
+    with suppress(FileNotFoundError), folder.model.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     versions = [f"{name} {version}" for name, version in summary["versions"].items()]
     sections = {
@@ -33,7 +35,7 @@ def write_model_card(folder: RunFolder) -> Path:
             f"{settings.model}, trained by {settings.strategy} for {len(lines):,} rounds, with "
             f"seed {settings.seed}. The run's status: {summary['status']}.",
             f"It began from {settings.start_weights or 'random weights'}.",
-            f"SHA-256 of {folder.model.name}: {digest}",
+            digest and f"SHA-256 of {folder.model.name}: {digest}",
             f"{', '.join(versions)}, on {summary['hardware']}.",
         ),
         "Data": _data(summary, settings),

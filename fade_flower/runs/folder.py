@@ -27,7 +27,8 @@ from fade_flower.settings.sources import read_config
 if TYPE_CHECKING:
     from fade_flower.models.architecture import Tensors
 
-FORMAT_VERSION = 1
+# A folder has the earliest format that can hold it. The second keeps frozen weights apart.
+FIRST_FORMAT, FORMAT_VERSION = 1, 2
 RUNS = Path("runs")
 # Says where and how to run, not what: left out of config.toml, so that it can be run again.
 NOT_STORED = ("output-dir", "resume")
@@ -46,6 +47,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
+        self.frozen = self.path / "frozen.safetensors"
         self.clients = self.path / "clients"
         self.run_id = self.clients / "run-id"
         self.report = self.path / "report.html"
@@ -75,7 +77,7 @@ class RunFolder:
 
     def lost(self, path: Path, consequence: str) -> FadeError:
         """For a file that cannot be rebuilt."""
-        has_weights = any(map(_round_in, (self.checkpoint, self.model)))
+        has_weights = path != self.frozen and any(map(_round_in, (self.checkpoint, self.model)))
         return FadeError(
             f"{path} is lost or damaged, so {consequence}. Restore it from a copy, or begin a new "
             f"run in another folder{', with this one as its start-weights' * has_weights}."
@@ -143,11 +145,11 @@ class RunFolder:
         return int(self.read_summary()["rounds"]) if self.summary.exists() else 0
 
     def model_round(self) -> int:
-        """0 if the model's file is lost or damaged."""
-        return _round_in(self.model)
+        """Of what `read_model` gives. 0 if the model's file is damaged."""
+        return _round_in(self.model if self.model.exists() else self.checkpoint)
 
     def read_model(self) -> "Tensors":
-        """A file that is missing is rebuilt from the checkpoint."""
+        """A file that is missing is rebuilt from the checkpoint, unless its run will write it."""
         with suppress(FadeError):
             return self.read_tensors(self.model)
         if not (done := _round_in(self.checkpoint)):
@@ -158,19 +160,29 @@ class RunFolder:
             raise FadeError(
                 f"{self.model} is damaged. Delete it, and it is rebuilt from the checkpoint."
             )
-        from fade_flower.models.architecture import released
-
-        self.save_model(
-            backbone := without_heads(released(self.read_tensors(self.checkpoint))), done
-        )
+        backbone = self._model_in_checkpoint()
+        if not (self.frozen.exists() and self.read_summary()["status"] == "running"):
+            self.save_model(backbone, done)
         return backbone
 
+    def _model_in_checkpoint(self) -> "Tensors":
+        from fade_flower.models.architecture import released
+
+        return without_heads(released(self.read_tensors(self.checkpoint)))
+
     def read_tensors(self, path: Path) -> "Tensors":
+        """A checkpoint comes with the frozen weights that it leaves out."""
+        from fade_flower.models.frozen_file import with_frozen
+
         try:
             with safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name) for name in file.offset_keys()}
+                tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         except (FileNotFoundError, SafetensorError):
             raise self.lost(path, "its tensors cannot be read") from None
+        try:
+            return with_frozen(path, tensors)
+        except FileNotFoundError:
+            raise self.lost(self.frozen, "the weights that do not train are gone") from None
 
     def held(self) -> AbstractContextManager[None]:
         return only_writer(self.path, rival="run", patience=SECONDS_FOR_LOCK)
@@ -180,7 +192,7 @@ class RunFolder:
         rounds = self.rounds_done()
         # First, since it is what marks the folder as ours.
         self._write_summary(
-            {"format_version": FORMAT_VERSION, "status": "running", "rounds": rounds, **facts}
+            {"format_version": FIRST_FORMAT, "status": "running", "rounds": rounds, **facts}
         )
         self.write_settings(settings)
         with writing(self.metrics), self.metrics.open("ab+") as file:
@@ -199,20 +211,28 @@ class RunFolder:
         self,
         line: Mapping[str, Any],
         tensors: "Tensors",
-        backbone: "Tensors",
+        backbone: "Tensors | None",
         totals: Mapping[str, object],
     ) -> None:
+        """Without `backbone` for a run that writes its model only when it ends."""
         with writing(self.metrics), self.metrics.open("ab") as file:
             file.write(json.dumps(line).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        # The model goes first, so that it is never older than the checkpoint.
-        self.save_model(backbone, line["round"])
+        if backbone:  # It goes first, so that it is never older than the checkpoint.
+            self.save_model(backbone, line["round"])
         write_tensors(self.checkpoint, tensors, line["round"])
         self.update_summary(rounds=line["round"], **totals)
 
     def save_model(self, backbone: "Tensors", server_round: int) -> None:
         write_tensors(self.model, backbone, server_round)
+
+    def note_ending(self, **ending: object) -> None:
+        """Of a run that stops early. On a full disk, the model is left to its first reader."""
+        if not self.model.exists() and (done := _round_in(self.checkpoint)):
+            with suppress(FadeError):
+                self.save_model(self._model_in_checkpoint(), done)
+        self.update_summary(**ending)
 
     def update_summary(self, **changes: object) -> None:
         with _ONE_UPDATE_AT_A_TIME:

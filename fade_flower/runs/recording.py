@@ -18,7 +18,7 @@ from fade_flower.models.architecture import released
 from fade_flower.models.blueprint import BLUEPRINT
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.completeness import check_complete
-from fade_flower.runs.folder import RunFolder, without_heads
+from fade_flower.runs.folder import FIRST_FORMAT, FORMAT_VERSION, RunFolder, without_heads
 from fade_flower.runs.provenance import Code, check_same_code, code_facts, code_of, running_app
 from fade_flower.runs.resuming import settle
 from fade_flower.runs.trained import ORIGIN, OUTPUTS, check_model, read_spec
@@ -54,12 +54,12 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
         try:
             yield folder
         except KeyboardInterrupt:
-            folder.update_summary(status="interrupted")
+            folder.note_ending(status="interrupted")
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, FadeError) else repr(error)
             with suppress(WriteFailed):  # On a full disk, the first error is the one to show.
-                folder.update_summary(status="failed", error=reason)
+                folder.note_ending(status="failed", error=reason)
             raise
 
 
@@ -95,7 +95,9 @@ def _fleet(experiment: Experiment) -> dict[str, Any] | None:
 def _facts(experiment: Experiment) -> dict[str, Any]:
     settings, architecture = experiment.settings, experiment.architecture
     packages = ("fade-flower", "flwr", "torch", "numpy")
+    has_frozen = any(layer.frozen for layer in architecture.layers)
     return {
+        "format_version": FORMAT_VERSION if has_frozen else FIRST_FORMAT,
         "strategy": settings.strategy,
         "model": settings.model,
         "dataset": settings.dataset,

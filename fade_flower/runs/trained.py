@@ -1,5 +1,6 @@
 """Loading the model in a run folder, and checking that its code still computes the same."""
 
+from collections.abc import Container
 from contextlib import suppress
 from os import PathLike, fspath
 from typing import Any
@@ -87,7 +88,9 @@ def _outputs(architecture: Architecture, tensors: Tensors, seed: int = 0) -> NDA
     """Noise of falling contrast, from numpy, whose draws are the same on every processor."""
     noise = rng(0, "probe").random((PROBE_IMAGES, *architecture.spec.shape))
     pixels = noise / np.arange(1, PROBE_IMAGES + 1).reshape(-1, 1, 1, 1)
-    model = _assembled(architecture, tensors)
+    # This runs in every round, so frozen weights are read in place.
+    frozen = {name for layer in architecture.layers for name in layer.frozen}
+    model = _assembled(architecture, tensors, shared=frozen)
     with suppress(Exception), seeded_torch(seed), torch.no_grad():
         logits = model(torch.tensor(pixels, dtype=next(model.parameters()).dtype))
         return np.array(logits[:, :PROBE_LOGITS].flatten().tolist())
@@ -98,10 +101,13 @@ def _agree(found: NDArray[np.float64], known: ArrayLike) -> bool:
     return np.allclose(found, known, rtol=0, atol=TOLERANCE * np.abs(known).max())
 
 
-def _assembled(architecture: Architecture, tensors: Tensors) -> nn.Module:
+def _assembled(
+    architecture: Architecture, tensors: Tensors, shared: Container[str] = ()
+) -> nn.Module:
     layers = architecture.layers
     # Copies, since safetensors maps the file into memory.
-    return assemble(layers, {name: tensors[name].clone() for name in names_of(layers)}).eval()
+    own = {n: tensors[n] if n in shared else tensors[n].clone() for n in names_of(layers)}
+    return assemble(layers, own).eval()
 
 
 def load_model(run_dir: str | PathLike[str]) -> nn.Module:

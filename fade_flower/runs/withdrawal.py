@@ -75,7 +75,7 @@ def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
 def branch(source: RunFolder, target: RunFolder, settings: Settings, server_round: int) -> None:
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
-    keys = ("images", "data_fingerprint", "fleet", ORIGIN, CODE, UNRECORDED)
+    keys = ("format_version", "images", "data_fingerprint", "fleet", ORIGIN, CODE, UNRECORDED)
     target.begin(settings, {key: summary[key] for key in keys if key in summary})
     if blueprint := blueprint_in(source.path):
         write_whole(target.path / BLUEPRINT, blueprint.encode())
@@ -85,9 +85,9 @@ def branch(source: RunFolder, target: RunFolder, settings: Settings, server_roun
         for number in range(1, server_round + 1):
             if (kept := _kept_at(source, number)).exists():
                 shutil.copytree(kept, _kept_at(target, number))
-        _link_tree((kept := _kept_at(target, server_round)) / CLIENTS, target.clients)
+        _link_tree(_kept_at(target, server_round) / CLIENTS, target.clients)
     with source.metrics.open("rb") as file:
         write_whole(target.metrics, b"".join(islice(file, server_round)))
-    tensors = target.read_tensors(kept / CHECKPOINT)
+    tensors = source.read_tensors(_kept_at(source, server_round) / CHECKPOINT)
     target.save_model(without_heads(tensors), server_round)
     write_tensors(target.checkpoint, tensors, server_round)

@@ -16,6 +16,7 @@ from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
 from fade_flower.runs.coverage import untrained_warnings
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.frozen import FrozenFile
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.recording import PATHS
 from fade_flower.runs.result_lines import privacy_lines
@@ -59,7 +60,10 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
         tensors = released(checkpoint)
         return {name: tensors[name] for name in names_of(experiment.architecture.layers)}
 
-    if done:  # A kill may have left the model a round ahead of the checkpoint.
+    frozen = FrozenFile(folder, experiment.architecture, decode(arrays))
+    if frozen.tensors:  # The model would repeat them in each round, so it waits for the run's end.
+        folder.model.unlink(missing_ok=True)
+    elif done:  # A kill may have left the model a round ahead of the checkpoint.
         folder.save_model(model_in(start), done)
     del start
     folder.update_summary(**hook.add_up(folder.read_metrics()))
@@ -75,9 +79,10 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
         tensors = decode(arrays)
         model = model_in(tensors)
         outputs = outputs_record(experiment.architecture, model, line["round"])
-        folder.save_round(line, tensors, model, {**hook.add_up([line]), **outputs})
+        stored, totals = frozen.left_out_of(tensors), {**hook.add_up([line]), **outputs}
+        folder.save_round(line, stored, None if frozen.tensors else model, totals)
         if settings.keep_every and line["round"] % settings.keep_every == 0:
-            keep_checkpoint(folder, tensors, line["round"])
+            keep_checkpoint(folder, stored, line["round"])
         lines.log(line, seconds)
         if board:
             board(line)
@@ -110,6 +115,8 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
             if failure or evaluator.store:  # A client keeps its state for only one round behind.
                 saver.wait()
 
+    if frozen.tensors and (done := folder.rounds_done()):
+        folder.save_model(model_in(decode(arrays)), done)
     report, history = evaluator.test(arrays), folder.read_metrics()
     if settings.task.is_classifier:
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
