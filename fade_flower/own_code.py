@@ -14,7 +14,8 @@ OWN_NAME = re.compile(r"(?!\d|timm:|torchvision:|hf:)[\w.]+:(?!\d)\w+")
 
 def own_settings(written: Mapping[str, object]) -> dict[str, str]:
     """The settings that name own code. A path is absolute, so it never has this form."""
-    return {k: v for k, v in written.items() if isinstance(v, str) and OWN_NAME.fullmatch(v)}
+    named = {k: v for k, v in written.items() if not k.endswith("-column")}  # As `dc:creator`.
+    return {k: v for k, v in named.items() if isinstance(v, str) and OWN_NAME.fullmatch(v)}
 
 
 def look_in_working_directory() -> None:

@@ -133,8 +133,12 @@ class Doctor:
 
     def data(self) -> str:
         from fade_flower.data import own
+        from fade_flower.data.table import Columns
 
-        source = own.open_source(str(self.data_dir), unlabelled=not self.settings.task.reads_labels)
+        settings, unlabelled = self.settings, not self.settings.task.reads_labels
+        source = own.open_on_device(
+            str(self.data_dir), settings.dataset, Columns.of(settings), unlabelled=unlabelled
+        )
         self.spec = spec = own.spec_alone(source, self.settings)
         images = len(own.load_own(source, spec).train)
         shape = "x".join(map(str, spec.shape))
@@ -162,8 +166,8 @@ class Doctor:
         from fade_flower.cli.trial import trial_steps
         from fade_flower.data.published import published_spec
 
-        dataset = self.settings.dataset
-        spec = self.spec or published_spec("cifar10" if dataset == "folder" else dataset)
+        dataset = "cifar10" if self.settings.has_own_images else self.settings.dataset
+        spec = self.spec or published_spec(dataset)
         return trial_steps(self.settings, spec, self._budget())
 
     def _work(self) -> str:

@@ -106,14 +106,16 @@ def split(
     """Write a folder of images for each device, as the simulation would deal them."""
     settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
     check_unused(out)
-    if settings.split == "by-folder":
+    if settings.split == "by-folder" and settings.dataset != "table":
         raise FadeError("split: with 'by-folder', each client's folder is already its device's.")
 
     from fade_flower.data.device_folders import write_device_folders
     from fade_flower.data.federated import load_data
 
     with displayed():
-        folders = write_device_folders(load_data(settings), out.resolve())
+        folders = write_device_folders(data := load_data(settings), out.resolve())
+    for folder, name in zip(folders, data.client_names, strict=False):
+        print(f"{folder.name}: {name}")
     print(f"Wrote {len(folders)} folders to {out}. Give each to its device, as in:")
     print(f"  fade join device-0 --data-dir {shlex.quote(str(folders[0]))}")
 
@@ -144,6 +146,10 @@ def evaluate(
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
     given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
     stored = folder.read_settings()
+    if data_dir and stored.has_own_images and not stored.reads_clients:
+        from fade_flower.data.own import dataset_at
+
+        given["dataset"] = dataset_at(data_dir.expanduser(), stored.dataset)
     if threat and (other := Settings.read({"threat": threat}).threat) != stored.threat:
         # The run's radii mean nothing in another norm.
         given = dict.fromkeys(("epsilon", "train-epsilon", "attack-step-size"), "auto") | given

@@ -49,7 +49,7 @@ def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
     """One for each module of this budget, as a device would train it."""
     changes = {"dataset": "folder", "data-dir": "", "budgets": f"{budget}B", "start-weights": ""}
     changes |= {"fresh-layers": "", "split": "iid", "fleet-file": "", "allocation": "none"}
-    changes |= {"strategy": "fade", "withdrawn": "", "pretrained": "false"}
+    changes |= {"strategy": "fade", "withdrawn": "", "split-options": "", "pretrained": "false"}
     unused = {"local-steps": 1, "local-epochs": 0, "energy-cap": 0, "evaluate-beside": False}
     off = {key: DEFAULTS[key] for key in DEFAULTS if key.startswith("dp-")}
     settings = Settings.read({**settings.written(), **changes, **unused, **off})

@@ -10,13 +10,15 @@ from PIL import Image
 from fade_flower.data.federated import FederatedData
 from fade_flower.data.images import Images, ImageSpec
 from fade_flower.data.names import file_name
+from fade_flower.data.splits import grouped
 from fade_flower.files import writing
 
 
 def write_device_folders(data: FederatedData, target: Path) -> list[Path]:
-    """Each gets its shard and an even share of the held-out images. All appear, or none."""
+    """Each gets its shard and its share of the held-out images. All appear, or none."""
     clients = len(data.shard_rows)
     folders = [f"client-{client:0{len(str(clients - 1))}}" for client in range(clients)]
+    validation, test = _shared_out(data.validation, data), _shared_out(data.test, data)
     target.parent.mkdir(parents=True, exist_ok=True)
     with (
         writing(target),
@@ -26,14 +28,24 @@ def write_device_folders(data: FederatedData, target: Path) -> list[Path]:
         for client, folder in enumerate(folders):
             parts = {
                 "train": data.shard(client),
-                "validation": data.validation[client::clients],
-                "test": data.test[client::clients],
+                "validation": validation[client],
+                "test": test[client],
             }
             (draft / folder).mkdir(parents=True)
             write = _write_pictures if data.spec.shape[0] in (1, 3) else _write_arrays
             write(parts, data.spec, draft / folder)
         draft.replace(target)
     return [target / folder for folder in folders]
+
+
+def _shared_out(held_out: Images, data: FederatedData) -> list[Images]:
+    """Evenly, unless the data says whose they are."""
+    clients = len(data.shard_rows)
+    if data.row_owners is None:
+        return [held_out[client::clients] for client in range(clients)]
+    owners = data.row_owners[held_out.rows]
+    owners[owners < 0] = np.arange((owners < 0).sum()) % clients
+    return [held_out[rows] for rows in grouped(owners, clients)]
 
 
 def _write_pictures(parts: dict[str, Images], spec: ImageSpec, folder: Path) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 
 from fade_flower.data import own, splits
 from fade_flower.data.images import Dataset, Images, ImageSpec, Rows
+from fade_flower.data.partitioners import NOBODY, partitioned
 from fade_flower.data.published import load_published, published_spec
 from fade_flower.data.source import Source
+from fade_flower.data.table import Columns
 from fade_flower.errors import FadeError
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
@@ -31,6 +33,8 @@ class FederatedData:
     row_owners: splits.Owners | None = None
     public: Images | None = None
     """For the server, if the task asks: training images that no client has."""
+    client_names: tuple[str, ...] = ()
+    """Where the data names them."""
 
     def shard(self, client: int) -> Images:
         return self.train[self.shard_rows[client]]
@@ -47,7 +51,7 @@ class FederatedData:
 
 def load_spec(settings: Settings) -> ImageSpec:
     """Needs no data on disk for a published dataset."""
-    if settings.dataset != "folder":
+    if not settings.has_own_images:
         return published_spec(settings.dataset)
     return own.read_spec(_source(settings), settings)
 
@@ -55,10 +59,15 @@ def load_spec(settings: Settings) -> ImageSpec:
 def _source(settings: Settings) -> Source:
     if settings.data_is_on_devices:
         raise FadeError(
-            "data-dir: dataset = 'folder' needs it, unless devices hold the images: see --fleet."
+            f"data-dir: dataset = {settings.dataset!r} needs it, unless devices hold the images: "
+            "see --fleet."
         )
-    by_folder, unlabelled = settings.split == "by-folder", not settings.task.reads_labels
-    return own.open_source(settings.data_dir, by_folder=by_folder, unlabelled=unlabelled)
+    return own.open_source(
+        settings.data_dir,
+        by_folder=settings.reads_clients,
+        unlabelled=not settings.task.reads_labels,
+        columns=Columns.of(settings) if settings.dataset == "table" else None,
+    )
 
 
 def load_data(
@@ -68,10 +77,11 @@ def load_data(
 
     The run has then given the warnings about them, so they are repeated only with `warn`.
     """
-    if settings.dataset == "folder":
+    warn = warn or spec is None
+    if settings.has_own_images:
         source = _source(settings)
         source.notes += own.untested_classes(source)
-        with _warning_of(source) if warn or spec is None else nullcontext():
+        with _warning_of(source) if warn else nullcontext():
             spec = spec or own.read_spec(source, settings)
             dataset = own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
     else:
@@ -85,17 +95,16 @@ def load_data(
     public = None
     if settings.task.has_public_set:
         kept, public = _held_out(dataset, kept, settings.public_share, "public", settings)
-    train, clients = dataset.train[kept], settings.num_clients
-    if settings.split == "by-folder":
+    if settings.data_gives_split:
         assert dataset.owners is not None
-        shard_rows = splits.grouped(dataset.owners[kept], clients)
+        shard_rows = splits.grouped(dataset.owners[kept], settings.num_clients)
+        owners, named = dataset.row_owners, dataset.clients
     else:
-        splits.check_enough(len(train), clients)
-        shard_rows = splits.shards(_owners(train, settings), clients)
-    shards = dict(enumerate(shard_rows))
-    owners = dataset.row_owners if settings.split == "by-folder" else None
+        kept, shard_rows = _dealt(dataset, kept, settings, warn)
+        owners, named = None, ()
+    train, shards = dataset.train[kept], dict(enumerate(shard_rows))
     return FederatedData(
-        dataset.spec, train, shards, validation, test, dataset.fingerprint, owners, public
+        dataset.spec, train, shards, validation, test, dataset.fingerprint, owners, public, named
     )
 
 
@@ -104,7 +113,9 @@ def load_device_data(
 ) -> FederatedData:
     """A device's own images, as one client's."""
     unlabelled = not settings.task.reads_labels
-    source = own.open_source(data_dir, unlabelled=unlabelled)
+    source = own.open_on_device(
+        data_dir, settings.dataset, Columns.of(settings), unlabelled=unlabelled
+    )
     with _warning_of(source):
         dataset = own.load_own(source, spec, unlabelled=unlabelled)
     kept, validation, test = _set_aside(dataset, settings)
@@ -145,8 +156,24 @@ def _held_out(
     return rows[~is_held], dataset.train[rows[is_held]]
 
 
-def _owners(train: Images, settings: Settings) -> splits.Owners:
-    arguments = train.labels, settings.num_clients, rng(settings.seed, "split")
+def _dealt(dataset: Dataset, rows: Rows, settings: Settings, warn: bool) -> tuple[Rows, list[Rows]]:
+    """The rows that some client gets, and each client's places among them."""
+    splits.check_enough(len(rows), settings.num_clients)
+    owners = _owners(dataset, rows, settings)
+    is_dealt = owners != NOBODY
+    if warn and not is_dealt.all():
+        left = f"{(~is_dealt).sum():,} of the {len(rows):,} training images"
+        log.warning("%s gives %s to no client, so they are not used", settings.split, left)
+    splits.check_enough(int(is_dealt.sum()), settings.num_clients)
+    return rows[is_dealt], splits.shards(owners[is_dealt], settings.num_clients)
+
+
+def _owners(dataset: Dataset, rows: Rows, settings: Settings) -> splits.Owners:
+    labels = dataset.train.labels[rows]
+    if settings.has_partitioner:
+        clients = dataset.owners if settings.reads_clients else None
+        return partitioned(labels, None if clients is None else clients[rows], settings)
+    arguments = labels, settings.num_clients, rng(settings.seed, "split")
     if settings.split == "dirichlet":
         return splits.dirichlet(*arguments, settings.dirichlet_alpha)
     return {"skew": splits.skew, "iid": splits.iid}[settings.split](*arguments)

@@ -77,3 +77,5 @@ class Dataset:
     """The same for every row of the store, held-out ones too. -1 for nobody's."""
     fingerprint: str = ""
     """Of a user's own images: changes with their pixels and labels, not with their place."""
+    clients: tuple[str, ...] = ()
+    """The names of the owners."""

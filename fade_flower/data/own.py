@@ -1,4 +1,4 @@
-"""`dataset = "folder"`: a user's own images, decoded once into the cache."""
+"""A user's own images, in folders, arrays or a table, decoded once into the cache."""
 
 import hashlib
 import json
@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fade_flower.data import names
+from fade_flower.data import names, table
 from fade_flower.data.arrays import Arrays
 from fade_flower.data.cache import cached, digest
 from fade_flower.data.images import Dataset, Images, ImageSpec
 from fade_flower.data.quality import QualityCheck
 from fade_flower.data.source import ROLES, UNLABELLED, Role, Shape, Source
-from fade_flower.data.tree import LAYOUT, Tree, loose_data
+from fade_flower.data.tree import LAYOUT, Tree, has_roles, loose_data
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.file_names import check_utf8, legible
 from fade_flower.settings import Settings
@@ -31,11 +31,40 @@ ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
 DECODER_VERSION = 2
 
 
-def open_source(data_dir: str, *, by_folder: bool = False, unlabelled: bool = False) -> Source:
-    """With `unlabelled`, images that are in no class count too."""
+def dataset_at(path: Path, expected: str) -> str:
+    """`table` or `folder`, where a run cannot say which: each device may hold either."""
+    if not path.is_dir():
+        return "table" if path.suffix.lower() in table.SUFFIXES | table.WORKBOOKS else "folder"
+    tables = table.tables_in(path)
+    if expected == "table":
+        return "table" if tables else "folder"
+    return "table" if "train" in map(table.role_of, tables) and not has_roles(path) else "folder"
+
+
+def open_on_device(
+    data_dir: str, expected: str, columns: table.Columns, *, unlabelled: bool
+) -> Source:
+    """All its images are one client's, whatever a table says."""
+    is_table = dataset_at(Path(data_dir), expected) == "table"
+    return open_source(data_dir, columns=columns if is_table else None, unlabelled=unlabelled)
+
+
+def open_source(
+    data_dir: str,
+    *,
+    by_folder: bool = False,
+    unlabelled: bool = False,
+    columns: table.Columns | None = None,
+) -> Source:
+    """With `unlabelled`, images that are in no class count too. With `columns`, it is a table."""
     check_utf8(data_dir, "data-dir:")
+    path = Path(data_dir)
+    source: Source
     try:
-        source = _open(Path(data_dir), by_folder, unlabelled)
+        if columns is None:
+            source = _open(path, by_folder, unlabelled)
+        else:
+            source = table.Table(path, columns, by_client=by_folder, unlabelled=unlabelled)
     except FadeError as error:
         raise FadeError(legible(error)) from None
     source.notes = list(map(legible, source.notes))
@@ -46,6 +75,8 @@ def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
     if not path.exists():
         raise FadeError(f"data-dir: {path} does not exist.")
     if path.is_file():
+        if dataset_at(path, "folder") == "table":
+            raise FadeError(f"data-dir: {path} needs dataset = 'table', as it is no .npz file.")
         if path.suffix.lower() != ".npz":
             hint = " Unpack it." if path.suffix.lower() in ARCHIVES else ""
             raise FadeError(
@@ -55,7 +86,7 @@ def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
     visible = [entry for entry in path.iterdir() if entry.name[0] != "."]
     arrays = [entry for entry in visible if entry.suffix.lower() == ".npz"]
     if not arrays or any(entry.is_dir() for entry in visible):
-        return Tree(path, by_folder=by_folder, unlabelled=unlabelled)
+        return _tree(path, by_folder, unlabelled)
     if len(arrays) > 1:
         raise FadeError(f"data-dir: {path} holds several .npz files. Name one of them.")
     check_utf8(arrays[0], "data-dir:")
@@ -63,6 +94,17 @@ def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
     if beside := sorted(set(loose_data(path)) - {str(source.path)}):
         source.notes.append(f"Skipped the images beside {source.path}: {names.listed(beside)}")
     return source
+
+
+def _tree(path: Path, by_folder: bool, unlabelled: bool) -> Tree:
+    tables = (each for each in table.tables_in(path) if table.role_of(each) == "train")
+    unread = [f"Skipped {each}. To read it, set dataset = 'table'" for each in tables]
+    try:
+        tree = Tree(path, by_folder=by_folder, unlabelled=unlabelled)
+    except FadeError as error:
+        raise FadeError("\n".join([str(error), *unread])) from None
+    tree.notes += unread
+    return tree
 
 
 def untested_classes(source: Source) -> list[str]:
@@ -98,7 +140,10 @@ def read_spec(source: Source, settings: Settings) -> ImageSpec:
         classes = names.agreed_classes(trained - {UNLABELLED} or trained, source.path)
         return ImageSpec(chosen_shape(natural_shape(source), settings), classes)
     classes = names.agreed_classes(trained, source.path)
-    if all(names.key(name) in ROLES for name in classes):
+    if isinstance(source, table.Table):
+        if len(classes) < 2:
+            raise FadeError(f"label-column: {source.path} has only the class {classes[0]!r}.")
+    elif all(names.key(name) in ROLES for name in classes):
         raise FadeError(f"data-dir: {source.path / classes[0]} has no folders of classes. {LAYOUT}")
     if len(classes) < 2:
         raise FadeError(
@@ -141,6 +186,7 @@ def load_own(source: Source, spec: ImageSpec, *, unlabelled: bool = False) -> Da
         having("test") if "test" in source.roles else None,
         having("validation") if "validation" in source.roles else None,
         owners=owners,
+        clients=tuple(in_order),
         row_owners=np.array([number.get(item.client, -1) for item in source.items]),
         fingerprint=digest([pixels, labels.tobytes(), roles.tobytes(), owners.tobytes()]),
     )

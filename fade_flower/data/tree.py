@@ -4,13 +4,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median_low
 
 from fade_flower.data import names, pictures
-from fade_flower.data.cache import digest, stamp
-from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Decoded, Item, Role, Shape
+from fade_flower.data.cache import digest
+from fade_flower.data.image_files import ImageFiles
+from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Item, Role
 from fade_flower.errors import FadeError
 from fade_flower.file_names import check_utf8
 
@@ -20,7 +19,6 @@ LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume in
 FILLERS = {"set", "data", "dataset", "split", "images", "imgs", "seg"}
 WITHOUT_LABELS = {UNLABELLED, "unlabeled"}
 LAYOUT = "Images go in <class>/<image>, with or without train/ and test/ above that."
-MOST_UNREADABLE_NAMED = 100
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
@@ -56,12 +54,6 @@ def loose_data(folder: Path) -> list[str]:
     return [file for file in _loose(folder) if _is_image(file) or file.lower().endswith(".npz")]
 
 
-def _stamp(file: str) -> object:
-    with suppress(OSError):  # A broken link is named later, with the other unreadable images.
-        return stamp(file)
-    return file
-
-
 def _holds_images(folder: Path) -> bool:
     return any(map(_is_image, _files(folder)))
 
@@ -75,7 +67,7 @@ def _holds_classes(folder: Path) -> bool:
     return any(map(_holds_images, _subfolders(folder)))
 
 
-def _has_roles(folder: Path) -> bool:
+def has_roles(folder: Path) -> bool:
     """A folder named `train` that holds images itself, not classes, is the class of trains."""
     return any(_role(sub) == "train" and _holds_classes(sub) for sub in _subfolders(folder))
 
@@ -84,7 +76,7 @@ def client_folders(root: Path) -> list[Path]:
     """For `by-folder`. A `test/` or `validation/` beside the clients belongs to them all."""
     if not root.is_dir():
         raise FadeError(f"data-dir: {root} is not a folder, which split = 'by-folder' needs.")
-    if _has_roles(root):
+    if has_roles(root):
         raise FadeError(
             f"split: 'by-folder' needs a folder for each client, but {root} holds train/. "
             "Lay it out as <client>/train/<class>/<image>, or choose another split."
@@ -92,7 +84,7 @@ def client_folders(root: Path) -> list[Path]:
     return [sub for sub in _subfolders(root) if _role(sub) is None and _holds_images(sub)]
 
 
-class Tree:
+class Tree(ImageFiles):
     def __init__(self, path: Path, *, by_folder: bool, unlabelled: bool = False) -> None:
         self.path, self._takes_unlabelled = path, unlabelled
         self.roles: set[Role] = set()
@@ -105,7 +97,7 @@ class Tree:
         else:
             inner = _subfolders(path)
             # Unpacking an archive often adds one folder around everything.
-            is_wrapped = len(inner) == 1 and not _has_roles(path) and _has_roles(inner[0])
+            is_wrapped = len(inner) == 1 and not has_roles(path) and has_roles(inner[0])
             self._skipped += loose_data(path) if is_wrapped else []
             self._read_owner(inner[0] if is_wrapped else path, "")
         if not any(item.role == "train" for item, *_ in self._found):
@@ -115,7 +107,7 @@ class Tree:
         self._found.sort(key=lambda found: (found[1], names.key(found[0].label), found[2]))
         self.items = [item for item, *_ in self._found]
         self._paths = [file for *_, file in self._found]
-        self.version = digest([by_folder, *map(_stamp, self._paths)])
+        self.version = digest([by_folder, *self._stamps()])
         if self._skipped:
             self.notes.append(
                 f"Skipped {len(self._skipped):,} files that are not images in a class's folder, "
@@ -149,7 +141,7 @@ class Tree:
         # Beside nothing but test/ or validation/, a train/ without classes is not one of trains.
         roles = set(map(_role, _subfolders(folder)))
         has_bare_train = self._takes_unlabelled and "train" in roles and None not in roles
-        if not (_has_roles(folder) or has_bare_train):
+        if not (has_roles(folder) or has_bare_train):
             held_out = [sub for sub in _subfolders(folder) if _role(sub) and _holds_classes(sub)]
             self._read_classes(folder, "train", client, but=held_out)
             self._read_roles(held_out, client)
@@ -205,7 +197,7 @@ class Tree:
 
     def _check_not_clients(self, classes: list[Path]) -> None:
         """A folder for each client would train without complaint, on the clients' names."""
-        if any(map(_has_roles, classes)):
+        if any(map(has_roles, classes)):
             raise FadeError(
                 f"data-dir: the folders in {classes[0].parent} each hold a train/. "
                 "If they are clients, set split = 'by-folder'."
@@ -216,39 +208,3 @@ class Tree:
                 f"{common[0]}/ lies in several folders of {classes[0].parent}, which are read as "
                 "classes. If they are clients, set split = 'by-folder'"
             )
-
-    def natural_shape(self) -> Shape:
-        sizes, is_colour = [], False
-        for file in self._paths:
-            with self._naming_all_unreadable(), pictures.opened(file) as image:
-                sizes.append(pictures.upright_size(image))
-                is_colour = is_colour or pictures.has_colour(image)
-        height, width = map(median_low, zip(*sizes, strict=True))
-        return 3 if is_colour else 1, height, width
-
-    def images(self, shape: Shape) -> Iterator[Decoded]:
-        if shape[0] not in (1, 3):
-            raise FadeError(f"channels: image files have 1 or 3, not {shape[0]}. Use a .npz file.")
-        with self._naming_all_unreadable():
-            yield from (pictures.decoded(file, shape) for file in self._paths)
-
-    @contextmanager
-    def _naming_all_unreadable(self) -> Iterator[None]:
-        """After one failure every file is tried, so that they can all be mended at once."""
-        try:
-            yield
-        except pictures.Unreadable as first:
-            problems = {first.problem}
-            for file in self._paths:
-                try:
-                    pictures.decoded(file, (1, 1, 1))
-                except pictures.Unreadable as error:
-                    problems.add(error.problem)
-            if len(problems) == 1:
-                raise
-            lines = names.listed(
-                [f"\n  {each}" for each in sorted(problems)], MOST_UNREADABLE_NAMED, ""
-            )
-            raise FadeError(
-                f"Cannot read {len(problems):,} images. Convert or remove them:{lines}"
-            ) from None

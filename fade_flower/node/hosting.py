@@ -12,6 +12,7 @@ from fade_flower import memory
 from fade_flower.data import names, own
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.data.images import ImageSpec
+from fade_flower.data.table import Columns
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import state_home
 from fade_flower.hardware import gpu_of, pick_device
@@ -44,6 +45,8 @@ class Host:
     cache_size: str
     takes_unlabelled: bool
     keeps_to_cpu: bool
+    dataset: str
+    columns: Columns
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -66,6 +69,11 @@ class Host:
                 values.plain_name(context.run_config.get("strategy"))
             ).reads_labels,
             keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
+            dataset=values.plain_name(context.run_config.get("dataset")),
+            columns=Columns._make(
+                str(context.run_config.get(f"{name}-column", "")).strip()
+                for name in Columns._fields
+            ),
         )
 
     def node_info(self) -> NodeInfo:
@@ -117,7 +125,9 @@ class Host:
             raise FadeError(f"memory-budget: {error}, or auto.") from None
 
     def _holdings(self) -> Holdings:
-        source = own.open_source(self.data_dir, unlabelled=self.takes_unlabelled)
+        source = own.open_on_device(
+            self.data_dir, self.dataset, self.columns, unlabelled=self.takes_unlabelled
+        )
         return Holdings(
             shape=own.natural_shape(source),
             classes=names.agreed_classes((item.label for item in source.items), source.path),

@@ -7,7 +7,8 @@ from pathlib import Path
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
 from fade_flower.settings import Settings, values
-from fade_flower.settings.schema import DEFAULTS
+from fade_flower.settings.presets import task_of
+from fade_flower.settings.schema import DEFAULTS, GIVEN_SPLITS
 
 # These say where and how patiently to train, not what, so a resumed run may change them.
 FREE_ON_RESUME = {
@@ -20,6 +21,7 @@ FREE_ON_RESUME = {
     *("test-samples", "report", "tensorboard"),
 }
 CLIENTS_PLACE = {"dataset", "data-dir", "split", "num-clients"}
+CLIENTS_PLACE |= {"file-column", "label-column", "client-column"}
 ONE_A_ROUND = {"clients-per-round": 1}
 LABELS = {"schedule-rounds": "schedule-rounds, by default the first num-server-rounds,"}
 
@@ -46,19 +48,36 @@ def settle(given: Mapping[str, object], fleet: Mapping[str, object] | None = Non
 
 
 def new_settings(given: Mapping[str, object]) -> Settings:
-    """With `by-folder`, the folders say how many clients there are."""
-    if values.plain_name(given.get("split")) == "by-folder" and given.get("data-dir"):
-        from fade_flower.data.tree import client_folders
-
-        settings = Settings.read({k: given[k] for k in given.keys() & CLIENTS_PLACE} | ONE_A_ROUND)
-        found = len(client_folders(Path(settings.data_dir)))
-        if not found or ("num-clients" in given and settings.num_clients != found):
-            raise FadeError(
-                f"num-clients: {settings.data_dir} has {found} clients' folders with images, "
-                f"not {settings.num_clients}. With split = 'by-folder', leave the setting out."
-            )
-        given = _with_defaults({**given, "num-clients": found}, {})
+    """Folders under `by-folder`, or a table's client column, say how many clients there are."""
+    dataset, split = (values.plain_name(given.get(key)) for key in ("dataset", "split"))
+    is_open = dataset == "table" and "split" not in given
+    if given.get("data-dir") and (is_open or split in GIVEN_SPLITS):
+        given = _with_counted_clients(given)
     return Settings.read(given).resolved()
+
+
+def _with_counted_clients(given: Mapping[str, object]) -> Mapping[str, object]:
+    from fade_flower.data import table, tree
+
+    settings = Settings.read({k: given[k] for k in given.keys() & CLIENTS_PLACE} | ONE_A_ROUND)
+    path, columns, split = Path(settings.data_dir), table.Columns.of(settings), settings.split
+    if settings.dataset == "table":
+        if "split" not in given and not table.client_column(path, columns):
+            return given
+        unlabelled = not task_of(values.plain_name(given.get("strategy"))).reads_labels
+        items = table.Table(path, columns, by_client=True, unlabelled=unlabelled).items
+        found, split = len({item.client for item in items if item.role == "train"}), "by-column"
+        what = "clients in its client column"
+    else:
+        found, what = len(tree.client_folders(path)), "clients' folders with images"
+    if not found or ("num-clients" in given and settings.num_clients != found):
+        raise FadeError(
+            f"num-clients: {path} has {found} {what}, not {settings.num_clients}. "
+            f"With split = {split!r}, leave the setting out."
+            + " Or choose another split, such as 'iid'."
+            * ("split" not in given)
+        )
+    return _with_defaults({"split": split, **given, "num-clients": found}, {})
 
 
 def _with_defaults(

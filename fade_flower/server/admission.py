@@ -25,7 +25,8 @@ def agree_on_images(roster: Roster) -> ImageSpec:
     held = [node_info.holdings for node_info in roster.nodes.values() if node_info.holdings]
     if not held:
         raise FadeError(
-            "data-dir: dataset = 'folder' needs it, since no node has images of its own."
+            f"data-dir: dataset = {settings.dataset!r} needs it, since no node has images of its "
+            "own."
         )
     classes = names.agreed_classes((name for h in held for name in h.classes), "The federation")
     if len(classes) < 2:

@@ -38,6 +38,7 @@ def clashes(settings: "Settings") -> Iterator[str]:
             "or each step overshoots the server's weights"
         )
     yield from _model_clashes(settings)
+    yield from _data_clashes(settings)
     yield from _update_clashes(settings)
     yield from settings.task.clashes(settings)
     yield from _energy_clashes(settings)
@@ -58,6 +59,17 @@ def _model_clashes(settings: "Settings") -> Iterator[str]:
     usual = type(settings).model_fields["lora_rank"].default
     if settings.trainable != "lora" and settings.lora_rank != usual:
         yield "lora-rank: it has no meaning without trainable = 'lora'"
+
+
+def _data_clashes(settings: "Settings") -> Iterator[str]:
+    if settings.split == "by-column" and settings.dataset != "table":
+        yield "split: this choice needs dataset = 'table'"
+    # Beside a server's folder, devices may hold tables.
+    for key in ("file-column", "label-column", "client-column") * (not settings.has_own_images):
+        if settings.written()[key]:
+            yield f"{key}: it needs dataset = 'table'"
+    if settings.split_options and not settings.has_partitioner:
+        yield f"split-options: only a partitioner takes them, and {settings.split!r} is none"
 
 
 def _update_clashes(settings: "Settings") -> Iterator[str]:
@@ -105,11 +117,11 @@ def _private_clashes(settings: "Settings") -> Iterator[str]:
     yield from _unmet(needs, settings, "differential privacy")
     if settings.allocation == "shared":
         yield "allocation: with 'shared', one client changes the others' steps. Choose 'per-device'"
-    if settings.data_is_on_devices or settings.split == "by-folder":
+    if settings.data_is_on_devices or settings.reads_clients:
         yield (
             f"{'split' if settings.data_dir else 'data-dir'}: scores on the clients' own images "
             "would go round the noise of differential privacy. Give the server public images to "
-            "test on, in data-dir, and a split other than 'by-folder'"
+            "test on, in data-dir, and a split other than 'by-folder' or a client column's"
         )
     if settings.dp_delta * settings.num_clients >= 1:
         yield "dp-delta: it must be well below 1 / num-clients, or it lets a client be exposed"

@@ -44,8 +44,9 @@ AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual")
 ATTACKED = ("features", "pixels")
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
-DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", "folder")
-SPLITS = ("skew", "iid", "dirichlet", "by-folder")
+OWN_DATASETS, GIVEN_SPLITS = ("folder", "table"), ("by-folder", "by-column")
+DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", *OWN_DATASETS)
+SPLITS = ("skew", "iid", "dirichlet", *GIVEN_SPLITS)
 MODELS = ("cnn7-small", "cnn7", "vgg11", "vgg16", "resnet18", "resnet34", "vit-small")
 NORMS = ("batch", "group", "none")
 DEVICES = ("auto", "cpu", "cuda")
@@ -58,6 +59,10 @@ strategy_name = values.shipped_or_own(
 model_name = values.model_name(
     MODELS, "a function. For build() in my_model.py in the app folder, write 'my_model:build'"
 )
+split_name = values.shipped_or_own(
+    SPLITS, "a partitioner. Write it like 'flwr_datasets.partitioner:IidPartitioner'"
+)
+ColumnName = Annotated[str, BeforeValidator(lambda value: str(value).strip())]
 A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
 Options = Annotated[str, BeforeValidator(values.options_text)]
 
@@ -98,12 +103,18 @@ class Settings(BaseModel):
         "fashion-mnist-sample", f"{listed(DATASETS)}."
     )
     data_dir: PathText = setting("", "Where the data lies. Empty: download to the user's cache.")
-    image_size: Size = setting(AUTO, "For `folder`: `32`, or `48x64` (height x width).")
-    channels: Channels = setting(AUTO, "For `folder`: 1 for grey, 3 for colour.")
+    file_column: ColumnName = setting("", "For `table`: the column of files. Empty: by its name.")
+    label_column: ColumnName = setting("", "The same for the column of labels.")
+    client_column: ColumnName = setting("", "The same for a column that gives the split.")
+    image_size: Size = setting(AUTO, "For own images: `32`, or `48x64` (height x width).")
+    channels: Channels = setting(AUTO, "For own images: 1 for grey, 3 for colour.")
     augment: Switch = setting(AUTO, "Random crops and flips. `auto`: for `cifar10` and `cifar100`.")
-    split: Annotated[str, BeforeValidator(one_of(SPLITS))] = setting(
-        "skew", f"How images are dealt to clients: {listed(SPLITS)}."
+    split: Annotated[str, BeforeValidator(split_name)] = setting(
+        "skew",
+        f"How images are dealt to clients: {listed(SPLITS)}, or a partitioner as "
+        "`package.module:Class`. For a table with a client column, `by-column` unless you set it.",
     )
+    split_options: Options = setting("", "A partitioner's arguments, as inline TOML: `alpha = 1`.")
     dirichlet_alpha: Number = setting(
         0.5, "For `dirichlet`: smaller is more uneven.", ge=0.001, le=1_000_000
     )
@@ -331,7 +342,7 @@ class Settings(BaseModel):
                 f"min-replies: {self.min_replies} is more than clients-per-round. "
                 f"Choose {self.clients_per_round} or fewer"
             )
-        if self.dataset != "folder":
+        if not self.has_own_images:
             if self.split == "by-folder" or self.image_size or self.channels:
                 key = "image-size" if self.image_size else "channels" if self.channels else "split"
                 raise ValueError(f"{key}: this choice needs dataset = 'folder'")
@@ -375,7 +386,26 @@ class Settings(BaseModel):
 
     @property
     def data_is_on_devices(self) -> bool:
-        return self.dataset == "folder" and not self.data_dir
+        return self.has_own_images and not self.data_dir
+
+    @property
+    def has_own_images(self) -> bool:
+        """The user's, as against a published dataset."""
+        return self.dataset in OWN_DATASETS
+
+    @property
+    def data_gives_split(self) -> bool:
+        return self.split in GIVEN_SPLITS
+
+    @property
+    def has_partitioner(self) -> bool:
+        return self.split not in SPLITS
+
+    @property
+    def reads_clients(self) -> bool:
+        """The data says whose each image is, and the split goes by that or may do so."""
+        has_column = self.dataset == "table" and bool(self.client_column)
+        return self.data_gives_split or (has_column and self.has_partitioner)
 
     @property
     def schedule_length(self) -> int:

@@ -118,7 +118,7 @@ def test_the_radius_follows_the_dataset():
 def test_every_choice_has_its_code():
     assert set(schema.MODELS) == set(SHIPPED)
     assert set(schema.STRATEGIES) == set(choice.SHIPPED)
-    assert set(schema.DATASETS) == {*CATALOGUE, SAMPLE, "folder"}
+    assert set(schema.DATASETS) == {*CATALOGUE, SAMPLE, "folder", "table"}
 
 
 def test_pyproject_lists_every_default():
