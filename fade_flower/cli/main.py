@@ -6,6 +6,7 @@ import math
 import shlex
 import signal
 import sys
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -271,14 +272,20 @@ def predict(
 def export(
     run_dir: RunDir,
     out: Annotated[
-        Path, Argument(help="NAME.pt2 (torch.export), NAME.pt (TorchScript) or NAME.onnx.")
+        str,  # A Path would lose the slash.
+        Argument(
+            help="NAME.pt2 (torch.export), NAME.pt (TorchScript), NAME.onnx, NAME.safetensors, "
+            "or NAME/ for a folder that timm or transformers loads."
+        ),
     ],
 ) -> None:
-    """Write a run's model as a file that needs nothing from this package."""
+    """Write a run's model, with its classes and preprocessing, for use without this package."""
     from fade_flower.runs import export
 
-    how_to_load = export.export(RunFolder(run_dir), out)
-    print(f"Wrote {out}. It takes pixels in [0, 1] and gives logits. To load it:\n  {how_to_load}")
+    _, code, preprocessing = export.export(RunFolder(run_dir), out)
+    print(f"Wrote {out}. It gives logits, and takes {preprocessing.in_words()}")
+    print("The classes and the preprocessing are in its metadata. To load it:")
+    print(textwrap.indent(code, "  "))
 
 
 @app.command()

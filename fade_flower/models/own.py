@@ -37,15 +37,9 @@ def own_function(model: str, options: dict[str, Any]) -> Callable[[ImageSpec, st
     function = import_own("model", model, "function")
     if isinstance(function, nn.Module):
         raise cannot_cut(model, "it is a model, not a function that makes one")
-    wanted = {*inspect.signature(function).parameters}
-    if function.__module__.startswith(("torchvision.", "timm.")):
-        wanted.add("num_classes")  # Theirs take it among their other keywords.
 
     def build(spec: ImageSpec, norm: str) -> nn.Module:
-        count = len(spec.classes)
-        offered = {"channels": spec.shape[0], "image_size": spec.shape[1:], "norm": norm}
-        offered |= {"classes": count, "num_classes": count, "in_channels": spec.shape[0]}
-        given = {name: value for name, value in offered.items() if name in wanted}
+        offered, given = _offered(spec, norm), arguments_for(function, spec, norm)
         for name in given.keys() & options.keys():
             raise FadeError(f"model-options: the data or another setting decides {name}.")
         try:
@@ -60,6 +54,19 @@ def own_function(model: str, options: dict[str, Any]) -> Callable[[ImageSpec, st
             ) from None
 
     return build
+
+
+def _offered(spec: ImageSpec, norm: str) -> dict[str, object]:
+    count = len(spec.classes)
+    offered = {"channels": spec.shape[0], "image_size": spec.shape[1:], "norm": norm}
+    return offered | {"classes": count, "num_classes": count, "in_channels": spec.shape[0]}
+
+
+def arguments_for(function: Callable[..., object], spec: ImageSpec, norm: str) -> dict[str, object]:
+    wanted = {*inspect.signature(function).parameters}
+    if function.__module__.startswith(("torchvision.", "timm.")):
+        wanted.add("num_classes")  # Theirs take it among their other keywords.
+    return {name: value for name, value in _offered(spec, norm).items() if name in wanted}
 
 
 def is_plain_sequential(module: nn.Module) -> TypeGuard[nn.Sequential]:

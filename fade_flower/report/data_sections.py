@@ -20,6 +20,8 @@ from fade_flower.runs.result_lines import threat_text
 from fade_flower.runs.trained import architecture_in, load_model, read_spec
 
 PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
+# Up to this side, images are enlarged pixel by pixel. Beyond it they get twice the room.
+SMALL_SIDE = 96
 
 
 def data_sections(folder: RunFolder, whose: str) -> list[Section]:
@@ -77,6 +79,7 @@ def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
         f"{threat_text(attack.radius, attack.norm)}. Below each is the answer of the saved model "
         f"of {whose}.",
         pairs=shrinking(pairs, fitting_batch(bytes_per_image(costs), cpu, PAIRS)),
+        large_pairs=max(data.spec.shape[1:]) > SMALL_SIDE,
     )
 
 

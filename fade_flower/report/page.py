@@ -34,6 +34,7 @@ class Section:
     pairs: Sequence[Pair] = ()
     notes: Sequence[str] = ()
     folded: bool = False
+    large_pairs: bool = False
 
 
 def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -> Path:

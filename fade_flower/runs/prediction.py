@@ -70,4 +70,4 @@ def _classified(inputs: Inputs, model: nn.Module, classes: Sequence[str]) -> Ite
 @torch.no_grad()
 def _logits(model: nn.Module, batch: list[Decoded]) -> Tensor:
     pixels = as_tensor(np.stack([image.pixels for image in batch]), torch.device("cpu"))
-    return shrinking(lambda size: torch.cat(list(map(model, pixels.split(size)))), len(batch))
+    return shrinking(lambda size: torch.cat([*map(model, torch.split(pixels, size))]), len(batch))

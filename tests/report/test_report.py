@@ -1,5 +1,6 @@
 """The reports, in Chromium."""
 
+import base64
 import os
 import shutil
 import subprocess
@@ -10,6 +11,11 @@ import numpy as np
 import pytest
 from helpers import ROOT, TINY, as_pairs, random_images, summary, train
 from playwright.sync_api import sync_playwright
+
+from fade_flower import predict
+from fade_flower.report.data_sections import data_sections
+from fade_flower.report.page import write_page
+from fade_flower.runs.folder import RunFolder
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -62,6 +68,25 @@ def test_a_run_writes_its_report(opened, own_images):
     assert set(page.locator("figcaption").all_inner_texts()) == set(CLASSES)
     clean, attacked = (page.get_by_alt_text(kind).first for kind in ("Clean", "Attacked"))
     assert clean.get_attribute("src") != attacked.get_attribute("src")
+
+
+@pytest.mark.slow
+def test_photographs_are_shown_smooth_and_large_with_the_models_answers(
+    opened, own_images, script, monkeypatch
+):
+    script(lambda call, name, tensor: tensor)
+    monkeypatch.setattr("fade_flower.report.data_sections.PAIRS", 2)
+    run = train("a", own_images | {"image-size": 100, "num-server-rounds": 1, "budgets": "full"})
+    write_page(Path("a.html"), "", "", data_sections(RunFolder(run), "this run")[1:])
+    page = opened("a.html")
+    images = page.locator("figure img").all()
+    assert images[0].evaluate("image => getComputedStyle(image).imageRendering") == "auto"
+    assert images[0].bounding_box()["width"] > 150
+    for number, image in enumerate(images):
+        png = base64.b64decode(image.get_attribute("src").partition(",")[2])
+        Path(f"{number}.png").write_bytes(png)
+    answers = [each.label for each in predict(run, [f"{n}.png" for n in range(len(images))])]
+    assert [text[2:] for text in page.locator("figure span").all_inner_texts()] == answers
 
 
 @pytest.mark.slow

@@ -1,13 +1,17 @@
+import errno
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
-from helpers import train
+from helpers import ROOT, summary, train
 
 from fade_flower import FadeError, load_model
-from fade_flower.runs.export import export
+from fade_flower.runs.export import _write_all, export
 from fade_flower.runs.folder import RunFolder
 
 WITHOUT_US = """
@@ -29,7 +33,7 @@ def test_a_loaded_model_is_in_eval_mode(learnt_run):
 def test_plain_pytorch_loads_the_export(learnt_run, name):
     pixels = torch.rand(5, 1, 28, 28)
     torch.save(pixels, "pixels.pt")
-    load = export(RunFolder(learnt_run), Path(name))
+    load = export(RunFolder(learnt_run), Path(name)).code
     subprocess.run([sys.executable, "-c", WITHOUT_US.format(load=load)], check=True)
     expected = load_model(learnt_run)(pixels)
     torch.testing.assert_close(torch.load("logits.pt"), [expected, expected[:1]])
@@ -54,6 +58,79 @@ def test_nothing_is_overwritten(learnt_run):
     with pytest.raises(FadeError, match="never overwritten"):
         export(RunFolder(learnt_run), Path("mine.pt2"))
     assert Path("mine.pt2").read_text() == "mine"
+
+
+@pytest.fixture
+def released_run():
+    return RunFolder(shutil.copytree(ROOT / "tests/runs/format-1", "run"))
+
+
+def carried_by(path):
+    import onnx
+
+    found = {"classes": "", "preprocessing": ""}
+    match Path(path).suffix:
+        case ".pt":
+            torch.jit.load(path, _extra_files=found)
+        case ".pt2":
+            torch.export.load(path, extra_files=found)
+        case ".onnx":
+            found = {each.key: each.value for each in onnx.load(path).metadata_props}
+        case ".safetensors":
+            found = safetensors.safe_open(path, "pt").metadata()
+    return json.loads(found["classes"]), json.loads(found["preprocessing"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.pt", "a.pt2", "a.onnx", "a.safetensors"])
+def test_every_file_carries_its_classes_and_preprocessing(released_run, fade, name):
+    status, printed = fade("export", "run", name)
+    assert status == 0
+    assert "pixels in [0, 1]" in printed
+    assert repr(name) in printed.splitlines()[-1]
+    classes, steps = carried_by(name)
+    assert classes == summary("run")["images"]["classes"]
+    assert steps == {
+        "channels": 1,
+        "height": 28,
+        "width": 28,
+        "crop": "center",
+        "interpolation": "bicubic",
+        "pixel_range": [0, 1],
+        "mean": [0.3],
+        "std": [0.35],
+        "includes_resize": False,
+        "includes_normalization": True,
+    }
+
+
+def test_an_encoder_names_no_classes(released_run, log):
+    settings = released_run.read_settings().model_copy(update={"strategy": "fedmkd"})
+    released_run.write_settings(settings)
+    export(released_run, "a.safetensors")
+    assert carried_by("a.safetensors")[0] == []
+    assert "Its last layer is untrained" in log.text
+
+
+@pytest.mark.parametrize("target", ["full/", "file/", "link.safetensors", "link.safetensors/"])
+def test_no_folder_or_link_is_overwritten(released_run, fade, target):
+    Path("full").mkdir()
+    Path("full/config.json").touch()
+    Path("file").touch()
+    Path("link.safetensors").symlink_to("nowhere")
+    assert "never overwritten" in fade("export", "run", target)[0]
+
+
+def test_a_disk_that_fills_leaves_no_file_and_no_new_folder(monkeypatch):
+    def fsync(descriptor):
+        if Path("old/new/out/first").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("old").mkdir()
+    monkeypatch.setattr("os.fsync", fsync)
+    with pytest.raises(FadeError, match="second: No space left"):
+        _write_all({Path("old/new/out", name): b"a" for name in ("first", "second")})
+    assert list(Path().rglob("*")) == [Path("old")]
 
 
 def run_with(layer, script):

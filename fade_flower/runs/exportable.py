@@ -1,0 +1,57 @@
+"""What every format of export starts from, and what it gives."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.errors import FadeError
+from fade_flower.models.architecture import Architecture, Tensors
+from fade_flower.runs.preprocessing import Preprocessing
+from fade_flower.seeds import seeded_torch
+
+# As a share of the largest logit. Merging adapters changes the order of sums.
+TOLERANCE = 1e-3
+
+
+class Exported(NamedTuple):
+    files: dict[str, bytes]
+    """By their names in a folder. A lone file has the empty name."""
+    code: str
+    """Python that loads it."""
+    preprocessing: Preprocessing
+
+
+@dataclass(frozen=True)
+class Exportable:
+    architecture: Architecture
+    tensors: Tensors
+    model: nn.Module
+    """From pixels in [0, 1] to logits."""
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+
+    def metadata(self) -> dict[str, str]:
+        facts = {"classes": self.classes, "preprocessing": asdict(self.preprocessing)}
+        return {key: json.dumps(value) for key, value in facts.items()}
+
+    def example(self) -> Tensor:
+        return torch.zeros(2, *self.architecture.spec.shape)
+
+    @torch.no_grad()
+    def check(self, reloaded: Callable[[Tensor], Any]) -> None:
+        """It must give the run's logits, on a batch of another size than the example's."""
+        shape, steps = self.architecture.spec.shape, self.preprocessing
+        pixels = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+        mean, std = (torch.tensor(each).view(-1, 1, 1) for each in (steps.mean, steps.std))
+        inputs = pixels.clone() if steps.includes_normalization else (pixels - mean) / std
+        with seeded_torch(0):
+            output = reloaded(inputs)
+        with seeded_torch(0):
+            expected = self.model(pixels)
+        found = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)
+        if not (found - expected).abs().max() <= TOLERANCE * expected.abs().max():
+            raise FadeError("once loaded again, it does not give the run's logits.")
