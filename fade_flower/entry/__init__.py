@@ -6,7 +6,9 @@ environment.
 """
 
 from fade_flower.entry.bundling import replace_flowers_listing
+from fade_flower.entry.heap import return_spare_copies
 from fade_flower.proxies import exempt_loopback
 
 exempt_loopback()
 replace_flowers_listing()
+return_spare_copies()

@@ -2,7 +2,10 @@
 
 import json
 import os
+import platform
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
-from helpers import all_in, checkpoint, metrics, summary, tiny, train, write_tree
+from helpers import ROOT, all_in, checkpoint, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError
 from fade_flower.cli.plan_view import describe_plans
@@ -268,3 +271,20 @@ def test_a_private_run_counts_what_is_expected_and_names_nobody():
 def test_the_plan_counts_them_apart():
     whole = describe_plans(tiny(GIVEN))["whole_model"]
     assert (whole["download_bytes"], whole["frozen_bytes"]) == (CHANGING, BOTH)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's heap is trimmed.")
+def test_the_spare_copies_of_a_large_message_leave_before_torch_comes():
+    source = """
+import sys, psutil
+bytes(2**24)  # Once this is freed, glibc takes smaller blocks from its heap.
+blocks = [b"x" * 2**22 for _ in range(80)]
+del blocks[::2]
+before = psutil.Process().memory_info().rss
+import fade_flower.entry
+print((before - psutil.Process().memory_info().rss) // 2**20, "torch" in sys.modules)
+"""
+    freed, has_torch = subprocess.check_output([sys.executable, "-c", source], cwd=ROOT).split()
+    assert int(freed) > 40
+    assert has_torch == b"False"

@@ -1,0 +1,10 @@
+"""Flower's spare copies of a message are freed before the app loads, but glibc holds on to them."""
+
+import ctypes
+import platform
+
+
+def return_spare_copies() -> None:
+    """Before torch is imported, which would add its own memory to theirs."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
