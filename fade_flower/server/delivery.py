@@ -3,11 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Set
-from copy import deepcopy
 from dataclasses import dataclass, field
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fade_flower.wire.frozen import FROZEN, LACKING, cached_in, names_in
 from fade_flower.wire.messages import ARRAYS, PREFIX, NodeInfo
@@ -60,7 +59,7 @@ class Delivery:
 
     def _without(self, node: int, held: Set[str]) -> Message:
         whole, caches = self._whole[node], self.caches
-        content, names = deepcopy(whole.content), names_in(whole.content)  # No bytes are copied.
+        content, names = _copy(whole.content), names_in(whole.content)
         frozen = content.array_records[FROZEN]
         for key in (key for key, name in names.items() if name in held):
             del frozen[key]
@@ -77,3 +76,13 @@ class Delivery:
             caches.of_simulation |= set(names.values())
         self._tries[node] += 1
         return Message(content, node, whole.metadata.message_type, group_id=whole.metadata.group_id)
+
+
+def _copy(content: RecordDict) -> RecordDict:
+    """A node in this process empties its records. Arrays stay shared: Flower hashes each once."""
+    copied = RecordDict()
+    for name, arrays in content.array_records.items():
+        copied[name] = ArrayRecord(dict(arrays))
+    for name, config in content.config_records.items():
+        copied[name] = ConfigRecord(dict(config))
+    return copied

@@ -172,7 +172,7 @@ class EvalReply(Header):
 H = TypeVar("H", bound=Header)
 
 
-def pack(header: Header, frozen: Named | None = None, **groups: Flat) -> RecordDict:
+def pack(header: Header, frozen: Named | None = None, /, **groups: Flat) -> RecordDict:
     content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
     if frozen and frozen.names:
         groups[FROZEN], content[NAMES] = frozen.flat, ConfigRecord(dict(frozen.names))
