@@ -16,7 +16,7 @@ from fade_flower.data.cache import cached, digest
 from fade_flower.data.images import Dataset, Images, ImageSpec
 from fade_flower.data.quality import QualityCheck
 from fade_flower.data.source import ROLES, UNLABELLED, Role, Shape, Source
-from fade_flower.data.tree import LAYOUT, Tree, has_roles, loose_data
+from fade_flower.data.tree import LAYOUT, Tree, has_classes, loose_data
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.file_names import check_utf8, legible
 from fade_flower.settings import Settings
@@ -38,7 +38,8 @@ def dataset_at(path: Path, expected: str) -> str:
     tables = table.tables_in(path)
     if expected == "table":
         return "table" if tables else "folder"
-    return "table" if "train" in map(table.role_of, tables) and not has_roles(path) else "folder"
+    has_table = "train" in map(table.role_of, tables)
+    return "table" if has_table and not has_classes(path) else "folder"
 
 
 def open_on_device(

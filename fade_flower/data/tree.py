@@ -67,16 +67,21 @@ def _holds_classes(folder: Path) -> bool:
     return any(map(_holds_images, _subfolders(folder)))
 
 
-def has_roles(folder: Path) -> bool:
+def _has_roles(folder: Path) -> bool:
     """A folder named `train` that holds images itself, not classes, is the class of trains."""
     return any(_role(sub) == "train" and _holds_classes(sub) for sub in _subfolders(folder))
+
+
+def has_classes(folder: Path) -> bool:
+    """It can be read as several classes' folders."""
+    return _has_roles(folder) or len(client_folders(folder)) > 1
 
 
 def client_folders(root: Path) -> list[Path]:
     """For `by-folder`. A `test/` or `validation/` beside the clients belongs to them all."""
     if not root.is_dir():
         raise FadeError(f"data-dir: {root} is not a folder, which split = 'by-folder' needs.")
-    if has_roles(root):
+    if _has_roles(root):
         raise FadeError(
             f"split: 'by-folder' needs a folder for each client, but {root} holds train/. "
             "Lay it out as <client>/train/<class>/<image>, or choose another split."
@@ -97,7 +102,7 @@ class Tree(ImageFiles):
         else:
             inner = _subfolders(path)
             # Unpacking an archive often adds one folder around everything.
-            is_wrapped = len(inner) == 1 and not has_roles(path) and has_roles(inner[0])
+            is_wrapped = len(inner) == 1 and not _has_roles(path) and _has_roles(inner[0])
             self._skipped += loose_data(path) if is_wrapped else []
             self._read_owner(inner[0] if is_wrapped else path, "")
         if not any(item.role == "train" for item, *_ in self._found):
@@ -141,7 +146,7 @@ class Tree(ImageFiles):
         # Beside nothing but test/ or validation/, a train/ without classes is not one of trains.
         roles = set(map(_role, _subfolders(folder)))
         has_bare_train = self._takes_unlabelled and "train" in roles and None not in roles
-        if not (has_roles(folder) or has_bare_train):
+        if not (_has_roles(folder) or has_bare_train):
             held_out = [sub for sub in _subfolders(folder) if _role(sub) and _holds_classes(sub)]
             self._read_classes(folder, "train", client, but=held_out)
             self._read_roles(held_out, client)
@@ -197,7 +202,7 @@ class Tree(ImageFiles):
 
     def _check_not_clients(self, classes: list[Path]) -> None:
         """A folder for each client would train without complaint, on the clients' names."""
-        if any(map(has_roles, classes)):
+        if any(map(_has_roles, classes)):
             raise FadeError(
                 f"data-dir: the folders in {classes[0].parent} each hold a train/. "
                 "If they are clients, set split = 'by-folder'."

@@ -216,6 +216,14 @@ def test_a_device_reads_its_table_as_one_client_s(place):
     assert contents(load_device_data(place, 0, settings, spec)) == contents(folders)
 
 
+def test_a_device_s_class_folders_win_over_a_table_unless_the_run_asks_for_one(log):
+    write(text(ROWS[:20]).replace("photos/", ""), "photos/train.csv")
+    for dataset, count in (("table", 20), ("folder", 30)):
+        settings, spec = new_settings({"dataset": dataset}), ImageSpec((3, 12, 12), CLASSES)
+        assert len(load_device_data("data/photos", 0, settings, spec).train.store) == count
+    assert "train.csv. To read it, set dataset = 'table'" in log.text
+
+
 @pytest.mark.slow
 def test_devices_train_on_tables_and_the_run_is_evaluated_on_one(fade, log):
     for site in SITES:
