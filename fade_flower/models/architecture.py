@@ -18,7 +18,7 @@ from fade_flower.models.graph import Graph, joined
 from fade_flower.models.heads import build_head
 from fade_flower.models.narrowing import WHOLE, Width, narrow
 from fade_flower.models.norms import FrozenStatistics, freeze_statistics, is_batch_norm
-from fade_flower.models.skeletons import constants_of
+from fade_flower.models.skeletons import constants_of, make_traceable
 from fade_flower.models.trainable import choose_trainable
 from fade_flower.settings import Settings
 
@@ -118,10 +118,7 @@ class Part:
 
     def traceable(self) -> nn.Sequential:
         """A copy of the skeleton that runs without values, also in training mode."""
-        model = copy.deepcopy(self.skeleton).to(META)
-        for norm in filter(is_batch_norm, model.modules()):
-            norm.momentum = 0.1  # With None, it would read its count of batches.
-        return model
+        return make_traceable(copy.deepcopy(self.skeleton))
 
 
 def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Self, cast
 
 import torch
@@ -69,7 +70,10 @@ def library_of(model: str, options: str) -> Library | None:
 
 
 def resumed_blueprint(settings: Settings) -> str:
-    return blueprint_in(settings.output_dir) if settings.resume and settings.output_dir else ""
+    """Until a round is done, the model may still be mended, and is cut anew."""
+    folder = Path(settings.output_dir)
+    has_begun = settings.resume and (folder / "checkpoint.safetensors").exists()
+    return blueprint_in(folder) if has_begun else ""
 
 
 def with_image_size(settings: Settings) -> Settings:

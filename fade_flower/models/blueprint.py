@@ -20,8 +20,8 @@ from fade_flower.models.libraries import Description, Weights
 from fade_flower.models.own import check_state
 from fade_flower.models.pretrained import load_into
 from fade_flower.models.program import Layer
-from fade_flower.models.recording import CannotCut
-from fade_flower.models.skeletons import constants_of, skeleton_of
+from fade_flower.models.recording import CannotCut, explained
+from fade_flower.models.skeletons import constants_of, make_traceable, skeleton_of
 from fade_flower.models.trainable import classifier_of
 
 BLUEPRINT = "blueprint.json"
@@ -77,7 +77,7 @@ class Whole:
             raise FadeError(
                 f"channels: {self.name} takes {wanted}, but the images have {self.spec.shape[0]}."
             )
-        model = skeleton_of(self._with_constants).to("meta")
+        model = make_traceable(skeleton_of(self._with_constants))
         with self._refusing():
             *layers, last = cut(model, self._logits, self.spec.shape)
             graph = Graph((layer, model) for layer in (*layers, last))
@@ -121,9 +121,15 @@ class Whole:
             values = torch.tensor(getattr(self.description, name), dtype=torch.get_default_dtype())
             model.register_buffer(f"pixel_{name}", values.view(-1, 1, 1), persistent=False)
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            self._logits(model.eval(), torch.zeros(2, *self.spec.shape))
+            self._size_lazy_modules(model)
         check_state(self.name, model)
         return model.train()
+
+    def _size_lazy_modules(self, model: nn.Module) -> None:
+        try:
+            self._logits(model.eval(), torch.zeros(2, *self.spec.shape))
+        except Exception as error:
+            raise FadeError(f"model: {self.name} {explained(error, self.spec.shape, 2)}.") from None
 
     def _logits(self, model: nn.Module, pixels: Tensor) -> Tensor:
         if self.description.mean:  # This also spreads a grey image over the model's channels.

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -221,8 +222,12 @@ class Transformers(Library):
         with _downloading(self.name), _quiet("huggingface_hub"):
             return Path(snapshot_download(self.name, allow_patterns=list(files)))
 
+    @cached_property
+    def _configs(self) -> Path:
+        return self._folder("config.json", "preprocessor_config.json")
+
     def _read(self, name: str) -> Config:
-        path = self._folder("config.json", "preprocessor_config.json") / name
+        path = self._configs / name
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
         except (OSError, ValueError, TypeError) as error:

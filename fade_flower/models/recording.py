@@ -125,6 +125,8 @@ def _record(model: nn.Module, forward: Forward, shape: tuple[int, ...]) -> Call:
     pixels = torch.empty(BATCH, *shape, device="meta")
     recorder, hooks = _Recorder(root := Call("", model, [pixels], {})), []
     for path, module in list(model.named_modules())[1:]:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CannotCut(f"{path} is a ScriptModule, whose calls cannot be seen")
         enter = partial(recorder.enter, path)
         hooks.append(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
         hooks.append(module.register_forward_hook(recorder.leave))
@@ -132,17 +134,17 @@ def _record(model: nn.Module, forward: Forward, shape: tuple[int, ...]) -> Call:
         with torch.inference_mode(False), torch.enable_grad(), torch.device("meta"), recorder:
             root.finish(forward(model, pixels))
     except Exception as error:
-        raise CannotCut(f"{_place(recorder.within)} {_explained(error, shape)}") from None
+        raise CannotCut(f"{_place(recorder.within)} {explained(error, shape)}") from None
     finally:
         for hook in hooks:
             hook.remove()
     return root
 
 
-def _explained(error: Exception, shape: tuple[int, ...]) -> str:
+def explained(error: Exception, shape: tuple[int, ...], batch: int = BATCH) -> str:
     reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     if "meta tensor" in reason or "data-dependent" in reason or "data independent" in reason:
         return "reads a tensor's values, so its steps depend on the images"
     if "device" in reason and "meta" in reason:
         return "uses a tensor that is neither a parameter nor a buffer"
-    return f"fails on {'x'.join(map(str, shape))} inputs, in a batch of {BATCH}: {reason}"
+    return f"fails on {'x'.join(map(str, shape))} inputs, in a batch of {batch}: {reason}"

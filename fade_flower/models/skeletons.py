@@ -4,13 +4,16 @@ The meta device would do, but many constructors compute a mask or a list of rate
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fade_flower.models.norms import is_batch_norm
 from fade_flower.seeds import seeded_torch
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class _Uninitialised(TorchFunctionMode):
@@ -47,6 +50,13 @@ def skeleton_of(create: Callable[[], nn.Module]) -> nn.Module:
                 if tensor is not None and name not in module._non_persistent_buffers_set:
                     tensors[name] = blanks.setdefault(tensor, _blank(tensor))
     return model
+
+
+def make_traceable(skeleton: M) -> M:
+    """In place, so that it runs without values, also in training mode."""
+    for norm in filter(is_batch_norm, skeleton.modules()):
+        norm.momentum = 0.1  # With None, it would read its count of batches.
+    return skeleton.to("meta")
 
 
 def _blank(tensor: Tensor) -> Tensor:

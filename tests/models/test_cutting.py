@@ -1,17 +1,21 @@
 """A user's own nn.Module, held to what its own forward computes."""
 
 import copy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import checkpoint, metrics, tiny, train, weights
+from helpers import checkpoint, metrics, summary, tiny, train, weights
 
 from fade_flower import FadeError, load_model
 from fade_flower.experiment import Experiment
 from fade_flower.models import blueprint
-from fade_flower.models.architecture import assemble
+from fade_flower.models.architecture import Span, assemble
+from fade_flower.models.narrowing import Width
+from fade_flower.partition import features
 from fade_flower.seeds import seeded_torch
+from fade_flower.training.memory_plan import MemoryPlan
 
 PREAMBLE = """
 import random
@@ -36,6 +40,7 @@ class Net(nn.Module):
         return self.fc(x.mean((2, 3)))
 """
 MINE = {"model": "mine:Mine"}
+LIKE_THE_OTHERS = "self.e = nn.Conv2d(4, 4, 3, padding=1)"
 
 # Each has the body of a forward, the layers that it makes, and perhaps more for the constructor.
 MODELS = {
@@ -74,6 +79,11 @@ MODELS = {
         "return self.logits(self.c(x) * mask * self.gain)",
         "a b c fc",
         "self.gain = torch.linspace(1, 2, 7); self.rates = [r.item() for r in self.gain]",
+    ),
+    "statistics that average all batches": (
+        "return self.logits(self.b(self.norm(self.a(x))))",
+        "a b fc",
+        "self.norm.momentum = None",
     ),
     "bare weights, and logits in a dict": (
         "x = self.a(x).flatten(2).mT; x = torch.cat([self.token.expand(len(x), -1, -1), x], 1)\n"
@@ -147,6 +157,30 @@ def test_a_model_that_would_differ_once_cut_is_refused_before_training(forward, 
         Experiment(tiny(MINE | {"budgets": "full"})).start_tensors()
 
 
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ("self.fc = nn.LazyConv3d(2, 1)", "fails on 1x28x28 inputs"),
+        ("self.b = torch.jit.script(self.b)", "ScriptModule"),
+        ("self.c.weight = self.b.weight", r"share weights, .\.weight"),
+    ],
+)
+def test_unusable_submodules_are_refused(more, said):
+    write("return self.logits(self.c(self.b(self.a(x))))", more)
+    with pytest.raises(FadeError, match=said):
+        Experiment(tiny(MINE | {"budgets": "full"}))
+
+
+def test_a_run_that_was_refused_resumes_with_the_mended_model():
+    write("return self.logits(self.b(self.a(x) / (len(x) + 1)))")
+    settings = MINE | {"budgets": "full", "num-server-rounds": 1}
+    with pytest.raises(FadeError, match="differs"):
+        train("a", settings)
+    write("return self.logits(self.b(self.a(x)))")
+    del sys.modules["mine"]
+    assert summary(train("a", settings | {"resume": True}))["status"] == "finished"
+
+
 @pytest.mark.slow
 def test_only_the_server_records_and_any_nodes_train_the_same_model(monkeypatch):
     write(MODELS["steps that follow the mode"][0])
@@ -180,3 +214,37 @@ def test_a_cut_model_is_copied_traced_and_exported_like_any_other():
     exported = torch.export.export(model, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     for other in (copy.deepcopy(model), torch.jit.trace(model, example), exported.module()):
         torch.testing.assert_close(other(pixels), model(pixels))
+
+
+@pytest.mark.slow
+def test_constants_follow_the_weights_to_a_gpu_and_into_its_graphs(any_gpu):
+    forward, _, more = MODELS["a mask that many layers use"]
+    write(forward, more)
+    run = train("a", MINE | {"device": "cuda", "compile": False, "num-server-rounds": 1})
+    assert metrics(run)[0]["failed_clients"] == []
+    assert "cuda-graph" in summary(run)["training_paths"]
+
+
+def test_layers_that_do_the_same_work_are_traced_once_and_cost_what_they_did(monkeypatch):
+    write("return self.logits(self.e(self.d(self.c(self.b(self.a(x))).relu())))", LIKE_THE_OTHERS)
+
+    def costs():
+        experiment, sliced = Experiment(tiny(MINE | {"budgets": "full"})), MemoryPlan(sliced=True)
+        each = [experiment.costs.memory(Span(at, at + 1), sliced) for at in range(6)]
+        return each, len({each.work for each in experiment.costs.features[2:5]})
+
+    shared, kinds = costs()
+    monkeypatch.setattr(features, "_kinds", lambda layer: layer.name)
+    assert (kinds, costs()) == (2, (shared, 3))
+
+
+@pytest.mark.parametrize(
+    ("case", "said"),
+    [("bare weights, and logits in a dict", "token is a tensor"), ("", "joins tensors")],
+)
+def test_channels_that_cannot_be_sliced_are_refused(case, said):
+    joins = "x = self.d(self.c(self.norm(self.a(x))))\n"
+    joins += "return self.logits(self.b(torch.cat([x[:, 2:], x[:, :2]], 1)))"
+    write(*MODELS.get(case, [joins])[::2])
+    with pytest.raises(FadeError, match=said):
+        Experiment(tiny(MINE | {"budgets": "full"})).architecture.narrowed(Width(0.5))

@@ -55,7 +55,8 @@ def save_hf(kind, folder="theirs"):
 
 def photographs():
     folder = write_tree("images", count=16)
-    return {"dataset": "folder", "data-dir": folder, "split": "iid", "num-clients": 4}
+    quick = {"num-clients": 2, "clients-per-round": 2, "budgets": "2-modules", "attack-steps": 1}
+    return {"dataset": "folder", "data-dir": folder, "split": "iid", "local-steps": 1} | quick
 
 
 @pytest.fixture
@@ -165,7 +166,7 @@ def test_a_run_starts_from_the_hubs_weights_and_then_needs_no_hub(hub):
 
 def test_a_folders_model_sets_the_image_size_and_may_go_once_the_run_has_begun():
     save_hf("vit")
-    settings = {"model": "hf:theirs", "trainable": "lora", "budgets": "2-modules"} | photographs()
+    settings = {"model": "hf:theirs", "trainable": "lora"} | photographs()
     run = train("a", settings | {"num-server-rounds": 1})
     assert summary(run)["images"]["shape"] == [3, 32, 32]
     shutil.rmtree("theirs")
