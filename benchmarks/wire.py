@@ -21,7 +21,10 @@ def write_message(
     if isinstance(header, TrainRequest):
         [job] = header.jobs
         sent_as = job.sent_as
-        groups = {PREFIX: job.prefix_parts(architecture), ARRAYS: job.trained_parts(architecture)}
+        groups = {
+            PREFIX: job.prefix_parts(architecture) + job.suffix_parts(architecture),
+            ARRAYS: job.trained_parts(architecture),
+        }
     for group, parts in groups.items():
         sent = {sent_as(name): tensors[name] for name in names_of(parts)}
         halves = isinstance(header, TrainRequest) and header.settings.half_transfer

@@ -138,13 +138,14 @@ class Experiment:
             memory_plan=memory_plan or plan.memory_plan[module],
             budget=str(plan.budget),
             width=width,
+            has_suffix=self.costs.is_exact,
             gpu=plan.gpu,
             limit=plan.limit,
         )
 
     def recipe(self, settings: Settings, server_round: int, module: Span) -> Recipe:
         architecture = self.architecture
-        has_head = module.stop < len(architecture.layers)
+        has_head = module.stop < len(architecture.layers) and not self.costs.is_exact
         attacked = self.costs.attacked(module).start
         return recipe(
             settings,
@@ -156,25 +157,33 @@ class Experiment:
             / math.prod(architecture.spec.shape),
         )
 
+    @property
+    def _cuts_with_heads(self) -> range:
+        return range(1, 1 if self.costs.is_exact else len(self.architecture.layers))
+
     def start_tensors(self) -> Tensors:
         """The backbone, and a head at every cut, so that any partition finds its heads."""
         architecture, features = self.architecture, self.costs.features
         with seeded_torch(draw_seed(rng(self.settings.seed, "weights"))):
             tensors = dict(architecture.build().state_dict())
-            for stop in range(1, len(architecture.layers)):
+            for stop in self._cuts_with_heads:
                 tensors |= architecture.build_head(stop, features[stop].shape).state_dict()
         if self.settings.start_weights:
             given = self._given_weights()
             log.info("Took %d tensors from %s", len(given.tensors), self.settings.start_weights)
             for line in given.left_out:
                 log.info("  %s", line)
-            tensors |= {name: t.to(tensors[name].dtype) for name, t in given.tensors.items()}
+            tensors |= {
+                name: t.to(tensors[name].dtype)
+                for name, t in given.tensors.items()
+                if name in tensors
+            }
         return tensors
 
     def _given_weights(self) -> StartWeights:
         fresh = [name for name in self.settings.fresh_layers.split(", ") if name]
         stops = range(1, len(self.architecture.layers))
-        heads = [self.costs.parts(Span(0, stop))[-1] for stop in stops]
+        heads = [self.costs.on_features.parts(Span(0, stop))[-1] for stop in stops]
         return read_start_weights(
             Path(self.settings.start_weights), self.architecture, heads, fresh
         )

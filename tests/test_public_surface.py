@@ -23,6 +23,7 @@ CHOICES = {
     "aggregation": schema.AGGREGATIONS,
     "norm-sharing": schema.NORM_SHARINGS,
     "attack-on": schema.ATTACKED,
+    "module-loss": schema.MODULE_LOSSES,
     "dataset": schema.DATASETS,
     "split": schema.SPLITS,
     "model": schema.MODELS,

@@ -52,7 +52,14 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
     layers = costs.architecture.layers[span.start : span.stop]
     parameters = sum(layer.parameters for layer in layers)
     job = Job(
-        0, 1, span, costs.features[span.stop].shape, recipe(costs.settings, 1), memory_plan, ""
+        0,
+        1,
+        span,
+        costs.features[span.stop].shape,
+        recipe(costs.settings, 1),
+        memory_plan,
+        "",
+        has_suffix=costs.is_exact,
     )
     moved = traffic(job, costs.architecture, costs.settings)
     return {

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fade_flower.settings import Settings
     from fade_flower.training.local import Trainer
 
+USUAL_LOSS = "adversarial", "pgd", "head"
+
 
 class Byol(Task):
     reads_labels = is_classifier = False
@@ -25,8 +27,8 @@ class Byol(Task):
     def clashes(self, settings: "Settings") -> Iterator[str]:
         if settings.data_is_on_devices:
             yield "data-dir: fedmkd needs public images on the server, beside those of the devices"
-        if (settings.objective, settings.attack) != ("adversarial", "pgd"):
-            yield "objective and attack: fedmkd has a loss of its own, and attacks nothing"
+        if (settings.objective, settings.attack, settings.module_loss) != USUAL_LOSS:
+            yield "objective, attack and module-loss: fedmkd has a loss of its own"
 
     def architecture(self) -> type["Architecture"]:
         from fade_flower.mkd.encoders import Encoders

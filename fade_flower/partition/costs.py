@@ -32,7 +32,8 @@ from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.training.slices import in_slices
 from fade_flower.updates.transforms import Sizes, transforms_for
 
-Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "examine"]
+Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "suffix", "examine"]
+IN_MESSAGE = ("frozen", "attack prefix", "examine")
 
 FLOAT = 4
 # A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
@@ -111,10 +112,18 @@ class Costs:
 
     def parts(self, span: Span) -> tuple[Part, ...]:
         layers = self.architecture.layers[span.start : span.stop]
-        return layers if span.stop == self.whole.stop else (*layers, self._head(span.stop))
+        has_head = span.stop < self.whole.stop and not self.is_exact
+        return (*layers, self._head(span.stop)) if has_head else layers
+
+    @property
+    def is_exact(self) -> bool:
+        """A module's loss is the whole model's, so every layer runs."""
+        return self.settings.module_loss == "model"
 
     def attacked(self, span: Span) -> Span:
         """The layers that a module's attack runs through."""
+        if self.is_exact:
+            return self.whole
         return Span(0, span.stop) if self.settings.attack_on == "pixels" else span
 
     @cached_property
@@ -122,7 +131,8 @@ class Costs:
         """What `N-modules` is worked out from, so that it means the same under any strategy."""
         if self.settings.attack_on == "features":
             return self
-        return Costs(self.architecture, self.settings.model_copy(update={"attack_on": "features"}))
+        plain = {"attack_on": "features", "module_loss": "head"}
+        return Costs(self.architecture, self.settings.model_copy(update=plain))
 
     @cached_property
     def for_cuts(self) -> "Costs":
@@ -144,6 +154,8 @@ class Costs:
         optimiser = self._optimiser_copies * self._gradient_bytes(span)
         inputs, images = self._bytes(span.start, batch), self._bytes(0, batch)
         before = [layer.bytes for layer in self.architecture.layers[: span.start]]
+        if self.is_exact:  # Its buffers are copied, which is little.
+            before += [layer.bytes for layer in self.architecture.layers[span.stop :]]
         prefix, message = sum(before), sum(before) + weights
         if self.gpu and memory_plan.sliced and settings.attack_on == "features":
             prefix = max(before, default=0)  # The other layers wait on the host.
@@ -151,7 +163,7 @@ class Costs:
         features = self._prefix_pass(span.start, batch, memory_plan)
         step, buffers = self._step(span, memory_plan, objective, features.buffers)
         featuring = prefix + weights + 2 * images + features.peak
-        if attacked < span.start:  # The step makes the features itself.
+        if self.is_exact or attacked < span.start:  # The step makes the features itself.
             held = prefix + 2 * images
         elif memory_plan.features_first:
             featuring += (steps - 1) * inputs + features.buffers
@@ -160,14 +172,15 @@ class Costs:
             featuring += optimiser + buffers
             held = prefix + inputs + images
 
+        last = self.attacked(span).stop
         stepping = weights + optimiser + buffers + held + step
-        measuring = prefix + weights + self._measuring(span.stop, memory_plan.sliced)
+        measuring = prefix + weights + self._measuring(last, memory_plan.sliced)
         largest = max(part.largest for part in parts)
         peak = max(measuring, featuring, stepping, weights + uploads + largest)
         for transform in transforms_for(settings):
             peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
         # A sliced layer makes many more small allocations, so it counts twice.
-        layers = span.stop + memory_plan.sliced * (span.stop - span.start)
+        layers = last + memory_plan.sliced * (last - span.start * (not self.is_exact))
         return with_margin(self._with_gpu(peak, message), layers)
 
     def _step(
@@ -277,7 +290,9 @@ class Costs:
         """One call of the module by the update, through its prefix if the pixels are attacked."""
         if (key := (span, call, memory_plan.chunks, memory_plan.sliced)) not in self._passes:
             start, batch, sliced = self.attacked(span).start, call.batch, memory_plan.sliced
-            if call.trains:
+            if self.is_exact:
+                found = self._exact_pass(span, call, sliced)
+            elif call.trains:
                 found = self._module_pass(span, batch, sliced, to_inputs=call.to_inputs)
                 if call.to_inputs:
                     found = reduce(Pass.then, [*self._attacked_prefix(span, batch, sliced), found])
@@ -290,6 +305,22 @@ class Costs:
                 found = self._forward_pass(range(start, span.stop), batch, sliced, with_head=True)
             self._passes[key] = found
         return self._passes[key]
+
+    def _exact_pass(self, span: Span, call: Call, sliced: bool) -> Pass:
+        """Through every layer, as one module in which only those of `span` train."""
+        batch, everything = call.batch, range(*self.whole)
+        if not call.trains:
+            if call.to_inputs:
+                return self._attack_pass(self.whole, batch, sliced)
+            return self._forward_pass(everything, batch, sliced, with_head=False)
+        before, after = everything[: span.start], everything[span.stop :]
+        passes = [
+            self._trace(at, False, "suffix", batch, sliced) for at in before if call.to_inputs
+        ]
+        passes = passes or [self._forward_pass(before, batch, sliced, with_head=False)]
+        passes.append(self._module_pass(span, batch, sliced, to_inputs=call.to_inputs))
+        passes += [self._trace(at, False, "suffix", batch, sliced) for at in after]
+        return reduce(Pass.then, passes)
 
     def _forward_pass(self, places: range, batch: int, sliced: bool, *, with_head: bool) -> Pass:
         """Without a gradient, so each layer's input is freed after it."""
@@ -334,9 +365,9 @@ class Costs:
 
     def _trace(self, place: int, with_head: bool, use: Use, batch: int, sliced: bool) -> Pass:
         decays = with_head and use.startswith("train") and bool(self.settings.output_decay)
-        key = self._first_alike[place], with_head, use, batch, sliced, decays
-        if key not in self._traces:
-            self._traces[key] = self._trace_layer(*key)
+        layer = self._first_alike[place], with_head, use, batch, sliced, decays
+        if (key := (*layer, self.is_exact)) not in self._traces:
+            self._traces[key] = self._trace_layer(*layer)
         return self._traces[key]
 
     def _is_flattened(self, place: int) -> bool:
@@ -348,8 +379,9 @@ class Costs:
         parts = self.parts(Span(place, place + 1))[: 1 + with_head]
         first, *head = (part.traceable() for part in parts)
         layer: nn.Module = nn.Sequential(first, *[OutputDecay(1)] * (decays and bool(head)), *head)
-        trains = use.startswith("train")
-        if not trains:
+        if use == "suffix":
+            layer.requires_grad_(False)
+        elif not use.startswith("train"):
             layer.eval().requires_grad_(False)
         with Trace() as preparing:
             if use.startswith("attack"):
@@ -361,7 +393,7 @@ class Costs:
         inputs.requires_grad_(use not in ("frozen", "train first"))
         layout = Layout(
             channels_last=self._relayout,
-            weights_in_message=use in ("frozen", "attack prefix", "examine"),
+            weights_in_message=use in IN_MESSAGE or self.is_exact or bool(parts[0].frozen),
             flattened_next=self._is_flattened(place),
         )
         return replace(trace_pass(layer, inputs, layout), copies=preparing.live)

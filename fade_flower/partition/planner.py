@@ -72,6 +72,8 @@ def plan(budget: Budget, costs: Costs) -> Plan:
         return replace(usual, memory_plan=memory_plan, gpu=costs.gpu)
     plain = _memory_under(costs.on_features, [MemoryPlan()])
     modules = _even_cut(budget, costs) if isinstance(budget, Modules) else _named(budget, costs)
+    if costs.is_exact:  # It runs every layer, so the budget gives the cut, and not the bytes.
+        plain = _memory_under(costs, [MemoryPlan()])
     size = max(map(plain, modules))
     if made := _fitted(modules, budget, size, costs):
         return made

@@ -14,9 +14,9 @@ from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
-from fade_flower.runs.coverage import untrained_warnings
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.frozen import FrozenFile
+from fade_flower.runs.outcome_warnings import untrained_warnings, weakness_warnings
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.recording import PATHS
 from fade_flower.runs.result_lines import privacy_lines
@@ -120,6 +120,9 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
     report, history = evaluator.test(arrays), folder.read_metrics()
     if settings.task.is_classifier:
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
+        report["warnings"] += weakness_warnings(
+            report, settings, len(experiment.architecture.spec.classes)
+        )
     folder.update_summary(status="finished", **report, costs=total_costs(history))
     summary = folder.read_summary()
     for text in (*settings.task.result_lines(summary), *privacy_lines(summary)):

@@ -79,6 +79,10 @@ def _update_clashes(settings: "Settings") -> Iterator[str]:
                 f"{key}: pixels lie in [0, 1], so in L-inf it cannot be over 1. Set threat to "
                 f"'l2', or did you mean {size:g}/255?"
             )
+    if settings.module_loss == "model" and settings.attack_on != "pixels":
+        yield "attack-on: with module-loss = 'model' the whole model runs, so choose 'pixels'"
+    if settings.epsilon_delay and settings.epsilon_delay + settings.epsilon_ramp > 1:
+        yield "epsilon-delay: with epsilon-ramp it is over 1, so the radius would never be whole"
     if settings.optimizer == "adamw" and settings.aggregation == "fednova":
         yield (
             "aggregation: fednova corrects for how far SGD's steps go, which AdamW's do not "

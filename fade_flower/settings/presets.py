@@ -20,12 +20,14 @@ PLAIN: Parts = {
     "logit-adjustment": 0.0,
     "attack-on": "features",
     "objective": "adversarial",
+    "module-loss": "head",
 }
 ADAMW_RATE = 0.001
 FEDDYNAT: Parts = {"aggregation": "fednova", "local-steps-decay": 0.5}
 PRESETS: dict[str, Parts] = {
     "fade": {},
     "fade-plus": {"attack-on": "pixels", "logit-adjustment": 1.0, "server-momentum": 0.6},
+    "fade-exact": {"attack-on": "pixels", "module-loss": "model", "logit-adjustment": 1.0},
     "feddynat": FEDDYNAT,
     "feddynat-partial": FEDDYNAT,
     "feddynat-drop": FEDDYNAT,

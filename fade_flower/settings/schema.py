@@ -42,7 +42,7 @@ OBJECTIVES, ATTACKS, THREATS = ("adversarial", "trades", "mart"), ("pgd",), ("li
 OPTIMIZERS, SCHEDULES = (AUTO, "sgd", "adamw"), ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual")
-ATTACKED = ("features", "pixels")
+ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model")
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
 OWN_DATASETS, GIVEN_SPLITS = ("folder", "table"), ("by-folder", "by-column")
 DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", *OWN_DATASETS)
@@ -157,6 +157,10 @@ class Settings(BaseModel):
         )
     )
     objective_options: Options = setting("", "Its arguments, as inline TOML: `beta = 3`.")
+    module_loss: Annotated[str, BeforeValidator(one_of(MODULE_LOSSES))] = setting(
+        AUTO,
+        "A module's loss is its `head`'s, or the whole `model`'s. `auto`: the strategy's.",
+    )
     optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
         AUTO, "`sgd` or `adamw`. Its state starts afresh each round. `auto`: `sgd`."
     )
@@ -199,8 +203,14 @@ class Settings(BaseModel):
     learning_rate_decay: Number = setting(
         0.4, "For `linear`: last share of it, over which the rate falls to a tenth.", ge=0, le=1
     )
+    epsilon_delay: Number = setting(
+        0, "First share of the schedule, in which clients train on clean images.", ge=0, lt=1
+    )
     epsilon_ramp: Number = setting(
-        0.15, "First share of the schedule, over which all radii grow to full size.", ge=0, le=1
+        0.15,
+        "Share of the schedule after that, over which all radii grow to full size.",
+        ge=0,
+        le=1,
     )
     local_steps_decay: Number = setting(
         AUTO, "Local steps fall by this factor a period. `auto`: 1, or the strategy's.", gt=0, le=1

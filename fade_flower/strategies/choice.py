@@ -8,6 +8,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.settings import values
 from fade_flower.strategies.calfat import CalFAT
 from fade_flower.strategies.fade import Fade
+from fade_flower.strategies.fade_exact import FadeExact
 from fade_flower.strategies.fedavg import FedAvg, FedBN, FedNova, FedProx
 from fade_flower.strategies.feddynat import FedDynAT, FedDynATDrop, FedDynATPartial
 from fade_flower.strategies.fedmkd import FedMKD
@@ -22,6 +23,7 @@ from fade_flower.strategies.sfat import SFAT
 SHIPPED: dict[str, type[ModularStrategy]] = {
     "fade": Fade,
     "fade-plus": Fade,
+    "fade-exact": FadeExact,
     "feddynat": FedDynAT,
     "feddynat-partial": FedDynATPartial,
     "feddynat-drop": FedDynATDrop,

@@ -56,6 +56,7 @@ class FedProphet(ModularStrategy):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("norm-sharing", "mean", because="the server validates each module")
+        self.require("module-loss", "head", because="each stage trains against its head")
         self.require("attack-on", "features", because="its radii on features are its method")
         if experiment.data is None:
             raise FadeError("data-dir: fedprophet validates each module on the server's images.")

@@ -34,6 +34,8 @@ class Job:
     """Under differential privacy."""
     has_own_model: bool = False
     """The tensors that it is sent are for this client alone."""
+    has_suffix: bool = False
+    """The layers after its module take the place of a head."""
     gpu: Gpu | None = None
     """That of the device for which it was planned."""
     limit: int = 0
@@ -46,11 +48,20 @@ class Job:
         return architecture.narrowed(self.width).layers[: self.module.start]
 
     def trained_parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        return architecture.narrowed(self.width).module(self.module, self.output_shape)
+        architecture = architecture.narrowed(self.width)
+        if self.has_suffix:
+            return architecture.layers[self.module.start : self.module.stop]
+        return architecture.module(self.module, self.output_shape)
+
+    def suffix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return (
+            architecture.narrowed(self.width).layers[self.module.stop :] if self.has_suffix else ()
+        )
 
     def parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        """All that the client receives."""
-        return self.prefix_parts(architecture) + self.trained_parts(architecture)
+        """All that the client receives, in the order in which they run."""
+        kinds = self.prefix_parts, self.trained_parts, self.suffix_parts
+        return tuple(part for parts_of in kinds for part in parts_of(architecture))
 
     def bytes(self, architecture: Architecture) -> int:
         """Of all that the client receives, at full precision."""

@@ -1,7 +1,7 @@
 """One client's work in one round: from its images and the tensors sent, to a trained module."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, takewhile
@@ -12,7 +12,7 @@ from torch import nn
 from fade_flower.data.batches import Batch, batches
 from fade_flower.data.images import Images
 from fade_flower.memory import trim_heap
-from fade_flower.models.architecture import Architecture, Tensors, assemble, names_of
+from fade_flower.models.architecture import Architecture, Part, Tensors, assemble, names_of
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.training import norms
@@ -34,7 +34,8 @@ def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bo
 
 def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
     """The quickest eager engine, for clients that are not held to their planned memory."""
-    return partial(eager, bfloat16=bfloat16, mixed_layout=device.type == "cpu" and not bfloat16)
+    mixed = device.type == "cpu" and not bfloat16
+    return partial(eager, bfloat16=bfloat16, mixed_layout=mixed, copies_frozen=True)
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,9 @@ class Trainer:
             return takewhile(lambda _: not stop.is_set(), drawn)
 
         inputs: Iterable[Batch] = _Redrawn(draw)
-        prefix, memory_plan, before = job.prefix_parts(architecture), job.memory_plan, []
+        # Without a head, the whole model runs in training mode, as in joint training.
+        prefix = () if job.has_suffix else job.prefix_parts(architecture)
+        memory_plan, before = job.memory_plan, []
         given = {name: tensors.pop(name) for name in names_of(prefix)}
         if prefix and settings.attack_on == "pixels":
             before = [
@@ -148,10 +151,7 @@ class Trainer:
         if memory_plan.features_first:
             inputs = list(inputs)
 
-        parts = job.trained_parts(architecture)
-        module = assemble(
-            parts, {name: tensors.pop(name).to(self.device, copy=True) for name in names_of(parts)}
-        )
+        module = self._working_copy(job, job.parts(architecture)[len(prefix) :], tensors)
         *layers, last = module
         if tau := settings.logit_adjustment:
             shares = LabelShares(shard.labels, len(architecture.spec.classes), tau)
@@ -162,4 +162,15 @@ class Trainer:
             loss = self.engine(trainee, inputs, job)
         else:
             loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
-        return dict(module.state_dict()), loss
+        state = module.state_dict()
+        return {name: state[name] for name in names_of(job.trained_parts(architecture))}, loss
+
+    def _working_copy(self, job: Job, parts: Sequence[Part], tensors: Tensors) -> nn.Sequential:
+        """Weights that it does not train are read where they lie."""
+        trainable = job.trainable(self.architecture)
+        changing = trainable.union(*(part.buffers for part in parts))
+        held = {n: tensors.pop(n).to(self.device, copy=n in changing) for n in names_of(parts)}
+        module = assemble(parts, held)
+        for name, weights in module.named_parameters():
+            weights.requires_grad_(name in trainable)
+        return module

@@ -83,7 +83,9 @@ def learning_rate(settings: Settings, server_round: int) -> float:
 
 def radius_share(settings: Settings, server_round: int) -> float:
     ramp_rounds = settings.epsilon_ramp * settings.schedule_length
-    return min(1, server_round / ramp_rounds) if ramp_rounds else 1
+    if (rounds := server_round - round(settings.epsilon_delay * settings.schedule_length)) <= 0:
+        return 0
+    return min(1, rounds / ramp_rounds) if ramp_rounds else 1
 
 
 def recipe(

@@ -17,8 +17,9 @@ from fade_flower.data.federated import load_spec
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.partition.costs import Costs
+from fade_flower.partition.cuts import least_budget
 from fade_flower.partition.dealing import deal_budgets
-from fade_flower.partition.planner import plan
+from fade_flower.partition.planner import least_memory, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
 from fade_flower.training.local import Trainer
@@ -44,18 +45,35 @@ def test_flops_of_a_linear_layer_by_hand():
     assert costs.flops(Span(6, 7), MemoryPlan()) == 22 * one_pass + prefix
 
 
+def peak_of(trainer, job, experiment):
+    tensors = experiment.start_tensors()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("attacked", "memory_plan"),
+    ("changes", "memory_plan"),
     [
-        ("features", MemoryPlan()),
-        ("features", MemoryPlan(chunks=2, sliced=True, features_first=True)),
-        ("pixels", MemoryPlan()),
-        ("pixels", MemoryPlan(chunks=4, sliced=True)),
+        ({}, MemoryPlan()),
+        ({}, MemoryPlan(chunks=2, sliced=True, features_first=True)),
+        ({"attack-on": "pixels"}, MemoryPlan()),
+        ({"attack-on": "pixels"}, MemoryPlan(chunks=4, sliced=True)),
+        ({"objective": "trades", "optimizer": "adamw", "threat": "l2"}, MemoryPlan()),
+        ({"objective": "mart", "attack-on": "pixels"}, MemoryPlan(chunks=2)),
+        ({"objective": "mine:LogitPairing", "attack": "mine:Momentum"}, MemoryPlan()),
+        ({"strategy": "fade-exact"}, MemoryPlan()),
+        ({"strategy": "fade-exact"}, MemoryPlan(chunks=4, sliced=True)),
+        ({"attack-steps": 23}, MemoryPlan()),
     ],
 )
-def test_flops_and_tensor_memory_agree_with_a_real_update(attacked, memory_plan):
-    experiment = Experiment(tiny({"budgets": "full", "batch-size": 200, "attack-on": attacked}))
+def test_flops_and_tensor_memory_agree_with_a_real_update(changes, memory_plan):
+    """The own parts are the manual's."""
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parts.md").read_text(), re.DOTALL)
+    Path("mine.py").write_text(source)
+    experiment = Experiment(tiny({"budgets": "full", "batch-size": 200} | changes))
     module, tensors = Span(1, 4), experiment.start_tensors()
     job = experiment.job(2, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
@@ -65,10 +83,7 @@ def test_flops_and_tensor_memory_agree_with_a_real_update(attacked, memory_plan)
         trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
     assert counter.get_total_flops() == 2 * experiment.costs.flops(module, memory_plan)
 
-    with torch.profiler.profile(profile_memory=True) as profile:
-        trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    allocated = np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+    allocated = peak_of(trainer, job, experiment)
     assert allocated <= experiment.costs.memory(module, memory_plan) <= 1.25 * allocated
 
 
@@ -145,3 +160,25 @@ def test_a_refusal_gives_remedies_that_work():
 def test_budgets_are_dealt_in_their_shares():
     settings = Settings.read({"budgets": "20%:full, 0%:4-modules, 30%:2-modules, 50%:3-modules"})
     assert np.bincount(deal_budgets(settings)).tolist() == [20, 0, 30, 50]
+
+
+def test_a_gradient_of_a_gradient_is_planned_high_and_never_in_slices():
+    Path("mine.py").write_text(
+        "import torch\n"
+        "from fade_flower.parts import Objective\n"
+        "class Smooth(Objective):\n"
+        "    def loss(self, model, inputs, labels):\n"
+        "        inputs = inputs.clone().requires_grad_()\n"
+        "        loss = torch.nn.functional.cross_entropy(model(inputs), labels)\n"
+        "        [slope] = torch.autograd.grad(loss, inputs, create_graph=True)\n"
+        "        return loss + slope.square().sum()\n"
+    )
+    experiment = Experiment(
+        tiny({"budgets": "full", "batch-size": 200, "objective": "mine:Smooth"})
+    )
+    job = experiment.job(2, 0, experiment.plans[0], Span(1, 4), MemoryPlan())
+    trainer = Trainer(experiment.settings, experiment.architecture, CPU)
+    allocated = peak_of(trainer, job, experiment)
+    assert allocated <= experiment.memory_of(job) <= 2 * allocated
+    least = least_budget(7, least_memory(experiment.costs))
+    assert not any(each.sliced for each in experiment.plan_of(0, least).memory_plan.values())

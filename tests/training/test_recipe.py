@@ -78,3 +78,30 @@ def test_an_unknown_cut_is_named():
 def test_a_value_for_a_cut_that_nobody_makes_is_pointed_out(log):
     Experiment(tiny({"budgets": "cuts=conv2", "feature-epsilon": "conv3: 0.5"}))
     assert "no budget cuts after conv3. The cuts are: conv2" in log.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "shares"),
+    [
+        ({"learning-rate-schedule": "constant"}, [1] * 7),
+        # Two rounds rise. Then a quarter of half a cosine passes in each, and the last value stays.
+        (
+            {"learning-rate-schedule": "cosine", "learning-rate-warmup": "1/3"},
+            [0.5, 1, 1, (1 + 0.5**0.5) / 2, 0.5, (1 - 0.5**0.5) / 2, (1 - 0.5**0.5) / 2],
+        ),
+        (
+            {"learning-rate-warmup": 0.5, "learning-rate-decay": "1/3"},
+            [1 / 3, 2 / 3, 1, 1, 1, 0.55, 0.1],
+        ),
+    ],
+)
+def test_the_rates_schedules(changes, shares):
+    given = {"schedule-rounds": 6, "learning-rate": 2} | changes
+    rates = [recipe_for(given, number).learning_rate for number in range(1, 8)]
+    assert rates == pytest.approx([2 * share for share in shares])
+
+
+def test_the_radius_rises_after_a_clean_phase():
+    given = {"schedule-rounds": 10, "epsilon": 0.3, "epsilon-delay": 0.2, "epsilon-ramp": 0.3}
+    radii = [recipe_for(given, number).attack.radius for number in range(1, 7)]
+    assert radii == pytest.approx([0, 0, 0.1, 0.2, 0.3, 0.3])

@@ -7,6 +7,7 @@ import torch
 from reference import plain_update
 from torch import nn
 
+from fade_flower.choices import Choice
 from fade_flower.data.batches import Batch
 from fade_flower.data.images import ImageSpec
 from fade_flower.models.architecture import Architecture, Span
@@ -60,6 +61,11 @@ def assert_as_reference(graphs, module, job, device, size=4):
         ("cnn7-small", {}, MemoryPlan()),
         ("cnn7-small", {}, MemoryPlan(chunks=2, sliced=True)),
         ("cnn7-small", {"attack": AttackSpec(0, 0, 2)}, MemoryPlan()),
+        (
+            "cnn7-small",
+            {"objective": Choice("trades"), "optimiser": "adamw", "gradient_clip": 0.5},
+            MemoryPlan(),
+        ),
         ("vit-small", {}, MemoryPlan()),
         (
             "cnn7-small",
@@ -68,7 +74,7 @@ def assert_as_reference(graphs, module, job, device, size=4):
             MemoryPlan(),
         ),
     ],
-    ids=["plain", "lean", "no-attack", "transformer", "with-the-baselines-parts"],
+    ids=["plain", "lean", "no-attack", "trades-adamw", "transformer", "with-the-baselines-parts"],
 )
 def test_one_recording_gives_each_client_the_reference_update(
     graphs, device, model, changes, memory_plan

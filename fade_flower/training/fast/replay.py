@@ -100,7 +100,9 @@ class RecordedStep:
         self, module: nn.Sequential, *, bfloat16: bool
     ) -> tuple[nn.Sequential, _CompilingUpdate]:
         module = copy.deepcopy(module)
-        return module, _CompilingUpdate(module, self.recipe, self.memory_plan, bfloat16=bfloat16)
+        return module, _CompilingUpdate(
+            module, self.recipe, self.memory_plan, bfloat16=bfloat16, copies_frozen=True
+        )
 
     def _step(self) -> None:
         loss = self.update.step(self.features, self.labels, [self.noise], Rates(*self.rates), None)

@@ -130,12 +130,13 @@ def in_mixed_layout(model: nn.Module) -> nn.Module:
     return rewritten(model, _leave_channels_last)
 
 
-def to_channels_last(model: nn.Module) -> bool:
+def to_channels_last(model: nn.Module, *, frozen_too: bool = True) -> bool:
     if possible := takes_channels_last(model):
         # A prefix is read in place, from its message.
         for child in (child for child in model.children() if not isinstance(child, Frozen)):
             for weights in child.parameters():
-                weights.data = channels_last(weights.data)
+                if frozen_too or weights.requires_grad:
+                    weights.data = channels_last(weights.data)
     return possible
 
 

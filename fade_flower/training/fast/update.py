@@ -18,10 +18,11 @@ class FastUpdate(Update):
         *,
         bfloat16: bool = False,
         mixed_layout: bool = False,
+        copies_frozen: bool = False,
     ) -> None:
         self.bfloat16, self.relayout = (
             bfloat16 or memory_plan.bfloat16,
-            rewrites.to_channels_last(module),
+            rewrites.to_channels_last(module, frozen_too=copies_frozen),
         )
         self.mixed_layout = mixed_layout and not memory_plan.sliced
         super().__init__(module, recipe, memory_plan)

@@ -1,0 +1,38 @@
+"""What a finished run should say about how its training went."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fade_flower.models.architecture import Part
+from fade_flower.settings import Settings
+
+# Both hold for the upper end of an accuracy's interval, so that a small test raises no alarm.
+TIMES_CHANCE, SHARE_OF_CLEAN = 1.3, 0.25
+
+
+def untrained_warnings(layers: Sequence[Part], lines: Sequence[Mapping[str, Any]]) -> list[str]:
+    counts = (sum(line["layer_clients"][at] for line in lines) for at in range(len(layers)))
+    pairs = zip(layers, counts, strict=True)
+    if not (idle := [layer.name for layer, count in pairs if layer.trainable and not count]):
+        return []
+    return [
+        f"No client trained the layer{'s' * (len(idle) > 1)} {', '.join(idle)} in any round, so "
+        "the weights there are those of the start. Raise clients-per-round or num-server-rounds."
+    ]
+
+
+def weakness_warnings(report: Mapping[str, Any], settings: Settings, classes: int) -> list[str]:
+    if report["clean_interval"][1] < TIMES_CHANCE / classes:
+        return [
+            "The model does little better than guessing. Try more rounds, a lower learning-rate, "
+            "or a longer epsilon-delay and epsilon-ramp."
+        ]
+    if (
+        settings.training_radius
+        and report["robust_interval"][1] < SHARE_OF_CLEAN * report["clean_accuracy"]
+    ):
+        return [
+            "The model has almost no robustness at this radius. Try a higher learning-rate, a "
+            "shorter epsilon-delay and epsilon-ramp, more attack-steps or more rounds."
+        ]
+    return []

@@ -1,0 +1,70 @@
+from collections import Counter
+from threading import Event
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, all_in, metrics, tiny, train, weights, write_tree
+
+from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import Span, assemble, names_of
+from fade_flower.training.attacks import pgd
+from fade_flower.training.local import Trainer
+from fade_flower.training.memory_plan import MemoryPlan
+
+EXACT = {"strategy": "fade-exact"}
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("module", [Span(0, 2), Span(2, 5), Span(5, 7)])
+@pytest.mark.parametrize("memory_plan", [MemoryPlan(), MemoryPlan(2, sliced=True)])
+def test_a_modules_gradient_is_the_whole_models(module, memory_plan):
+    given = {"dataset": "folder", "data-dir": write_tree("images", count=50), "budgets": "full"}
+    given |= {"local-steps": 1, "weight-decay": 0, "learning-rate-decay": 0, "logit-adjustment": 0}
+    experiment = Experiment(tiny(given | EXACT))
+    architecture, shard = experiment.architecture, experiment.data.shard(0)
+    job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
+    trainer, start = Trainer(experiment.settings, architecture, CPU), experiment.start_tensors()
+    trained = trainer.train(job, shard, dict(start), Event()).tensors
+    torch.testing.assert_close(start, experiment.start_tensors(), rtol=0, atol=0)
+
+    whole = assemble(architecture.layers, experiment.start_tensors()).train()
+    pixels, labels, seed = next(trainer.batches(shard, "batches", 1, 0))
+    attacked = pgd(whole, pixels, labels, job.recipe.attack, seed=seed)
+    F.cross_entropy(whole(attacked), labels).backward()
+    torch.optim.SGD(whole.parameters(), lr=0.07).step()
+    own = names_of(architecture.layers[module.start : module.stop])
+    expected = {name: whole.state_dict()[name] for name in own}
+    torch.testing.assert_close(trained, expected, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("cohort", [2, 3, 4])
+def test_every_layer_is_trained_as_evenly_as_the_cohort_allows(script, cohort):
+    script(lambda call, name, tensor: tensor)
+    run = train("a", all_in(cohort, budgets="3-modules", num_server_rounds=6) | EXACT)
+    counts = torch.tensor([line["layer_clients"] for line in metrics(run)])
+    assert (counts.amax(dim=1) - counts.amin(dim=1)).max() == (cohort % 3 > 0)
+    assert counts.sum(dim=0).tolist() == [2 * cohort] * 7
+    # No client keeps to one module, whose layers would then see only its images.
+    assert len(Counter(line["module_starts"][0] for line in metrics(run))) > 1
+    assert not any(name.startswith("head@") for name in weights(run))
+
+
+def test_its_plan_counts_the_whole_model():
+    exact, heads = (Experiment(tiny({"budgets": "3-modules"} | more)) for more in (EXACT, {}))
+    assert exact.plans[0].modules == heads.plans[0].modules
+    costs, (first, *_, last) = exact.costs, exact.plans[0].modules
+    joint = costs.memory(costs.whole, MemoryPlan())
+    # The first module's gradient comes through every layer's activations.
+    assert 0.6 * joint < costs.memory(first, MemoryPlan()) < joint
+    assert heads.plans[0].budget_bytes < exact.plans[0].budget_bytes
+    assert costs.memory(last, MemoryPlan()) > sum(p.bytes for p in exact.architecture.layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "part", [{"dp-noise-multiplier": 1, "norm": "group"}, {"secure-aggregation": True}]
+)
+def test_it_works_under_privacy(part):
+    run = train("a", all_in(6, budgets="2-modules") | EXACT | part, nodes=6)
+    assert [line["layer_clients"] for line in metrics(run)] == [[3] * 7] * 2
