@@ -11,6 +11,7 @@ from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.models.backbones import with_image_size
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
+from fade_flower.settings.schema import edited
 from fade_flower.settings.values import whole_number
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
@@ -22,7 +23,7 @@ from fade_flower.wire.messages import ARRAYS
 
 def train_whole(context: Context, content: RecordDict) -> RecordDict:
     """The node trains as the client with its own `partition-id`, by the run config."""
-    host, settings = Host.of(context), Settings.read(context.run_config)
+    host, settings = Host.of(context), Settings.read(edited(context.run_config))
     if settings.sends_changes:
         raise FadeError("Under privacy settings, a node serves only fade-flower's own ServerApp.")
     spec = load_spec(with_image_size(settings))

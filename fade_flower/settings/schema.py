@@ -32,6 +32,7 @@ from fade_flower.settings.fields import (
     listed,
     setting,
 )
+from fade_flower.settings.pretrained import pretrained_recipe
 from fade_flower.settings.values import AUTO, one_of
 
 if TYPE_CHECKING:
@@ -332,6 +333,8 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _take_preset(cls, given: Mapping[str, object]) -> Mapping[str, object]:
+        recipe = pretrained_recipe(given)
+        given = {**given, **{k: v for k, v in recipe.items() if values.is_auto(given.get(k))}}
         name = values.plain_name(given.get("strategy"))
         parts = presets.PLAIN | presets.PRESETS.get(name, {})
         if values.plain_name(given.get("allocation")) == "per-device":

@@ -28,6 +28,7 @@ from fade_flower.server.collector import Collector, Outcome
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_metrics import planned_cost, round_metrics
+from fade_flower.settings.pretrained import recipe_in_use
 from fade_flower.settings.values import MAX_STEPS
 from fade_flower.strategies.hooks import collector_for, privacy_for
 from fade_flower.strategies.norm_calibration import calibrate_norms, check_calibration
@@ -316,6 +317,9 @@ class ModularStrategy(Strategy):
         by_budget = {plan.budget: plan for plan in plans}
         for budget, count in Counter(plan.budget for plan in plans).most_common():
             log.info("  %d on %s: %s", count, budget, self.describe(by_budget[budget]))
+        if recipe := recipe_in_use(settings.written()):
+            listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
+            log.info("  by the recipe for pretrained models: %s", listed)
         if self._privacy:
             log.info(
                 "  with differential privacy, at noise %g", self._privacy.accountant.multiplier

@@ -1,0 +1,74 @@
+"""What a pretrained model takes for the settings that the user left alone.
+
+They were tuned on validation data. `docs/pretrained.md` has the method.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from fade_flower.settings import presets, values
+from fade_flower.settings.fields import Scalar
+
+CONVOLUTIONAL: dict[str, Scalar] = {
+    "strategy": "fade-exact",
+    "optimizer": "adamw",
+    "learning-rate": 0.004,
+    "learning-rate-schedule": "cosine",
+    "learning-rate-warmup": 0.05,
+    "epsilon-delay": 0.05,
+    "attack-steps": 2,
+    "local-steps": 2,
+    "batch-size": 32,
+    "augment": True,
+}
+TRANSFORMER = CONVOLUTIONAL | {"learning-rate": 0.0003}
+TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
+PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
+ON_FEATURES = {"feature-epsilon", "feature-step-size"}
+
+
+def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
+    """Empty unless the model is pretrained. Without what would clash with the user's choices."""
+    library, _, name = str(given.get("model", "")).partition(":")
+    if library.strip().lower() not in values.LIBRARIES or _is_off(given.get("pretrained")):
+        return {}
+    chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
+    # Adapters start at zero, and need the higher rate.
+    is_gentle = _is_transformer(name.strip()) and chosen.get("trainable") != "lora"
+    usual = presets.PRESETS.get(chosen.get("strategy", ""), {}).get("aggregation")
+    usual = "fednova" if chosen.get("allocation") == "per-device" else usual
+    needs_sgd = chosen.get("aggregation", usual) == "fednova"
+    clashing = {
+        ("optimizer", "learning-rate"): chosen.get("optimizer", "sgd" * needs_sgd) == "sgd",
+        ("learning-rate-schedule",): "learning-rate-decay" in chosen,
+        ("epsilon-delay",): "epsilon-ramp" in chosen,
+        ("augment",): chosen.get("dataset") not in PHOTOGRAPHS,
+        ("strategy",): chosen.get("attack-on") == "features" or bool(ON_FEATURES & chosen.keys()),
+    }
+    left_out = {key for keys, clashes in clashing.items() if clashes for key in keys}
+    recipe = TRANSFORMER if is_gentle else CONVOLUTIONAL
+    return {key: value for key, value in recipe.items() if key not in left_out}
+
+
+def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """The settings of a run that have the recipe's value."""
+    about_the_model = {key: written[key] for key in ("model", "pretrained", "trainable", "dataset")}
+    return {k: v for k, v in pretrained_recipe(about_the_model).items() if written[k] == v}
+
+
+def _is_off(switch: object) -> bool:
+    with suppress(ValueError):  # The setting itself says what is wrong.
+        return not TypeAdapter(bool).validate_python(switch)
+    return False
+
+
+def _is_transformer(name: str) -> bool:
+    """By its name or, for a folder, by the kind that its config names."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        name = json.loads(Path(name, "config.json").expanduser().read_bytes())["model_type"]
+    return bool(TRANSFORMER_NAMES.search(str(name).lower()))
