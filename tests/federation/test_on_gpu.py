@@ -135,7 +135,7 @@ def noise_from_the_host(inputs, seed):
 
 
 def step_that_reads_its_rate(graph, step=replay.RecordedStep._step):
-    graph.rate.tolist()
+    graph.rates[0].tolist()
     step(graph)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Span
-from fade_flower.training.attacks import Attack
+from fade_flower.training.attacks import AttackSpec
 from fade_flower.training.fast import cuda, graph_engine
 from fade_flower.training.fast.graph_engine import GraphEngine, kind_of
 from fade_flower.training.job import Job
@@ -21,7 +21,7 @@ from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Update
 
-RECIPE = Recipe(Attack(0.1, 0.06, 2), 0.05, 0.9, 0.01, None)
+RECIPE = Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0.01, None)
 JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, MemoryPlan(), "full")
 OTHER = replace(JOB, module=Span(1, 2))
 
@@ -150,7 +150,9 @@ def test_rounding_that_differs_from_call_to_call_passes(request, record, gpu, no
         request.getfixturevalue("pretend").rounding = 2**-8  # Eight times TF32's.
     torch.manual_seed(0)
     engine = engine_of(record, bfloat16=bfloat16)
-    engine(*client(), replace(JOB, recipe=replace(RECIPE, attack=Attack(0.1, 0.03, 10, norm=norm))))
+    engine(
+        *client(), replace(JOB, recipe=replace(RECIPE, attack=AttackSpec(0.1, 0.03, 10, norm=norm)))
+    )
     assert (list(engine.paths.values()), engine.notes) == ([{"cuda-graph"}], set())
 
 

@@ -154,11 +154,13 @@ class RecordedStep:
             self_check.check_attack(self.attacked, end, start, clean)
             return self.attacked  # So that a flipped sign there is not held against the rest.
 
-        eager.attack = checked_attack  # type: ignore[method-assign, assignment]
         inputs = eager.laid_out(batch.inputs)
-        right = eager.step(
-            inputs, batch.labels, [noise_like(inputs, batch.seed)], rates, batch.seed
-        )
+        noise = noise_like(inputs, batch.seed)
+        eager.attack = checked_attack  # type: ignore[method-assign, assignment]
+        try:
+            right = eager.step(inputs, batch.labels, [noise], rates, batch.seed)
+        finally:
+            del eager.attack  # A cycle, which would keep both copies on the GPU.
         self_check.check_loss(loss, right.item())
         self_check.check_update(self.module, expected, before=module)
 
