@@ -17,7 +17,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import recipe
+from fade_flower.training.recipe import first_attacking_round, recipe
 from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
 
 BAR = 20
@@ -56,7 +56,7 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         1,
         span,
         costs.features[span.stop].shape,
-        recipe(costs.settings, 1),
+        recipe(costs.settings, first_attacking_round(costs.settings)),
         memory_plan,
         "",
         has_suffix=costs.is_exact,

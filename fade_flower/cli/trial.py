@@ -51,6 +51,7 @@ def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
     changes |= {"fresh-layers": "", "split": "iid", "fleet-file": "", "allocation": "none"}
     changes |= {"strategy": "fade", "withdrawn": "", "split-options": "", "pretrained": "false"}
     unused = {"local-steps": 1, "local-epochs": 0, "energy-cap": 0, "evaluate-beside": False}
+    unused |= {"epsilon-delay": 0}
     off = {key: DEFAULTS[key] for key in DEFAULTS if key.startswith("dp-")}
     settings = Settings.read({**settings.written(), **changes, **unused, **off})
     experiment, (channels, *sides) = Experiment(settings, ask_devices=lambda: spec), spec.shape

@@ -7,6 +7,7 @@ from fade_flower.energy.downloads import Downloads
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
 from fade_flower.training.job import Job
+from fade_flower.training.recipe import first_attacking_round
 from fade_flower.updates.transforms import traffic
 
 
@@ -43,10 +44,10 @@ def _name(job: Job, experiment: Experiment) -> str:
 
 
 def typical_jobs(experiment: Experiment) -> list[Job]:
-    """FADE's first round, if it gave each kind of device each module that it may get."""
+    """A round with an attack, in which each kind of device trains each module that it may get."""
     plans = {client: experiment.plan_of(client) for client in experiment.typical_clients}
     return [
-        experiment.job(1, client, plan, module)
+        experiment.job(first_attacking_round(experiment.settings), client, plan, module)
         for client, plan in plans.items()
         for module in plan.trainable_modules(experiment.costs)
     ]

@@ -197,10 +197,14 @@ class Architecture:
                 "Put neighbours together in an nn.Sequential, which counts as one."
             )
 
+    def trains(self, span: Span) -> bool:
+        """Not all of these layers are frozen."""
+        return any(layer.trainable for layer in self.layers[span.start : span.stop])
+
     def narrowed(self, width: Width) -> "Architecture":
         if width not in self._narrowed:
-            if self.choices.trainable == "lora":
-                raise FadeError("trainable: a slice of the channels has no adapters. Choose 'all'.")
+            if self.choices.trainable != "all":
+                raise FadeError("trainable: a slice of the channels trains whole. Choose 'all'.")
             self._narrowed[width] = type(self)(
                 *(self.model, self.spec, self.norm, width),
                 merge_frozen=self.merge_frozen,

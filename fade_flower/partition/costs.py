@@ -27,7 +27,7 @@ from fade_flower.settings import Settings
 from fade_flower.training.additions import OutputDecay
 from fade_flower.training.fast.rewrites import channels_last, folded, takes_channels_last
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import Recipe
+from fade_flower.training.recipe import Recipe, first_attacking_round
 from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.training.slices import in_slices
 from fade_flower.updates.transforms import Sizes, transforms_for
@@ -92,7 +92,7 @@ class Costs:
         kinds = [(self.features[at + 1].work, self._is_flattened(at)) for at in range(*self.whole)]
         self._first_alike = [kinds.index(kind) for kind in kinds[:-1]] + [len(kinds) - 1]
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
-        self._recipe = recipe_for(settings, 1)
+        self._recipe = recipe_for(settings, first_attacking_round(settings))
         self._optimiser_copies = optimiser_copies(self._recipe)
         is_own = ":" in settings.objective + settings.attack
         self._profiles = lru_cache(maxsize=256)(profile) if is_own else _shared_profile
@@ -259,7 +259,7 @@ class Costs:
         return with_margin(self._with_gpu(weights + peak, weights), self.whole.stop)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
-        """Of one local step, with its prefix. By default, the first."""
+        """Of one local step, with its prefix. By default, the first that attacks."""
         recipe, attacked = recipe or self._recipe, self.attacked(span).start
 
         def with_steps(steps: int) -> int:

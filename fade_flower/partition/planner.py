@@ -45,10 +45,7 @@ class Plan:
 
     def trainable_modules(self, costs: Costs) -> Partition:
         """Without those whose layers are all frozen."""
-        layers = costs.architecture.layers
-        return tuple(
-            m for m in self.memory_plan if any(p.trainable for p in layers[m.start : m.stop])
-        )
+        return tuple(filter(costs.architecture.trains, self.memory_plan))
 
     @property
     def is_whole(self) -> bool:

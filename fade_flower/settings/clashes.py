@@ -81,6 +81,9 @@ def _update_clashes(settings: "Settings") -> Iterator[str]:
             )
     if settings.module_loss == "model" and settings.attack_on != "pixels":
         yield "attack-on: with module-loss = 'model' the whole model runs, so choose 'pixels'"
+    for key in ("head-decay", "output-decay") * (settings.module_loss == "model"):
+        if settings.written()[key] not in (AUTO, 0):
+            yield f"{key}: with module-loss = 'model' there are no heads. Leave it out"
     if settings.epsilon_delay and settings.epsilon_delay + settings.epsilon_ramp > 1:
         yield "epsilon-delay: with epsilon-ramp it is over 1, so the radius would never be whole"
     if settings.optimizer == "adamw" and settings.aggregation == "fednova":

@@ -29,7 +29,7 @@ CONVOLUTIONAL: dict[str, Scalar] = {
 TRANSFORMER = CONVOLUTIONAL | {"learning-rate": 0.0003}
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
 PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
-ON_FEATURES = {"feature-epsilon", "feature-step-size"}
+NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
 
 
 def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
@@ -48,7 +48,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
         ("learning-rate-schedule",): "learning-rate-decay" in chosen,
         ("epsilon-delay",): "epsilon-ramp" in chosen,
         ("augment",): chosen.get("dataset") not in PHOTOGRAPHS,
-        ("strategy",): chosen.get("attack-on") == "features" or bool(ON_FEATURES & chosen.keys()),
+        ("strategy",): chosen.get("attack-on") == "features" or bool(NEED_HEADS & chosen.keys()),
     }
     left_out = {key for keys, clashes in clashing.items() if clashes for key in keys}
     recipe = TRANSFORMER if is_gentle else CONVOLUTIONAL
@@ -71,4 +71,6 @@ def _is_transformer(name: str) -> bool:
     """By its name or, for a folder, by the kind that its config names."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         name = json.loads(Path(name, "config.json").expanduser().read_bytes())["model_type"]
-    return bool(TRANSFORMER_NAMES.search(str(name).lower()))
+    # Neither the owner nor the weights' tag says what the model is.
+    architecture = str(name).lower().rpartition("/")[2].partition(".")[0]
+    return "convnext" not in architecture and bool(TRANSFORMER_NAMES.search(architecture))

@@ -4,9 +4,12 @@ So the module gets the gradient that joint training would give it. The preset as
 this class shares the modules out evenly.
 """
 
+from collections import defaultdict
+
 import numpy as np
 
 from fade_flower.models.architecture import Span
+from fade_flower.privacy.workflow import LEAST_GROUP
 from fade_flower.strategies.fade import Fade
 
 
@@ -16,17 +19,23 @@ class FadeExact(Fade):
 
     def cohort(self, server_round: int) -> list[int]:
         cohort, costs = super().cohort(server_round), self.experiment.costs
-        choices = {client: self.plan_of(client).trainable_modules(costs) for client in cohort}
-        # Shuffled, so that a layer meets every client's images. Fine partitions fill the gaps.
-        shuffled = self.random("modules", server_round).permutation(cohort).tolist()
+        by_partition = defaultdict[tuple[Span, ...], list[int]](list)
+        # Shuffled, so that a layer meets every client's images.
+        for client in self.random("modules", server_round).permutation(cohort).tolist():
+            by_partition[self.plan_of(client).trainable_modules(costs)].append(client)
+        # A masked sum opens only if enough clients trained the same module.
+        least = LEAST_GROUP if self.settings.secure_aggregation else 1
         counts, self._modules = np.zeros(costs.whole.stop), {}
-        for client in sorted(shuffled, key=lambda client: len(choices[client])):
+        for modules in sorted(by_partition, key=len):  # Fine partitions fill the gaps.
+            clients = by_partition[modules]
+            groups = np.array_split(clients, max(1, len(clients) // least))
             # On a tie, go on where the last round stopped.
-            first = (server_round - 1) * len(cohort) % len(modules := choices[client])
+            first = (server_round - 1) * len(groups) % len(modules)
             in_turn = modules[first:] + modules[:first]
-            module = min(in_turn, key=lambda span: counts[span.start : span.stop].mean())
-            counts[module.start : module.stop] += 1
-            self._modules[client] = module
+            for group in groups:
+                module = min(in_turn, key=lambda span: counts[span.start : span.stop].mean())
+                counts[module.start : module.stop] += len(group)
+                self._modules |= dict.fromkeys(group.tolist(), module)
         return cohort
 
     def choose_module(self, server_round: int, client: int, modules: tuple[Span, ...]) -> Span:

@@ -70,6 +70,7 @@ class FedProphet(ModularStrategy):
                 "budgets: fedprophet needs one partition that fits them all, and there is none. "
                 "Give them all in bytes."
             )
+        self.modules = tuple(filter(experiment.architecture.trains, self.modules))
         if self.settings.schedule_length < len(self.modules):
             raise FadeError(
                 f"num-server-rounds: fedprophet needs {len(self.modules)}, one for each module."

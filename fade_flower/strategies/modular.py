@@ -171,6 +171,13 @@ class ModularStrategy(Strategy):
         steps = self.choose_steps(job.server_round, job.client)
         if steps is not None and steps not in range(1, MAX_STEPS + 1):
             raise FadeError(f"strategy: choose_steps gave {steps}, not from 1 to {MAX_STEPS:,}.")
+        if steps and steps > self.settings.local_steps.most and job.memory_plan.features_first:
+            job = replace(job, memory_plan=replace(job.memory_plan, features_first=False))
+            if self.experiment.memory_of(job) > self.plan_of(job.client).budget_bytes:
+                raise FadeError(
+                    f"strategy: choose_steps gave {steps}, more than the budget {job.budget} was "
+                    "planned for. Set local-steps to the most that it gives."
+                )
         if options := self.choose_objective_options(job.server_round, job.client):
             objective = job.recipe.objective.with_options(options)
             job = replace(job, recipe=replace(job.recipe, objective=objective))

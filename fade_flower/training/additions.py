@@ -52,6 +52,8 @@ class OutputDecay(nn.Module):
         self.mu = mu
 
     def forward(self, features: Tensor) -> Tensor:
+        if not features.requires_grad:  # Only the head trains.
+            return features
         # The hook lives as long as the graph, so it lets go of the values when it has used them.
         values, alpha = [features.detach()], self.mu / len(features)
         features.register_hook(lambda gradient: gradient.add(values.pop(), alpha=alpha))  # type: ignore[no-untyped-call]

@@ -81,9 +81,14 @@ def learning_rate(settings: Settings, server_round: int) -> float:
     return settings.learning_rate * share
 
 
+def first_attacking_round(settings: Settings) -> int:
+    """The one to estimate costs by."""
+    return 1 + round(settings.epsilon_delay * settings.schedule_length)
+
+
 def radius_share(settings: Settings, server_round: int) -> float:
     ramp_rounds = settings.epsilon_ramp * settings.schedule_length
-    if (rounds := server_round - round(settings.epsilon_delay * settings.schedule_length)) <= 0:
+    if (rounds := 1 + server_round - first_attacking_round(settings)) <= 0:
         return 0
     return min(1, rounds / ramp_rounds) if ramp_rounds else 1
 

@@ -18,6 +18,8 @@ def written(**given):
     [
         ("timm:resnet18.a1_in1k", CONVOLUTIONAL),
         (" TIMM:convnext_tiny", CONVOLUTIONAL),
+        ("timm:resnet50.dino", CONVOLUTIONAL),
+        ("hf:facebook/dinov3-convnext-tiny-pretrain-lvd1689m", CONVOLUTIONAL),
         ("torchvision:swin_t", TRANSFORMER),
         ("hf:google/vit-base-patch16-224", TRANSFORMER),
     ],
@@ -71,7 +73,7 @@ def test_sgd_is_not_given_the_rate_of_adamw(change):
         {"epsilon_ramp": 1},
         {"attack_on": "features"},
         {"feature_epsilon": 0.1},
-        {"feature_step_size": 0.1},
+        {"head_decay": 0.1},
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 from collections import Counter
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from helpers import CPU, all_in, metrics, tiny, train, weights, write_tree
 
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Span, assemble, names_of
+from fade_flower.strategies.choice import prepared
 from fade_flower.training.attacks import pgd
 from fade_flower.training.local import Trainer
 from fade_flower.training.memory_plan import MemoryPlan
@@ -68,3 +70,25 @@ def test_its_plan_counts_the_whole_model():
 def test_it_works_under_privacy(part):
     run = train("a", all_in(6, budgets="2-modules") | EXACT | part, nodes=6)
     assert [line["layer_clients"] for line in metrics(run)] == [[3] * 7] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "modules", "jobs"),
+    [
+        (all_in(6, budgets="3-modules", secure_aggregation=True), 3, 6 * 12 // 3),
+        (all_in(4, budgets="50%:full, 50%:4-modules"), 4, 2 * 12 // 4),
+    ],
+    ids=["in-masked-groups", "beside-whole-clients"],
+)
+def test_the_modules_take_turns(given, modules, jobs):
+    strategy = prepared(experiment := Experiment(tiny(given | EXACT)))
+    strategy.roster = SimpleNamespace(clients=lambda: list(range(given["num-clients"])))
+    strategy.plan_of = experiment.plan_of
+    dealt = Counter(job.module for at in range(1, 13) for job in strategy.jobs(at))
+    del dealt[experiment.costs.whole]
+    assert list(dealt.values()) == [jobs] * modules
+
+
+def test_a_clean_phase_does_not_hide_the_attack_from_estimates():
+    at_once, later = (Experiment(tiny(EXACT | {"epsilon-delay": d})).costs for d in (0, 0.5))
+    assert later.flops(Span(0, 2), MemoryPlan()) == at_once.flops(Span(0, 2), MemoryPlan())

@@ -97,3 +97,9 @@ def test_displacement_of_a_linear_layer(tmp_path):
         architecture.layers, Span(0, 1), tensors, images, AttackSpec(0.1, 0.05, 5), CPU
     )
     assert found == pytest.approx(0.5)
+
+
+def test_frozen_layers_get_no_stage_and_no_penalty():
+    given = {"strategy": "fedprophet", "trainable": "from=fc1", "budgets": "3-modules"}
+    run = train("a", given | {"strategy-options": "validation_samples = 4"})
+    assert all(any(line["layer_clients"][-2:]) for line in metrics(run))

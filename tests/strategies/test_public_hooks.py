@@ -122,3 +122,13 @@ def test_the_two_papers_are_short_and_use_only_the_public_interface(module):
     ours = {n.module for n in nodes if isinstance(n, ast.ImportFrom) and "fade" in n.module}
     assert ours <= {"fade_flower.parts", "fade_flower.strategies"}
     assert not any(isinstance(n, ast.Attribute) and n.attr.startswith("_") for n in nodes)
+
+
+def test_more_steps_than_planned_do_not_pile_up_features(script):
+    calls = script(lambda call, name, tensor: tensor)
+    write(
+        "    def choose_module(self, r, client, modules): return modules[-1]\n"
+        "    def choose_steps(self, r, client): return 200 if client else None"
+    )
+    train("a", ONE_ROUND | {"budgets": "4-modules", "local-steps": 1, "batch-size": 50})
+    assert [calls[1, c].job.memory_plan.features_first for c in range(3)] == [True, False, False]
