@@ -25,7 +25,8 @@ class FadeExact(Fade):
             by_partition[self.plan_of(client).trainable_modules(costs)].append(client)
         # A masked sum opens only if enough clients trained the same module.
         least = LEAST_GROUP if self.settings.secure_aggregation else 1
-        counts, self._modules = np.zeros(costs.whole.stop), {}
+        counts = np.zeros(costs.whole.stop)
+        self._modules: dict[int, Span] = {}
         for modules in sorted(by_partition, key=len):  # Fine partitions fill the gaps.
             clients = by_partition[modules]
             groups = np.array_split(clients, max(1, len(clients) // least))
