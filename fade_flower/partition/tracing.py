@@ -64,6 +64,8 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.layout = layout or Layout()
         self.live = self.peak = self.flops = self.buffers = 0
+        self.joined = 0
+        """Bytes of the largest result of `cat`."""
         self.repeats = 1
         """How many times each operator counts towards the FLOPs."""
         self.bounds = weakref.WeakKeyDictionary[torch.UntypedStorage, Bounds]()
@@ -88,6 +90,8 @@ class Trace(TorchDispatchMode):
         workspace = conv_workspace(operator.__name__, args, result, self.layout)
         self.peak = max(self.peak, self.live + workspace)
         self.buffers = max(self.buffers, matmul_buffers(operator.__name__, given + made))
+        if operator.__name__ == "cat":
+            self.joined = max(self.joined, result.nbytes)
         if operator in flop_registry:
             self.flops += self.repeats * flop_registry[operator](*args, **kwargs, out_val=result)
         if outputs and not func.is_view:
@@ -174,6 +178,8 @@ def trace_pass(layer: nn.Module, inputs: Tensor, layout: Layout) -> Pass:
             loss = _RestOfModel.apply(output)
             del output
             torch.autograd.grad(loss, weights + [inputs] * inputs.requires_grad, allow_unused=True)
+            # Measured, a DenseNet's block takes up to this much more than its tensors show.
+            trace.peak += trace.joined
     gradients = sum(p.nbytes for p in weights)
     return Pass(
         max(forward_peak, trace.peak), trace.peak, kept, gradients, trace.flops, trace.buffers
