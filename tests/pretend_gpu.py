@@ -274,8 +274,14 @@ def pretend_gpu():
         thread.run = gpu.in_this_thread()(thread.run)
         start(thread)
 
+    def grouped(*arguments, real=torch._C._group_tensors_by_device_and_dtype):
+        """torch groups in C++, which sees the true device."""
+        groups = real(*arguments).items()
+        return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups}
+
     with ExitStack() as stack:
         for change in (
+            patch.object(torch._C, "_group_tensors_by_device_and_dtype", grouped),
             patch.multiple(torch.cuda, **gpu.as_torch_cuda()),
             patch.multiple(torch, Generator=Generator, autocast=Autocast),
             patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, create=True),

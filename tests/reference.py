@@ -20,11 +20,12 @@ def plain_update(module, batches, recipe):
     backbone = module if recipe.head_decay is None else module[:-1]
     head = [] if recipe.head_decay is None else list(module[-1].parameters())
     options = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
-    if recipe.optimiser == "adamw":
-        optimiser = torch.optim.AdamW(backbone.parameters(), **options)
+    if "adamw" in recipe.optimiser:
+        optimiser = torch.optim.AdamW([{"params": p} for p in backbone.parameters()], **options)
     else:
         optimiser = torch.optim.SGD(backbone.parameters(), momentum=recipe.momentum, **options)
-    optimiser.add_param_group({"params": head, "weight_decay": 0})
+    for weights in head:
+        optimiser.add_param_group({"params": weights, "weight_decay": 0})
     anchors = {weights: weights.detach().clone() for weights in module.parameters()}
     module.train()
 
@@ -66,6 +67,9 @@ def plain_update(module, batches, recipe):
         penalty = (recipe.head_decay or 0) * sum(weights.square().sum() for weights in head)
         drift = sum((weights - anchor).square().sum() for weights, anchor in anchors.items())
         (penalty + recipe.proximal_mu / 2 * drift).backward()
+        for group in optimiser.param_groups * (recipe.optimiser == "relative-adamw"):
+            scale = group["params"][0].square().mean().sqrt().item()
+            group["lr"] = recipe.learning_rate * max(scale, 0.02)
         optimiser.step()
         losses.append(loss)
     return fmean(losses)

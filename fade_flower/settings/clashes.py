@@ -86,7 +86,7 @@ def _update_clashes(settings: "Settings") -> Iterator[str]:
             yield f"{key}: with module-loss = 'model' there are no heads. Leave it out"
     if settings.epsilon_delay and settings.epsilon_delay + settings.epsilon_ramp > 1:
         yield "epsilon-delay: with epsilon-ramp it is over 1, so the radius would never be whole"
-    if settings.optimizer == "adamw" and settings.aggregation == "fednova":
+    if "adamw" in settings.optimizer and settings.aggregation == "fednova":
         yield (
             "aggregation: fednova corrects for how far SGD's steps go, which AdamW's do not "
             "follow. Set aggregation to 'mean', or optimizer to 'sgd'"

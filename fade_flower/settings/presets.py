@@ -22,7 +22,8 @@ PLAIN: Parts = {
     "objective": "adversarial",
     "module-loss": "head",
 }
-ADAMW_RATE = 0.001
+# For a learning-rate that is left alone, whose default is meant for SGD.
+RATES = {"adamw": 0.001, "relative-adamw": 0.03}
 FEDDYNAT: Parts = {"aggregation": "fednova", "local-steps-decay": 0.5}
 PRESETS: dict[str, Parts] = {
     "fade": {},

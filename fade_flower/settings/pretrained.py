@@ -16,17 +16,19 @@ from fade_flower.settings.fields import Scalar
 
 CONVOLUTIONAL: dict[str, Scalar] = {
     "strategy": "fade-exact",
-    "optimizer": "adamw",
-    "learning-rate": 0.004,
+    "optimizer": "relative-adamw",
+    "learning-rate": 0.03,
     "learning-rate-schedule": "cosine",
     "learning-rate-warmup": 0.05,
     "epsilon-delay": 0.05,
-    "attack-steps": 2,
+    "attack-steps": 3,
     "local-steps": 2,
     "batch-size": 32,
     "augment": True,
 }
-TRANSFORMER = CONVOLUTIONAL | {"learning-rate": 0.0003}
+TRANSFORMER = CONVOLUTIONAL | {"optimizer": "adamw", "learning-rate": 0.0003, "attack-steps": 2}
+# Adapters start at zero, so their scale says nothing.
+ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
 PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
 NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
@@ -38,20 +40,20 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     if library.strip().lower() not in values.LIBRARIES or _is_off(given.get("pretrained")):
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
-    # Adapters start at zero, and need the higher rate.
-    is_gentle = _is_transformer(name.strip()) and chosen.get("trainable") != "lora"
+    recipe = TRANSFORMER if _is_transformer(name.strip()) else CONVOLUTIONAL
+    recipe = recipe | ADAPTERS if chosen.get("trainable") == "lora" else recipe
     usual = presets.PRESETS.get(chosen.get("strategy", ""), {}).get("aggregation")
     usual = "fednova" if chosen.get("allocation") == "per-device" else usual
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
+    optimizer = chosen.get("optimizer", "sgd" if needs_sgd else recipe["optimizer"])
     clashing = {
-        ("optimizer", "learning-rate"): chosen.get("optimizer", "sgd" * needs_sgd) == "sgd",
+        ("optimizer", "learning-rate"): optimizer != recipe["optimizer"],
         ("learning-rate-schedule",): "learning-rate-decay" in chosen,
         ("epsilon-delay",): "epsilon-ramp" in chosen,
         ("augment",): chosen.get("dataset") not in PHOTOGRAPHS,
         ("strategy",): chosen.get("attack-on") == "features" or bool(NEED_HEADS & chosen.keys()),
     }
     left_out = {key for keys, clashes in clashing.items() if clashes for key in keys}
-    recipe = TRANSFORMER if is_gentle else CONVOLUTIONAL
     return {key: value for key, value in recipe.items() if key not in left_out}
 
 

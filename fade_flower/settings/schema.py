@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 STRATEGIES = tuple(presets.PRESETS)
 OBJECTIVES, ATTACKS, THREATS = ("adversarial", "trades", "mart"), ("pgd",), ("linf", "l2")
-OPTIMIZERS, SCHEDULES = (AUTO, "sgd", "adamw"), ("linear", "cosine", "constant")
+OPTIMIZERS, SCHEDULES = (AUTO, "sgd", *presets.RATES), ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual")
 ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model")
@@ -163,7 +163,8 @@ class Settings(BaseModel):
         "A module's loss is its `head`'s, or the whole `model`'s. `auto`: the strategy's.",
     )
     optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
-        AUTO, "`sgd` or `adamw`. Its state starts afresh each round. `auto`: `sgd`."
+        AUTO,
+        "`sgd`, `adamw` or `relative-adamw`. Its state starts afresh each round. `auto`: `sgd`.",
     )
     local_steps: StepRange = setting(
         4, "Steps of a client in a round. With a range, `2..8`, each client draws its own."
@@ -173,7 +174,7 @@ class Settings(BaseModel):
     )
     batch_size: Count = setting(50, "Images in a step.", ge=2, le=65_536)
     learning_rate: Number = setting(
-        0.07, "The highest rate. Under `adamw`, 0.001 unless you set it.", gt=0
+        0.07, "The highest rate. Left alone, 0.001 for `adamw` and 0.03 for `relative-adamw`.", gt=0
     )
     momentum: Number = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
     weight_decay: Number = setting(0.0001, "Weight decay on the backbone.", ge=0)
@@ -339,8 +340,8 @@ class Settings(BaseModel):
         parts = presets.PLAIN | presets.PRESETS.get(name, {})
         if values.plain_name(given.get("allocation")) == "per-device":
             parts |= {"aggregation": "fednova"}  # It corrects for the unequal steps.
-        if values.plain_name(given.get("optimizer")) == "adamw":
-            given = {"learning-rate": presets.ADAMW_RATE, **given}
+        if rate := presets.RATES.get(values.plain_name(given.get("optimizer"))):
+            given = {"learning-rate": rate, **given}
         return {**given, **{k: v for k, v in parts.items() if values.is_auto(given.get(k))}}
 
     @model_validator(mode="after")

@@ -90,5 +90,25 @@ class AdamW(Optimiser):
         )
 
 
+class RelativeAdamW(AdamW):
+    """A tensor's rate is a share of its root mean square, as in Adafactor (2018).
+
+    Published weights differ tenfold in scale, so no plain rate suits them all.
+    """
+
+    LEAST_SCALE = 0.02
+
+    def _move(self, weights: nn.Parameter, gradient: Tensor, rate: Number) -> None:
+        scale = (torch.linalg.vector_norm(weights) / weights.numel() ** 0.5).clamp(self.LEAST_SCALE)
+        super()._move(weights, gradient, rate * scale)
+
+
+OPTIMISERS: dict[str, type[Optimiser]] = {
+    "sgd": Sgd,
+    "adamw": AdamW,
+    "relative-adamw": RelativeAdamW,
+}
+
+
 def optimiser_for(module: nn.Sequential, recipe: Recipe) -> Optimiser:
-    return AdamW(module, recipe) if recipe.optimiser == "adamw" else Sgd(module, recipe)
+    return OPTIMISERS[recipe.optimiser](module, recipe)

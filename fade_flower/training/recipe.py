@@ -7,7 +7,7 @@ from typing import Self
 from fade_flower.choices import Choice
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
-from fade_flower.settings.values import MAX_STEPS, options
+from fade_flower.settings.values import AUTO, MAX_STEPS, options
 from fade_flower.training.attacks import PIXELS, AttackSpec, Bounds
 
 FINAL_RATE_SHARE = 0.1
@@ -131,6 +131,6 @@ def recipe(
         output_decay=settings.output_decay if output_cut else 0,
         clean_share=FEDRBN_CLEAN_SHARE if settings.norm_sharing == "dual" else 0,
         objective=Choice(settings.objective).with_options(options(settings.objective_options)),
-        optimiser="adamw" if settings.optimizer == "adamw" else "sgd",
+        optimiser="sgd" if settings.optimizer == AUTO else settings.optimizer,
         gradient_clip=settings.gradient_clip,
     )

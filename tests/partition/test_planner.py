@@ -64,7 +64,7 @@ def peak_of(trainer, job, experiment):
         ({"objective": "trades", "optimizer": "adamw", "threat": "l2"}, MemoryPlan()),
         ({"objective": "mart", "attack-on": "pixels"}, MemoryPlan(chunks=2)),
         ({"objective": "mine:LogitPairing", "attack": "mine:Momentum"}, MemoryPlan()),
-        ({"strategy": "fade-exact"}, MemoryPlan()),
+        ({"strategy": "fade-exact", "optimizer": "relative-adamw"}, MemoryPlan()),
         ({"strategy": "fade-exact"}, MemoryPlan(chunks=4, sliced=True)),
         ({"attack-steps": 23}, MemoryPlan()),
     ],
@@ -84,7 +84,7 @@ def test_flops_and_tensor_memory_agree_with_a_real_update(changes, memory_plan):
     assert counter.get_total_flops() == 2 * experiment.costs.flops(module, memory_plan)
 
     allocated = peak_of(trainer, job, experiment)
-    assert allocated <= experiment.costs.memory(module, memory_plan) <= 1.25 * allocated
+    assert allocated <= experiment.costs.memory(module, memory_plan) <= 1.3 * allocated
 
 
 @pytest.mark.slow

@@ -64,6 +64,14 @@ def test_sgd_is_not_given_the_rate_of_adamw(change):
 
 
 @pytest.mark.parametrize(
+    ("change", "rate"), [({"optimizer": "adamw"}, 1e-3), ({"trainable": "lora"}, 3e-3)]
+)
+def test_plain_adamw_is_not_given_a_relative_rate(change, rate):
+    made = written(**change)
+    assert (made["optimizer"], made["learning-rate"]) == ("adamw", rate)
+
+
+@pytest.mark.parametrize(
     "change",
     [
         *({"strategy": name} for name in STRATEGIES),

@@ -77,8 +77,9 @@ def test_mart_stays_finite_when_the_attack_is_certain():
         {"objective": Choice("mart"), "gradient_clip": 0.05},
         {"optimiser": "adamw", "proximal_mu": 2},
         {"optimiser": "adamw", "gradient_clip": 0.05},
+        {"optimiser": "relative-adamw"},
     ],
-    ids=["trades", "mart-clipped", "adamw-proximal", "adamw-clipped"],
+    ids=["trades", "mart-clipped", "adamw-proximal", "adamw-clipped", "relative-adamw"],
 )
 @pytest.mark.parametrize(
     ("kind", "plan"), [(Update, MemoryPlan()), (FastUpdate, MemoryPlan(3, sliced=True))]

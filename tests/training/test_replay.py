@@ -66,7 +66,7 @@ def assert_as_reference(graphs, module, job, device, size=4):
             {"objective": Choice("trades"), "optimiser": "adamw", "gradient_clip": 0.5},
             MemoryPlan(),
         ),
-        ("vit-small", {}, MemoryPlan()),
+        ("vit-small", {"optimiser": "relative-adamw"}, MemoryPlan()),
         (
             "cnn7-small",
             {"attack": AttackSpec(0.1, 0.04, 2, norm="l2"), "head_decay": 0.02, "proximal_mu": 2}
