@@ -26,7 +26,12 @@ CONVOLUTIONAL: dict[str, Scalar] = {
     "batch-size": 32,
     "augment": True,
 }
-TRANSFORMER = CONVOLUTIONAL | {"optimizer": "adamw", "learning-rate": 0.0003, "attack-steps": 2}
+TRANSFORMER: dict[str, Scalar] = {
+    **CONVOLUTIONAL,
+    "optimizer": "adamw",
+    "learning-rate": 0.0003,
+    "attack-steps": 2,
+}
 # Adapters start at zero, so their scale says nothing.
 ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
