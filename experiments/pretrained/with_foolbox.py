@@ -5,8 +5,9 @@ python experiments/pretrained/with_foolbox.py RUN_DIR
 
 import sys
 
-import foolbox
 import torch
+from foolbox.attacks.projected_gradient_descent import LinfProjectedGradientDescentAttack
+from foolbox.models.pytorch import PyTorchModel
 
 from fade_flower import load_model
 from fade_flower.data.images import as_tensor
@@ -21,12 +22,12 @@ def main(run_dir: str) -> None:
     settings, step_size = folder.read_settings(), folder.read_summary()["attack_step_size"]
     if (data := Experiment(settings).data) is None:
         sys.exit("This run's test images are on its devices.")
-    model = foolbox.PyTorchModel(load_model(run_dir).requires_grad_(False), (0, 1), device="cpu")
-    attack = foolbox.attacks.LinfPGD(abs_stepsize=step_size, steps=STEPS)
+    model = PyTorchModel(load_model(run_dir).requires_grad_(False), (0, 1), device="cpu")
+    attack = LinfProjectedGradientDescentAttack(abs_stepsize=step_size, steps=STEPS)
     pixels, labels = as_tensor(data.test.pixels_on(CPU), CPU), torch.from_numpy(data.test.labels)
     torch.manual_seed(0)
     clean = robust = 0
-    for images, truth in zip(pixels.split(BATCH), labels.split(BATCH), strict=True):
+    for images, truth in zip(torch.split(pixels, BATCH), torch.split(labels, BATCH), strict=True):
         clean += int((is_right := model(images).argmax(1) == truth).sum())
         *_, is_fooled = attack(model, images[is_right], truth[is_right], epsilons=settings.radius)
         robust += int((~is_fooled).sum())
