@@ -47,6 +47,7 @@ def test_flwr_run_from_the_clone(family, tmp_path_factory):
     assert "Traceback" not in printed
 
 
+@pytest.mark.lengthy
 def test_kill_then_ctrl_c_then_resume_equals_the_unbroken_run(family):
     with family.start(*FADE, "run", *as_pairs(LONG), "--out", "a") as process:
         read_until(process, "round 2/25")

@@ -1,15 +1,15 @@
 """The ClientApp. The same one runs on a simulated node and on a device."""
 
-from fade_flower.federation.exams import examine
-from fade_flower.federation.hosting import Host
-from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
-from fade_flower.federation.plain import train_whole
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fade_flower.energy.meter import metered
 from fade_flower.errors import FadeError
 from fade_flower.federation import node
+from fade_flower.federation.exams import examine
+from fade_flower.federation.hosting import Host
+from fade_flower.federation.messages import HEADER, Exam, Order, pack, read_header
+from fade_flower.federation.plain import train_whole
 from fade_flower.mkd.client import ByolTrainer
 from fade_flower.privacy import masking
 from fade_flower.training.local import Trainer

@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from fade_flower.federation.admission import agree_on_images, check_node
-from fade_flower.federation.roster import Roster
-from fade_flower.federation.serving import plain_output, poll_often, settings_of
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fade_flower.energy.accountant import Accountant
 from fade_flower.experiment import Experiment
 from fade_flower.federation import rounds
+from fade_flower.federation.admission import agree_on_images, check_node
+from fade_flower.federation.roster import Roster
+from fade_flower.federation.serving import plain_output, poll_often, settings_of
 from fade_flower.report.model_card import write_model_card
 from fade_flower.report.run import write_run_report
 from fade_flower.runs.recording import recording

@@ -47,7 +47,9 @@ def test_a_kill_during_any_write_loses_nothing(monkeypatch, unbroken, write):
             train("dying", {"evaluate-every": 1})
     run = train("a", {"evaluate-every": 1} | RESUME, nodes=3)
     assert metrics(run) == metrics(unbroken)
-    assert files(run) | {"metrics.jsonl": b""} == files(unbroken) | {"metrics.jsonl": b""}
+    assert summary(run) == summary(unbroken)
+    compared = dict.fromkeys(("metrics.jsonl", "summary.json"))
+    assert files(run) | compared == files(unbroken) | compared
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ class Misspelt(Objective):
 @pytest.mark.usefixtures("two_workers")
 def test_own_parts_that_draw_numbers_resume_exactly_and_may_have_a_negative_loss():
     Path("mine.py").write_text(OWN)
-    given = all_in(3, objective="mine:Mixed", objective_options="shift = -9", attack="mine:Jitter")
+    given = all_in(3, objective="mine:Mixed", objective_options="shift = -99", attack="mine:Jitter")
     train("a", given | {"num-server-rounds": 1, "schedule-rounds": 2}, nodes=1)
     resumed = train("a", {"resume": True, "num-server-rounds": 2}, base={}, nodes=3)
     assert checkpoint(resumed) == checkpoint(train("b", given))

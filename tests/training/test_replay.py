@@ -146,10 +146,10 @@ def test_all_slots_of_a_kind_share_one_compilation():
         return graph
 
     for _ in range(2):
-        graphs = GraphEngine(
+        engine = GraphEngine(
             lambda step: step, most=1, bfloat16=False, compiler=compiler, batch_size=4
         )
-        assert_as_reference(graphs, backbone(), JOB, "cpu")
+        assert_as_reference(engine, backbone(), JOB, "cpu")
     assert len(graphs) == 1
 
 
