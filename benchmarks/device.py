@@ -32,10 +32,10 @@ def serve_here(folder: Path) -> dict[str, float]:
 
     from fade_flower.wire.local_grid import LocalGrid
     from fade_flower.wire.messages import TrainReply, read_reply
-    from wire import read_message
+    from wire import read_messages
 
     grid = LocalGrid(app, [{"partition-id": 0, "data-dir": str(folder / "images.npz")}], {})
-    message = Message(read_message(folder), next(iter(grid.nodes)), MessageType.TRAIN)
+    message = Message(next(read_messages(folder)), next(iter(grid.nodes)), MessageType.TRAIN)
     began = time.perf_counter()
     [reply] = grid.send_and_receive([message])
     if failed := read_reply(reply, TrainReply).failed:
@@ -50,7 +50,7 @@ def serve_here(folder: Path) -> dict[str, float]:
 def main() -> None:
     from fade_flower.wire.messages import TrainRequest
     from memory import experiment_for
-    from wire import write_message
+    from wire import write_messages
 
     with tempfile.TemporaryDirectory() as scratch:
         least = {"budgets": "2-modules", "batch-size": 2, "local-steps": 1}
@@ -60,7 +60,7 @@ def main() -> None:
         request = TrainRequest(
             settings=experiment.settings, spec=experiment.architecture.spec, jobs=[job]
         )
-        write_message(Path(scratch), request, experiment.start_tensors(), experiment.architecture)
+        write_messages(Path(scratch), request, experiment.start_tensors(), experiment.architecture)
         command = [sys.executable, __file__, scratch]
         rows = [json.loads(subprocess.check_output(command)) for _ in range(REPEATS)]
     for stage in rows[0]:

@@ -11,7 +11,9 @@ import argparse
 import ctypes
 import gc
 import json
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,14 +32,13 @@ from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.launch.app_folder import current_app
 from fade_flower.models.architecture import Span, Tensors, names_of
 from fade_flower.models.narrowing import Width
-from fade_flower.partition.costs import fixed_cost
-from fade_flower.partition.cuts import least_budget
-from fade_flower.partition.planner import least_memory, plan, plan_evaluation
+from fade_flower.partition.costs import Costs, fixed_cost
+from fade_flower.partition.planner import least_size, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.settings.schema import MODELS
 from fade_flower.settings.sources import read_pairs
-from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.wire.local_grid import LocalGrid
 from fade_flower.wire.messages import (
     EvalReply,
@@ -47,7 +48,7 @@ from fade_flower.wire.messages import (
     TrainRequest,
     read_reply,
 )
-from wire import read_header, read_message, write_message
+from wire import Request, read_header, read_messages, write_messages
 
 MIB = 2**20
 TOLERANCE = 1.2
@@ -68,32 +69,39 @@ def experiment_for(
     return Experiment(Settings.read(given | {"local-steps": 2, "attack-steps": 1} | changes))
 
 
-def cases(
-    experiment: Experiment, chosen: list[Budget]
-) -> Iterator[tuple[str, TrainRequest | EvalRequest, int]]:
+def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, Request, int]]:
     """Each job's name, its header, and its planned bytes. For the chosen budgets, or a range."""
     costs, architecture = experiment.costs.on(gpu_of(experiment.device)), experiment.architecture
     settings = experiment.settings
     model: dict[str, Any] = {"settings": settings, "spec": architecture.spec}
     model["blueprint"] = architecture.blueprint
-    least = least_budget(costs.whole.stop, least_memory(costs))
-    whole = costs.memory(costs.whole, MemoryPlan())
-    sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
-    budgets: list[Budget] = [*map(Modules, (1, 2, 3)), *map(Bytes, (*sizes, least))]
-    for budget in chosen or budgets:
-        made = plan(budget, costs)
-        for module, memory_plan in made.memory_plan.items():
+    for made in (plan(budget, costs) for budget in chosen or usual_budgets(costs)):
+        for module in made.trainable_modules(costs):
             job = experiment.job(settings.num_server_rounds, 0, made, module)
-            name = architecture.label(module) + " lean" * memory_plan.sliced
-            name += f" in {memory_plan.chunks}" * (memory_plan.chunks > 1)
-            name += " bfloat16" * memory_plan.bfloat16
+            name = architecture.label(module) + savings_text(job.memory_plan)
             yield name, TrainRequest(**model, jobs=[job]), experiment.memory_of(job)
-    if chosen:
-        return
-    batch, sliced = plan_evaluation(least, costs)
-    request = EvalRequest(**model, part="test", samples=batch, batch=batch, sliced=sliced)
-    name = f"evaluation{' lean' * sliced}, {batch} at a time"
-    yield name, request, costs.evaluation_memory(batch, sliced=sliced)
+    batch, memory_plan = made.evaluation(costs)
+    request = EvalRequest(**model, part="test", samples=batch, batch=batch, memory_plan=memory_plan)
+    name = f"evaluation{savings_text(memory_plan)}, {batch} at a time"
+    yield name, request, costs.evaluation_memory(batch, memory_plan)
+
+
+def usual_budgets(costs: Costs) -> list[Budget]:
+    least, whole = least_size(costs), costs.memory(costs.whole, PLAIN)
+    sizes = [size for size in (int(0.4 * whole), int(0.25 * whole)) if size > least]
+    return [*map(Modules, (1, 2, 3)), *map(Bytes, (*sizes, least))]
+
+
+def savings_text(plan: MemoryPlan) -> str:
+    used = {
+        "lean": plan.sliced,
+        f"in {plan.chunks}": plan.chunks > 1,
+        f"by {plan.micro_batch}": plan.micro_batch,
+        f"again {plan.recomputed}": plan.recomputed,
+        plan.frozen_weights: plan.stores,
+        "bfloat16": plan.bfloat16,
+    }
+    return "".join(f" {name}" for name, is_used in used.items() if is_used)
 
 
 def encoder_cases(experiment: Experiment) -> Iterator[tuple[str, TrainRequest, int]]:
@@ -116,14 +124,14 @@ def encoder_cases(experiment: Experiment) -> Iterator[tuple[str, TrainRequest, i
         yield f"encoder, {width.share:.0%} wide", request, experiment.memory_of(job)
 
 
-def limited(header: TrainRequest | EvalRequest, limit: int) -> TrainRequest | EvalRequest:
+def limited(header: Request, limit: int) -> Request:
     """As for a device whose GPU is held to this budget, or with 0 to none."""
     if isinstance(header, EvalRequest):
         return header.model_copy(update={"limit": limit})
     return header.model_copy(update={"jobs": [replace(job, limit=limit) for job in header.jobs]})
 
 
-def tensors_for(header: TrainRequest | EvalRequest, experiment: Experiment) -> Tensors:
+def tensors_for(header: Request, experiment: Experiment) -> Tensors:
     architecture = experiment.architecture
     if isinstance(header, TrainRequest) and header.jobs[0].has_own_model:
         blanks = (b for part in header.jobs[0].parts(architecture) for b in part.blanks.items())
@@ -146,15 +154,10 @@ def measure_all(arguments: argparse.Namespace) -> bool:
             is_mkd = not experiment.settings.task.is_classifier
             own = encoder_cases(experiment) if is_mkd else cases(experiment, arguments.budgets)
             for name, header, planned in own:
-                if (model, name) in done or arguments.only not in name:
+                if (model, name) in done or not re.search(arguments.only, name):
                     continue
                 done.add((model, name))
-                tensors = tensors_for(header, experiment)
-                write_message(folder, limited(header, planned), tensors, experiment.architecture)
-                command = [sys.executable, __file__, "--child", scratch]
-                try:
-                    measured = json.loads(subprocess.check_output(command))
-                except subprocess.CalledProcessError:
+                if (measured := measure(experiment, header, planned, folder)) is None:
                     print(f"{model:<11}{name:<32} FAILED, for the reason above", flush=True)
                     is_whole = False
                     continue
@@ -165,12 +168,23 @@ def measure_all(arguments: argparse.Namespace) -> bool:
     return is_whole
 
 
+def measure(
+    experiment: Experiment, header: Request, planned: int, folder: Path
+) -> dict[str, float] | None:
+    """In a fresh process. None if that fails."""
+    tensors, architecture = tensors_for(header, experiment), experiment.architecture
+    write_messages(folder, limited(header, planned), tensors, architecture, planned)
+    del tensors
+    child = subprocess.run([sys.executable, __file__, "--child", folder], stdout=subprocess.PIPE)
+    return None if child.returncode else dict(json.loads(child.stdout))
+
+
 def status(field: str) -> int:
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return 1024 * int(fields[field].split()[0])
 
 
-def measure_here(folder: Path) -> dict[str, int]:
+def measure_here(folder: Path) -> dict[str, float]:
     """Run the job twice: what stays after the first run is the fixed cost."""
     request = read_header(folder)
     kind = MessageType.TRAIN if isinstance(request, TrainRequest) else MessageType.EVALUATE
@@ -183,19 +197,24 @@ def measure_here(folder: Path) -> dict[str, int]:
     grid = LocalGrid(app, [node_config], {})
 
     def serve() -> None:
-        message = Message(read_message(folder), next(iter(grid.nodes)), kind)
-        [reply] = grid.send_and_receive([message])
+        shutil.rmtree(folder / "frozen", ignore_errors=True)
+        for content in read_messages(folder):
+            [reply] = grid.send_and_receive([Message(content, next(iter(grid.nodes)), kind)])
         if isinstance(request, EvalRequest):
             if read_reply(reply, EvalReply).score.clean < request.batch:
                 raise RuntimeError("Only images that the model gets right are attacked.")
         elif failed := read_reply(reply, TrainReply).failed:
             raise RuntimeError(failed)
+        else:
+            seconds.append(read_reply(reply, TrainReply).trained[0].seconds)
 
+    seconds = [0.0]
     serve()
     cold = status("VmHWM")
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return peak_of(serve, pick_device(request.settings.device)) | {"cold_process": cold}
+    peaks = peak_of(serve, pick_device(request.settings.device))
+    return peaks | {"cold_process": cold, "seconds": seconds[-1]}
 
 
 def peak_of(work: Callable[[], None], device: torch.device) -> dict[str, int]:
@@ -225,7 +244,8 @@ def line_for(row: dict[str, Any]) -> str:
         parts = f"  (reserved {row['reserved'] / MIB:.1f}, host {row['host'] / MIB:.1f})"
     return (
         f"{row['model']:<10} {row['module']:<32} planned {row['planned'] / MIB:7.2f} MiB  "
-        f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}{verdict}{parts}"
+        f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}  "
+        f"process {row['cold_process'] / MIB:4.0f}  {row['seconds']:.1f} s{verdict}{parts}"
     )
 
 
@@ -256,7 +276,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--models", nargs="+", default=list(MODELS))
-    parser.add_argument("--only", default="", help="modules whose name holds this text")
+    parser.add_argument("--only", default="", help="modules whose name matches this expression")
     parser.add_argument("--budgets", nargs="+", type=parse_budget, default=[])
     parser.add_argument("--shape", nargs=3, type=int, metavar=("CHANNELS", "HEIGHT", "WIDTH"))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

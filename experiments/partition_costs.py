@@ -16,7 +16,7 @@ from fade_flower.data.images import Images
 from fade_flower.data.published import published_spec
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Span
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
 from fade_flower.training.local import Trainer

@@ -16,12 +16,14 @@ from fade_flower.models.architecture import Span, Tensors, architecture_of
 from fade_flower.models.backbones import resumed_blueprint, with_image_size
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.models.start_weights import StartWeights, read_start_weights
+from fade_flower.partition.choosing import Device, may_use_heads
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.dealing import deal_budgets, deal_kinds
-from fade_flower.partition.planner import Plan, check_cut_names, plan
+from fade_flower.partition.planner import capped, check_cut_names, plan
+from fade_flower.partition.plans import Plan
 from fade_flower.seeds import draw_seed, rng, seeded_torch
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Budget, Bytes, Modules
+from fade_flower.settings.budgets import Bytes, Modules
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
@@ -47,7 +49,7 @@ class Experiment:
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
         self.job_costs_at = cache(lambda width: settings.task.costs(self.costs_at(width)))
         self.costs: Costs = self.costs_at(WHOLE)
-        self._plan = cache(lambda budget, gpu=None: plan(budget, self.costs.on(gpu)))
+        self._plan = cache(lambda budget, gpu=None, on=None: plan(budget, self.costs.on(gpu), on))
         self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
         self._plan_of_client = deal_budgets(settings)
         self.fleet = read_fleet(settings.fleet_file) if settings.fleet_file else None
@@ -59,18 +61,15 @@ class Experiment:
 
     def plan_of(self, client: int, own_budget: int | None = None, gpu: Gpu | None = None) -> Plan:
         """What a device says of itself overrides the share that the client was dealt."""
+        name = self.kind_of(client) if self.fleet else ""
+        kind = self.fleet.kinds[name] if self.fleet else None
+        timed = Device(name, kind) if kind and self.settings.round_time else None
         if own_budget is not None:
-            return self._plan(Bytes(own_budget), gpu)
+            return self._plan(Bytes(own_budget), gpu, timed)
         # A fleet may have grown past `num-clients`.
         dealt = self.plans[int(self._plan_of_client[client % self.settings.num_clients])]
-        memory = self.fleet.kinds[self.kind_of(client)].memory if self.fleet else None
-        made = self._capped(dealt, memory) if memory else dealt
-        return self._plan(made.budget, gpu) if gpu else made
-
-    def _capped(self, dealt: Plan, memory: Budget) -> Plan:
-        if isinstance(memory, Bytes) and memory.size >= dealt.budget_bytes:
-            return dealt
-        return min(dealt, self._plan(memory), key=lambda each: each.budget_bytes)
+        made = capped(dealt, kind.memory if kind else None, self._plan)
+        return self._plan(made.budget, gpu, timed) if gpu or timed else made
 
     def kind_of(self, client: int) -> str:
         """Its name in the fleet file."""
@@ -88,19 +87,20 @@ class Experiment:
     @property
     def plans_in_use(self) -> list[Plan]:
         """Without those whose share rounds to no client."""
-        return list(
-            {each.budget: each for each in map(self.plan_of, self.typical_clients)}.values()
-        )
+        return list({each.label: each for each in map(self.plan_of, self.typical_clients)}.values())
 
     def samples_of(self, client: int) -> int:
         """Where only its device knows, a batch is assumed."""
         return len(self.data.shard_rows[client]) if self.data else self.settings.batch_size
 
     def costs_of(self, job: Job) -> Costs:
-        return self.job_costs_at(job.width).on(job.gpu)
+        return self.job_costs_at(job.width).by_loss(is_exact=job.has_suffix).on(job.gpu)
 
     def memory_of(self, job: Job) -> int:
-        return self.costs_of(job).memory(job.module, job.memory_plan, job.recipe.objective)
+        costs, objective = self.costs_of(job), job.recipe.objective
+        if job.stages:
+            return costs.memory_in_stages({s.module: s.memory_plan for s in job.stages}, objective)
+        return costs.memory(job.module, job.memory_plan, objective)
 
     def budget_of(self, job: Job, plan: Plan) -> int:
         """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""
@@ -112,7 +112,8 @@ class Experiment:
     def step_flops(self, job: Job, samples: int) -> int:
         """Of one local step, for a client with this many images."""
         batch = self.settings.batch_size
-        flops = self.costs_of(job).flops(job.module, job.memory_plan, job.recipe)
+        costs, stages = self.costs_of(job), job.stages or [job]
+        flops = sum(costs.flops(each.module, each.memory_plan, each.recipe) for each in stages)
         return flops * min(batch, samples) // batch
 
     @property
@@ -134,18 +135,20 @@ class Experiment:
             server_round=server_round,
             module=module,
             output_shape=self.costs_at(width).features[module.stop].shape,
-            recipe=self.recipe(self.settings, server_round, module),
+            recipe=self.recipe(self.settings, server_round, module, is_exact=plan.is_exact),
             memory_plan=memory_plan or plan.memory_plan[module],
             budget=str(plan.budget),
             width=width,
-            has_suffix=self.costs.is_exact,
+            has_suffix=plan.is_exact,
             gpu=plan.gpu,
             limit=plan.limit,
         )
 
-    def recipe(self, settings: Settings, server_round: int, module: Span) -> Recipe:
+    def recipe(
+        self, settings: Settings, server_round: int, module: Span, *, is_exact: bool = False
+    ) -> Recipe:
         architecture = self.architecture
-        has_head = module.stop < len(architecture.layers) and not self.costs.is_exact
+        has_head = module.stop < len(architecture.layers) and not is_exact
         attacked = self.costs.attacked(module).start
         return recipe(
             settings,
@@ -159,7 +162,7 @@ class Experiment:
 
     @property
     def _cuts_with_heads(self) -> range:
-        return range(1, 1 if self.costs.is_exact else len(self.architecture.layers))
+        return range(1, len(self.architecture.layers) if may_use_heads(self.settings) else 1)
 
     def start_tensors(self) -> Tensors:
         """The backbone, and a head at every cut, so that any partition finds its heads."""

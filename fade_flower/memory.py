@@ -1,6 +1,7 @@
 """This process's memory: how much is free, and when freed memory goes back to the system."""
 
 import ctypes
+import mmap
 import os
 import platform
 import resource
@@ -124,6 +125,14 @@ def trim_heap() -> None:
     """On a device, also return what was freed in the middle of the heap, such as a message."""
     if _Allocator.returns_memory:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_pages(array: object) -> None:
+    """On a device, unmap what has been read of an array that is a mapped file."""
+    while array is not None and not isinstance(array, mmap.mmap):
+        array = getattr(array, "base", None)
+    if array is not None and _Allocator.returns_memory:
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def _is_glibc() -> bool:

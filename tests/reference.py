@@ -53,7 +53,7 @@ def plain_update(module, batches, recipe):
         return loss, loss.item()
 
     losses = []
-    for inputs, labels, seed in batches:
+    for inputs, labels, seed, _ in batches:
         features = inputs.contiguous()
         optimiser.zero_grad()
         if recipe.clean_share:

@@ -83,7 +83,8 @@ def plan(configs: Configs = None, pairs: Pairs = None, as_json: AsJson = False) 
     """Show each budget's cuts, memory and compute, and a fleet's allocation."""
     settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
 
-    from fade_flower.cli.plan_view import describe_plans, show_plans
+    from fade_flower.cli.plan_data import describe_plans
+    from fade_flower.cli.plan_view import show_plans
 
     plans = describe_plans(settings)
     if settings.fleet_file:  # It needs scipy, which a device lacks.

@@ -1,4 +1,4 @@
-"""`fade plan`: each budget's cuts, memory and compute, as JSON or for people."""
+"""`fade plan`, for people."""
 
 from statistics import fmean
 from typing import Any
@@ -8,73 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fade_flower.data.federated import load_spec
-from fade_flower.models.architecture import Span, architecture_of
-from fade_flower.models.backbones import with_image_size
-from fade_flower.partition.costs import Costs, fixed_cost
-from fade_flower.partition.planner import check_cut_names, plan
-from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import first_attacking_round, recipe
-from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
 
 BAR = 20
-
-
-def describe_plans(settings: Settings) -> dict[str, Any]:
-    spec = load_spec(with_image_size(settings))
-    costs = Costs(architecture_of(settings, spec), settings)
-    plans = [(share, plan(budget, costs)) for share, budget in settings.budgets.shares]
-    check_cut_names(costs, [made for _, made in plans])
-    return {
-        "model": settings.model,
-        "image_shape": spec.shape,
-        "batch_size": settings.batch_size,
-        "fixed_cost_bytes": fixed_cost(settings.model),
-        "whole_model": _describe_module(costs, costs.whole, MemoryPlan()),
-        "budgets": [
-            {
-                "budget": str(made.budget),
-                "share": share,
-                "budget_bytes": made.budget_bytes,
-                "modules": [
-                    _describe_module(costs, *module) for module in made.memory_plan.items()
-                ],
-            }
-            for share, made in plans
-        ],
-    }
-
-
-def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[str, Any]:
-    layers = costs.architecture.layers[span.start : span.stop]
-    parameters = sum(layer.parameters for layer in layers)
-    job = Job(
-        0,
-        1,
-        span,
-        costs.features[span.stop].shape,
-        recipe(costs.settings, first_attacking_round(costs.settings)),
-        memory_plan,
-        "",
-        has_suffix=costs.is_exact,
-    )
-    moved = traffic(job, costs.architecture, costs.settings)
-    return {
-        "layers": [layer.name for layer in layers],
-        "parameters": parameters,
-        "trainable_parameters": sum(layer.trainable_parameters for layer in layers),
-        "download_bytes": moved.down,
-        "frozen_bytes": frozen_bytes(cached_parts(job, costs.architecture)),
-        "upload_bytes": moved.up,
-        "head_parameters": costs.parameters(span) - parameters,
-        "memory_bytes": costs.memory(span, memory_plan),
-        "flops": costs.flops(span, memory_plan),
-        "pieces": memory_plan.chunks,
-        "lean": memory_plan.sliced,
-    }
+PLACES = {"half": "float16", "disk": "disk"}
 
 
 def show_plans(plans: dict[str, Any]) -> None:
@@ -95,12 +32,18 @@ def show_plans(plans: dict[str, Any]) -> None:
         modules = budget["modules"]
         memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]
         compute = fmean(module["flops"] for module in modules) / whole["flops"]
+        label = ", ".join(filter(None, [budget["budget"], budget["kind"]]))
         console.print(
-            f"\n{budget['share']:.0%} of clients on {budget['budget']}: "
+            f"\n{budget['share']:.0%} of clients on {label}: "
             f"{memory:.0%} of the whole's memory, {compute:.0%} of its compute",
             style="bold",
         )
-        console.print(_table(modules, whole["memory_bytes"]))
+        console.print(_table(modules, whole["memory_bytes"], plans["batch_size"]))
+        needs = max(module["memory_bytes"] for module in modules) + plans["fixed_cost_bytes"]
+        console.print(f" With the runtime, a device's process takes up to {size_text(needs)}.")
+        if "ways" in budget:
+            console.print(f"\n {budget['reason']}")
+            console.print(_ways_table(budget["ways"], budget["way"]))
     console.print(
         "\nAll figures are modelled; a full bar is the whole model's memory.\nBeside its budget, "
         f"a device needs up to {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower."
@@ -108,23 +51,57 @@ def show_plans(plans: dict[str, Any]) -> None:
     )
 
 
-def _table(modules: list[dict[str, Any]], whole_bytes: int) -> Table:
-    table = Table("module", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-    for title in ("parameters", "GFLOP", "memory"):
-        table.add_column(title, justify="right")
-    table.add_column(no_wrap=True)
-    table.add_column("saves by")
-    for module in modules:
+def _empty_table(first: str, *numbers: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for title in numbers:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
+
+
+def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int) -> Table:
+    table = _empty_table("module", "parameters", "GFLOP", "memory")
+    table.columns[0].overflow = "fold"
+    savings = [", ".join(_savings(module, batch)) for module in modules]
+    has_bars = max(map(len, savings)) <= BAR  # Both would not fit a line.
+    for title in [""] * has_bars + ["saves by"]:
+        table.add_column(title, no_wrap=not title)
+    for module, saves_by in zip(modules, savings, strict=True):
         layers, filled = module["layers"], round(BAR * module["memory_bytes"] / whole_bytes)
-        savings = ["lean"] * module["lean"] + [f"{module['pieces']} pieces"] * (
-            module["pieces"] > 1
-        )
         table.add_row(
             Text(layers[0] if len(layers) == 1 else f"{layers[0]}..{layers[-1]}"),
             f"{module['parameters']:,}",
             f"{module['flops'] / 1e9:,.1f}",
             size_text(module["memory_bytes"]),
-            ("#" * max(1, filled)).ljust(BAR, "."),
-            ", ".join(savings),
+            *[("#" * max(1, filled)).ljust(BAR, ".")] * has_bars,
+            saves_by,
+        )
+    return table
+
+
+def _savings(module: dict[str, Any], batch: int) -> list[str]:
+    used = {
+        f"micro-batches of {module['micro_batch']}": module["micro_batch"] < batch,
+        "lean": module["lean"],
+        f"{module['pieces']} pieces": module["pieces"] > 1,
+        f"{module['recomputed_layers']} recomputed": module["recomputed_layers"],
+        PLACES.get(module["frozen_weights"]): module["frozen_weights"] in PLACES,
+    }
+    return [str(name) for name, is_used in used.items() if is_used]
+
+
+def _ways_table(ways: list[dict[str, Any]], chosen: str) -> Table:
+    is_timed = ways[0]["seconds"] is not None
+    titles = "modules", "memory", "GFLOP", "down", "up", *["seconds"] * is_timed
+    table = _empty_table("way", *titles)
+    table.add_column("")
+    for way in ways:
+        table.add_row(
+            way["way"],
+            str(way["modules"]),
+            size_text(way["memory_bytes"]),
+            f"{way['flops'] / 1e9:,.1f}",
+            *(size_text(way[key]) for key in ("download_bytes", "upload_bytes")),
+            *[f"{way['seconds'] or 0:,.0f}"] * is_timed,
+            "chosen" if way["way"] == chosen else "" if way["fits"] else "too large",
         )
     return table

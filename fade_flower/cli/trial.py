@@ -49,7 +49,13 @@ def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
     """One for each module of this budget, as a device would train it."""
     changes = {"dataset": "folder", "data-dir": "", "budgets": f"{budget}B", "start-weights": ""}
     changes |= {"fresh-layers": "", "split": "iid", "fleet-file": "", "allocation": "none"}
-    changes |= {"strategy": "fade", "withdrawn": "", "split-options": "", "pretrained": "false"}
+    changes |= {
+        "strategy": "fade",
+        "round-time": "0",
+        "withdrawn": "",
+        "split-options": "",
+        "pretrained": "false",
+    }
     unused = {"local-steps": 1, "local-epochs": 0, "energy-cap": 0, "evaluate-beside": False}
     unused |= {"epsilon-delay": 0}
     off = {key: DEFAULTS[key] for key in DEFAULTS if key.startswith("dp-")}
@@ -67,7 +73,9 @@ def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
 
     def seconds(job: Job) -> float:
         began = time.perf_counter()
-        with memory.held_to(job.limit, trainer.device, message=job.bytes(trainer.architecture)):
+        with memory.held_to(
+            job.limit, trainer.device, message=job.message_bytes(experiment.architecture)
+        ):
             trainer.train(job, images, dict(tensors), Event())
         return time.perf_counter() - began
 

@@ -1,6 +1,8 @@
 """A client's batches in one round."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +10,19 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 
-from fade_flower.data.images import Images, as_tensor
+from fade_flower.data.images import Images, Rows, as_tensor
 from fade_flower.seeds import draw_seed
+
+
+class Piece(NamedTuple):
+    """Which part of a step's batch some samples are."""
+
+    place: int = 0
+    share: float = 1
+    is_last: bool = True
+
+
+ALL = Piece()
 
 
 class Batch(NamedTuple):
@@ -17,24 +30,43 @@ class Batch(NamedTuple):
     labels: torch.Tensor
     seed: int
     """For all that is random in this step: the attack's start, and dropout."""
+    piece: Piece = ALL
 
 
 def batches(
-    shard: Images, size: int, rng: Generator, *, augment: bool, device: torch.device
+    shard: Images,
+    size: int,
+    rng: Generator,
+    *,
+    augment: bool,
+    device: torch.device,
+    steps: int | None = None,
+    micro_batch: int = 0,
 ) -> Iterator[Batch]:
-    """Reshuffled passes over the shard, without end.
+    """Reshuffled passes over the shard, each batch whole or in pieces of at most `micro_batch`.
 
     A pass drops its remainder and a lone image is doubled, so BatchNorm never sees a batch of one.
     """
-    pool = np.arange(max(2, len(shard))) % len(shard)
+    for chosen in islice(_rows(len(shard), size, rng), steps):
+        images = shard[chosen]
+        pixels = images.pixels_on(device)
+        pixels = crop_and_flip(pixels, rng) if augment else pixels
+        labels, seed = torch.from_numpy(images.labels).to(device), draw_seed(rng)
+        count = math.ceil(len(chosen) / micro_batch) if micro_batch else 1
+        pieces = zip(pixels.tensor_split(count), labels.tensor_split(count), strict=True)
+        for place, (own, truth) in enumerate(pieces):
+            piece = Piece(place, len(own) / len(chosen), place + 1 == count)
+            if len(own) == 1 < micro_batch:
+                own, truth = torch.cat([own, own]), torch.cat([truth, truth])
+            yield Batch(as_tensor(own, device), truth, seed, piece)
+        del pieces, own
+
+
+def _rows(count: int, size: int, rng: Generator) -> Iterator[Rows]:
+    pool = np.arange(max(2, count)) % count
     size = min(size, len(pool))
     while True:
-        for chosen in rng.permutation(pool)[: len(pool) // size * size].reshape(-1, size):
-            images = shard[chosen]
-            pixels = images.pixels_on(device)
-            pixels = crop_and_flip(pixels, rng) if augment else pixels
-            labels = torch.from_numpy(images.labels).to(device)
-            yield Batch(as_tensor(pixels, device), labels, draw_seed(rng))
+        yield from rng.permutation(pool)[: len(pool) // size * size].reshape(-1, size)
 
 
 def crop_and_flip(pixels: torch.Tensor, rng: Generator) -> torch.Tensor:

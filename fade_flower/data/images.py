@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fade_flower.memory import release_pages
+
 Rows = NDArray[np.int64]
 
 
@@ -40,7 +42,9 @@ class Images:
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     def pixels(self) -> NDArray[np.uint8]:
-        return np.asarray(self.store[self.rows])
+        pixels = np.asarray(self.store[self.rows])
+        release_pages(self.store)
+        return pixels
 
     def pixels_on(self, device: torch.device) -> torch.Tensor:
         if self.resident is None:

@@ -10,6 +10,7 @@ from fade_flower import memory
 from fade_flower.errors import FadeError
 from fade_flower.limits import left_by_rlimits
 from fade_flower.settings.budgets import size_text
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 
 if TYPE_CHECKING:
     from fade_flower.partition.costs import Costs
@@ -30,10 +31,9 @@ class TooLittleMemory(FadeError):
         )
 
 
-def bytes_per_image(costs: "Costs", batch: int = BATCH, *, sliced: bool = False) -> int:
+def bytes_per_image(costs: "Costs", batch: int = BATCH, plan: MemoryPlan = PLAIN) -> int:
     """Modelled, for an attack through the whole model, without its weights."""
-    weights = sum(layer.bytes for layer in costs.architecture.layers)
-    return (costs.evaluation_memory(batch, sliced=sliced) - weights) // batch
+    return (costs.evaluation_memory(batch, plan) - costs.evaluation_weights(plan)) // batch
 
 
 def room_for_images(image_bytes: int, device: torch.device) -> int:

@@ -3,8 +3,9 @@
 from fade_flower.choices import Choice
 from fade_flower.mkd.encoders import PROJECTION, PROJECTOR_HIDDEN, projector_part
 from fade_flower.models.architecture import Span
-from fade_flower.partition.costs import FLOAT, Costs, with_margin
-from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.partition.costs import Costs, with_margin
+from fade_flower.partition.passes import FLOAT
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.recipe import Recipe
 
 # The message; the stored state; the online and target networks; and the first view's gradients,
@@ -23,17 +24,17 @@ class ByolCosts(Costs):
     def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
         batch, layers = self.settings.batch_size, self.architecture.layers[: span.stop]
         weights = sum(layer.bytes for layer in layers) + FLOAT * self._heads(span)
-        update = self._module_pass(span, batch, sliced=False)
+        update = self.passes.training(span, batch, PLAIN)
         heads = FLOAT * (COPIES_OF_HIDDEN * batch * PROJECTOR_HIDDEN + self._heads(span))
         held = (
             COPIES_OF_WEIGHTS + self._optimiser_copies
-        ) * weights + COPIES_OF_IMAGES * self._bytes(0, batch)
+        ) * weights + COPIES_OF_IMAGES * self.passes.bytes(0, batch)
         peak = held + heads + update.peak + update.buffers
         return with_margin(self._with_gpu(peak, weights), span.stop + 4)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
         """For each view: the target's forward pass, and the online network's update."""
         batch = self.settings.batch_size
-        target = sum(self._trace(at, False, "frozen", batch, False).flops for at in range(*span))
+        target = self.passes.forward(range(*span), batch, PLAIN).flops
         heads = 8 * batch * self._heads(span)
-        return 2 * (target + self._module_pass(span, batch, sliced=False).flops + heads)
+        return 2 * (target + self.passes.training(span, batch, PLAIN).flops + heads)

@@ -77,6 +77,19 @@ class Part:
         ) - self.trainable
 
     @cached_property
+    def matrices(self) -> frozenset[str]:
+        """The weights of more than one dimension, which are nearly all of its bytes."""
+        return frozenset(n for n, each in self.skeleton.named_parameters() if each.ndim > 1)
+
+    @cached_property
+    def matrix_bytes(self) -> int:
+        return sum(self.blanks[name].nbytes for name in self.matrices)
+
+    @cached_property
+    def frozen_matrix_bytes(self) -> int:
+        return sum(self.blanks[name].nbytes for name in self.matrices - self.trainable)
+
+    @cached_property
     def buffers(self) -> frozenset[str]:
         return frozenset(self.blanks) - self.trainable - self.frozen
 
@@ -196,6 +209,11 @@ class Architecture:
                 f"model: {model} has {len(self.layers)} layers, over the limit of {MAX_LAYERS}. "
                 "Put neighbours together in an nn.Sequential, which counts as one."
             )
+
+    @cached_property
+    def has_batch_norm(self) -> bool:
+        """In training, a sample's output depends on the others in its batch."""
+        return any(is_batch_norm(m) for layer in self.layers for m in layer.skeleton.modules())
 
     def trains(self, span: Span) -> bool:
         """Not all of these layers are frozen."""

@@ -8,6 +8,7 @@ from threading import Event
 import numpy as np
 import torch
 from flwr.app import RecordDict
+from torch import nn
 
 from fade_flower import memory
 from fade_flower.data.images import Images
@@ -16,14 +17,17 @@ from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
 from fade_flower.evaluation.personal import personal_models
 from fade_flower.evaluation.sizing import BATCH, TooLittleMemory, halved_to, room_for_images, whole
 from fade_flower.hardware import pick_device, threads_limited_to
-from fade_flower.models.architecture import Architecture, Tensors, architecture_of, assemble
+from fade_flower.models.architecture import Architecture, Tensors, assemble
+from fade_flower.node.frozen_cache import Take
 from fade_flower.node.hosting import Host
 from fade_flower.node.runtime import workers_on
 from fade_flower.node.workers import run_parallel
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
 from fade_flower.training.prefix import frozen_model
-from fade_flower.wire.messages import EvalReply, EvalRequest, pack, take_tensors
+from fade_flower.training.recomputing import recomputing
+from fade_flower.training.stored import store_frozen
+from fade_flower.wire.messages import EvalReply, EvalRequest, pack
 
 SECONDS_FOR_A_BATCH = 86_400
 
@@ -34,16 +38,17 @@ def evaluate_model(host: Host, request: EvalRequest, content: RecordDict) -> Rec
     return host.cache().serve(content, partial(_evaluate, host, request))
 
 
-def _evaluate(host: Host, request: EvalRequest, content: RecordDict) -> RecordDict:
-    architecture = architecture_of(request.settings, request.spec, request.blueprint)
+def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:
+    architecture = host.architecture(request.settings, request.spec, request.blueprint)
     data = host.data(request.settings, request.spec)
     images = (data.test if request.part == "test" else data.validation).sample(request.samples)
     if request.starts is not None:
-        score = score_batches(request, architecture, take_tensors(content), images)
+        score = score_batches(request, architecture, take(), images)
     else:
-        size = sum(layer.bytes for layer in architecture.layers)
+        stores = request.memory_plan.stores
+        size = sum(layer.bytes - stores * layer.matrix_bytes for layer in architecture.layers)
         with memory.held_to(request.limit, pick_device(request.settings.device), message=size):
-            score = _score_clients(host, request, architecture, content, images)
+            score = _score_clients(host, request, architecture, take(), images)
     return pack(EvalReply(score=score))
 
 
@@ -94,12 +99,12 @@ def _score_clients(
     host: Host,
     request: EvalRequest,
     architecture: Architecture,
-    content: RecordDict,
+    tensors: Tensors,
     images: Images,
 ) -> Score:
-    """Within a budget: the model is read in place from the message."""
+    """Within a budget: the model is read in place, from the message or from the disk."""
     settings, data = request.settings, host.data(request.settings, request.spec)
-    device, tensors = pick_device(settings.device), take_tensors(content)
+    device, plan = pick_device(settings.device), request.memory_plan
     batch = halved_to(_room(request, device), request.batch)
     models_under_test: ModelsUnderTest
     if settings.is_personal:
@@ -112,12 +117,14 @@ def _score_clients(
             kept=lambda client: store.load(client, request.clients[client]) if store else {},
             clients=request.clients,
             at_once=batch,
-            sliced=request.sliced,
+            sliced=plan.sliced,
         )
     else:
+        store_frozen(tensors, architecture.layers, frozenset(), plan, device)
         model = whole(
-            partial(frozen_model, architecture.layers, tensors, device, sliced=request.sliced)
+            partial(frozen_model, architecture.layers, tensors, device, sliced=plan.sliced)
         )
+        model = nn.Sequential(*recomputing(model, plan.recomputed))
         models_under_test = one_model(ModelUnderTest(model))
     del tensors
     verdicts = EvalSet(models_under_test, images, device, batch).judge(Pgd(attack_of(settings)))

@@ -1,5 +1,6 @@
 """What a node knows of itself: whom it hosts, on which images, and in how much memory."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +17,9 @@ from fade_flower.data.table import Columns
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import state_home
 from fade_flower.hardware import gpu_of, pick_device
+from fade_flower.models.architecture import Architecture, architecture_of
 from fade_flower.node.frozen_cache import Cache, DiskCache, memory_cache
+from fade_flower.node.imports import without_extras
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
@@ -90,11 +93,16 @@ class Host:
             memory_budget=self._budget_bytes(device),
             holdings=self._holdings() if self.data_dir else None,
             cached=frozenset(self.cache().names()),
+            cache_bytes=self.cache().room(),
         )
 
     def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
         data_dir, client = self.data_dir, self.partition_id
         return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
+
+    def architecture(self, settings: Settings, spec: ImageSpec, blueprint: str) -> Architecture:
+        with nullcontext() if self.simulated_nodes else without_extras(settings.model):
+            return _architecture(self.run_id, settings, spec, blueprint)
 
     def tune_memory(self) -> None:
         (memory.keep_freed_memory if self.simulated_nodes else memory.return_freed_memory)()
@@ -140,3 +148,9 @@ def _data(
 ) -> FederatedData:
     """Kept between messages, and shared by all the simulated nodes that one process serves."""
     return load_device_data(*device, settings, spec) if device else load_data(settings, spec)
+
+
+@lru_cache(maxsize=1)
+def _architecture(run_id: int, settings: Settings, spec: ImageSpec, blueprint: str) -> Architecture:
+    """Kept between a run's messages."""
+    return architecture_of(settings, spec, blueprint)

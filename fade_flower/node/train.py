@@ -2,24 +2,21 @@
 
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from threading import Event
 
 from flwr.app import ConfigRecord, RecordDict
 
 from fade_flower import memory
-from fade_flower.data.images import ImageSpec
 from fade_flower.hardware import threads_limited_to
-from fade_flower.models.architecture import Architecture, Tensors, architecture_of, names_of
+from fade_flower.models.architecture import Architecture, Tensors, names_of
 from fade_flower.node.client import Result, run_job
+from fade_flower.node.frozen_cache import Take
 from fade_flower.node.hosting import Host
 from fade_flower.node.runtime import NodeRuntime, runtime_for
 from fade_flower.node.workers import run_parallel
-from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.layer_cache import LayerCache
@@ -29,7 +26,6 @@ from fade_flower.wire.messages import (
     TrainReply,
     TrainRequest,
     pack,
-    take_tensors,
 )
 
 LAYER_CACHE = LayerCache()
@@ -40,28 +36,26 @@ def train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
     return host.cache().serve(content, partial(_train, host, request))
 
 
-def _train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
+def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
     """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     settings, runtime = request.settings, runtime_for(host, request)
-    architecture = _architecture(host.run_id, settings, request.spec, request.blueprint)
+    architecture = host.architecture(settings, request.spec, request.blueprint)
     trainer = settings.task.trainer()(
         settings, architecture, runtime.device, runtime.engine, runtime.prefix_values
     )
     store = host.store(request.store) if request.store else None
 
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
-        limit = memory.held_to(job.limit, runtime.device, message=job.bytes(architecture))
+        limit = memory.held_to(job.limit, runtime.device, message=job.message_bytes(architecture))
         with runtime.turn(), limit:
             shard = runtime.data.shard(job.client)
             return run_job(job, shard, tensors, stop, trainer=trainer, store=store)
 
     # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
-    if (sent := _received(host, request, content, runtime)) is None:
+    if (sent := _received(host, request, take(), runtime)) is None:
         return RecordDict({RESEND: ConfigRecord()})
     skips = host.simulated_nodes and settings.skip_tactics
-    jobs = runtime.in_order(
-        [replace(j, memory_plan=MemoryPlan()) if skips else j for j in request.jobs]
-    )
+    jobs = runtime.in_order([job.simulated(architecture) if skips else job for job in request.jobs])
     tasks = [
         partial(serve, job, {n: sent[job.sent_as(n)] for n in names_of(job.parts(architecture))})
         for job in jobs
@@ -78,16 +72,9 @@ def _train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict
         return _reply(jobs, results, trainer, runtime)
 
 
-@lru_cache(maxsize=1)
-def _architecture(run_id: int, settings: Settings, spec: ImageSpec, blueprint: str) -> Architecture:
-    """Kept between a run's messages."""
-    return architecture_of(settings, spec, blueprint)
-
-
 def _received(
-    host: Host, request: TrainRequest, content: RecordDict, runtime: NodeRuntime
+    host: Host, request: TrainRequest, sent: Tensors, runtime: NodeRuntime
 ) -> Tensors | None:
-    sent = take_tensors(content)
     if not host.simulated_nodes:
         return sent
     # Once for all its clients.

@@ -16,6 +16,8 @@ from fade_flower.training.attacks import UNBOUNDED, Bounds
 from fade_flower.training.slices import SlicedConv
 
 MAX_MATMUL_BUFFERS = 3 * 2**20
+# Up to so many values, torch convolves a single sample itself, and unfolds its patches.
+MOST_UNFOLDED = 20_480
 BOUNDED_BY = {"relu": (0.0, math.inf), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 KEEPS_BOUNDS = {
     *("max_pool2d_with_indices", "adaptive_max_pool2d", "avg_pool2d", "_adaptive_avg_pool2d"),
@@ -46,6 +48,8 @@ def conv_workspace(name: str, args: tuple[Any, ...], result: Any, layout: Layout
     else:
         return 0
     size: int = weights.nbytes * (weight_copies + layout.weights_in_message)
+    if len(inputs) == 1 and inputs.numel() <= MOST_UNFOLDED:
+        size += weights[0].nbytes * outputs[0, 0].numel()
     if not layout.channels_last:
         return size + map_copies * int(max(inputs.nbytes, outputs.nbytes))
     return size + gradient * layout.flattened_next
@@ -123,6 +127,18 @@ class Pass:
     """Bytes that BLAS keeps once it has run these layers. They are not in the peak."""
     copies: int = 0
     """Bytes of weights that were copied beforehand. They are not in the peak."""
+    forward_flops: int = 0
+    """Of one layer alone."""
+
+    def beside(self, size: int) -> "Pass":
+        """With so many more bytes held while it runs."""
+        return replace(self, peak=self.peak + size, backward_peak=self.backward_peak + size)
+
+    def recomputed(self, inputs: int, outputs: int) -> "Pass":
+        """It runs again on a copy of its input, while the outputs' gradient waits."""
+        peak = self.peak + inputs + outputs
+        flops = self.flops + self.forward_flops
+        return replace(self, peak=peak, backward_peak=peak, kept=outputs, flops=flops)
 
     def then(self, later: "Pass") -> "Pass":
         """Later layers run on top of what we keep; we run backward on top of their gradients."""
@@ -165,22 +181,33 @@ class _TwoSlices(list[slice]):
         self.trace.repeats = 1
 
 
-def trace_pass(layer: nn.Module, inputs: Tensor, layout: Layout) -> Pass:
-    """Gradients are traced for whichever of the inputs and weights ask for them."""
+def trace_pass(
+    layer: nn.Module, inputs: Tensor, layout: Layout, *, accumulates: bool = False
+) -> Pass:
+    """Gradients are traced for whichever of the inputs and weights ask for them.
+
+    If it `accumulates`, each of the weights' is added to one that is there, and freed.
+    """
     weights = [p for p in layer.parameters() if p.requires_grad]
+    for each in weights if accumulates else ():
+        each.grad = torch.empty_like(each)
     with Trace(layout) as trace:
         for conv in (each for each in layer.modules() if isinstance(each, SlicedConv)):
             conv.slices = _TwoSlices(conv.slices, trace)
         output = layer(inputs)
-        kept, forward_peak = trace.live, trace.peak
+        kept, forward_peak, forward_flops = trace.live, trace.peak, trace.flops
         trace.peak = 0
         if output.requires_grad:
-            loss = _RestOfModel.apply(output)
+            loss, leaves = _RestOfModel.apply(output), weights + [inputs] * inputs.requires_grad
             del output
-            torch.autograd.grad(loss, weights + [inputs] * inputs.requires_grad, allow_unused=True)
+            if accumulates:
+                torch.autograd.backward(loss)
+            else:
+                torch.autograd.grad(loss, leaves, allow_unused=True)
             # Measured, a DenseNet's block takes up to this much more than its tensors show.
             trace.peak += trace.joined
-    gradients = sum(p.nbytes for p in weights)
-    return Pass(
-        max(forward_peak, trace.peak), trace.peak, kept, gradients, trace.flops, trace.buffers
+    gradients, peak = (
+        sum(p.nbytes for p in weights if not accumulates),
+        max(forward_peak, trace.peak),
     )
+    return Pass(peak, trace.peak, kept, gradients, trace.flops, trace.buffers, 0, forward_flops)

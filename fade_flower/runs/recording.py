@@ -108,7 +108,7 @@ def _facts(experiment: Experiment) -> dict[str, Any]:
         **protocol(settings),
         "layers": [layer.name for layer in architecture.layers],
         "partitions": {
-            str(plan.budget): [architecture.label(module) for module in plan.modules]
+            plan.label: [architecture.label(module) for module in plan.modules]
             for plan in (*experiment.plans, *experiment.plans_in_use)
         },
         "fleet": _fleet(experiment),

@@ -11,6 +11,8 @@ from fade_flower.models.backbones import with_image_size
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_spec
 from fade_flower.server.roster import Roster
+from fade_flower.settings.cache_size import too_little_room
+from fade_flower.training.memory_plan import PLAIN
 from fade_flower.wire.messages import NodeInfo
 
 NO_IMAGES = "it has no images: give it a data-dir in --node-config, or set data-dir for the run"
@@ -49,5 +51,10 @@ def check_node(experiment: Experiment, node_info: NodeInfo) -> None:
         if names.key(name) not in known:
             raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
     plan = experiment.plan_of(node_info.partition_id, node_info.memory_budget, node_info.gpu)
-    if experiment.data is None or experiment.settings.is_personal:
-        plan.evaluation(experiment.costs)
+    costs = plan.own(experiment.costs)
+    stored = [costs.weights(m, PLAIN).frozen for m, own in plan.memory_plan.items() if own.stores]
+    evaluates = experiment.data is None or experiment.settings.is_personal
+    if evaluates and plan.evaluation(experiment.costs)[1].stores:
+        stored.append(sum(layer.matrix_bytes for layer in experiment.architecture.layers))
+    if node_info.cache_bytes is not None and max(stored, default=0) > node_info.cache_bytes:
+        raise FadeError(too_little_room(max(stored), node_info.cache_bytes))

@@ -10,13 +10,13 @@ from flwr.app import Array, Message, MessageType
 from flwr.common.constant import ErrorCode
 
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture, Part, Span, names_of, under
+from fade_flower.models.architecture import Architecture, Span, Tensors, names_of, under
 from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import Opened, has_update, open_reply, reweighed, samples_cap
 from fade_flower.server.roster import Roster
 from fade_flower.training.job import Job
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
-from fade_flower.updates.transforms import Transform, cached_parts, transforms_for
+from fade_flower.updates.transforms import CHANGING, Transform, cached_groups, transforms_for
 from fade_flower.wire.arrays import Flat, decode, flatten
 from fade_flower.wire.frozen import Named
 from fade_flower.wire.layer_cache import Labels
@@ -55,6 +55,8 @@ class Cost(NamedTuple):
 
     flops: int
     memory: int
+    on_device: int = 0
+    """The memory where no part of its plan is skipped."""
 
 
 class Collector:
@@ -97,27 +99,38 @@ class Collector:
             job.sent_as(n) for job in jobs for n in names_of(job.trained_parts(architecture))
         }
         received = {job.sent_as(n) for job in jobs for n in names_of(job.parts(architecture))}
-        cached = {name for part in self._cached_parts(node) for name in part.frozen}
+        cached = set().union(*self._cached_groups(node).values())
         return trained - cached, received - trained - cached
 
-    def _cached_parts(self, node: int) -> tuple[Part, ...]:
-        parts = (
-            part for job in self.bundles[node] for part in cached_parts(job, self.architecture)
-        )
-        return tuple({part.name: part for part in parts}.values())
+    def _stores(self, node: int) -> bool:
+        return node in self.devices and self.devices[node].memory_plan.stores
+
+    def _cached_groups(self, node: int) -> dict[str, frozenset[str]]:
+        architecture, groups = self.architecture, dict[str, frozenset[str]]()
+        # A slice of the channels, or a client's own model, is made anew in each round.
+        for job in (job for job in self.bundles[node] if not job.sent_as("")):
+            parts, trainable = job.parts(architecture), job.trainable(architecture)
+            groups |= cached_groups(parts, trainable, stored=self._stores(node))
+        return groups
 
     def _messages(self, nodes: Iterable[int], labels: Labels, held: Set[str]) -> list[Message]:
-        @cache  # Nodes that need the same tensors share their bytes.
-        def flat(names: frozenset[str]) -> Flat:
+        def sent(names: Iterable[str]) -> Tensors:
             tensors = decode({name: self.arrays[name] for name in sorted(names)})
             for transform in transforms_for(self.settings):
                 tensors = transform.download(tensors)
-            return flatten(tensors)
+            return tensors
+
+        @cache  # Nodes that need the same tensors share their bytes.
+        def flat(names: frozenset[str]) -> Flat:
+            return flatten(sent(names))
 
         @cache
-        def frozen(parts: tuple[Part, ...]) -> Named:
-            arrays = {name: self.arrays[name] for part in parts for name in part.frozen}
-            return self.roster.frozen.of(parts, decode(arrays))
+        def frozen(groups: tuple[tuple[str, frozenset[str]], ...], planned: int) -> Named:
+            tensors: Tensors = {}
+            for group, names in groups:
+                is_frozen = not group.startswith(CHANGING)
+                tensors |= decode({n: self.arrays[n] for n in names}) if is_frozen else sent(names)
+            return self.roster.frozen.of(dict(groups), tensors, planned)
 
         job_bytes, messages = max((cost.memory for cost in self.costs.values()), default=0), []
         for node in nodes:
@@ -133,9 +146,9 @@ class Collector:
                 planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
                 cached=labels if keeps else {},
             )
-            content = pack(
-                request, frozen(self._cached_parts(node)), prefix=flat(run), arrays=flat(trained)
-            )
+            planned = self.costs[jobs[0]].on_device if self._stores(node) else 0
+            named = frozen(tuple(self._cached_groups(node).items()), planned)
+            content = pack(request, named, prefix=flat(run), arrays=flat(trained))
             group = str(jobs[0].server_round)
             messages.append(Message(content, node, MessageType.TRAIN, group_id=group))
         return messages

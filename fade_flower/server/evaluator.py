@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ from fade_flower.server.exchange import exchange
 from fade_flower.server.roster import Roster
 from fade_flower.training.prefix import frozen_model
 from fade_flower.updates.sums import BadUpdate
-from fade_flower.wire.arrays import decode, flatten
+from fade_flower.updates.transforms import cached_groups
+from fade_flower.wire.arrays import Flat, decode, flatten
+from fade_flower.wire.frozen import Named
 from fade_flower.wire.messages import (
     EvalReply,
     EvalRequest,
@@ -99,7 +102,6 @@ class Evaluator:
             part=part,
             samples=samples,
             batch=BATCH,
-            sliced=False,
             image_bytes=self.image_bytes,
             store=self.store,
         )
@@ -107,13 +109,23 @@ class Evaluator:
     def _send(self, requests: Mapping[int, EvalRequest], backbone: Tensors) -> dict[int, Message]:
         if not requests:
             return {}
-        layers = self.experiment.architecture.layers
-        frozen = self.roster.frozen.of(layers, backbone)
-        flat = flatten({n: backbone[n] for p in layers for n in p.blanks if n not in p.frozen})
-        messages = [
-            Message(pack(request, frozen, arrays=flat), node, MessageType.EVALUATE)
-            for node, request in requests.items()
-        ]
+        architecture = self.experiment.architecture
+
+        @cache
+        def arrays(planned: int) -> tuple[Named, Flat]:
+            """For a device that reads them from its disk and so takes these bytes, or with 0."""
+            groups = cached_groups(architecture.layers, stored=bool(planned))
+            rest = backbone.keys() - set().union(*groups.values())
+            flat = flatten({name: tensor for name, tensor in backbone.items() if name in rest})
+            return self.roster.frozen.of(groups, backbone, planned), flat
+
+        messages = []
+        for node, request in requests.items():
+            plan, costs = request.memory_plan, self.experiment.costs
+            frozen, flat = arrays(
+                costs.evaluation_memory(request.batch, plan) if plan.stores else 0
+            )
+            messages.append(Message(pack(request, frozen, arrays=flat), node, MessageType.EVALUATE))
         is_final = any(request.part == "test" for request in requests.values())
         replies = exchange(self.roster, messages, None if is_final else Message.has_content)
         return {reply.metadata.src_node_id: reply for reply in replies}
@@ -182,15 +194,15 @@ class Evaluator:
         }
 
     def _batch_for(self, node: int, clients: list[int]) -> dict[str, Any]:
-        """What an exam says of its batch. A device's is within its budget."""
+        """What a request says of its batch. A device's is within its budget."""
         if self.roster.nodes[node].simulated_nodes:
             return {"nodes_at_once": len(self.roster.simulated)}
         costs = self.experiment.costs
         plan = self.experiment.plan_of(clients[0], *self.roster.means(clients[0]))
-        batch, sliced = plan.evaluation(costs)
+        batch, memory_plan = plan.evaluation(costs)
         return {
             "batch": batch,
-            "sliced": sliced,
+            "memory_plan": memory_plan,
             "limit": plan.limit,
-            "image_bytes": bytes_per_image(costs, batch, sliced=sliced),
+            "image_bytes": bytes_per_image(costs, batch, memory_plan),
         }

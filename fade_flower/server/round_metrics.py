@@ -8,7 +8,7 @@ from flwr.app import MetricRecord
 
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Part
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.server.collector import Cost, Outcome
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
@@ -19,7 +19,8 @@ def planned_cost(job: Job, experiment: Experiment) -> Cost:
     settings, samples = experiment.settings, experiment.samples_of(job.client)
     flops = experiment.step_flops(job, samples) * job.local_steps(settings, samples)
     memory_plan = MemoryPlan() if settings.skip_tactics else job.memory_plan
-    return Cost(flops, experiment.costs_of(job).memory(job.module, memory_plan))
+    memory = experiment.costs_of(job).memory(job.module, memory_plan)
+    return Cost(flops, memory, experiment.memory_of(job) if job.memory_plan.stores else memory)
 
 
 def round_metrics(

@@ -79,11 +79,17 @@ def _update_clashes(settings: "Settings") -> Iterator[str]:
                 f"{key}: pixels lie in [0, 1], so in L-inf it cannot be over 1. Set threat to "
                 f"'l2', or did you mean {size:g}/255?"
             )
-    if settings.module_loss == "model" and settings.attack_on != "pixels":
-        yield "attack-on: with module-loss = 'model' the whole model runs, so choose 'pixels'"
-    for key in ("head-decay", "output-decay") * (settings.module_loss == "model"):
+    if (loss := settings.module_loss) != "head" and settings.attack_on != "pixels":
+        yield f"attack-on: with module-loss = {loss!r} the whole model runs, so choose 'pixels'"
+    for key in ("head-decay", "output-decay") * (loss == "model"):
         if settings.written()[key] not in (AUTO, 0):
             yield f"{key}: with module-loss = 'model' there are no heads. Leave it out"
+    if settings.round_time and not settings.chooses_loss:
+        yield "round-time: only fade-auto can keep to it. For a time-out, set round-deadline"
+    elif settings.round_time and not settings.fleet_file:
+        yield "round-time: it needs a fleet-file, which says how fast each device is"
+    elif settings.round_time and (settings.local_epochs or settings.allocation != "none"):
+        yield "round-time: it plans for local-steps, so leave out local-epochs and allocation"
     if settings.epsilon_delay and settings.epsilon_delay + settings.epsilon_ramp > 1:
         yield "epsilon-delay: with epsilon-ramp it is over 1, so the radius would never be whole"
     if "adamw" in settings.optimizer and settings.aggregation == "fednova":

@@ -43,7 +43,7 @@ OBJECTIVES, ATTACKS, THREATS = ("adversarial", "trades", "mart"), ("pgd",), ("li
 OPTIMIZERS, SCHEDULES = (AUTO, "sgd", *presets.RATES), ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual")
-ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model")
+ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model", "best")
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
 OWN_DATASETS, GIVEN_SPLITS = ("folder", "table"), ("by-folder", "by-column")
 DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", *OWN_DATASETS)
@@ -81,6 +81,9 @@ class Settings(BaseModel):
     )
     budgets: BudgetShares = setting(
         "20%:full, 80%:2-modules", "Shares of the clients, and what each can afford."
+    )
+    round_time: Number = setting(
+        0, "For `fade-auto`: most seconds for a client's round, by the `fleet-file`. 0: any.", ge=0
     )
     num_clients: Count = setting(100, "Clients in the federation.", ge=1, le=1_000_000)
     clients_per_round: Count = setting(10, "Clients sampled each round.", ge=1)
@@ -160,7 +163,8 @@ class Settings(BaseModel):
     objective_options: Options = setting("", "Its arguments, as inline TOML: `beta = 3`.")
     module_loss: Annotated[str, BeforeValidator(one_of(MODULE_LOSSES))] = setting(
         AUTO,
-        "A module's loss is its `head`'s, or the whole `model`'s. `auto`: the strategy's.",
+        "A module's loss is its `head`'s, the whole `model`'s, or the `best` that its budget "
+        "allows. `auto`: the strategy's.",
     )
     optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
         AUTO,
@@ -424,6 +428,11 @@ class Settings(BaseModel):
     @property
     def schedule_length(self) -> int:
         return self.schedule_rounds or self.num_server_rounds
+
+    @property
+    def chooses_loss(self) -> bool:
+        """The planner says, for each budget, whether its modules have heads."""
+        return self.module_loss == "best"
 
     @property
     def has_library_model(self) -> bool:

@@ -8,9 +8,11 @@ from fade_flower.experiment import Experiment
 from fade_flower.settings import values
 from fade_flower.strategies.calfat import CalFAT
 from fade_flower.strategies.fade import Fade
+from fade_flower.strategies.fade_auto import FadeAuto
 from fade_flower.strategies.fade_exact import FadeExact
 from fade_flower.strategies.fedavg import FedAvg, FedBN, FedNova, FedProx
 from fade_flower.strategies.feddynat import FedDynAT, FedDynATDrop, FedDynATPartial
+from fade_flower.strategies.fedepth import FeDepth
 from fade_flower.strategies.fedmkd import FedMKD
 from fade_flower.strategies.fedprophet import FedProphet
 from fade_flower.strategies.fedrbn import FedRBN
@@ -24,6 +26,7 @@ SHIPPED: dict[str, type[ModularStrategy]] = {
     "fade": Fade,
     "fade-plus": Fade,
     "fade-exact": FadeExact,
+    "fade-auto": FadeAuto,
     "feddynat": FedDynAT,
     "feddynat-partial": FedDynATPartial,
     "feddynat-drop": FedDynATDrop,
@@ -35,6 +38,7 @@ SHIPPED: dict[str, type[ModularStrategy]] = {
     "heterofl": HeteroFL,
     "fedrolex": FedRolex,
     "fedprophet": FedProphet,
+    "fedepth": FeDepth,
     "sfat": SFAT,
     "calfat": CalFAT,
     "fedmkd": FedMKD,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN, ROBUST_AGGREGATIONS
 from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.training.job import Job

@@ -26,7 +26,7 @@ from fade_flower.mkd.rescaling import rescale
 from fade_flower.mkd.views import view_pairs
 from fade_flower.models.architecture import Span, Tensors, under
 from fade_flower.models.narrowing import SHARES, WHOLE, Width
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.seeds import draw_seed, seeded_torch
 from fade_flower.settings.budgets import Bytes, size_text
 from fade_flower.strategies.modular import RELEASED, ModularStrategy
@@ -68,7 +68,7 @@ class FedMKD(ModularStrategy):
         experiment, size = self.experiment, 0
         for client, count in experiment.typical_clients.items():
             job = self._job(1, client, experiment.plan_of(client))
-            size += count * job.bytes(experiment.architecture)
+            size += count * job.message_bytes(experiment.architecture)
         if size > MOST_STATE_BYTES:
             raise FadeError(
                 f"num-clients: fedmkd's server keeps an encoder for each client: {size_text(size)} "

@@ -18,7 +18,7 @@ from fade_flower.evaluation.sizing import TooLittleMemory, bytes_per_image, fitt
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Span, Tensors
 from fade_flower.partition.cuts import packed_greedily
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
 from fade_flower.training.recipe import Recipe

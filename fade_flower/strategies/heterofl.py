@@ -18,7 +18,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Tensors
 from fade_flower.models.narrowing import SHARES, WHOLE, Width, window
-from fade_flower.partition.planner import Plan, fitting
+from fade_flower.partition.plans import Plan, fitting
 from fade_flower.settings.budgets import Budget, size_text
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job

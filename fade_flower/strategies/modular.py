@@ -20,7 +20,7 @@ from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.runs.folder import RunFolder
 from fade_flower.seeds import rng
 from fade_flower.server import failures
@@ -321,9 +321,9 @@ class ModularStrategy(Strategy):
             *(settings.num_clients, settings.clients_per_round),
         )
         plans = list(map(self.plan_of, self.roster.clients()))
-        by_budget = {plan.budget: plan for plan in plans}
-        for budget, count in Counter(plan.budget for plan in plans).most_common():
-            log.info("  %d on %s: %s", count, budget, self.describe(by_budget[budget]))
+        by_label = {plan.label: plan for plan in plans}
+        for label, count in Counter(plan.label for plan in plans).most_common():
+            log.info("  %d on %s: %s", count, label, self.describe(by_label[label]))
         if recipe := recipe_in_use(settings.written()):
             listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
             log.info("  by the recipe for pretrained models: %s", listed)

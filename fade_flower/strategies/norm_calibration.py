@@ -10,7 +10,7 @@ from flwr.app import Array
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Tensors
-from fade_flower.partition.planner import Plan
+from fade_flower.partition.plans import Plan
 from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode
@@ -22,8 +22,8 @@ MOST_CLIENTS = 30
 
 
 def _memory_plan(plan: Plan, experiment: Experiment) -> MemoryPlan:
-    batch, sliced = plan.evaluation(experiment.costs)
-    return MemoryPlan(math.ceil(experiment.settings.batch_size / batch), sliced)
+    batch, memory_plan = plan.evaluation(experiment.costs)
+    return replace(memory_plan, chunks=math.ceil(experiment.settings.batch_size / batch))
 
 
 def check_calibration(experiment: Experiment) -> None:

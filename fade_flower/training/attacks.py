@@ -168,11 +168,15 @@ def input_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss)
         return torch.autograd.grad(loss(model(inputs), labels).sum(), inputs)[0]
 
 
-def noise_like(inputs: Tensor, seed: int) -> Tensor:
+def noise_like(inputs: Tensor, seed: int | torch.Generator) -> Tensor:
     """Uniform in [0, 1). Drawn in the default layout, so that a seed means the same in any."""
-    generator = None if inputs.is_meta else torch.Generator(inputs.device).manual_seed(seed)
+    generator = generator_for(inputs, seed) if isinstance(seed, int) else seed
     noise = torch.rand(inputs.shape, generator=generator, device=inputs.device)
     return torch.empty_like(inputs).copy_(noise)
+
+
+def generator_for(inputs: Tensor, seed: int) -> torch.Generator:
+    return torch.Generator("cpu" if inputs.is_meta else inputs.device).manual_seed(seed)
 
 
 def pgd(

@@ -1,6 +1,6 @@
 """What the server asks of one client."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Architecture, Part, Span, Tensors
@@ -40,6 +40,8 @@ class Job:
     """That of the device for which it was planned."""
     limit: int = 0
     """The budget in bytes to which that device holds its GPU, if it has one."""
+    stages: tuple["Job", ...] = ()
+    """It trains its module as these smaller ones, one after another."""
 
     def local_steps(self, settings: Settings, samples: int) -> int:
         return self.steps or local_steps(settings, self.server_round, self.client, samples)
@@ -51,6 +53,10 @@ class Job:
         architecture = architecture.narrowed(self.width)
         if self.has_suffix:
             return architecture.layers[self.module.start : self.module.stop]
+        parts = (part for job in (self, *self.stages) for part in job._module_in(architecture))
+        return tuple(dict.fromkeys(parts))
+
+    def _module_in(self, architecture: Architecture) -> tuple[Part, ...]:
         return architecture.module(self.module, self.output_shape)
 
     def suffix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
@@ -63,9 +69,18 @@ class Job:
         kinds = self.prefix_parts, self.trained_parts, self.suffix_parts
         return tuple(part for parts_of in kinds for part in parts_of(architecture))
 
-    def bytes(self, architecture: Architecture) -> int:
-        """Of all that the client receives, at full precision."""
-        return sum(part.bytes for part in self.parts(architecture))
+    def message_bytes(self, architecture: Architecture) -> int:
+        """Of what the client receives and holds on the host, at full precision."""
+        stored = (p.matrices - self.trainable(architecture) for p in self.parts(architecture))
+        left_out = frozenset().union(*stored) if self.memory_plan.stores else ()
+        blanks = (pair for part in self.parts(architecture) for pair in part.blanks.items())
+        return sum(blank.nbytes for name, blank in blanks if name not in left_out)
+
+    def simulated(self, architecture: Architecture) -> "Job":
+        """Without the parts of its memory plan that change no result."""
+        memory_plan = self.memory_plan.simulated(has_batch_norm=architecture.has_batch_norm)
+        stages = tuple(stage.simulated(architecture) for stage in self.stages)
+        return replace(self, memory_plan=memory_plan, stages=stages)
 
     def trainable(self, architecture: Architecture) -> frozenset[str]:
         """The names of the weights that it trains, as against frozen ones and buffers."""

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, takewhile
+from itertools import takewhile
+from statistics import fmean
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torch import nn
 from fade_flower.data.batches import Batch, batches
 from fade_flower.data.images import Images
 from fade_flower.memory import trim_heap
-from fade_flower.models.architecture import Architecture, Part, Tensors, assemble, names_of
+from fade_flower.models.architecture import Architecture, Part, Tensors, names_of
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.training import norms
@@ -22,6 +23,8 @@ from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.prefix import frozen_model, through_prefix
+from fade_flower.training.recomputing import recomputing
+from fade_flower.training.stored import store_frozen
 from fade_flower.training.update import Update
 
 Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
@@ -73,22 +76,23 @@ class Trainer:
 
     def train(self, job: Job, shard: Images, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
-        sharing = self.settings.norm_sharing
+        sharing, parts = self.settings.norm_sharing, job.parts(self.architecture)
+        trainable = job.trainable(self.architecture)
+        store_frozen(tensors, parts, trainable, job.memory_plan, self.device)
         clean: Tensors = {}
         donates = sharing == "dual" and job.recipe.attack.radius > 0
         if sharing != "mean":
             pixels = next(self.batches(shard, "norms", job.server_round, job.client)).inputs
-            parts = job.parts(self.architecture)
             clean = norms.measure(parts, tensors, pixels, sliced=job.memory_plan.sliced)
             del pixels
             tensors |= norms.borrowed(tensors, clean) if donates else clean
 
         steps = job.local_steps(self.settings, len(shard))
-        trained, loss = self.fit(job, shard, tensors, steps, stop)
+        fit = self._fit_in_stages if job.stages else self.fit
+        trained, loss = fit(job, shard, tensors, steps, stop)
         if donates:
             trained |= norms.donation(trained, clean)
         uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
-        trainable = job.trainable(self.architecture)
         kept = {name: tensor for name, tensor in trained.items() if name in trainable}
         return Trained(
             uploads, len(shard), loss, job.recipe.effective_steps(steps), trainable, kept
@@ -109,50 +113,52 @@ class Trainer:
         pixels = pgd(model, *batch[:2], attack, seed=batch.seed, chunks=memory_plan.chunks)
         return clean, norms.measure(layers, tensors, pixels, sliced=memory_plan.sliced)
 
-    def batches(self, shard: Images, purpose: str, *numbers: int) -> Iterator[Batch]:
-        settings = self.settings
-        randomness = rng(settings.seed, purpose, *numbers)
-        return batches(
-            shard, settings.batch_size, randomness, augment=settings.augments, device=self.device
-        )
+    def batches(self, shard: Images, purpose: str, *numbers: int, **how: int) -> Iterator[Batch]:
+        size, augment = self.settings.batch_size, self.settings.augments
+        randomness = rng(self.settings.seed, purpose, *numbers)
+        return batches(shard, size, randomness, augment=augment, device=self.device, **how)
+
+    def _fit_in_stages(
+        self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
+    ) -> tuple[Tensors, float]:
+        """Each stage runs through the layers that those before it have trained."""
+        losses = []
+        for stage in job.stages:
+            given = {name: tensors[name] for name in names_of(stage.parts(self.architecture))}
+            trained, loss = self.fit(stage, shard, given, steps, stop)
+            tensors |= trained
+            losses.append(loss)
+        return {n: tensors.pop(n) for n in names_of(job.parts(self.architecture))}, fmean(losses)
 
     def fit(
         self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
         """The module's tensors after these steps, and the mean loss."""
-        settings, architecture = self.settings, self.architecture
+        settings, architecture, memory_plan = self.settings, self.architecture, job.memory_plan
 
         def draw() -> Iterator[Batch]:
-            drawn = islice(self.batches(shard, "batches", job.server_round, job.client), steps)
+            how = {"steps": steps, "micro_batch": memory_plan.micro_batch}
+            drawn = self.batches(shard, "batches", job.server_round, job.client, **how)
             return takewhile(lambda _: not stop.is_set(), drawn)
 
         inputs: Iterable[Batch] = _Redrawn(draw)
         # Without a head, the whole model runs in training mode, as in joint training.
-        prefix = () if job.has_suffix else job.prefix_parts(architecture)
-        memory_plan, before = job.memory_plan, []
+        prefix, before = () if job.has_suffix else job.prefix_parts(architecture), []
         given = {name: tensors.pop(name) for name in names_of(prefix)}
         if prefix and settings.attack_on == "pixels":
-            before = [
-                Frozen(frozen_model(prefix, given, self.device, sliced=False), memory_plan.chunks)
-            ]
+            body = frozen_model(prefix, given, self.device, sliced=False)
+            body = nn.Sequential(*recomputing(body, memory_plan.recomputed))
+            before = [Frozen(body, memory_plan.chunks)]
         else:
-            inputs = _Redrawn(
-                partial(
-                    through_prefix,
-                    prefix,
-                    given,
-                    inputs,
-                    memory_plan,
-                    self.device,
-                    self.prefix_values,
-                )
-            )
+            arguments = prefix, given, inputs, memory_plan, self.device, self.prefix_values
+            inputs = _Redrawn(partial(through_prefix, *arguments))
+            del arguments
         del given
         if memory_plan.features_first:
             inputs = list(inputs)
 
-        module = self._working_copy(job, job.parts(architecture)[len(prefix) :], tensors)
-        *layers, last = module
+        own = self._working_copies(job, job.parts(architecture)[len(prefix) :], tensors)
+        *layers, last = recomputing(own, memory_plan.recomputed - len(prefix))
         if tau := settings.logit_adjustment:
             shares = LabelShares(shard.labels, len(architecture.spec.classes), tau)
             last = nn.Sequential(last, shares.to(self.device))
@@ -162,15 +168,15 @@ class Trainer:
             loss = self.engine(trainee, inputs, job)
         else:
             loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
-        state = module.state_dict()
+        state = {name: tensor for part in own for name, tensor in part.state_dict().items()}
         return {name: state[name] for name in names_of(job.trained_parts(architecture))}, loss
 
-    def _working_copy(self, job: Job, parts: Sequence[Part], tensors: Tensors) -> nn.Sequential:
+    def _working_copies(self, job: Job, parts: Sequence[Part], tensors: Tensors) -> list[nn.Module]:
         """Weights that it does not train are read where they lie."""
         trainable = job.trainable(self.architecture)
         changing = trainable.union(*(part.buffers for part in parts))
         held = {n: tensors.pop(n).to(self.device, copy=n in changing) for n in names_of(parts)}
-        module = assemble(parts, held)
-        for name, weights in module.named_parameters():
+        copies: list[nn.Module] = [part.holding(held) for part in parts]
+        for name, weights in (pair for each in copies for pair in each.named_parameters()):
             weights.requires_grad_(name in trainable)
-        return module
+        return copies

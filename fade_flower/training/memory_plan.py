@@ -1,6 +1,9 @@
-"""Ways for a client to trade time for memory. None changes the result, beyond rounding."""
+"""Ways for a client to trade time for memory. `docs/budgets.md` says which change the result."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+FrozenWeights = Literal["memory", "half", "disk", "rounded"]
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,36 @@ class MemoryPlan:
     """Compute the features for all steps, then let go of the prefix before training."""
     bfloat16: bool = False
     """The attack runs in bfloat16. It is for a device whose GPU has that."""
+    micro_batch: int = 0
+    """A step adds up its gradient over pieces of at most so many samples. 0: in one piece."""
+    recomputed: int = 0
+    """So many of the model's first layers keep only their input for the backward pass."""
+    frozen_weights: FrozenWeights = "memory"
+    """Where the matrices lie that the job does not train. `rounded` is a simulation's `half`."""
+    norm_batch: int = 0
+    """A simulation's `micro_batch`: only BatchNorm takes a batch in pieces."""
+
+    @property
+    def stores(self) -> bool:
+        """Frozen matrices come through a device's cache, and are loaded for each use."""
+        return self.frozen_weights in ("half", "disk")
+
+    @property
+    def has_plain_steps(self) -> bool:
+        """A step is one pass over a whole batch, through weights that are all at hand."""
+        return not (self.micro_batch or self.recomputed or self.stores)
+
+    @property
+    def folds(self) -> bool:
+        """The attack may run on a copy of the weights."""
+        return self.has_plain_steps and not self.sliced
+
+    def simulated(self, *, has_batch_norm: bool) -> "MemoryPlan":
+        """The quickest plan with the same result."""
+        return MemoryPlan(
+            norm_batch=self.micro_batch * has_batch_norm,
+            frozen_weights="rounded" if self.frozen_weights == "half" else "memory",
+        )
+
+
+PLAIN = MemoryPlan()

@@ -1,7 +1,10 @@
 """BatchNorm's statistics, where a client does not take the server's. See `docs/strategies.md`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +30,37 @@ def norm_momentum(model: nn.Module, momentum: float) -> Iterator[None]:
     finally:
         for norm, before in norms.items():
             norm.training, norm.momentum = before
+
+
+@contextmanager
+def norms_in_pieces(model: nn.Module, share: float, norm_batch: int) -> Iterator[None]:
+    """For this share of a batch, or for a batch that BatchNorm takes `norm_batch` at a time.
+
+    Each piece is normalised by its own statistics, as in ghost BatchNorm (Hoffer et al., 2017).
+    Together the pieces move the running ones as far as the whole batch would.
+    """
+    is_whole = share == 1 and not norm_batch
+    norms = [] if is_whole else list(filter(is_batch_norm, model.modules()))
+    for norm in norms:
+        norm.forward = partial(_in_pieces, norm, share, norm_batch)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for norm in norms:
+            del norm.forward
+
+
+def _in_pieces(norm: Any, share: float, size: int, inputs: Tensor) -> Tensor:
+    forward, momentum, rows = partial(type(norm).forward, norm), norm.momentum, len(inputs)
+    count = max(1, min(math.ceil(rows / size), rows // 2)) if size and norm.training else 1
+    norm.momentum = momentum and 1 - (1 - momentum) ** (share / count)
+    try:
+        outputs: list[Tensor] = list(
+            map(forward, inputs.tensor_split(count) if count > 1 else [inputs])
+        )
+    finally:
+        norm.momentum = momentum
+    return torch.cat(outputs) if count > 1 else outputs[0]
 
 
 @torch.no_grad()

@@ -54,7 +54,8 @@ def through_prefix(
             features = layer(features)
         return features
 
-    joins = values_at_once and relayout and all(map(_treats_images_apart, parts))
+    joins = values_at_once and not memory_plan.micro_batch
+    joins = joins and relayout and all(map(_treats_images_apart, parts))
     for batch in (batches := iter(batches)):
         if joins and (more := values_at_once // batch.inputs.numel() - 1) > 0:
             group = [batch, *islice(batches, more)]

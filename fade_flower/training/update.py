@@ -3,23 +3,23 @@
 `fast/` runs it in quicker forms of the module, and the planner traces it.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fade_flower.data.batches import Batch
+from fade_flower.data.batches import ALL, Batch, Piece
 from fade_flower.hardware import threads_limited_to
 from fade_flower.seeds import Pause, seeded_torch
 from fade_flower.training import attacks
 from fade_flower.training.additions import OutputDecay
 from fade_flower.training.attacks import Loss, Number, eval_mode, in_chunks, summed_cross_entropy
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.norms import norm_momentum
+from fade_flower.training.norms import norm_momentum, norms_in_pieces
 from fade_flower.training.objectives import Clean, Objective, objective_for
 from fade_flower.training.optimisers import optimiser_for
 from fade_flower.training.recipe import Recipe
@@ -63,20 +63,31 @@ class Update:
 
     def run(self, batches: Iterable[Batch]) -> float:
         """Returns the mean loss."""
-        return fmean(self.take_step(batch).item() for batch in batches)
+        losses = [(self.take_step(batch).item(), batch.piece) for batch in batches]
+        steps = sum(piece.is_last for _, piece in losses)
+        return math.fsum(piece.share * loss for loss, piece in losses) / steps
 
     def take_step(self, batch: Batch) -> Tensor:
-        inputs = self.laid_out(batch.inputs)
-        noise = [attacks.noise_like(inputs, batch.seed)] if self.recipe.attack.radius else []
-        return self.step(inputs, batch.labels, noise, Rates.of(self.recipe), batch.seed)
+        inputs, labels, seed, piece = self.laid_out(batch.inputs), *batch[1:]
+        if piece.place == 0:  # Later pieces draw on, as the whole batch would.
+            self._draws = attacks.generator_for(inputs, seed)
+        noise = [attacks.noise_like(inputs, self._draws)] if self.recipe.attack.radius else []
+        rates = Rates.of(self.recipe)
+        return self.step(inputs, labels, noise, rates, seed + 2 * piece.place, piece)
 
     def step(
-        self, inputs: Tensor, labels: Tensor, noise: list[Tensor], rates: Rates, seed: int | None
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        noise: list[Tensor],
+        rates: Rates,
+        seed: int | None,
+        piece: Piece = ALL,
     ) -> Tensor:
         """Returns the objective's value. Only a step that draws nothing may lack a seed."""
 
         def add_gradient(objective: Objective, share: float, offset: int) -> Tensor:
-            self.decay.mu = share * self.recipe.output_decay
+            self.decay.mu = (share := share * piece.share) * self.recipe.output_decay
             seeded = None if seed is None else seeded_torch(seed + offset, inputs.device)
             with seeded or nullcontext(nullcontext) as pause:
                 loss = objective.loss(_Trainee(self, rates, noise, pause), inputs, labels)
@@ -88,11 +99,13 @@ class Update:
                     torch.autograd.backward(share * loss)
             return loss.detach()
 
-        loss = add_gradient(self.objective, 1 - self.recipe.clean_share, 1)
-        if self.recipe.clean_share:
-            with norm_momentum(self.module, 0):
-                add_gradient(Clean(), self.recipe.clean_share, 2)
-        self.optimiser.step(rates.learning_rate)
+        with norms_in_pieces(self.module, piece.share, self.memory_plan.norm_batch):
+            loss = add_gradient(self.objective, 1 - self.recipe.clean_share, 1)
+            if self.recipe.clean_share:
+                with norm_momentum(self.module, 0):
+                    add_gradient(Clean(), self.recipe.clean_share, 2)
+        if piece.is_last:
+            self.optimiser.step(rates.learning_rate)
         return loss
 
     def attack(

@@ -3,7 +3,7 @@
 Transforms stack. Their client halves run in order, and their server halves in reverse.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -14,12 +14,16 @@ from torch import Tensor
 from fade_flower.models.architecture import Architecture, Part, Tensors
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
+from fade_flower.training.stored import Stored
 from fade_flower.updates.sums import Sums, is_variance
 
 # So that rounding to float32 cannot carry an update back over the norm.
 JUST_UNDER = 1 - 1e-6
 # Flower quantises and masks in 64 bits, and makes a new array at each step.
 COPIES_IN_MASKING = 23
+# An array ends soon after this size, since Flower holds three copies of one while it receives it.
+ARRAY_BYTES = 8 * 2**20
+CHANGING = "changing@"
 
 
 @dataclass
@@ -114,7 +118,8 @@ class Float16(Delta):
     def receive(self, tensors: Tensors, parts: Iterable[Part]) -> None:
         # One at a time, so that a message's bytes are freed as it goes.
         for name, blank in (pair for part in parts for pair in part.blanks.items()):
-            tensors[name] = tensors[name].to(blank.dtype)
+            if not isinstance(tensors[name], Stored):
+                tensors[name] = tensors[name].to(blank.dtype)
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
         return size // 2 if self.needs_start(blank) else size
@@ -173,6 +178,21 @@ def cached_parts(job: Job, architecture: Architecture) -> list[Part]:
     A slice of the channels, or a client's own model, is made anew in each round.
     """
     return [] if job.sent_as("") else [part for part in job.parts(architecture) if part.frozen]
+
+
+def cached_groups(
+    parts: Iterable[Part], trainable: Set[str] = frozenset(), *, stored: bool
+) -> dict[str, frozenset[str]]:
+    """The names of the tensors that go through a node's cache, in the groups that share a hash.
+
+    If they are `stored`, so do the matrices that other clients train.
+    """
+    groups = {}
+    for part in parts:
+        groups[part.name] = part.frozen
+        if stored:
+            groups[CHANGING + part.name] = part.matrices - part.frozen - trainable
+    return {group: names for group, names in groups.items() if names}
 
 
 def frozen_bytes(parts: Iterable[Part]) -> int:

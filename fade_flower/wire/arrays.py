@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from mmap import mmap
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -18,9 +19,8 @@ from pydantic import Field, TypeAdapter
 
 from fade_flower.models.architecture import Tensors
 from fade_flower.updates.sums import BadUpdate
+from fade_flower.updates.transforms import ARRAY_BYTES
 
-# An array ends soon after this size, since Flower holds three copies of one while it receives it.
-ARRAY_BYTES = 8 * 2**20
 WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**40)], ...], Field(max_length=16)]
 LAYOUT = TypeAdapter(dict[str, dict[str, Shape]])
@@ -62,12 +62,16 @@ def unflatten(flat: Flat) -> Tensors:
     tensors: Tensors = {}
     try:
         for key, shapes in LAYOUT.validate_json(flat.layout).items():
-            sizes = [math.prod(shape) for shape in shapes.values()]
-            chunks = torch.split(_view(key, flat.arrays[key].data), sizes)
-            tensors |= {n: t.view(shapes[n]) for n, t in zip(shapes, chunks, strict=True)}
+            tensors |= tensors_in(flat.arrays[key].data, shapes, key)
     except (ValueError, KeyError, RuntimeError, TypeError, IndexError):
         raise BadUpdate("its arrays do not match their layout") from None
     return tensors
+
+
+def tensors_in(data: bytes | mmap, shapes: Mapping[str, tuple[int, ...]], key: str) -> Tensors:
+    """Views of one flat array."""
+    chunks = torch.split(_view(key, data), [math.prod(shape) for shape in shapes.values()])
+    return {name: chunk.view(shapes[name]) for name, chunk in zip(shapes, chunks, strict=True)}
 
 
 def _kind(tensor: torch.Tensor) -> str:
@@ -95,8 +99,8 @@ def _fill(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
         chunk.view(tensor.shape).copy_(tensor)
 
 
-def _view(name: str, data: bytes) -> torch.Tensor:
-    file = io.BytesIO(data)
+def _view(name: str, data: bytes | mmap) -> torch.Tensor:
+    file = data if isinstance(data, mmap) else io.BytesIO(data)
     try:
         np.lib.format.read_magic(file)
         with _ONE_HEADER_AT_A_TIME:

@@ -1,22 +1,27 @@
 """Frozen weights as arrays that are named by their hash, so that a node can keep them.
 
-A message lists all such arrays that it needs, and may leave out any that its node holds.
+A message lists all such arrays that it needs, and may leave out any that its node holds. For a
+device that reads its weights from its disk, all that the job does not train counts as frozen.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Mapping, Set
 from typing import Annotated, NamedTuple
 
 from flwr.app import Array, ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter, ValidationError
 
-from fade_flower.models.architecture import Part, Tensors
+from fade_flower.models.architecture import Tensors
 from fade_flower.models.frozen_file import is_unchanged
 from fade_flower.wire.arrays import LAYOUT, Flat, flatten
 
 FROZEN, NAMES = "frozen", "frozen-names"
 CACHED, LACKING = "cached", "lacking"
 """In a reply: what a device's cache holds, and the mark of a node that could not do the work."""
+PIECES = "frozen-pieces"
+"""With this record, they come so many bytes at a time, and stay on the device's disk."""
+# Flower's copies of a larger piece would take more than importing torch does afterwards.
+MOST_IN_A_PIECE = 128 * 2**20
 MOST_CACHED = 2048
 NAME = r"^[0-9a-f]{64}-[0-9]{1,12}$"
 Cached = Annotated[frozenset[Annotated[str, Field(pattern=NAME)]], Field(max_length=MOST_CACHED)]
@@ -49,6 +54,7 @@ class Named(NamedTuple):
     flat: Flat
     names: dict[str, str]
     """Of its arrays, by their keys."""
+    piece_bytes: int = 0
 
 
 class _Layer(NamedTuple):
@@ -63,16 +69,19 @@ class FrozenArrays:
     def __init__(self) -> None:
         self._layers: dict[str, _Layer] = {}
 
-    def of(self, parts: Iterable[Part], tensors: Tensors) -> Named:
+    def of(self, groups: Mapping[str, Set[str]], tensors: Tensors, planned: int = 0) -> Named:
+        """For a job that stores them, give the bytes that it is `planned` to take."""
         arrays: dict[str, Array] = {}
         layout, names = {}, {}
-        for part in (part for part in parts if part.frozen):
-            layer = self._layer(part.name, {name: tensors[name] for name in sorted(part.frozen)})
+        for group, own in groups.items():
+            layer = self._layer(group, {name: tensors[name] for name in sorted(own)})
             for kind, shapes in LAYOUT.validate_json(layer.flat.layout).items():
-                key = f"{part.name}/{kind}"
+                key = f"{group}/{kind}"
                 arrays[key], layout[key] = layer.flat.arrays[kind], shapes
                 names[key] = layer.names[kind]
-        return Named(Flat(arrays, LAYOUT.dump_json(layout).decode()), names)
+        # The last piece travels with the module, which is at most a third of what is planned.
+        piece_bytes = min(planned // 2, MOST_IN_A_PIECE)
+        return Named(Flat(arrays, LAYOUT.dump_json(layout).decode()), names, piece_bytes)
 
     def _layer(self, name: str, tensors: Tensors) -> _Layer:
         known = self._layers.get(name)

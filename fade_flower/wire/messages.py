@@ -1,5 +1,6 @@
 """What travels between server and nodes: a JSON header, and flat arrays. Never a pickle."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -16,9 +17,10 @@ from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 from fade_flower.settings.values import MAX_CHANNELS
 from fade_flower.training.job import Job
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.arrays import Flat, unflatten
-from fade_flower.wire.frozen import FROZEN, LACKING, NAMES, Cached, Named
+from fade_flower.wire.frozen import FROZEN, LACKING, NAMES, PIECES, Cached, Named
 from fade_flower.wire.layer_cache import Labels
 
 HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
@@ -67,6 +69,8 @@ class NodeInfo(Header):
     """What a device's process takes without a job, as it has measured."""
     cached: Cached = frozenset()
     """The frozen arrays on a device's disk."""
+    cache_bytes: int | None = Field(None, ge=0, lt=2**60)
+    """The room for them there."""
 
 
 class StorePlace(Header):
@@ -143,7 +147,7 @@ class EvalRequest(Header):
     samples: int
     batch: int
     """The most images at once. The node takes fewer if it is short of memory."""
-    sliced: bool
+    memory_plan: MemoryPlan = PLAIN
     image_bytes: int = 0
     """What the attack is planned to take for each image. 0 if that is not known."""
     nodes_at_once: int = 1
@@ -176,6 +180,8 @@ def pack(header: Header, frozen: Named | None = None, /, **groups: Flat) -> Reco
     content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
     if frozen and frozen.names:
         groups[FROZEN], content[NAMES] = frozen.flat, ConfigRecord(dict(frozen.names))
+        if frozen.piece_bytes:
+            content[PIECES] = ConfigRecord({"bytes": frozen.piece_bytes})
     for name, flat in groups.items():
         content[name] = ArrayRecord(dict(flat.arrays))
         content.config_records[HEADER][name] = flat.layout
@@ -206,14 +212,17 @@ def read_reply(reply: Message | None, kind: type[H]) -> H:
     return read_header(reply.content, kind)
 
 
+def layout_of(content: RecordDict, group: str) -> str:
+    return str(content.config_records[HEADER].get(group, "{}"))
+
+
 def read_tensors(content: RecordDict, group: str) -> Tensors:
-    layout = content.config_records[HEADER].get(group, "{}")
-    return unflatten(Flat(content.array_records.get(group, ArrayRecord()), str(layout)))
+    arrays = content.array_records.get(group, ArrayRecord())
+    return unflatten(Flat(arrays, layout_of(content, group)))
 
 
-def take_tensors(content: RecordDict) -> Tensors:
+def take_tensors(content: RecordDict, groups: Iterable[str] = (FROZEN, PREFIX, ARRAYS)) -> Tensors:
     """Empty the message, so that its bytes live only as long as their tensors do."""
-    groups = FROZEN, PREFIX, ARRAYS
     tensors = {name: t for group in groups for name, t in read_tensors(content, group).items()}
     for record in content.array_records.values():
         record.clear()

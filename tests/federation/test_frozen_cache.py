@@ -16,12 +16,12 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from helpers import ROOT, all_in, checkpoint, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.cli.plan_view import describe_plans
+from fade_flower.cli.plan_data import describe_plans
 from fade_flower.node.frozen_cache import DiskCache, memory_cache
 from fade_flower.wire import frozen
 from fade_flower.wire.frozen import CACHED, FROZEN, LACKING, MOST_CACHED, cached_in, name_of
 from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import NodeInfo, pack, take_tensors
+from fade_flower.wire.messages import NodeInfo, pack
 
 SOURCE = """
 from torch import nn
@@ -146,14 +146,13 @@ def test_the_least_recently_used_go_first_and_other_files_stay():
 
 
 def test_reading_the_cache_takes_the_memory_of_the_message():
-    part = SimpleNamespace(name="layer", frozen={"a", "b"})
-    named = frozen.FrozenArrays().of([part], {n: torch.rand(2**21) for n in part.frozen})
+    named = frozen.FrozenArrays().of({"layer": {"a", "b"}}, {n: torch.rand(2**21) for n in "ab"})
     cache, header = DiskCache(CACHE, 2**30), node_info()
-    cache.serve(pack(header, named), lambda content: RecordDict())
+    cache.serve(pack(header, named), lambda take: RecordDict())
     (content := pack(header, named))[FROZEN].clear()
     found = {}
     tracemalloc.start()
-    cache.serve(content, lambda whole: found.update(take_tensors(whole)) or RecordDict())
+    cache.serve(content, lambda take: found.update(take()) or RecordDict())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(t.nbytes for t in found.values()) == 2**24 < peak < 1.02 * 2**24
@@ -232,8 +231,8 @@ def test_the_server_hashes_them_once(monkeypatch):
 
 
 def test_weights_that_a_strategy_changes_are_named_anew():
-    arrays, part = frozen.FrozenArrays(), SimpleNamespace(name="layer", frozen={"w"})
-    names = [arrays.of([part], {"w": torch.tensor([value])}).names for value in (1.0, 1.0, 2.0)]
+    arrays, groups = frozen.FrozenArrays(), {"layer": {"w"}}
+    names = [arrays.of(groups, {"w": torch.tensor([value])}).names for value in (1.0, 1.0, 2.0)]
     assert names[0] == names[1] != names[2]
 
 

@@ -134,7 +134,7 @@ def test_shared_memory_adds_the_message_and_a_gpu_adds_its_blocks(experiment):
     on_cpu, on_card, shared = (costs.on(g).memory(last, MemoryPlan()) for g in (None, CARD, JETSON))
     assert shared - on_card == pytest.approx(1.04 * message, abs=1)
     assert on_card > on_cpu + 26 * MIB
-    on_card, shared = (costs.on(g).evaluation_memory(1, sliced=False) for g in (CARD, JETSON))
+    on_card, shared = (costs.on(g).evaluation_memory(1, MemoryPlan()) for g in (CARD, JETSON))
     assert shared - on_card == pytest.approx(1.04 * message, abs=1)
 
 

@@ -31,7 +31,7 @@ def test_a_modules_gradient_is_the_whole_models(module, memory_plan):
     torch.testing.assert_close(start, experiment.start_tensors(), rtol=0, atol=0)
 
     whole = assemble(architecture.layers, experiment.start_tensors()).train()
-    pixels, labels, seed = next(trainer.batches(shard, "batches", 1, 0))
+    pixels, labels, seed, _ = next(trainer.batches(shard, "batches", 1, 0))
     attacked = pgd(whole, pixels, labels, job.recipe.attack, seed=seed)
     F.cross_entropy(whole(attacked), labels).backward()
     torch.optim.SGD(whole.parameters(), lr=0.07).step()

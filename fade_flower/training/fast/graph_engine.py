@@ -62,7 +62,7 @@ class GraphEngine:
     def __call__(self, module: nn.Sequential, batches: Iterable[Batch], job: Job) -> float:
         batches = list(batches) if isinstance(batches, Iterator) else batches
         first = next(rest := iter(batches))
-        if not (entry := self._entry_for(job, first)):
+        if not job.memory_plan.has_plain_steps or not (entry := self._entry_for(job, first)):
             return self._eager(module, batches, job)
         try:
             return self._replayed(entry, module, first, rest, job)

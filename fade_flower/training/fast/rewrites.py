@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +14,14 @@ from fade_flower.models.lora import AdaptedConv
 from fade_flower.models.norms import FrozenBatchNorm
 from fade_flower.models.own import is_plain_sequential
 from fade_flower.training.additions import Frozen
+from fade_flower.training.fast.small_maps import WideConv, options_of
+from fade_flower.training.recomputing import Recomputed
 
 Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
 """Given the steps still to come: what replaces the first few, and how many those are."""
 
 # From here on, float32 weights overflow a core's cache, and channels-last is up to 3 times slower.
-WIDE_WEIGHTS = 2**20
+WIDE_WEIGHTS = 2**19
 
 
 def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
@@ -33,6 +35,8 @@ def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
             step = step.rewritten(partial(rewritten, rule=rule))
         if isinstance(step, Frozen):
             step = Frozen(rewritten(step.body, rule), step.chunks)
+        if isinstance(step, Recomputed):
+            step = Recomputed(rewritten(step.layer, rule))
         result.append(step)
         del steps[:used]
     return nn.Sequential(*result)
@@ -69,7 +73,7 @@ class FoldedConv(nn.Module):
         shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
         self.weight = (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype)
         self.bias = (norm.bias + shift * scale).to(dtype)
-        self.options: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.options = options_of(conv)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, *self.options)
@@ -79,6 +83,8 @@ def _fold(steps: list[nn.Module], dtype: torch.dtype | None) -> tuple[nn.Module,
     match steps[:2]:
         case [conv, norm] if is_plain_conv(conv, AdaptedConv) and is_plain_batch_norm(norm):
             return FoldedConv(conv, norm, dtype or conv.weight.dtype), 2
+        case [WideConv(conv=conv), norm] if is_plain_batch_norm(norm):
+            return WideConv(FoldedConv(conv, norm, dtype or conv.weight.dtype), options_of(conv)), 2
         case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
             return nn.Sequential(pool, relu), 2
     return None
@@ -113,15 +119,10 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-class DefaultLayout(nn.Module):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return inputs.contiguous()
-
-
 def _leave_channels_last(steps: list[nn.Module]) -> tuple[nn.Module, int] | None:
     if is_plain_conv(conv := steps[0]) and conv.weight.numel() >= WIDE_WEIGHTS:
         conv.weight.data = conv.weight.data.contiguous()
-        return nn.Sequential(DefaultLayout(), conv), 1
+        return WideConv(conv, options_of(conv)), 1
     return None
 
 
@@ -143,4 +144,5 @@ def to_channels_last(model: nn.Module, *, frozen_too: bool = True) -> bool:
 def ready_to_attack(model: nn.Module) -> nn.Module:
     """The quickest form of a model whose weights no longer change."""
     to_channels_last(model)
-    return folded(model)
+    is_on_cpu = all(weights.is_cpu for weights in model.parameters())
+    return folded(in_mixed_layout(model) if is_on_cpu else model)

@@ -20,11 +20,10 @@ class FastUpdate(Update):
         mixed_layout: bool = False,
         copies_frozen: bool = False,
     ) -> None:
-        self.bfloat16, self.relayout = (
-            bfloat16 or memory_plan.bfloat16,
-            rewrites.to_channels_last(module, frozen_too=copies_frozen),
-        )
-        self.mixed_layout = mixed_layout and not memory_plan.sliced
+        self.bfloat16 = bfloat16 or memory_plan.bfloat16
+        copies_frozen &= not memory_plan.stores
+        self.relayout = rewrites.to_channels_last(module, frozen_too=copies_frozen)
+        self.mixed_layout = mixed_layout and memory_plan.folds
         super().__init__(module, recipe, memory_plan)
         if self.mixed_layout:
             self.module = rewrites.in_mixed_layout(module)
@@ -34,7 +33,7 @@ class FastUpdate(Update):
 
     def for_attack(self) -> nn.Module:
         dtype = torch.bfloat16 if self.bfloat16 else None
-        model = self.module if self.memory_plan.sliced else rewrites.folded(self.module, dtype)
+        model = rewrites.folded(self.module, dtype) if self.memory_plan.folds else self.module
         return rewrites.Lowered(model) if self.bfloat16 else model
 
     def laid_out(self, inputs: Tensor) -> Tensor:

@@ -1,0 +1,103 @@
+"""What `fade plan --json` prints: each budget's cuts, memory, compute and bytes."""
+
+from functools import cache, partial
+from typing import Any
+
+from fade_flower.data.federated import load_spec
+from fade_flower.models.architecture import Span, architecture_of
+from fade_flower.models.backbones import with_image_size
+from fade_flower.partition.choosing import Device, Way, longest, reason, typical_job, ways
+from fade_flower.partition.costs import Costs, fixed_cost
+from fade_flower.partition.planner import capped, check_cut_names, plan
+from fade_flower.partition.plans import Plan
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import Cuts
+from fade_flower.settings.fleet_file import read_fleet
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
+
+
+def describe_plans(settings: Settings) -> dict[str, Any]:
+    spec = load_spec(with_image_size(settings))
+    costs = Costs(architecture_of(settings, spec), settings)
+    plans = _plans(costs)
+    check_cut_names(costs, [made for _, made, _ in plans])
+    return {
+        "model": settings.model,
+        "image_shape": spec.shape,
+        "batch_size": settings.batch_size,
+        "fixed_cost_bytes": fixed_cost(settings.model),
+        "whole_model": _describe_module(costs, costs.whole, PLAIN),
+        "budgets": [_describe_budget(costs, *each) for each in plans],
+    }
+
+
+def _plans(costs: Costs) -> list[tuple[float, Plan, Device | None]]:
+    """With their shares of the clients. Under `round-time`, for each kind of device."""
+    settings, plan_for = costs.settings, cache(partial(plan, costs=costs))
+    dealt = [(share, plan_for(budget)) for share, budget in settings.budgets.shares]
+    if not settings.round_time:
+        return [(share, made, None) for share, made in dealt]
+    fleet, plans = read_fleet(settings.fleet_file), list[tuple[float, Plan, Device | None]]()
+    listed = [len(kind.clients) / settings.num_clients for kind in fleet.kinds.values()]
+    rest = (1 - sum(listed)) / (sum(fleet.shares) or 1)
+    for named, own, weight in zip(fleet.kinds.items(), listed, fleet.shares, strict=True):
+        for share, made in dealt:
+            budget = capped(made, (device := Device(*named)).kind.memory, plan_for).budget
+            plans.append((share * (own + rest * weight), plan_for(budget, device=device), device))
+    return plans
+
+
+def _describe_budget(
+    costs: Costs, share: float, made: Plan, device: Device | None
+) -> dict[str, Any]:
+    described = {"budget": str(made.budget), "share": share, "budget_bytes": made.budget_bytes}
+    described |= {"kind": made.kind, "modules": _describe_modules(costs, made)}
+    if costs.settings.chooses_loss and not isinstance(made.budget, Cuts):
+        options = ways(made, costs)
+        described["way"], described["reason"] = made.way, reason(made, options, costs, device)
+        described["ways"] = [_describe_way(costs, way, device) for way in options]
+    return described
+
+
+def _describe_way(costs: Costs, way: Way, device: Device | None) -> dict[str, Any]:
+    """Each figure is its largest module's. One that does not fit is shown at its least memory."""
+    modules = _describe_modules(costs, way.plan)
+    keys = "memory_bytes", "flops", "download_bytes", "upload_bytes"
+    return {
+        "way": way.name,
+        "fits": way.fits,
+        "modules": len(modules),
+        **{key: max(module[key] for module in modules) for key in keys},
+        "micro_batch": min(module["micro_batch"] for module in modules),
+        "seconds": longest(way.plan, costs, device.kind) if device else None,
+    }
+
+
+def _describe_modules(costs: Costs, made: Plan) -> list[dict[str, Any]]:
+    return [_describe_module(made.own(costs), *module) for module in made.memory_plan.items()]
+
+
+def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[str, Any]:
+    layers, job = (
+        costs.architecture.layers[span.start : span.stop],
+        typical_job(costs, span, memory_plan),
+    )
+    parameters = sum(layer.parameters for layer in layers)
+    moved = traffic(job, costs.architecture, costs.settings)
+    return {
+        "layers": [layer.name for layer in layers],
+        "parameters": parameters,
+        "trainable_parameters": sum(layer.trainable_parameters for layer in layers),
+        "download_bytes": moved.down,
+        "frozen_bytes": frozen_bytes(cached_parts(job, costs.architecture)),
+        "upload_bytes": moved.up,
+        "head_parameters": costs.parameters(span) - parameters,
+        "memory_bytes": costs.memory(span, memory_plan),
+        "flops": costs.flops(span, memory_plan),
+        "pieces": memory_plan.chunks,
+        "lean": memory_plan.sliced,
+        "micro_batch": memory_plan.micro_batch or costs.settings.batch_size,
+        "recomputed_layers": max(0, memory_plan.recomputed - costs.attacked(span).start),
+        "frozen_weights": memory_plan.frozen_weights,
+    }

@@ -1,0 +1,157 @@
+"""How `fade-auto` trains within a budget: the most accurate way that fits, and in time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from fade_flower.errors import FadeError
+from fade_flower.models.architecture import Span
+from fade_flower.partition.costs import Costs
+from fade_flower.partition.cuts import Partition, most_even
+from fade_flower.partition.plans import Plan, fitted, in_fewest_modules
+from fade_flower.partition.savings import Savings, savings_for, work
+from fade_flower.settings import Settings
+from fade_flower.settings.budgets import Budget
+from fade_flower.settings.fleet_file import Kind
+from fade_flower.training.job import Job
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.training.recipe import first_attacking_round, recipe
+from fade_flower.updates.transforms import traffic
+
+CONCLUSIONS = {
+    "whole": "The whole model fits, and training it whole is the most accurate.",
+    "fade-exact": "So each client trains one module, by the whole model's loss.",
+    "fade-plus": "So each client trains one module against a head, which spares it the rest.",
+}
+
+
+class Device(NamedTuple):
+    """A kind of the fleet file."""
+
+    name: str
+    kind: Kind
+
+
+def may_use_heads(settings: Settings) -> bool:
+    """Sums that are noised or masked are laid out for one kind of module."""
+    return settings.module_loss == "head" or (settings.chooses_loss and not settings.sends_changes)
+
+
+def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
+    usual = recipe(costs.settings, first_attacking_round(costs.settings))
+    shape = costs.features[span.stop].shape
+    return Job(0, 1, span, shape, usual, memory_plan, "", has_suffix=costs.is_exact)
+
+
+def seconds(costs: Costs, span: Span, memory_plan: MemoryPlan, kind: Kind) -> float:
+    """Modelled, from the job's sending to its reply's arrival, once frozen weights are cached."""
+    down, up = traffic(typical_job(costs, span, memory_plan), costs.architecture, costs.settings)
+    computing = costs.settings.local_steps.most * work(costs, span, memory_plan) / 1e9 / kind.gflops
+    return kind.start_seconds + computing + 8e-6 * (down / kind.down_mbps + up / kind.up_mbps)
+
+
+def longest(plan: Plan, costs: Costs, kind: Kind) -> float:
+    own, modules = plan.own(costs), plan.trainable_modules(costs)
+    return max(seconds(own, module, plan.memory_plan[module], kind) for module in modules)
+
+
+def exact_plans(budget: Budget, size: int, costs: Costs) -> Iterator[Plan]:
+    """From the most accurate down. Each has the whole model as one module, if that fits."""
+    return filter(None, (in_fewest_modules(budget, size, costs, s) for s in savings_for(costs)))
+
+
+def head_plans(budget: Budget, size: int, costs: Costs, device: Device | None) -> Iterator[Plan]:
+    costs = costs.by_loss(is_exact=False)
+    for savings in savings_for(costs) if may_use_heads(costs.settings) else ():
+        if device:
+            made = _first_layers(budget, size, costs, savings, device.kind)
+        else:
+            made = in_fewest_modules(budget, size, costs, savings)
+        yield from filter(None, [made])
+
+
+def choose(budget: Budget, size: int, costs: Costs, device: Device | None) -> Plan | None:
+    """None if nothing fits the memory. With a `device`, each module keeps to `round-time`."""
+    limit, fits_memory = costs.settings.round_time, False
+    for plans in (exact_plans(budget, size, costs), head_plans(budget, size, costs, device)):
+        for made in plans:
+            made, fits_memory = replace(made, gpu=costs.gpu), True
+            if not device or longest(made, costs, device.kind) <= limit:
+                return replace(made, kind=device.name if device else "")
+    if device and (fits_memory or any(head_plans(budget, size, costs, None))):
+        raise FadeError(
+            f"round-time: on {budget}, a device of the kind {device.name!r} can train no layer in "
+            f"{limit:g} seconds. Raise it, or lower local-steps, batch-size or attack-steps."
+        )
+    return None
+
+
+def _first_layers(
+    budget: Budget, size: int, costs: Costs, savings: Savings, kind: Kind
+) -> Plan | None:
+    """A head spares a module the layers after it, so a slow device can still train early ones."""
+    limit, last = costs.settings.round_time, costs.whole.stop
+
+    def in_time(span: Span) -> MemoryPlan | None:
+        if seconds(costs, span, PLAIN, kind) > limit:
+            return None
+        plan = savings.fitting(costs, span, size)
+        return plan if plan and seconds(costs, span, plan, kind) <= limit else None
+
+    modules, start = dict[Span, MemoryPlan](), 0
+    while start < last:
+        spans = (Span(start, stop) for stop in range(last, start, -1))
+        if not (found := next(((span, plan) for span in spans if (plan := in_time(span))), None)):
+            break
+        modules[found[0]], start = found[1], found[0].stop
+    made = Plan(budget, size, modules, False, savings, stops_short=start < last)
+    return made if made.trainable_modules(costs) else None
+
+
+class Way(NamedTuple):
+    name: str
+    plan: Plan
+    """Within the budget if it `fits`, and else at its least memory."""
+    fits: bool
+
+
+def ways(chosen: Plan, costs: Costs) -> list[Way]:
+    """The one that was chosen, among those that it was chosen over."""
+    budget, size, layers = chosen.budget, chosen.budget_bytes, costs.whole.stop
+
+    def way(name: str) -> Way:
+        own = costs.by_loss(is_exact=name != "fade-plus")
+
+        def cuts() -> Iterable[Partition]:
+            return (
+                [(costs.whole,)] if name == "whole" else islice(most_even(layers, memory), 1, None)
+            )
+
+        for savings in savings_for(own):
+            memory = savings.least_memory(own)
+            cut = next((cut for cut in cuts() if max(map(memory, cut)) <= size), None)
+            if cut and (made := fitted(cut, budget, size, own, savings)):
+                return Way(name, made, fits=True)
+        least = min(cuts(), key=lambda cut: max(map(memory, cut)))
+        plans = {module: savings.least_plan(own, module) for module in least}
+        return Way(name, Plan(budget, size, plans, own.is_exact, savings), fits=False)
+
+    names = ["whole", "fade-exact", "fade-plus"][: 2 + may_use_heads(costs.settings)]
+    names = names if layers > 1 else names[:1]
+    return [Way(name, chosen, True) if name == chosen.way else way(name) for name in names]
+
+
+def reason(chosen: Plan, options: list[Way], costs: Costs, device: Device | None) -> str:
+    """Why each more accurate way was passed over."""
+    words = []
+    for way in takewhile(lambda way: way.plan is not chosen, options):
+        subject = "The whole model" if way.name == "whole" else way.name
+        if not way.fits:
+            words.append(f"{subject} does not fit.")
+        elif device and longest(way.plan, costs, device.kind) > costs.settings.round_time:
+            words.append(f"{subject} would take longer than round-time.")
+        else:
+            least = way.plan.savings.least_batch
+            words.append(f"{subject} fits only if BatchNorm takes {least} images at a time.")
+    return " ".join([*words, CONCLUSIONS[chosen.way]])

@@ -1,0 +1,116 @@
+"""What a budget comes to: a partition, with a memory plan for each of its modules."""
+
+from dataclasses import dataclass
+
+from fade_flower.errors import FadeError
+from fade_flower.hardware import Gpu
+from fade_flower.models.architecture import Span
+from fade_flower.partition.costs import Costs
+from fade_flower.partition.cuts import Partition, fewest_that_fit
+from fade_flower.partition.savings import BASIC, Savings
+from fade_flower.settings.budgets import Budget, Bytes, size_text
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
+
+EVALUATION_BATCHES = (100, 50, 20, 10, 5, 2, 1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget: Budget
+    budget_bytes: int
+    memory_plan: dict[Span, MemoryPlan]
+    is_exact: bool
+    """Its modules take the whole model's loss, and have no heads."""
+    savings: Savings = BASIC
+    gpu: Gpu | None = None
+    """That of the device which it is for."""
+    kind: str = ""
+    """That device's kind, if it was planned to keep to a time."""
+    stops_short: bool = False
+    """The time leaves no room for the model's last layers."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.budget}, {self.kind}" if self.kind else str(self.budget)
+
+    @property
+    def sized_for(self) -> Gpu | None:
+        """Only a budget in bytes goes by the hardware. `2-modules` means the same on any."""
+        return self.gpu if isinstance(self.budget, Bytes) else None
+
+    @property
+    def limit(self) -> int:
+        """The bytes to which its device holds a GPU, or 0."""
+        return self.budget_bytes if self.sized_for else 0
+
+    @property
+    def modules(self) -> Partition:
+        return tuple(self.memory_plan)
+
+    def trainable_modules(self, costs: Costs) -> Partition:
+        """Without those whose layers are all frozen."""
+        return tuple(filter(costs.architecture.trains, self.memory_plan))
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.memory_plan) == 1 and not self.stops_short
+
+    @property
+    def way(self) -> str:
+        """The strategy that trains so, or `whole`."""
+        return "whole" if self.is_whole else "fade-exact" if self.is_exact else "fade-plus"
+
+    def own(self, costs: Costs) -> Costs:
+        """As its modules were planned."""
+        return costs.by_loss(is_exact=self.is_exact).on(self.sized_for)
+
+    def fit(self, module: Span, costs: Costs) -> MemoryPlan | None:
+        """How this budget would hold a module that is not of its own partition."""
+        return fitting(module, self.budget, self.budget_bytes, self.own(costs), self.savings)
+
+    def evaluation(self, costs: Costs) -> tuple[int, MemoryPlan]:
+        return plan_evaluation(self.budget_bytes, costs.on(self.sized_for))
+
+
+def fitting(
+    module: Span, budget: Budget, size: int, costs: Costs, savings: Savings = BASIC
+) -> MemoryPlan | None:
+    """The quickest memory plan that this kind of budget allows, and that keeps within its size."""
+    if isinstance(budget, Bytes) or costs.settings.attack_on == "pixels":
+        return savings.fitting(costs, module, size)
+    plain = costs.best(module, PLAIN)
+    return plain if costs.memory(module, plain) <= size else None
+
+
+def fitted(
+    modules: Partition, budget: Budget, size: int, costs: Costs, savings: Savings = BASIC
+) -> Plan | None:
+    fits = {each: fit for each in modules if (fit := fitting(each, budget, size, costs, savings))}
+    return Plan(budget, size, fits, costs.is_exact, savings) if len(fits) == len(modules) else None
+
+
+def in_fewest_modules(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
+    plain = costs.best(costs.whole, PLAIN)
+    if costs.memory(costs.whole, plain) <= size:
+        return Plan(budget, size, {costs.whole: plain}, costs.is_exact, savings)
+    memory = savings.least_memory(costs)
+    is_one = memory(costs.whole) <= size
+    modules = (costs.whole,) if is_one else fewest_that_fit(costs.whole.stop, memory, size)
+    return fitted(modules, budget, size, costs, savings) if modules else None
+
+
+def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, MemoryPlan]:
+    """How many images at a time a client can attack through the whole model, and by what plan."""
+    groups = [[PLAIN, MemoryPlan(sliced=True)]]
+    if costs.settings.norm_sharing == "mean":  # Otherwise a client first makes a model of its own.
+        counts = 0, costs.whole.stop - 1
+        groups += [[MemoryPlan(recomputed=count, frozen_weights="disk")] for count in counts]
+    options = [(batch, plan) for plans in groups for batch in EVALUATION_BATCHES for plan in plans]
+    for option in options:
+        if costs.evaluation_memory(*option) <= budget_bytes:
+            return option
+    needed = min(costs.evaluation_memory(*option) for option in options)
+    raise FadeError(
+        f"budgets: in this run, clients evaluate the whole model. That needs "
+        f"{size_text(needed)}, more than {size_text(budget_bytes)}."
+    )

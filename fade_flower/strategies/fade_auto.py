@@ -1,0 +1,26 @@
+"""Each client trains in the most accurate way that its memory, and its time, allow.
+
+The preset has the planner choose (`partition/choosing.py`). Modules are dealt as in `fade-exact`.
+"""
+
+from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.partition.plans import Plan
+from fade_flower.strategies.fade_exact import FadeExact
+
+
+class FadeAuto(FadeExact):
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        self.require("module-loss", "best", because="it chooses that for each budget")
+        reached = max(plan.modules[-1].stop for plan in experiment.plans_in_use)
+        if left := experiment.architecture.layers[reached:]:
+            raise FadeError(
+                f"round-time: in {self.settings.round_time:g} seconds, no client can train "
+                f"{left[0].name} or the layers after it. Raise it, or lower local-steps."
+            )
+
+    def describe(self, plan: Plan) -> str:
+        if plan.is_whole:
+            return "the whole model"
+        return f"{super().describe(plan)}, {'by the true loss' if plan.is_exact else 'with heads'}"

@@ -1,0 +1,76 @@
+"""A layer that keeps only its input, and runs again in the backward pass (Chen et al., 2016).
+
+torch's own `checkpoint` would import its compiler, and move BatchNorm's statistics twice.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fade_flower.seeds import generator_of, seeded_torch
+
+
+class Recomputed(nn.Module):
+    """Its weights' gradients go straight to their `grad`, so `autograd.grad` cannot get them."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer, self.training = layer, layer.training
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weights = [each for each in self.layer.parameters() if each.requires_grad]
+        has_graph = torch.is_grad_enabled() and (inputs.requires_grad or weights)
+        outputs: Tensor = (
+            _Again.apply(self.layer, inputs, *weights) if has_graph else self.layer(inputs)
+        )
+        return outputs
+
+
+def recomputing(layers: Iterable[nn.Module], count: int) -> list[nn.Module]:
+    """With the first `count` recomputed."""
+    return [Recomputed(layer) if at < count else layer for at, layer in enumerate(layers)]
+
+
+def _state_of(layer: nn.Module) -> list[Tensor]:
+    """What a forward pass may change."""
+    return [b for each in layer.modules() if each.training for b in each.buffers(recurse=False)]
+
+
+def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+
+
+@contextmanager
+def _drawing_again(state: Tensor | None, device: torch.device) -> Iterator[None]:
+    """So that dropout drops what it did."""
+    with nullcontext() if state is None else seeded_torch(0, device):
+        if state is not None:
+            generator_of(device).set_state(state)
+        yield
+
+
+class _Again(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: nn.Module, inputs: Tensor, *weights: Tensor) -> Tensor:
+        ctx.layer = layer
+        ctx.draws = generator_of(inputs.device).get_state() if layer.training else None
+        ctx.before = [each.clone() for each in _state_of(layer)]
+        ctx.save_for_backward(inputs)
+        outputs: Tensor = layer(inputs.clone())  # A layer may overwrite its input.
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[1])
+        after = [each.clone() for each in _state_of(ctx.layer)]
+        _copy(_state_of(ctx.layer), ctx.before)
+        with _drawing_again(ctx.draws, inputs.device), torch.enable_grad():
+            # Only the way back is kept, and not the outputs themselves.
+            edge = torch.autograd.graph.get_gradient_edge(ctx.layer(inputs.clone()))
+        torch.autograd.backward([edge], gradients)
+        _copy(_state_of(ctx.layer), after)
+        return None, inputs.grad, *[None] * (len(ctx.needs_input_grad) - 2)

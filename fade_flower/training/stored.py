@@ -1,0 +1,78 @@
+"""Frozen weights that take their full memory only while an operator reads them."""
+
+from collections.abc import Callable, Iterable, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fade_flower.models.architecture import Part, Tensors
+from fade_flower.training.memory_plan import MemoryPlan
+
+
+class Stored(Tensor):
+    """To a model and to autograd, an ordinary tensor. Its values lie in `source`.
+
+    That may be a mapped file, whose pages `release` gives back, or be of a narrower type. Autograd
+    saves this and not the values, so the backward pass loads them again.
+    """
+
+    source: Tensor
+    release: Callable[[], None]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        source: Tensor,
+        dtype: torch.dtype,
+        device: torch.device,
+        release: Callable[[], None] = lambda: None,
+    ) -> "Stored":
+        stored = Tensor._make_wrapper_subclass(
+            cls, source.shape, source.stride(), source.storage_offset(), dtype=dtype, device=device
+        )
+        stored.source, stored.release = source, release
+        return stored
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func.is_view and isinstance(own := args[0], Stored):  # Such as a matrix's transpose.
+            views = func(own.source, *args[1:], **(kwargs or {}))
+            return tree_map_only(Tensor, own._like, views)
+        loaded, named = tree_map_only(Stored, Stored._loaded, (args, kwargs or {}))
+        result = func(*loaded, **named)
+        for each in tree_leaves((args, kwargs)):
+            if isinstance(each, Stored):
+                each.release()
+        return result
+
+    def _like(self, source: Tensor) -> "Stored":
+        return Stored(source, self.dtype, self.device, self.release)
+
+    def _loaded(self) -> Tensor:
+        return self.source.to(self.device, self.dtype)
+
+
+def store_frozen(
+    tensors: Tensors,
+    parts: Iterable[Part],
+    trainable: Set[str],
+    memory_plan: MemoryPlan,
+    device: torch.device,
+) -> None:
+    """In place, and one at a time: put the matrices that do not train where the plan has them."""
+    if (place := memory_plan.frozen_weights) == "memory":
+        return
+    for name, blank in ((n, part.blanks[n]) for part in parts for n in part.matrices - trainable):
+        given = tensors[name]
+        if place == "rounded":
+            tensors[name] = given.half().to(blank.dtype)
+        elif place == "half":
+            tensors[name] = Stored(given.to(device, torch.float16, copy=True), blank.dtype, device)
+        elif isinstance(given, Stored):
+            tensors[name] = Stored(given.source, blank.dtype, device, given.release)
+        else:
+            tensors[name] = Stored(given, blank.dtype, device)
