@@ -7,7 +7,6 @@ loopback that counts every byte. Run again with the same folder, it carries on w
 """
 
 import asyncio
-import subprocess
 import sys
 import threading
 import time
@@ -19,11 +18,11 @@ from typing import TextIO
 import numpy as np
 
 import fade_flower
-from fade_flower.fleet import kit
-from fade_flower.fleet.folders import LOOPBACK, ServerFolder
+from fade_flower.fleet.folders import LOOPBACK
 from fade_flower.launch.guard import free_port
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.sources import read_pairs
+from one_device import joined, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "trainable": "lora"}
 RUN |= {"strategy": "fedavg", "budgets": "full", "image-size": 224, "epsilon": "4/255"}
@@ -67,33 +66,16 @@ def relay(port: int, to: int, counts: TextIO) -> Iterator[None]:
 
 
 def train(home: Path, changes: dict[str, object]) -> None:
-    fleet, images = home / "fleet", home / "images.npz"
-    if not fleet.exists():
-        home.mkdir(parents=True, exist_ok=True)
+    server, images, port = server_in(home), home / "images.npz", free_port()
+    if not images.exists():
         pixels = np.random.default_rng(0).integers(256, size=(40, 224, 224, 3), dtype=np.uint8)
         np.savez(images, x=pixels, y=np.arange(len(pixels)) % 5)
-        kit.create(fleet, [LOOPBACK], free_port(), devices=1)
-    file, port = fleet / "device-0/device.toml", free_port()
-    file.write_text(f'client = 0\nserver = "{LOOPBACK}"\nport = {port}\nmemory-budget = "1GiB"\n')
-    join = [
-        sys.executable,
-        "-m",
-        "fade_flower",
-        "join",
-        str(file.parent),
-        "--data-dir",
-        str(images),
-    ]
     with (
         (home / "traffic.txt").open("a", buffering=1) as counts,
-        (home / "device.log").open("a") as log,
-        relay(port, ServerFolder.find(fleet).port, counts),
-        subprocess.Popen(join, stdout=log, stderr=log) as device,
+        relay(port, server.port, counts),
+        joined(home, images, "1GiB", port),
     ):
-        try:
-            fade_flower.run(RUN, changes, fleet=fleet, out=home / "run", resume=True)
-        finally:
-            device.terminate()
+        fade_flower.run(RUN, changes, fleet=home / "fleet", out=home / "run", resume=True)
 
 
 def show(home: Path) -> None:

@@ -11,6 +11,7 @@ import argparse
 import ctypes
 import gc
 import json
+import os
 import re
 import runpy
 import shutil
@@ -27,6 +28,7 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
+from fade_flower.cli.joining import HUGE_PAGES
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.launch.app_folder import current_app
@@ -98,6 +100,7 @@ def savings_text(plan: MemoryPlan) -> str:
         f"in {plan.chunks}": plan.chunks > 1,
         f"by {plan.micro_batch}": plan.micro_batch,
         f"again {plan.recomputed}": plan.recomputed,
+        "all": plan.recomputes_attack,
         plan.frozen_weights: plan.stores,
         "bfloat16": plan.bfloat16,
     }
@@ -175,7 +178,8 @@ def measure(
     tensors, architecture = tensors_for(header, experiment), experiment.architecture
     write_messages(folder, limited(header, planned), tensors, architecture, planned)
     del tensors
-    child = subprocess.run([sys.executable, __file__, "--child", folder], stdout=subprocess.PIPE)
+    command = [sys.executable, __file__, "--child", str(folder)]
+    child = subprocess.run(command, stdout=subprocess.PIPE, env=HUGE_PAGES | os.environ)
     return None if child.returncode else dict(json.loads(child.stdout))
 
 

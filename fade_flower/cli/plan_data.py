@@ -99,5 +99,6 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         "lean": memory_plan.sliced,
         "micro_batch": memory_plan.micro_batch or costs.settings.batch_size,
         "recomputed_layers": max(0, memory_plan.recomputed - costs.attacked(span).start),
+        "recomputes_attack": memory_plan.recomputes_attack,
         "frozen_weights": memory_plan.frozen_weights,
     }

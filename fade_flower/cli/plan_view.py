@@ -59,28 +59,32 @@ def _empty_table(first: str, *numbers: str) -> Table:
 
 
 def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int) -> Table:
-    table = _empty_table("module", "parameters", "GFLOP", "memory")
-    table.columns[0].overflow = "fold"
-    savings = [", ".join(_savings(module, batch)) for module in modules]
-    has_bars = max(map(len, savings)) <= BAR  # Both would not fit a line.
-    for title in [""] * has_bars + ["saves by"]:
-        table.add_column(title, no_wrap=not title)
-    for module, saves_by in zip(modules, savings, strict=True):
-        layers, filled = module["layers"], round(BAR * module["memory_bytes"] / whole_bytes)
+    in_pieces = any(module["micro_batch"] < batch for module in modules)
+    table = _empty_table("module", "parameters", "GFLOP", "memory", *["batch"] * in_pieces)
+    table.columns[0].no_wrap = True
+    if not in_pieces:  # There is no room for both.
+        table.add_column(no_wrap=True)
+    table.add_column("saves by")
+    for module in modules:
+        filled = max(1, round(BAR * module["memory_bytes"] / whole_bytes))
         table.add_row(
-            Text(layers[0] if len(layers) == 1 else f"{layers[0]}..{layers[-1]}"),
+            Text(_label(module["layers"])),
             f"{module['parameters']:,}",
             f"{module['flops'] / 1e9:,.1f}",
             size_text(module["memory_bytes"]),
-            *[("#" * max(1, filled)).ljust(BAR, ".")] * has_bars,
-            saves_by,
+            str(module["micro_batch"]) if in_pieces else ("#" * filled).ljust(BAR, "."),
+            ", ".join(_savings(module)),
         )
     return table
 
 
-def _savings(module: dict[str, Any], batch: int) -> list[str]:
+def _label(layers: list[str]) -> str:
+    first, last = (".".join(name.split(".")[-2:]) for name in (layers[0], layers[-1]))
+    return first if len(layers) == 1 else f"{first}..{last}"
+
+
+def _savings(module: dict[str, Any]) -> list[str]:
     used = {
-        f"micro-batches of {module['micro_batch']}": module["micro_batch"] < batch,
         "lean": module["lean"],
         f"{module['pieces']} pieces": module["pieces"] > 1,
         f"{module['recomputed_layers']} recomputed": module["recomputed_layers"],

@@ -46,7 +46,7 @@ class AdaptedConv(Adapted, nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         matrix: Any = self._parameters["weight"]
         change = F.conv2d(self._conv_forward(input, self.lora_A, None), self.lora_B)
-        return change.add(self._conv_forward(input, matrix, self.bias))
+        return self._conv_forward(input, matrix, self.bias).add_(change)
 
 
 @cache

@@ -124,7 +124,7 @@ def _score_clients(
         model = whole(
             partial(frozen_model, architecture.layers, tensors, device, sliced=plan.sliced)
         )
-        model = nn.Sequential(*recomputing(model, plan.recomputed))
+        model = nn.Sequential(*recomputing(model, plan))
         models_under_test = one_model(ModelUnderTest(model))
     del tensors
     verdicts = EvalSet(models_under_test, images, device, batch).judge(Pgd(attack_of(settings)))

@@ -270,8 +270,7 @@ class Costs:
         recipe, attacked = recipe or self._recipe, self.attacked(span).start
 
         def of_call(call: Call) -> int:
-            sliced = memory_plan.sliced and call.trains
-            plan = MemoryPlan(sliced=sliced, recomputed=memory_plan.recomputed)
+            plan = replace(memory_plan.arithmetic, sliced=memory_plan.sliced and call.trains)
             return self.passes.of_call(span, call, plan).flops
 
         def with_steps(steps: int) -> int:

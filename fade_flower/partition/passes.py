@@ -20,13 +20,14 @@ from fade_flower.partition.profile import Call
 from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
 from fade_flower.training.additions import OutputDecay
-from fade_flower.training.fast.rewrites import channels_last, folded, takes_channels_last
-from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.training.fast.rewrites import channels_last, folded_within, takes_channels_last
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.slices import in_slices
 
 Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "suffix", "examine"]
 IN_MESSAGE = ("frozen", "attack prefix", "examine")
 FLOAT = 4
+IN_PIECES = MemoryPlan(micro_batch=1)
 
 
 class Form(NamedTuple):
@@ -35,7 +36,7 @@ class Form(NamedTuple):
     use: Use
     batch: int
     with_head: bool
-    folds: bool
+    folding: MemoryPlan | None
     sliced: bool
     accumulates: bool
     decays: bool
@@ -169,7 +170,7 @@ class Passes:
         with_head &= len(self.parts(Span(place, place + 1))) > 1
         form = Form(
             *(use, batch, with_head),
-            folds=attacks and plan.folds,
+            folding=(PLAIN if plan.folds else IN_PIECES) if attacks and not plan.sliced else None,
             sliced=not attacks and plan.sliced,
             accumulates=trains and bool(plan.micro_batch),
             decays=trains and with_head and bool(self.settings.output_decay),
@@ -181,7 +182,8 @@ class Passes:
             stored = layer.matrices - layer.trainable if trains else layer.matrices
             loaded = max((layer.blanks[name].nbytes for name in stored), default=0)
             found = found.beside(loaded * 3 // 2 if self.settings.half_transfer else loaded)
-        if place < plan.recomputed and use != "frozen":
+        in_eval = attacks or use == "examine"
+        if place < plan.recomputed and use != "frozen" and (plan.recomputes_attack or not in_eval):
             found = found.recomputed(self.bytes(place, batch), self.bytes(place + 1, batch))
         return found
 
@@ -197,7 +199,8 @@ class Passes:
         elif not form.use.startswith("train"):
             layer.eval().requires_grad_(False)
         with Trace() as preparing:
-            layer = folded(layer) if form.folds else in_slices(layer) if form.sliced else layer
+            layer = folded_within(layer, form.folding) if form.folding else layer
+            layer = in_slices(layer) if form.sliced else layer
         inputs = torch.empty(form.batch, *self.features[place].shape, device=META)
         inputs = channels_last(inputs) if self._relayout else inputs
         inputs.requires_grad_(form.use not in ("frozen", "train first"))

@@ -1,6 +1,6 @@
 """What a budget comes to: a partition, with a memory plan for each of its modules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fade_flower.errors import FadeError
 from fade_flower.hardware import Gpu
@@ -103,8 +103,8 @@ def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, MemoryPlan]:
     """How many images at a time a client can attack through the whole model, and by what plan."""
     groups = [[PLAIN, MemoryPlan(sliced=True)]]
     if costs.settings.norm_sharing == "mean":  # Otherwise a client first makes a model of its own.
-        counts = 0, costs.whole.stop - 1
-        groups += [[MemoryPlan(recomputed=count, frozen_weights="disk")] for count in counts]
+        disk = MemoryPlan(frozen_weights="disk")
+        groups += [[disk], [replace(disk, recomputed=costs.whole.stop - 1, recomputes_attack=True)]]
     options = [(batch, plan) for plans in groups for batch in EVALUATION_BATCHES for plan in plans]
     for option in options:
         if costs.evaluation_memory(*option) <= budget_bytes:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 from fade_flower.models.architecture import Span
@@ -34,8 +34,9 @@ class Savings:
             return _basic(costs)
         batches = [*_basic(costs), *self._micro_batches(costs)]
         plans = (
-            replace(plan, recomputed=count, frozen_weights=place)
+            replace(plan, recomputed=count, recomputes_attack=too, frozen_weights=place)
             for plan, count, place in product(batches, _counts(costs, span), _places(costs, span))
+            for too in {False, count > 0}
         )
         return sorted(plans, key=_work_of(costs, span))
 
@@ -46,7 +47,7 @@ class Savings:
             batches = [_basic(costs)[-1], *self._micro_batches(costs)[-1:]]
             counts, place = {0, _counts(costs, span)[-1]}, _places(costs, span)[-1]
             plans += [
-                replace(plan, recomputed=count, frozen_weights=place)
+                replace(plan, recomputed=count, recomputes_attack=count > 0, frozen_weights=place)
                 for plan, count in product(batches, sorted(counts))
             ]
         return plans
@@ -117,20 +118,22 @@ def _places(costs: Costs, span: Span) -> list[FrozenWeights]:
 
 
 def _work_of(costs: Costs, span: Span) -> Callable[[MemoryPlan], float]:
-    flops = cache(lambda sliced, count: costs.flops(span, MemoryPlan(1, sliced, recomputed=count)))
+    flops = cache(partial(costs.flops, span))
     own, others, frozen = costs.weights(span, PLAIN)
     layers, calls = costs.attacked(span).stop, costs.usual_step.calls.items()
 
     def work(plan: MemoryPlan) -> float:
+        again = plan.recomputed / layers
         passes = sum(
-            count * (1 if call.trains else plan.chunks) * (2 + plan.recomputed / layers)
+            count
+            * (2 + again if call.trains else plan.chunks * (2 + again * plan.recomputes_attack))
             for call, count in calls
         )
         passes *= math.ceil(costs.settings.batch_size / plan.micro_batch) if plan.micro_batch else 1
         each = FLOPS_TO_READ_A_BYTE * (own + sum(others)) + FLOPS_TO_CALL_A_LAYER * layers
         each += FLOPS_TO_LOAD_A_BYTE[plan.frozen_weights] * frozen
         slower = SLOWER_IN_SLICES if plan.sliced else 1
-        return slower * (flops(plan.sliced, plan.recomputed) + passes * each)
+        return slower * (flops(plan.arithmetic) + passes * each)
 
     return work
 

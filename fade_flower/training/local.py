@@ -147,7 +147,7 @@ class Trainer:
         given = {name: tensors.pop(name) for name in names_of(prefix)}
         if prefix and settings.attack_on == "pixels":
             body = frozen_model(prefix, given, self.device, sliced=False)
-            body = nn.Sequential(*recomputing(body, memory_plan.recomputed))
+            body = nn.Sequential(*recomputing(body, memory_plan))
             before = [Frozen(body, memory_plan.chunks)]
         else:
             arguments = prefix, given, inputs, memory_plan, self.device, self.prefix_values
@@ -158,7 +158,7 @@ class Trainer:
             inputs = list(inputs)
 
         own = self._working_copies(job, job.parts(architecture)[len(prefix) :], tensors)
-        *layers, last = recomputing(own, memory_plan.recomputed - len(prefix))
+        *layers, last = recomputing(own, memory_plan, len(prefix))
         if tau := settings.logit_adjustment:
             shares = LabelShares(shard.labels, len(architecture.spec.classes), tau)
             last = nn.Sequential(last, shares.to(self.device))

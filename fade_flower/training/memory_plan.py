@@ -21,6 +21,8 @@ class MemoryPlan:
     """A step adds up its gradient over pieces of at most so many samples. 0: in one piece."""
     recomputed: int = 0
     """So many of the model's first layers keep only their input for the backward pass."""
+    recomputes_attack: bool = False
+    """They do so in the attack too, and not only in training."""
     frozen_weights: FrozenWeights = "memory"
     """Where the matrices lie that the job does not train. `rounded` is a simulation's `half`."""
     norm_batch: int = 0
@@ -38,8 +40,15 @@ class MemoryPlan:
 
     @property
     def folds(self) -> bool:
-        """The attack may run on a copy of the weights."""
+        """The attack may keep a copy of the weights, with BatchNorm folded in."""
         return self.has_plain_steps and not self.sliced
+
+    @property
+    def arithmetic(self) -> "MemoryPlan":
+        """Only what makes a step compute more."""
+        return MemoryPlan(
+            sliced=self.sliced, recomputed=self.recomputed, recomputes_attack=self.recomputes_attack
+        )
 
     def simulated(self, *, has_batch_norm: bool) -> "MemoryPlan":
         """The quickest plan with the same result."""

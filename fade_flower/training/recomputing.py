@@ -5,33 +5,36 @@ torch's own `checkpoint` would import its compiler, and move BatchNorm's statist
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from fade_flower.seeds import generator_of, seeded_torch
+from fade_flower.training.memory_plan import MemoryPlan
 
 
 class Recomputed(nn.Module):
     """Its weights' gradients go straight to their `grad`, so `autograd.grad` cannot get them."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, *, in_eval: bool) -> None:
         super().__init__()
-        self.layer, self.training = layer, layer.training
+        self.layer, self.training, self.in_eval = layer, layer.training, in_eval
 
     def forward(self, inputs: Tensor) -> Tensor:
         weights = [each for each in self.layer.parameters() if each.requires_grad]
         has_graph = torch.is_grad_enabled() and (inputs.requires_grad or weights)
-        outputs: Tensor = (
-            _Again.apply(self.layer, inputs, *weights) if has_graph else self.layer(inputs)
-        )
-        return outputs
+        if has_graph and (self.training or self.in_eval):
+            return cast(Tensor, _Again.apply(self.layer, inputs, *weights))
+        return cast(Tensor, self.layer(inputs))
 
 
-def recomputing(layers: Iterable[nn.Module], count: int) -> list[nn.Module]:
-    """With the first `count` recomputed."""
-    return [Recomputed(layer) if at < count else layer for at, layer in enumerate(layers)]
+def recomputing(layers: Iterable[nn.Module], plan: MemoryPlan, first: int = 0) -> list[nn.Module]:
+    """The model's layers from the `first` on, as the plan has them."""
+    return [
+        Recomputed(layer, in_eval=plan.recomputes_attack) if at < plan.recomputed else layer
+        for at, layer in enumerate(layers, first)
+    ]
 
 
 def _state_of(layer: nn.Module) -> list[Tensor]:

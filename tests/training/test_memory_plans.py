@@ -22,7 +22,7 @@ from fade_flower.training.recomputing import Recomputed
 from fade_flower.training.stored import Stored
 
 EXACT, MIDDLE = {"strategy": "fade-exact"}, Span(2, 5)
-LEANEST = MemoryPlan(2, micro_batch=3, recomputed=4, frozen_weights="disk")
+LEANEST = MemoryPlan(2, micro_batch=3, recomputed=4, recomputes_attack=True, frozen_weights="disk")
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -68,7 +68,7 @@ def test_a_batch_that_does_not_divide_counts_each_image_once():
 @pytest.mark.parametrize("changes", [EXACT, {"strategy": "fade-plus", "objective": "mart"}])
 @pytest.mark.parametrize("sliced", [False, True])
 def test_recomputing_and_the_disk_leave_batch_norm_and_its_statistics_alone(changes, sliced):
-    memory_plan = MemoryPlan(2, sliced, recomputed=4, frozen_weights="disk")
+    memory_plan = MemoryPlan(2, sliced, recomputed=4, recomputes_attack=True, frozen_weights="disk")
     assert_same(trained(changes, memory_plan), trained(changes, PLAIN))
 
 
@@ -119,7 +119,7 @@ def test_a_recomputed_layer_drops_what_it_dropped_and_may_overwrite_its_input():
         return outputs, inputs.grad, [p.grad for p in own.parameters()], own.state_dict()
 
     twin = copy.deepcopy(layer)
-    assert_same(results(Recomputed(twin), twin), results(layer, layer))
+    assert_same(results(Recomputed(twin, in_eval=False), twin), results(layer, layer))
 
 
 def test_stored_weights_are_loaded_for_each_pass_and_never_saved():

@@ -15,10 +15,9 @@ from torch import nn
 from fade_flower.data.batches import Batch
 from fade_flower.data.images import ImageSpec
 from fade_flower.experiment import Experiment
-from fade_flower.models import architecture as architecture_module
-from fade_flower.models.architecture import Architecture, Span, assemble, names_of
+from fade_flower.models.architecture import Architecture, Part, Span, assemble, names_of
 from fade_flower.partition.features import trace_features
-from fade_flower.training import local, prefix
+from fade_flower.training import local
 from fade_flower.training.attacks import AttackSpec, noise_like, pgd, summed_cross_entropy
 from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.local import Trainer
@@ -108,17 +107,13 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
     narrow, wide = nn.Conv2d(2, 256, 3, padding=1), nn.Conv2d(256, 512, 3, padding=1)
     body = nn.Sequential(narrow, wide, nn.BatchNorm2d(512), nn.ReLU(), nn.Flatten())
     fast = nn.Sequential(body, nn.Linear(512 * 4, 3)).double()
-    plain, in_default_layout = copy.deepcopy(fast), {}
-    for conv in (narrow, wide):
-        conv.register_forward_hook(
-            lambda conv, _, output: in_default_layout.update({conv: output.is_contiguous()})
-        )
+    plain = copy.deepcopy(fast)
     steps = [Batch(torch.rand(3, 2, 2, 2).double(), torch.arange(3), seed) for seed in range(2)]
     recipe = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
 
     fast_update(fast, steps, recipe, MemoryPlan(), mixed_layout=mixed)
     plain_update(plain, steps, recipe)
-    assert in_default_layout == {narrow: False, wide: mixed}
+    assert (narrow.weight.is_contiguous(), wide.weight.is_contiguous()) == (False, mixed)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
 
 
@@ -161,17 +156,16 @@ def test_nothing_outside_the_module_is_built_changed_or_given_a_gradient(experim
     sent = experiment.start_tensors()
     before, built = copy.deepcopy(sent), []
 
-    def spy(parts, tensors):
-        built.append(architecture_module.assemble(parts, tensors))
+    def spy(part, tensors, holding=Part.holding):
+        built.append(holding(part, tensors))
         return built[-1]
 
-    for module in (local, prefix):
-        monkeypatch.setattr(module, "assemble", spy)
+    monkeypatch.setattr(Part, "holding", spy)
     monkeypatch.setattr(Architecture, "build", None)
     trained = train_middle(experiment, dict(sent)).tensors
 
     models = {tuple(name for name, _ in model.named_children()): model for model in built}
-    assert models.keys() == {("conv1",), ("conv2",), ("conv3", "conv4", "head@conv4")}
+    assert models.keys() == {("conv1",), ("conv2",), ("conv3",), ("conv4",), ("head@conv4",)}
     for frozen in (models["conv1",], models["conv2",]):
         assert all(p.grad is None and not p.requires_grad for p in frozen.parameters())
     torch.testing.assert_close(sent, before, rtol=0, atol=0)

@@ -15,10 +15,13 @@ from fade_flower.models.norms import FrozenBatchNorm
 from fade_flower.models.own import is_plain_sequential
 from fade_flower.training.additions import Frozen
 from fade_flower.training.fast.small_maps import WideConv, options_of
+from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recomputing import Recomputed
 
 Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
 """Given the steps still to come: what replaces the first few, and how many those are."""
+
+Fold = Callable[[nn.Conv2d, nn.BatchNorm2d], nn.Module]
 
 # From here on, float32 weights overflow a core's cache, and channels-last is up to 3 times slower.
 WIDE_WEIGHTS = 2**19
@@ -36,7 +39,7 @@ def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
         if isinstance(step, Frozen):
             step = Frozen(rewritten(step.body, rule), step.chunks)
         if isinstance(step, Recomputed):
-            step = Recomputed(rewritten(step.layer, rule))
+            step = Recomputed(rewritten(step.layer, rule), in_eval=step.in_eval)
         result.append(step)
         del steps[:used]
     return nn.Sequential(*result)
@@ -53,7 +56,7 @@ def _steps(module: nn.Module) -> Iterator[nn.Module]:
 def is_plain_conv(step: nn.Module, *also: type[nn.Conv2d]) -> TypeGuard[nn.Conv2d]:
     if not isinstance(step, nn.Conv2d) or type(step) not in (nn.Conv2d, *also):
         return False
-    return step.padding_mode == "zeros" and not step._forward_pre_hooks
+    return step.padding_mode == "zeros" and not (step._forward_pre_hooks or step._forward_hooks)
 
 
 def is_plain_batch_norm(step: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
@@ -61,30 +64,52 @@ def is_plain_batch_norm(step: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
     return is_plain and bool(step.affine and step.track_running_stats)
 
 
+def _scale_of(norm: nn.BatchNorm2d) -> Tensor:
+    assert norm.running_var is not None
+    return norm.weight * (norm.running_var + norm.eps).rsqrt()
+
+
+def _shift_of(norm: nn.BatchNorm2d, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """What is added after the scale, if the norm's input lacks this `bias`."""
+    assert norm.running_mean is not None
+    return norm.bias + (-norm.running_mean if bias is None else bias - norm.running_mean) * scale
+
+
 class FoldedConv(nn.Module):
     """A convolution and the BatchNorm after it, in eval mode, as one convolution."""
 
     @torch.no_grad()
-    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> None:
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype | None) -> None:
         super().__init__()
-        assert norm.running_mean is not None
-        assert norm.running_var is not None
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
-        self.weight = (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype)
-        self.bias = (norm.bias + shift * scale).to(dtype)
+        scale, kernel = _scale_of(norm), conv.weight
+        self.weight = (kernel * scale.view(-1, 1, 1, 1)).to(dtype or kernel.dtype)
+        self.bias = _shift_of(norm, scale, conv.bias).to(self.weight.dtype)
         self.options = options_of(conv)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, *self.options)
 
 
-def _fold(steps: list[nn.Module], dtype: torch.dtype | None) -> tuple[nn.Module, int] | None:
+class ScaledConv(nn.Module):
+    """The same without a copy of the weights. Unlike BatchNorm, it saves no map for the way back."""
+
+    @torch.no_grad()
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.conv, scale = conv, _scale_of(norm)
+        self.scale, self.shift = scale[:, None, None], _shift_of(norm, scale)[:, None, None]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.conv(inputs)
+        return outputs.mul_(self.scale).add_(self.shift)
+
+
+def _fold(steps: list[nn.Module], fold: Fold) -> tuple[nn.Module, int] | None:
     match steps[:2]:
         case [conv, norm] if is_plain_conv(conv, AdaptedConv) and is_plain_batch_norm(norm):
-            return FoldedConv(conv, norm, dtype or conv.weight.dtype), 2
-        case [WideConv(conv=conv), norm] if is_plain_batch_norm(norm):
-            return WideConv(FoldedConv(conv, norm, dtype or conv.weight.dtype), options_of(conv)), 2
+            return fold(conv, norm), 2
+        case [WideConv() as wide, norm] if is_plain_batch_norm(norm):
+            return WideConv(fold(wide.conv, norm), wide.options), 2
         case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
             return nn.Sequential(pool, relu), 2
     return None
@@ -92,7 +117,16 @@ def _fold(steps: list[nn.Module], dtype: torch.dtype | None) -> tuple[nn.Module,
 
 def folded(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """The model as it is now, in eval mode, made quick to attack."""
-    return rewritten(model, partial(_fold, dtype=dtype))
+    return rewritten(model, partial(_fold, fold=partial(FoldedConv, dtype=dtype)))
+
+
+def folded_within(
+    model: nn.Module, memory_plan: MemoryPlan, dtype: torch.dtype | None = None
+) -> nn.Module:
+    """As far as the plan has room for that."""
+    if memory_plan.folds:
+        return folded(model, dtype)
+    return model if memory_plan.sliced else rewritten(model, partial(_fold, fold=ScaledConv))
 
 
 class Lowered(nn.Module):

@@ -33,7 +33,7 @@ class FastUpdate(Update):
 
     def for_attack(self) -> nn.Module:
         dtype = torch.bfloat16 if self.bfloat16 else None
-        model = rewrites.folded(self.module, dtype) if self.memory_plan.folds else self.module
+        model = rewrites.folded_within(self.module, self.memory_plan, dtype)
         return rewrites.Lowered(model) if self.bfloat16 else model
 
     def laid_out(self, inputs: Tensor) -> Tensor:

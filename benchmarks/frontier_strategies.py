@@ -1,0 +1,29 @@
+"""Two federations for `frontier.py`. At its small size, no budget would lead the planner to them."""
+
+from dataclasses import replace
+
+from pydantic.dataclasses import dataclass
+
+from fade_flower.partition.plans import Plan
+from fade_flower.strategies.fade_exact import FadeExact
+from fade_flower.training.job import Job
+from fade_flower.training.memory_plan import MemoryPlan
+
+
+@dataclass
+class InPieces(FadeExact):
+    """Each client adds up its gradient over micro-batches of this size."""
+
+    micro_batch: int
+
+    def assign(self, server_round: int, client: int) -> Job:
+        job = super().assign(server_round, client)
+        return replace(job, memory_plan=MemoryPlan(micro_batch=self.micro_batch))
+
+
+class Mixed(FadeExact):
+    """A third of the clients train the whole model, a third by its loss, and a third with heads."""
+
+    def plan_of(self, client: int) -> Plan:
+        dealt = super().plan_of(client)
+        return (self.experiment.whole_plan, dealt, replace(dealt, is_exact=False))[client % 3]

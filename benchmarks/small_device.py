@@ -1,0 +1,72 @@
+"""The memory of a real device's processes, from its joining to the test of the trained model.
+
+    python benchmarks/small_device.py runs/small IMAGES 256MiB [KEY=VALUE ...]
+
+Needs Linux, nginx and the model's extra. IMAGES is the device's folder of image files. By default
+it trains ViT-B/16 at 224 pixels for one step of 32 images. Resident memory counts mapped files.
+"""
+
+import json
+import sys
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import fade_flower
+from fade_flower.runs.folder import RunFolder
+from fade_flower.settings.sources import read_pairs
+from one_device import joined, server_in
+
+RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
+RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}
+RUN |= {"num-server-rounds": 1, "local-steps": 1, "evaluate-samples": 1, "test-samples": 2}
+SECONDS_BETWEEN_LOOKS, LOOKS_FOR_A_TOTAL = 0.05, 10
+
+
+def kibibytes(process: psutil.Process, file: str, field: str) -> int:
+    lines = Path(f"/proc/{process.pid}/{file}").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Event) -> None:
+    """Each program's peak, which the kernel keeps, and samples of what all take together."""
+    while not done.is_set():
+        with suppress(psutil.Error, OSError):
+            family = [root, *root.children(recursive=True)]
+            # Pss shares out the pages that several processes map.
+            total = sum(kibibytes(each, "smaps_rollup", "Pss") for each in family)
+            peaks["all together"] = max(peaks["all together"], total)
+            names = {p: "fade join" if p == root else p.name() for p in family}
+            for process, name in [*names.items()] * LOOKS_FOR_A_TOTAL:
+                peaks[name] = max(peaks[name], kibibytes(process, "status", "VmHWM"))
+                done.wait(SECONDS_BETWEEN_LOOKS / len(family))
+
+
+def measure(home: Path, images: Path, budget: str, changes: dict[str, object]) -> dict[str, int]:
+    server, peaks, done = server_in(home), defaultdict[str, int](int), threading.Event()
+    with joined(home, images, budget, server.port) as device:
+        threading.Thread(target=watch, args=(psutil.Process(device), peaks, done)).start()
+        try:
+            fade_flower.run(RUN, changes, fleet=home / "fleet", out=home / "run")
+        finally:
+            done.set()
+    return {name: round(peak / 1024) for name, peak in peaks.items()}
+
+
+def main(folder: str, images: str, budget: str, *pairs: str) -> None:
+    home = Path(folder).resolve()
+    if not (result := home / "peaks.json").exists():
+        result.write_text(json.dumps(measure(home, Path(images), budget, dict(read_pairs(pairs)))))
+    print("| process | peak, MiB |\n| --- | ---: |")
+    for name, peak in json.loads(result.read_text()).items():
+        print(f"| {name} | {peak} |")
+    for line in RunFolder(home / "run").read_metrics():
+        planned, [seconds] = line["memory_bytes"][0] / 2**20, line["device_seconds"]
+        print(f"\nRound {line['round']}: {planned:.0f} MiB planned, {seconds:.0f} s of training")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
