@@ -1,4 +1,5 @@
 PYTHON ?= python3
+FLOWERS ?= flowers
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
@@ -18,7 +19,7 @@ test-all: lint
 quick: lint
 	$(PYTEST) -m "not slow"
 
-# All that needs a GPU: its tests, then speed, accuracy and budgets. A second call carries on.
+# All that needs a GPU: its tests, speed, accuracy, budgets and the frontier. A second call carries on.
 gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No GPU here.')"
 	$(INSTALL) ".[benchmark]"
@@ -27,6 +28,8 @@ gpu: .venv/.dev
 	$(BIN)/python benchmarks/speed.py runs/gpu-speed.jsonl --device cuda
 	$(BIN)/python benchmarks/parity.py runs/gpu-parity --device cuda
 	$(BIN)/python benchmarks/memory.py runs/gpu-memory.jsonl --device cuda
+	test -d $(FLOWERS) || { echo "Set FLOWERS to the photographs: see docs/frontier.md."; exit 1; }
+	$(BIN)/python benchmarks/frontier.py $(FLOWERS) --size full
 
 # For a GPU's machine that has torch and no network: pack here, copy the clone, and check there.
 gpu-pack:

@@ -1,4 +1,4 @@
-"""Two federations for `frontier.py`. At its small size, no budget would lead the planner to them."""
+"""Two federations for `frontier.py`. At its small size, no budget would lead to them."""
 
 from dataclasses import replace
 

@@ -28,7 +28,7 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
-from fade_flower.cli.joining import HUGE_PAGES
+from fade_flower.cli.joining import ALLOCATOR
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.launch.app_folder import current_app
@@ -136,7 +136,7 @@ def limited(header: Request, limit: int) -> Request:
 
 def tensors_for(header: Request, experiment: Experiment) -> Tensors:
     architecture = experiment.architecture
-    if isinstance(header, TrainRequest) and header.jobs[0].has_own_model:
+    if isinstance(header, TrainRequest) and header.jobs[0].sent_as(""):
         blanks = (b for part in header.jobs[0].parts(architecture) for b in part.blanks.items())
         return {name: torch.rand(blank.shape).div(100).to(blank.dtype) for name, blank in blanks}
     start = experiment.start_tensors()
@@ -172,14 +172,14 @@ def measure_all(arguments: argparse.Namespace) -> bool:
 
 
 def measure(
-    experiment: Experiment, header: Request, planned: int, folder: Path
+    experiment: Experiment, header: Request, planned: int, folder: Path, *, once: bool = False
 ) -> dict[str, float] | None:
-    """In a fresh process. None if that fails."""
+    """In a fresh process. None if that fails. Run only `once`, it gives no fixed cost."""
     tensors, architecture = tensors_for(header, experiment), experiment.architecture
     write_messages(folder, limited(header, planned), tensors, architecture, planned)
     del tensors
-    command = [sys.executable, __file__, "--child", str(folder)]
-    child = subprocess.run(command, stdout=subprocess.PIPE, env=HUGE_PAGES | os.environ)
+    command = [sys.executable, __file__, "--child", str(folder), *["--once"] * once]
+    child = subprocess.run(command, stdout=subprocess.PIPE, env=ALLOCATOR | os.environ)
     return None if child.returncode else dict(json.loads(child.stdout))
 
 
@@ -188,7 +188,7 @@ def status(field: str) -> int:
     return 1024 * int(fields[field].split()[0])
 
 
-def measure_here(folder: Path) -> dict[str, float]:
+def measure_here(folder: Path, *, once: bool) -> dict[str, float]:
     """Run the job twice: what stays after the first run is the fixed cost."""
     request = read_header(folder)
     kind = MessageType.TRAIN if isinstance(request, TrainRequest) else MessageType.EVALUATE
@@ -215,6 +215,8 @@ def measure_here(folder: Path) -> dict[str, float]:
     seconds = [0.0]
     serve()
     cold = status("VmHWM")
+    if once:
+        return {"cold_process": cold, "seconds": seconds[-1]}
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     peaks = peak_of(serve, pick_device(request.settings.device))
@@ -275,7 +277,7 @@ def summarise(rows: list[dict[str, Any]]) -> bool:
 
 def main() -> None:
     if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(measure_here(Path(sys.argv[2]))))
+        print(json.dumps(measure_here(Path(sys.argv[2]), once="--once" in sys.argv)))
         return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)

@@ -1,5 +1,6 @@
 """A real fleet on loopback, with one device."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -25,15 +26,8 @@ def joined(home: Path, images: Path, budget: str, port: int) -> Iterator[int]:
     file.write_text(
         f'client = 0\nserver = "{LOOPBACK}"\nport = {port}\nmemory-budget = "{budget}"\n'
     )
-    join = [
-        sys.executable,
-        "-m",
-        "fade_flower",
-        "join",
-        str(file.parent),
-        "--data-dir",
-        str(images),
-    ]
+    python = os.environ.get("DEVICE_PYTHON", sys.executable)
+    join = [python, "-m", "fade_flower", "join", str(file.parent), "--data-dir", str(images)]
     with (
         (home / "device.log").open("a") as log,
         subprocess.Popen(join, stdout=log, stderr=log) as device,

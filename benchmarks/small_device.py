@@ -4,6 +4,7 @@
 
 Needs Linux, nginx and the model's extra. IMAGES is the device's folder of image files. By default
 it trains ViT-B/16 at 224 pixels for one step of 32 images. Resident memory counts mapped files.
+Set DEVICE_PYTHON to give the device an environment of its own.
 """
 
 import json
@@ -23,7 +24,7 @@ from one_device import joined, server_in
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
 RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}
 RUN |= {"num-server-rounds": 1, "local-steps": 1, "evaluate-samples": 1, "test-samples": 2}
-SECONDS_BETWEEN_LOOKS, LOOKS_FOR_A_TOTAL = 0.05, 10
+SECONDS_BETWEEN_LOOKS, LOOKS_FOR_A_TOTAL = 0.2, 10
 
 
 def kibibytes(process: psutil.Process, file: str, field: str) -> int:

@@ -19,8 +19,9 @@ from fade_flower.wire.registry import check_registered
 
 SECONDS_BETWEEN_TRIES, SECONDS_AFTER_FAILURE, SECONDS_TO_LEAVE = 2, 10, 10
 GPU_FILES = Path("/dev/dri")
-# A device gives each freed tensor back, and so faults in the next anew. Huge pages make that quick.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# For the SuperNode and its children: give a large block back once it is freed, and use huge pages,
+# so that the next one is quick to fault in.
+ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072:glibc.malloc.hugetlb=1"}
 
 
 def join(device: DeviceFolder) -> None:
@@ -70,7 +71,7 @@ def _run_supernode(device: DeviceFolder) -> int:
     command = ["flower-supernode", "--superlink", device.address, "--node-config", str(config)]
     command += ["--root-certificates", str(device.authority), "--port", str(free_port())]
     command += ["--auth-supernode-private-key", str(device.key)]
-    environment = HUGE_PAGES | flowers_environment(device.state / "flwr")
+    environment = ALLOCATOR | flowers_environment(device.state / "flwr")
     environment["XDG_CACHE_HOME"] = str(device.state / "cache")
     with subprocess.Popen(command, env=environment, preexec_fn=ending_with_parent()) as node:
         try:

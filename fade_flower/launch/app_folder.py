@@ -16,6 +16,7 @@ from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.launch.own_imports import sources_of, with_imports
 from fade_flower.own_code import own_settings
 from fade_flower.settings import Settings
+from fade_flower.settings.fields import Scalar
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
 from fade_flower.settings.sources import read_config, read_toml, with_plain_keys
 
@@ -90,13 +91,14 @@ def load_apps() -> tuple["ServerApp", "ClientApp"]:
     return server, client
 
 
-def lay_out(target: Path, source: Path) -> None:
+def lay_out(target: Path, source: Path, **changes: Scalar) -> None:
     check_unused(target)
     shipped = (shipped_app() / "strategies").rglob("*")
     _copy([f for f in shipped if f.is_file() and f.suffix != ".pyc"], shipped_app(), target)
     code = [*(source / "strategies").glob("*.py"), *(source / name for name in APP_FILES)]
     _copy(with_imports(code, source), source, target)
-    entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in DEFAULTS.items())
+    config = DEFAULTS | changes
+    entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in config.items())
     write_whole(target / "pyproject.toml", (PYPROJECT + "".join(entries)).encode())
     write_whole(target / ".gitignore", GITIGNORE.encode())
 

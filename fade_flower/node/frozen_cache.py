@@ -154,6 +154,7 @@ class DiskCache(Cache):
             for name, view in tensors_in(pages, shapes, key).items():
                 stored = Stored(view, view.dtype, view.device, release)
                 tensors[name] = stored if view.ndim > 1 else stored.clone()
+            release()  # Reading its header may have mapped megabytes.
         return tensors
 
     def room(self) -> int:

@@ -45,6 +45,10 @@ def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
         plans = (fitted(cut, budget, size, costs) for cut in islice(cuts, budget.count - 1, None))
         if made := next(filter(None, plans), None):
             return made
+    if costs.settings.fast_path and (
+        made := fitted(modules, budget, size, costs, savings_for(costs)[-1])
+    ):
+        return made
     raise FadeError(
         f"budgets: {budget} stands for {size_text(size)}, too little to attack the pixels through "
         "the prefix. Give a larger size in bytes, or set attack-on to 'features'."

@@ -25,11 +25,12 @@ PLAIN: Parts = {
 # For a learning-rate that is left alone, whose default is meant for SGD.
 RATES = {"adamw": 0.001, "relative-adamw": 0.03}
 FEDDYNAT: Parts = {"aggregation": "fednova", "local-steps-decay": 0.5}
+PLUS: Parts = {"attack-on": "pixels", "logit-adjustment": 1.0, "server-momentum": 0.6}
 PRESETS: dict[str, Parts] = {
     "fade": {},
-    "fade-plus": {"attack-on": "pixels", "logit-adjustment": 1.0, "server-momentum": 0.6},
+    "fade-plus": PLUS,
     "fade-exact": {"attack-on": "pixels", "module-loss": "model", "logit-adjustment": 1.0},
-    "fade-auto": {"attack-on": "pixels", "module-loss": "best", "logit-adjustment": 1.0},
+    "fade-auto": PLUS | {"module-loss": "best"},
     "feddynat": FEDDYNAT,
     "feddynat-partial": FEDDYNAT,
     "feddynat-drop": FEDDYNAT,

@@ -15,7 +15,8 @@ from fade_flower.settings import presets, values
 from fade_flower.settings.fields import Scalar
 
 CONVOLUTIONAL: dict[str, Scalar] = {
-    "strategy": "fade-exact",
+    "strategy": "fade-auto",
+    "server-momentum": 0.0,
     "optimizer": "relative-adamw",
     "learning-rate": 0.03,
     "learning-rate-schedule": "cosine",

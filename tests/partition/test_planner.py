@@ -66,6 +66,9 @@ def peak_of(trainer, job, experiment):
         ({"objective": "mine:LogitPairing", "attack": "mine:Momentum"}, MemoryPlan()),
         ({"strategy": "fade-exact", "optimizer": "relative-adamw"}, MemoryPlan()),
         ({"strategy": "fade-exact"}, MemoryPlan(chunks=4, sliced=True)),
+        ({"strategy": "fade-exact"}, MemoryPlan(micro_batch=100, recomputed=3)),
+        ({"strategy": "fade-exact"}, MemoryPlan(recomputed=6, recomputes_attack=True)),
+        ({"norm": "group"}, MemoryPlan(micro_batch=100, frozen_weights="disk")),
         ({"attack-steps": 23}, MemoryPlan()),
     ],
 )

@@ -91,7 +91,7 @@ class FoldedConv(nn.Module):
 
 
 class ScaledConv(nn.Module):
-    """The same without a copy of the weights. Unlike BatchNorm, it saves no map for the way back."""
+    """The same without a copy of the weights. Unlike BatchNorm, it saves no map for autograd."""
 
     @torch.no_grad()
     def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:

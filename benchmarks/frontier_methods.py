@@ -1,0 +1,62 @@
+"""The ways to train in little memory that `frontier.py` compares."""
+
+from dataclasses import dataclass, field
+
+OWN = "frontier_strategies:"
+JOINT: dict[str, object] = {"strategy": "fedavg", "budgets": "full"}
+EXACT: dict[str, object] = {"strategy": "fade-exact", "budgets": "3-modules"}
+RESNET, VIT = "timm:resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
+NORM_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    settings: dict[str, object]
+    rates: tuple[float, ...] = (0.05,)
+    """Each is tried with seed 0, and the best on the validation images is tested."""
+    seeds: int = 1
+    large: dict[str, dict[str, object]] = field(default_factory=lambda: {RESNET: {}, VIT: {}})
+    """The models whose costs are measured, with what differs for each."""
+    norm_batch: int = NORM_BATCH
+    """ResNet-50's micro-batch. ViT's is one image, since it has no BatchNorm."""
+
+
+def in_pieces(size: int) -> dict[str, object]:
+    own = {"strategy": f"{OWN}InPieces", "strategy-options": f"micro_batch = {size}"}
+    return JOINT | own | {"attack-on": "pixels"}
+
+
+METHODS = {
+    "joint": Method("joint training", JOINT, (0.03, 0.05), seeds=3, large={}),
+    "pieces8": Method("whole model, in pieces of 8", in_pieces(8)),
+    "pieces2": Method(
+        "whole model, in pieces of 2", in_pieces(2), large={RESNET: {}}, norm_batch=2
+    ),
+    "exact": Method("fade-exact, 3 modules", EXACT, (0.03, 0.05), seeds=3),
+    "exact9": Method(
+        "fade-exact, a block a module",
+        EXACT | {"budgets": "8-modules"},
+        large={RESNET: {"budgets": "16-modules"}, VIT: {"budgets": "12-modules"}},
+    ),
+    "lora": Method("LoRA", JOINT | {"trainable": "lora"}, (0.01,)),
+    "last": Method(
+        "the last quarter of the blocks",
+        JOINT | {"trainable": "from=layer4"},
+        large={RESNET: {"trainable": "from=layer3.5"}, VIT: {"trainable": "from=vit.layers.9"}},
+    ),
+    "plus": Method("fade-plus, 3 modules", EXACT | {"strategy": "fade-plus"}),
+    "fade": Method("FADE, 3 modules", EXACT | {"strategy": "fade"}),
+    "fedepth": Method("FeDepth, 3 modules", EXACT | {"strategy": "fedepth"}),
+    "hetero": Method("HeteroFL", EXACT | {"strategy": "heterofl"}, large={RESNET: {}}),
+    # These explain the others, and are not drawn.
+    "joint2": Method(
+        "joint training, 2 clients a round", JOINT | {"clients-per-round": 2}, large={}
+    ),
+    "mixed": Method(
+        "whole, fade-exact and fade-plus, mixed",
+        {"strategy": f"{OWN}Mixed", "attack-on": "pixels", "module-loss": "best"}
+        | {"budgets": "cuts=layer3.1+layer4.0"},
+        large={},
+    ),
+}

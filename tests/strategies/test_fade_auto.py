@@ -1,0 +1,127 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import all_in, as_pairs, checkpoint, metrics, start_of, tiny, train, weights
+
+from fade_flower import FadeError
+from fade_flower.cli.plan_data import describe_plans
+from fade_flower.experiment import Experiment
+from fade_flower.partition.planner import least_size, plan
+from fade_flower.partition.savings import work
+from fade_flower.settings.budgets import Bytes
+from fade_flower.strategies.choice import prepared
+
+AUTO = {"strategy": "fade-auto"}
+FLEET = """
+[kinds.quick]
+gflops = 1000
+down-mbps = 1000
+up-mbps = 1000
+clients = [0]
+
+[kinds.slow]
+gflops = 1
+down-mbps = 1000
+up-mbps = 1000
+"""
+TIMED = all_in(2, budgets="full", fleet_file="fleet.toml") | AUTO
+
+
+@pytest.fixture(scope="module")
+def costs():
+    return Experiment(tiny(AUTO | {"batch-size": 32, "budgets": "full"})).costs
+
+
+@pytest.mark.slow
+def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
+    least, most = least_size(costs), Experiment(costs.settings).plans[0].budget_bytes
+    sizes = [round(most * (least / most) ** (place / 7)) for place in range(8)]
+    plans = [plan(Bytes(size), costs) for size in sizes]
+    for size, made in zip(sizes, plans, strict=True):
+        assert [at for module in made.modules for at in range(*module)] == list(range(7))
+        assert all(made.own(costs).memory(*each) <= size for each in made.memory_plan.items())
+    ranks = [(not p.is_exact, -p.savings.least_batch, len(p.modules)) for p in plans]
+    assert ranks == sorted(ranks)
+    assert (ranks[0], ranks[-1] > ranks[0]) == ((False, -8, 1), True)
+    times = [work(costs, *each) for p in plans if p.is_whole for each in p.memory_plan.items()]
+    assert times == sorted(times)
+    assert times[0] < times[-1]
+    with pytest.raises(FadeError, match="The least budget that works"):
+        plan(Bytes(least - 1), costs)
+
+
+def test_n_modules_stands_for_the_bytes_that_fade_takes():
+    auto, fade = (
+        Experiment(tiny({"budgets": "2-modules", "batch-size": 32} | s)) for s in (AUTO, {})
+    )
+    assert auto.plans[0].budget_bytes == fade.plans[0].budget_bytes
+    assert (auto.plans[0].way, fade.plans[0].is_whole) == ("whole", False)
+
+
+def test_with_room_for_everything_it_is_joint_training():
+    given = {"budgets": "full", "logit-adjustment": 1, "server-momentum": 0.6}
+    auto, joint = (weights(train(s, given | {"strategy": s})) for s in ("fade-auto", "fedavg"))
+    torch.testing.assert_close(auto, joint, rtol=0, atol=0)
+
+
+def seconds_of_ways():
+    Path("fleet.toml").write_text(FLEET)
+    [_, slow] = describe_plans(tiny(TIMED | {"round-time": 1000}))["budgets"]
+    return {way["way"]: way["seconds"] for way in slow["ways"]}
+
+
+def test_a_slow_device_trains_early_layers_with_a_head_beside_a_quick_one(fade):
+    given = TIMED | {"round-time": round(0.6 * seconds_of_ways()["whole"], 3)}
+    run = train("a", given)
+    for line in metrics(run):
+        quick, slow = zip(line["module_starts"], line["module_stops"], strict=True)
+        assert (quick, slow[1] < 7) == ((0, 7), True)
+    start, heads = start_of(given), [name for name in weights(run) if name.startswith("head@")]
+    assert any(not weights(run)[name].equal(start[name]) for name in heads)
+    train("b", given | {"num-server-rounds": 1, "schedule-rounds": 2})
+    assert checkpoint(train("b", {"resume": True, "num-server-rounds": 2}, base={})) == checkpoint(
+        run
+    )
+
+    pairs = as_pairs(given | {"batch-size": 8, "local-steps": 2, "attack-steps": 2})
+    quick, slow = json.loads(fade("plan", *pairs, "--json")[1])["budgets"]
+    assert (quick["way"], slow["way"], slow["kind"], slow["share"]) == (
+        "whole",
+        "fade-plus",
+        "slow",
+        0.5,
+    )
+    assert slow["ways"][2]["seconds"] <= given["round-time"] < slow["ways"][0]["seconds"]
+    assert "The whole model would take longer than round-time" in fade("plan", *pairs)[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"round-time": 1e-6}, "can train no layer in 1e-06 seconds"),
+        ({"round-time": 5, "fleet-file": ""}, "it needs a fleet-file"),
+        ({"round-time": 5, "strategy": "fade"}, "only fade-auto can keep to it"),
+        ({"round-time": 5, "local-epochs": 1}, "it plans for local-steps"),
+        ({"module-loss": "head"}, "it chooses that for each budget"),
+    ],
+)
+def test_what_it_cannot_keep_to_is_refused(changes, message):
+    Path("fleet.toml").write_text(FLEET)
+    with pytest.raises(FadeError, match=message):
+        prepared(Experiment(tiny(TIMED | changes)))
+
+
+def test_a_time_in_which_nobody_reaches_the_last_layers_is_refused():
+    limit = 0.6 * seconds_of_ways()["whole"]
+    Path("fleet.toml").write_text(FLEET.replace("gflops = 1000", "gflops = 1"))
+    with pytest.raises(FadeError, match=r"no client can train \w+ or the layers after it"):
+        prepared(Experiment(tiny(TIMED | {"round-time": limit})))
+
+
+def test_a_new_app_uses_it(fade, monkeypatch):
+    fade("new", "app")
+    monkeypatch.chdir("app")
+    plans = json.loads(fade("plan", "--json", "--set", "budgets=full")[1])
+    assert plans["budgets"][0]["way"] == "whole"
