@@ -10,7 +10,7 @@ from fade_flower.strategies.choice import prepared
 from fade_flower.training.local import Trainer
 from fade_flower.training.memory_plan import PLAIN
 
-GIVEN = all_in(1, strategy="fedepth", budgets="3-modules", num_server_rounds=1)
+GIVEN = all_in(1, strategy="fedepth", budgets="3-modules", num_server_rounds=1, batch_size=32)
 
 
 def test_a_client_trains_its_modules_in_turn_each_on_those_before_it():
