@@ -82,8 +82,8 @@ class Delivery:
         is_again = node in self._had_rest
         self.caches.sent_bytes[self.nodes[node].partition_id] += sum(
             math.prod(array.shape) * np.dtype(array.dtype).itemsize
-            for group, arrays in content.array_records.items()
-            for key, array in arrays.items()
+            for group in (FROZEN, PREFIX, ARRAYS)
+            for key, array in content.array_records.get(group, {}).items()
             if is_again or (group == FROZEN and not key.startswith(CHANGING))
         )
 

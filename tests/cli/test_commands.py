@@ -64,7 +64,8 @@ def test_a_new_app_folder_supplies_defaults_and_configs(fade, monkeypatch):
     monkeypatch.chdir("mine")
     pyproject = Path("pyproject.toml")
     pyproject.write_text(pyproject.read_text().replace('model = "cnn7-small"', 'model = "cnn7"'))
-    Path("strategies/thirds.toml").write_text('budgets = "3-modules"\nbatch-size = 4')
+    thirds = 'strategy = "fade"\nbudgets = "3-modules"\nbatch-size = 4'
+    Path("strategies/thirds.toml").write_text(thirds)
     plans = json.loads(fade("plan", "thirds", "--set", "batch-size=6", "--json")[1])
     assert (plans["model"], plans["batch_size"], len(plans["budgets"][0]["modules"])) == (
         "cnn7",
