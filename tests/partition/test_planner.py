@@ -133,8 +133,12 @@ def test_an_attack_on_pixels_keeps_to_the_bytes_that_fade_has(vgg):
         assert made.budget_bytes == fades.budget_bytes
         assert max(plus.memory(*module) for module in made.memory_plan.items()) <= made.budget_bytes
         assert (len(made.modules), made.modules == fades.modules) == (count, keeps_its_cut)
+    made = plan(Modules(4), plus)
+    assert made.modules == plan(Modules(4), vgg).modules
+    assert made.memory_plan[made.modules[-1]].recomputed
+    reference = costs_of(model="vgg11", dataset="cifar10", strategy="fade-plus", fast_path=False)
     with pytest.raises(FadeError, match="too little to attack the pixels through the prefix"):
-        plan(Modules(4), plus)
+        plan(Modules(4), reference)
 
 
 def test_named_cuts(vgg):

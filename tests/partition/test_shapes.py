@@ -3,7 +3,7 @@ from helpers import tiny
 
 from fade_flower.data.federated import load_spec
 from fade_flower.models.architecture import Architecture
-from fade_flower.partition import costs, shapes
+from fade_flower.partition import costs, passes, shapes
 from fade_flower.training.memory_plan import MemoryPlan
 
 
@@ -12,7 +12,7 @@ from fade_flower.training.memory_plan import MemoryPlan
 def test_remembering_results_changes_no_cost(monkeypatch, model):
     settings = tiny({"model": model})
     architecture = Architecture(model, load_spec(settings), settings.norm)
-    monkeypatch.setattr(costs, "_traces_of", lambda architecture: costs.Traces())
+    monkeypatch.setattr(passes, "_traces_of", lambda architecture: passes.Traces())
     monkeypatch.setattr(shapes, "_results", {})
 
     def figures():
