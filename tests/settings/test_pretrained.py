@@ -51,7 +51,8 @@ def test_an_app_folders_untouched_defaults_are_left_alone():
 @pytest.mark.parametrize("change", [{"model": "resnet18"}, {"pretrained": "false"}])
 def test_other_models_keep_the_usual_defaults(change):
     made = written(**change)
-    assert {key: made[key] for key in CONVOLUTIONAL} == {k: DEFAULTS[k] for k in CONVOLUTIONAL}
+    usual = Settings.read({}).written()
+    assert {key: made[key] for key in CONVOLUTIONAL} == {key: usual[key] for key in CONVOLUTIONAL}
 
 
 def test_digits_are_not_mirrored():

@@ -33,6 +33,7 @@ SHORT = {"num-clients": 4, "clients-per-round": 3, "num-server-rounds": 3, "atta
 SHORT |= {"budgets": "50%:full, 50%:2-modules", "test-samples": 2, "evaluate-samples": 1}
 OWN_NEEDS = {
     "fade-plus": {"batch-size": 32},  # Below that, 2-modules leaves no room for the prefix.
+    "fedepth": {"batch-size": 32},
     "fedprophet": {"strategy-options": "validation_samples = 8"},
     "fedmkd": {"dataset": "folder", "data-dir": "few.npz", "batch-size": 16, "local-steps": 2},
 }

@@ -104,7 +104,7 @@ def test_one_module_is_plain_federated_adversarial_training(float64, fast):
             drawn = batches(
                 shard, 8, rng(0, "batches", line["round"], client), augment=False, device=CPU
             )
-            for x, y, seed in islice(drawn, 2):
+            for x, y, seed, _ in islice(drawn, 2):
                 noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(seed))
                 point = (x + 0.3 * (noise - 0.5)).clamp(0, 1)
                 for _ in range(2):

@@ -49,7 +49,7 @@ def test_a_step_equals_one_written_out(module, fast, memory_plan):
     prefix = assemble(job.prefix_parts(experiment.architecture), before).eval()
     layers = assemble(job.trained_parts(experiment.architecture), before).eval()
     counts = torch.tensor([1.0 + sum(shard.labels == label) for label in range(3)])
-    pixels, labels, seed = next(trainer.batches(shard, "batches", 1, 0))
+    pixels, labels, seed, _ = next(trainer.batches(shard, "batches", 1, 0))
 
     def loss(images):
         return F.cross_entropy(layers(prefix(images)) + (counts / counts.sum()).log(), labels)
