@@ -98,7 +98,7 @@ def least_costs(method: Method, model: str, device: str) -> Line:
     """Of the hungriest module, under its leanest plan. Two micro-batches stand for a whole step."""
     given = method.settings | method.large[model] | {"device": device, "local-steps": 1}
     if str(given["strategy"]).startswith(OWN):
-        given |= {"strategy": "fedavg", "strategy-options": ""}
+        given |= {"strategy": "fade-exact", "strategy-options": ""}
     given |= {"attack-steps": 2, "epsilon": "4/255"}
     with tempfile.TemporaryDirectory() as scratch:
         experiment = experiment_for(model, Path(scratch), given, [3, 224, 224])
@@ -110,12 +110,13 @@ def least_costs(method: Method, model: str, device: str) -> Line:
         least = method.norm_batch if architecture.has_batch_norm else 1
         width, whole = NARROW if settings.strategy == "heterofl" else WHOLE, experiment.costs.whole
         costs, last = experiment.costs_at(width), settings.num_server_rounds
+        costs = costs.in_stages() if method.in_turn else costs
         jobs = [
             experiment.job(last, 0, plan, module, Savings(least).least_plan(costs, module), width)
             for module in (plan.trainable_modules(costs) if width == WHOLE else [whole])
         ]
         job = max(jobs, key=experiment.memory_of)
-        if settings.strategy == "fedepth":
+        if method.in_turn:
             job = replace(experiment.job(last, 0, plan, whole, PLAIN), stages=tuple(jobs))
         short = settings.model_copy(update={"batch_size": 2 * least})
         request: dict[str, Any] = {"spec": architecture.spec, "blueprint": architecture.blueprint}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 OWN = "frontier_strategies:"
 JOINT: dict[str, object] = {"strategy": "fedavg", "budgets": "full"}
 EXACT: dict[str, object] = {"strategy": "fade-exact", "budgets": "3-modules"}
+TRUE_LOSS: dict[str, object] = {"attack-on": "pixels", "module-loss": "model"}
 RESNET, VIT = "timm:resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
 NORM_BATCH = 8
 
@@ -20,6 +21,7 @@ class Method:
     """The models whose costs are measured, with what differs for each."""
     norm_batch: int = NORM_BATCH
     """ResNet-50's micro-batch. ViT's is one image, since it has no BatchNorm."""
+    in_turn: bool = False
 
 
 def in_pieces(size: int) -> dict[str, object]:
@@ -32,6 +34,9 @@ METHODS = {
     "pieces8": Method("whole model, in pieces of 8", in_pieces(8)),
     "pieces2": Method(
         "whole model, in pieces of 2", in_pieces(2), large={RESNET: {}}, norm_batch=2
+    ),
+    "turns": Method(
+        "3 modules in turn", EXACT | {"strategy": f"{OWN}InTurn"} | TRUE_LOSS, in_turn=True
     ),
     "exact": Method("fade-exact, 3 modules", EXACT, (0.03, 0.05), seeds=3),
     "exact9": Method(
@@ -47,7 +52,7 @@ METHODS = {
     ),
     "plus": Method("fade-plus, 3 modules", EXACT | {"strategy": "fade-plus"}),
     "fade": Method("FADE, 3 modules", EXACT | {"strategy": "fade"}),
-    "fedepth": Method("FeDepth, 3 modules", EXACT | {"strategy": "fedepth"}),
+    "fedepth": Method("FeDepth, 3 modules", EXACT | {"strategy": "fedepth"}, in_turn=True),
     "hetero": Method("HeteroFL", EXACT | {"strategy": "heterofl"}, large={RESNET: {}}),
     # These explain the others, and are not drawn.
     "joint2": Method(

@@ -1,4 +1,4 @@
-"""Two federations for `frontier.py`. At its small size, no budget would lead to them."""
+"""Federations for `frontier.py`. At its small size, no budget would lead to them."""
 
 from dataclasses import replace
 
@@ -19,6 +19,13 @@ class InPieces(FadeExact):
     def assign(self, server_round: int, client: int) -> Job:
         job = super().assign(server_round, client)
         return replace(job, memory_plan=MemoryPlan(micro_batch=self.micro_batch))
+
+
+class InTurn(FadeExact):
+    """Each client trains all its modules in each round, as `fade-auto` has it where that fits."""
+
+    def plan_of(self, client: int) -> Plan:
+        return replace(super().plan_of(client), in_turn=True)
 
 
 class Mixed(FadeExact):

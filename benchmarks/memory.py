@@ -80,7 +80,8 @@ def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, R
     for made in (plan(budget, costs) for budget in chosen or usual_budgets(costs)):
         for module in made.trainable_modules(costs):
             job = experiment.job(settings.num_server_rounds, 0, made, module)
-            name = architecture.label(module) + savings_text(job.memory_plan)
+            turns = f" in {len(job.stages)} turns" * bool(job.stages)
+            name = architecture.label(module) + savings_text(job.memory_plan) + turns
             yield name, TrainRequest(**model, jobs=[job]), experiment.memory_of(job)
     batch, memory_plan = made.evaluation(costs)
     request = EvalRequest(**model, part="test", samples=batch, batch=batch, memory_plan=memory_plan)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes, Modules
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.recipe import Recipe, recipe
 
 log = logging.getLogger(__name__)
@@ -130,6 +130,10 @@ class Experiment:
         width: Width = WHOLE,
     ) -> Job:
         """Without `memory_plan`, the module must be one of the plan's."""
+        if plan.in_turn and module == self.costs.whole:
+            job = partial(self.job, server_round, client, replace(plan, in_turn=False))
+            stages = map(job, plan.stages(module, self.costs))
+            return replace(job(module, PLAIN), stages=tuple(stages))
         return Job(
             client=client,
             server_round=server_round,

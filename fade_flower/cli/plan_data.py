@@ -61,14 +61,18 @@ def _describe_budget(
 
 
 def _describe_way(costs: Costs, way: Way, device: Device | None) -> dict[str, Any]:
-    """Each figure is its largest module's. One that does not fit is shown at its least memory."""
+    """Each figure is its largest job's. One that does not fit is shown at its least memory."""
     modules = _describe_modules(costs, way.plan)
     keys = "memory_bytes", "flops", "download_bytes", "upload_bytes"
+    figures = {key: max(module[key] for module in modules) for key in keys}
+    if way.plan.in_turn:
+        trained = [module for module in modules if module["trainable_parameters"]]
+        figures |= {key: sum(each[key] for each in trained) for key in ("flops", "upload_bytes")}
     return {
         "way": way.name,
         "fits": way.fits,
         "modules": len(modules),
-        **{key: max(module[key] for module in modules) for key in keys},
+        **figures,
         "micro_batch": min(module["micro_batch"] for module in modules),
         "seconds": longest(way.plan, costs, device.kind) if device else None,
     }

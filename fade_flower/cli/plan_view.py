@@ -31,7 +31,8 @@ def show_plans(plans: dict[str, Any]) -> None:
     for budget in plans["budgets"]:
         modules = budget["modules"]
         memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]
-        compute = fmean(module["flops"] for module in modules) / whole["flops"]
+        flops = [module["flops"] for module in modules]
+        compute = (sum(flops) if budget.get("way") == "in-turn" else fmean(flops)) / whole["flops"]
         label = ", ".join(filter(None, [budget["budget"], budget["kind"]]))
         console.print(
             f"\n{budget['share']:.0%} of clients on {label}: "

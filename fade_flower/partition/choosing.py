@@ -1,6 +1,6 @@
 """How `fade-auto` trains within a budget: the most accurate way that fits, and in time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, most_even
-from fade_flower.partition.plans import Plan, fitted, in_fewest_modules
+from fade_flower.partition.plans import Plan, as_whole, fitted, in_fewest_modules, in_modules
 from fade_flower.partition.savings import Savings, savings_for, work
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget
@@ -21,9 +21,11 @@ from fade_flower.updates.transforms import traffic
 
 CONCLUSIONS = {
     "whole": "The whole model fits, and training it whole is the most accurate.",
+    "in-turn": "So each client trains all the modules, one at a time, by the whole model's loss.",
     "fade-exact": "So each client trains one module, by the whole model's loss.",
     "fade-plus": "So each client trains one module against a head, which spares it the rest.",
 }
+SUBJECTS = {"whole": "The whole model", "in-turn": "Training its modules in turn"}
 
 
 class Device(NamedTuple):
@@ -38,27 +40,39 @@ def may_use_heads(settings: Settings) -> bool:
     return settings.module_loss == "head" or (settings.chooses_loss and not settings.sends_changes)
 
 
+def may_take_turns(settings: Settings) -> bool:
+    """A private sum counts on one module a client, and measured norms on one pass before it."""
+    return not settings.sends_changes and settings.norm_sharing == "mean"
+
+
 def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
     usual = recipe(costs.settings, first_attacking_round(costs.settings))
     shape = costs.features[span.stop].shape
     return Job(0, 1, span, shape, usual, memory_plan, "", has_suffix=costs.is_exact)
 
 
-def seconds(costs: Costs, span: Span, memory_plan: MemoryPlan, kind: Kind) -> float:
+def seconds(costs: Costs, span: Span, stages: Mapping[Span, MemoryPlan], kind: Kind) -> float:
     """Modelled, from the job's sending to its reply's arrival, once frozen weights are cached."""
-    down, up = traffic(typical_job(costs, span, memory_plan), costs.architecture, costs.settings)
-    computing = costs.settings.local_steps.most * work(costs, span, memory_plan) / 1e9 / kind.gflops
+    job = typical_job(costs, span, stages.get(span, PLAIN))
+    down, up = traffic(job, costs.architecture, costs.settings)
+    step = sum(work(costs, *stage) for stage in stages.items())
+    computing = costs.settings.local_steps.most * step / 1e9 / kind.gflops
     return kind.start_seconds + computing + 8e-6 * (down / kind.down_mbps + up / kind.up_mbps)
 
 
 def longest(plan: Plan, costs: Costs, kind: Kind) -> float:
     own, modules = plan.own(costs), plan.trainable_modules(costs)
-    return max(seconds(own, module, plan.memory_plan[module], kind) for module in modules)
+    return max(seconds(own, module, plan.stages(module, costs), kind) for module in modules)
 
 
 def exact_plans(budget: Budget, size: int, costs: Costs) -> Iterator[Plan]:
-    """From the most accurate down. Each has the whole model as one module, if that fits."""
-    return filter(None, (in_fewest_modules(budget, size, costs, s) for s in savings_for(costs)))
+    """From the most accurate down."""
+    kinds = [*[costs.in_stages()] * may_take_turns(costs.settings), costs]
+    for savings in savings_for(costs):
+        if whole := as_whole(budget, size, costs, savings):
+            yield whole
+        else:
+            yield from filter(None, (in_modules(budget, size, each, savings) for each in kinds))
 
 
 def head_plans(budget: Budget, size: int, costs: Costs, device: Device | None) -> Iterator[Plan]:
@@ -94,10 +108,10 @@ def _first_layers(
     limit, last = costs.settings.round_time, costs.whole.stop
 
     def in_time(span: Span) -> MemoryPlan | None:
-        if seconds(costs, span, PLAIN, kind) > limit:
+        if seconds(costs, span, {span: PLAIN}, kind) > limit:
             return None
         plan = savings.fitting(costs, span, size)
-        return plan if plan and seconds(costs, span, plan, kind) <= limit else None
+        return plan if plan and seconds(costs, span, {span: plan}, kind) <= limit else None
 
     modules, start = dict[Span, MemoryPlan](), 0
     while start < last:
@@ -122,6 +136,7 @@ def ways(chosen: Plan, costs: Costs) -> list[Way]:
 
     def way(name: str) -> Way:
         own = costs.by_loss(is_exact=name != "fade-plus")
+        own = own.in_stages() if name == "in-turn" else own
 
         def cuts() -> Iterable[Partition]:
             return (
@@ -135,10 +150,12 @@ def ways(chosen: Plan, costs: Costs) -> list[Way]:
                 return Way(name, made, fits=True)
         least = min(cuts(), key=lambda cut: max(map(memory, cut)))
         plans = {module: savings.least_plan(own, module) for module in least}
-        return Way(name, Plan(budget, size, plans, own.is_exact, savings), fits=False)
+        made = Plan(budget, size, plans, own.is_exact, savings, in_turn=own.is_staged)
+        return Way(name, made, fits=False)
 
-    names = ["whole", "fade-exact", "fade-plus"][: 2 + may_use_heads(costs.settings)]
-    names = names if layers > 1 else names[:1]
+    settings = costs.settings
+    allowed = {"in-turn": may_take_turns(settings), "fade-plus": may_use_heads(settings)}
+    names = [name for name in CONCLUSIONS if allowed.get(name, True)] if layers > 1 else ["whole"]
     return [Way(name, chosen, True) if name == chosen.way else way(name) for name in names]
 
 
@@ -146,7 +163,7 @@ def reason(chosen: Plan, options: list[Way], costs: Costs, device: Device | None
     """Why each more accurate way was passed over."""
     words = []
     for way in takewhile(lambda way: way.plan is not chosen, options):
-        subject = "The whole model" if way.name == "whole" else way.name
+        subject = SUBJECTS.get(way.name, way.name)
         if not way.fits:
             words.append(f"{subject} does not fit.")
         elif device and longest(way.plan, costs, device.kind) > costs.settings.round_time:

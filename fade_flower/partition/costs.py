@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import starmap
 from typing import NamedTuple, Self
 
 from fade_flower.choices import Choice
@@ -58,6 +59,8 @@ class Weights(NamedTuple):
 
 class Costs:
     gpu: Gpu | None = None
+    is_staged = False
+    """Each module is a stage of a job that trains all of them in turn."""
 
     def __init__(self, architecture: Architecture, settings: Settings) -> None:
         self.architecture, self.settings = architecture, settings
@@ -83,6 +86,11 @@ class Costs:
             return self
         other = copy.copy(self)
         other.passes = self.passes.with_heads
+        return other
+
+    def in_stages(self) -> Self:
+        other = copy.copy(self)
+        other.is_staged = True
         return other
 
     def _with_gpu(self, tensors: int, message: int) -> int:
@@ -132,6 +140,11 @@ class Costs:
 
     def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
         """Peak bytes, from the message's arrival to the reply."""
+        if self.is_staged:
+            return self.memory_in_stages({span: memory_plan}, objective)
+        return self._memory_alone(span, memory_plan, objective)
+
+    def _memory_alone(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None) -> int:
         settings, parts, (attacked, last) = self.settings, self.parts(span), self.attacked(span)
         batch, steps = memory_plan.micro_batch or settings.batch_size, settings.local_steps.most
         (weights, others, _), uploads = self.weights(span, memory_plan), self._uploads(span)
@@ -168,14 +181,21 @@ class Costs:
         layers = last + memory_plan.sliced * (last - span.start * (not self.is_exact))
         return with_margin(self._with_gpu(max(peak, arriving), message), layers)
 
-    def memory_in_stages(self, stages: Mapping[Span, MemoryPlan], objective: Choice) -> int:
+    def memory_in_stages(self, stages: Mapping[Span, MemoryPlan], objective: Choice | None) -> int:
         """For a job that trains these modules in turn, and uploads them all."""
         parts = {*self.architecture.layers, *(part for span in stages for part in self.parts(span))}
         model, uploads = sum(p.bytes for p in parts), sum(p.changing_bytes for p in parts)
         largest = max(part.largest for part in parts)
-        # A stage is planned as a job of its own, beside all that the message brought.
-        stepping = max(self.memory(*stage, objective) for stage in stages.items())
-        peak = model + max(stepping, uploads + largest)
+
+        def stepping(span: Span, memory_plan: MemoryPlan) -> int:
+            """As a job of its own, which on a CPU reads the other layers where they lie."""
+            size = self._memory_alone(span, memory_plan, objective)
+            if self.settings.attack_on == "pixels" and not self.gpu:
+                size -= sum(self.weights(span, memory_plan).others)
+            # Without heads, what earlier stages have trained waits beside what they were sent.
+            return size + self.is_exact * self._uploads(Span(0, span.start))
+
+        peak = model + max(*starmap(stepping, stages.items()), uploads + largest)
         for transform in transforms_for(self.settings):
             peak = transform.memory(peak, Sizes(model - uploads, uploads, largest))
         return with_margin(peak, 0)

@@ -28,6 +28,8 @@ class Plan:
     """That device's kind, if it was planned to keep to a time."""
     stops_short: bool = False
     """The time leaves no room for the model's last layers."""
+    in_turn: bool = False
+    """A client trains all the modules in each round, one after another."""
 
     @property
     def label(self) -> str:
@@ -48,8 +50,15 @@ class Plan:
         return tuple(self.memory_plan)
 
     def trainable_modules(self, costs: Costs) -> Partition:
-        """Without those whose layers are all frozen."""
-        return tuple(filter(costs.architecture.trains, self.memory_plan))
+        """Those that a client may be given: none that is all frozen."""
+        return tuple(
+            filter(costs.architecture.trains, [costs.whole] if self.in_turn else self.modules)
+        )
+
+    def stages(self, module: Span, costs: Costs) -> dict[Span, MemoryPlan]:
+        """What a client trains, one after another, when it is given this module."""
+        spans = filter(costs.architecture.trains, self.modules) if self.in_turn else [module]
+        return {span: self.memory_plan[span] for span in spans}
 
     @property
     def is_whole(self) -> bool:
@@ -57,12 +66,15 @@ class Plan:
 
     @property
     def way(self) -> str:
-        """The strategy that trains so, or `whole`."""
-        return "whole" if self.is_whole else "fade-exact" if self.is_exact else "fade-plus"
+        """`whole`, `in-turn`, or the strategy that trains so."""
+        if self.is_whole or self.in_turn:
+            return "in-turn" if self.in_turn else "whole"
+        return "fade-exact" if self.is_exact else "fade-plus"
 
     def own(self, costs: Costs) -> Costs:
         """As its modules were planned."""
-        return costs.by_loss(is_exact=self.is_exact).on(self.sized_for)
+        costs = costs.by_loss(is_exact=self.is_exact).on(self.sized_for)
+        return costs.in_stages() if self.in_turn else costs
 
     def fit(self, module: Span, costs: Costs) -> MemoryPlan | None:
         """How this budget would hold a module that is not of its own partition."""
@@ -86,16 +98,26 @@ def fitted(
     modules: Partition, budget: Budget, size: int, costs: Costs, savings: Savings = BASIC
 ) -> Plan | None:
     fits = {each: fit for each in modules if (fit := fitting(each, budget, size, costs, savings))}
-    return Plan(budget, size, fits, costs.is_exact, savings) if len(fits) == len(modules) else None
+    made = Plan(budget, size, fits, costs.is_exact, savings, in_turn=costs.is_staged)
+    return made if len(fits) == len(modules) else None
 
 
 def in_fewest_modules(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
+    return as_whole(budget, size, costs, savings) or in_modules(budget, size, costs, savings)
+
+
+def as_whole(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
     plain = costs.best(costs.whole, PLAIN)
     if costs.memory(costs.whole, plain) <= size:
         return Plan(budget, size, {costs.whole: plain}, costs.is_exact, savings)
-    memory = savings.least_memory(costs)
-    is_one = memory(costs.whole) <= size
-    modules = (costs.whole,) if is_one else fewest_that_fit(costs.whole.stop, memory, size)
+    fits = savings.least_memory(costs)(costs.whole) <= size
+    return fitted((costs.whole,), budget, size, costs, savings) if fits else None
+
+
+def in_modules(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
+    """As few as fit, and at least two."""
+    own, layers = savings.least_memory(costs), costs.whole.stop
+    modules = fewest_that_fit(layers, lambda s: size + 1 if s == costs.whole else own(s), size)
     return fitted(modules, budget, size, costs, savings) if modules else None
 
 

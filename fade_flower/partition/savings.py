@@ -111,7 +111,7 @@ def _counts(costs: Costs, span: Span) -> list[int]:
 def _places(costs: Costs, span: Span) -> list[FrozenWeights]:
     """Of frozen weights."""
     settings = costs.settings
-    if not (costs.weights(span, PLAIN).frozen and settings.task.is_classifier):
+    if costs.is_staged or not (costs.weights(span, PLAIN).frozen and settings.task.is_classifier):
         return ["memory"]
     # Rounding is a loss that only a strategy without a published method may choose.
     return ["memory", "disk"] if settings.module_loss == "head" else ["memory", "half", "disk"]

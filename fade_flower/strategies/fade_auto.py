@@ -23,4 +23,5 @@ class FadeAuto(FadeExact):
     def describe(self, plan: Plan) -> str:
         if plan.is_whole:
             return "the whole model"
-        return f"{super().describe(plan)}, {'by the true loss' if plan.is_exact else 'with heads'}"
+        loss = "by the true loss" if plan.is_exact else "with heads"
+        return f"{super().describe(plan)}, {'all in turn, ' * plan.in_turn}{loss}"

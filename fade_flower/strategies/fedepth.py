@@ -10,12 +10,11 @@ from functools import cache
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import Gpu
-from fade_flower.partition.planner import plan
-from fade_flower.partition.plans import Plan
+from fade_flower.partition.plans import Plan, in_modules
+from fade_flower.partition.savings import savings_for
 from fade_flower.settings.budgets import Bytes, size_text
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import PLAIN
 
 
 class FeDepth(ModularStrategy):
@@ -32,40 +31,29 @@ class FeDepth(ModularStrategy):
     def stages_of(self, dealt: Plan) -> Plan:
         """A budget such as `2-modules` gives the cut, and takes the memory that it then needs."""
         if dealt.is_whole or not isinstance(dealt.budget, Bytes):
-            return dealt
-        return replace(self._smaller(dealt.budget, dealt.gpu), budget=dealt.budget)
+            return replace(dealt, in_turn=not dealt.is_whole)
+        return self._smaller(dealt.budget, dealt.gpu)
 
     def _beside_the_model(self, budget: Bytes, gpu: Gpu | None) -> Plan:
-        """The modules share the budget with the model that is to be uploaded."""
+        """The modules share the budget with the model that is to be uploaded, and all its heads."""
         experiment, size = self.experiment, budget.size
-        costs = experiment.costs.on(gpu)
-        room = size - costs.weights(costs.whole, PLAIN).own
-        try:
-            while room > 0:
-                made = plan(Bytes(room), costs)
-                if (over := experiment.memory_of(self._job(1, 0, made)) - size) <= 0:
-                    return replace(made, budget_bytes=size)
-                room -= max(over, size // 20)
-        except FadeError:
-            pass
+        costs = experiment.costs.on(gpu).in_stages()
+        for savings in savings_for(costs):
+            room = size
+            while made := in_modules(budget, room, costs, savings):
+                made = replace(made, budget_bytes=size, gpu=gpu)
+                job = experiment.job(1, 0, made, costs.whole)
+                if (over := experiment.memory_of(job) - size) <= 0:
+                    return made
+                room -= over
         raise FadeError(
             "budgets: under fedepth a client holds the whole model, beside a module or its reply, "
             f"and {size_text(size)} is too little for that. Raise it, or choose fade-auto."
         )
 
-    def _job(self, server_round: int, client: int, stages: Plan) -> Job:
-        experiment = self.experiment
-        jobs = [
-            experiment.job(server_round, client, stages, module)
-            for module in stages.trainable_modules(experiment.costs)
-        ]
-        if stages.is_whole:
-            return jobs[0]
-        whole = experiment.job(server_round, client, stages, experiment.costs.whole, PLAIN)
-        return replace(whole, stages=tuple(jobs))
-
     def assign(self, server_round: int, client: int) -> Job:
-        return self._job(server_round, client, self.stages_of(self.plan_of(client)))
+        stages = self.stages_of(self.plan_of(client))
+        return self.experiment.job(server_round, client, stages, self.experiment.costs.whole)
 
     def describe(self, plan: Plan) -> str:
         return ", then ".join(map(self.experiment.architecture.label, self.stages_of(plan).modules))

@@ -121,13 +121,17 @@ class Trainer:
     def _fit_in_stages(
         self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
-        """Each stage runs through the layers that those before it have trained."""
-        losses = []
+        """With heads, each stage runs through the layers that those before it have trained.
+
+        Without, each starts from the model as it came, so that together they take its gradient.
+        """
+        losses, finished = [], Tensors() if job.has_suffix else tensors
         for stage in job.stages:
             given = {name: tensors[name] for name in names_of(stage.parts(self.architecture))}
             trained, loss = self.fit(stage, shard, given, steps, stop)
-            tensors |= trained
+            finished |= trained
             losses.append(loss)
+        tensors |= finished
         return {n: tensors.pop(n) for n in names_of(job.parts(self.architecture))}, fmean(losses)
 
     def fit(
