@@ -24,26 +24,25 @@ from one_device import joined, server_in
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
 RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}
 RUN |= {"num-server-rounds": 1, "local-steps": 1, "evaluate-samples": 1, "test-samples": 2}
-SECONDS_BETWEEN_LOOKS, LOOKS_FOR_A_TOTAL = 0.2, 10
+SECONDS_BETWEEN_LOOKS = 0.2
 
 
-def kibibytes(process: psutil.Process, file: str, field: str) -> int:
-    lines = Path(f"/proc/{process.pid}/{file}").read_text().splitlines()
+def kibibytes(process: psutil.Process, field: str) -> int:
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
 def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Event) -> None:
     """Each program's peak, which the kernel keeps, and samples of what all take together."""
-    while not done.is_set():
+    while not done.wait(SECONDS_BETWEEN_LOOKS):
         with suppress(psutil.Error, OSError):
             family = [root, *root.children(recursive=True)]
-            # Pss shares out the pages that several processes map.
-            total = sum(kibibytes(each, "smaps_rollup", "Pss") for each in family)
+            # Shared pages count for each process. Pss would share them with the server too.
+            total = sum(kibibytes(each, "VmRSS") for each in family)
             peaks["all together"] = max(peaks["all together"], total)
-            names = {p: "fade join" if p == root else p.name() for p in family}
-            for process, name in [*names.items()] * LOOKS_FOR_A_TOTAL:
-                peaks[name] = max(peaks[name], kibibytes(process, "status", "VmHWM"))
-                done.wait(SECONDS_BETWEEN_LOOKS / len(family))
+            for process in family:
+                name = "fade join" if process == root else process.name()
+                peaks[name] = max(peaks[name], kibibytes(process, "VmHWM"))
 
 
 def measure(home: Path, images: Path, budget: str, changes: dict[str, object]) -> dict[str, int]:
