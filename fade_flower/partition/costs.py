@@ -31,6 +31,8 @@ LIBRARY_BYTES = {"timm": 100 * 2**20, "torchvision": 100 * 2**20, "hf": 200 * 2*
 MOST_TRACED_STEPS = 20
 # For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
 MARGIN_SHARE, MARGIN_BYTES, MARGIN_BYTES_A_LAYER = 0.04, 300_000, 55_000
+# Gradients that wait between micro-batches keep the gaps around them from being given back.
+MARGIN_BYTES_A_GRADIENT = 20_000
 # Of a batch's 8-bit pixels while it is drawn: as read, padded, cropped, and the batch before it.
 COPIES_IN_DRAWING = 5
 RESIDENT_SHARES = {"memory": 1, "rounded": 1, "half": 0.5, "disk": 0}
@@ -168,7 +170,8 @@ class Costs:
         if memory_plan.micro_batch:  # The whole batch waits in 8 bits, and so do the gradients.
             pixels = self.passes.bytes(0, settings.batch_size) // FLOAT
             featuring += pixels + self._gradient_bytes(span) * (attacked == span.start)
-            step = max(step + pixels, COPIES_IN_DRAWING * pixels)
+            gaps = MARGIN_BYTES_A_GRADIENT * sum(len(part.trainable) for part in parts)
+            step = max(step + pixels + gaps, COPIES_IN_DRAWING * pixels)
 
         stepping = weights + optimiser + buffers + held + step
         measuring = prefix + weights + self._measuring(last, memory_plan)
