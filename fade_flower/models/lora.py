@@ -46,7 +46,8 @@ class AdaptedConv(Adapted, nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         matrix: Any = self._parameters["weight"]
         change = F.conv2d(self._conv_forward(input, self.lora_A, None), self.lora_B)
-        return self._conv_forward(input, matrix, self.bias).add_(change)
+        output: Tensor = self._conv_forward(input, matrix, self.bias)
+        return output.add_(change)
 
 
 @cache

@@ -30,10 +30,10 @@ def convolve(inputs: Tensor, kernel: Tensor, bias: Tensor | None, *options: Any)
         # Which cell each tap meets at each place. Unfolding the inputs themselves is far slower.
         cells = torch.eye(math.prod(inputs.shape[2:]), dtype=inputs.dtype, device=inputs.device)
         meets = F.unfold(cells.view(-1, 1, *inputs.shape[2:]), kernel.shape[2:], 1, padding, stride)
-        patches = (inputs.flatten(2) @ meets.mT.flatten(1)).unflatten(2, (height * width, -1))
+        patches = torch.unflatten(inputs.flatten(2) @ meets.mT.flatten(1), 2, (height * width, -1))
         patches = patches.transpose(1, 2).flatten(2)
     outputs = F.linear(patches.contiguous(), kernel.flatten(1).contiguous(), bias)
-    return outputs.mT.unflatten(2, (height, width)).contiguous()
+    return torch.unflatten(outputs.mT, 2, (height, width)).contiguous()
 
 
 def options_of(conv: nn.Conv2d) -> tuple[Any, ...]:
