@@ -5,7 +5,7 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, PercentFormatter, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, ScalarFormatter
 
 from fade_flower.comparison.table import Spread
 from fade_flower.report.charts import GREY, STYLE
@@ -14,9 +14,10 @@ from frontier_methods import METHODS, RESNET, VIT
 Line = dict[str, Any]
 KINDS, MIB = ("clean", "robust"), 2**20
 MODELS = {RESNET: ("ResNet-50", "o"), VIT: ("ViT-B/16", "s")}
+COLOURS = [*(f"C{place}" for place in range(10)), "black"]
 COSTS = {
     "planned": ("least budget of a client, MiB (modelled)", MIB, [125, 250, 500, 1000, 2000]),
-    "seconds": ("seconds for a step at that budget (measured)", 1, [25, 50, 100, 200, 400]),
+    "seconds": ("seconds for a step at that budget (measured)", 1, [50, 100, 200, 400, 800]),
 }
 
 
@@ -69,7 +70,7 @@ def draw(lines: list[Line], file: Path) -> None:
                 axes.axhline(Spread.of(joint).mean, **style)
             for place, name in enumerate(drawn):
                 spread = Spread.of([run[kind] for run in tested(lines, name)])
-                style = {"color": f"C{place}", "linestyle": "", "markersize": 6}
+                style = {"color": COLOURS[place], "linestyle": "", "markersize": 6}
                 axes.plot([], [], marker="o", label=METHODS[name].label, **style)
                 for model, (_, marker) in MODELS.items():
                     for line in lines_of(lines, name, model):
@@ -78,6 +79,7 @@ def draw(lines: list[Line], file: Path) -> None:
             axes.set_xscale("log")
             axes.set_xticks(ticks)
             axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+            axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
             axes.set(xlabel=title, ylabel=f"{kind} accuracy of ResNet-18")
             axes.grid(alpha=0.3)

@@ -18,6 +18,7 @@ from fade_flower.partition.gpu_costs import on_gpu
 from fade_flower.partition.passes import FLOAT, Passes
 from fade_flower.partition.profile import Call, Moment, Profile, optimiser_copies, profile
 from fade_flower.settings import Settings
+from fade_flower.settings.values import LIBRARIES
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.recipe import Recipe, first_attacking_round
 from fade_flower.training.recipe import recipe as recipe_for
@@ -26,7 +27,7 @@ from fade_flower.updates.transforms import ARRAY_BYTES, Sizes, transforms_for
 # A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
 FIXED_COST_BYTES = 700 * 2**20
 # What importing a model's library adds to that.
-LIBRARY_BYTES = {"timm": 100 * 2**20, "torchvision": 100 * 2**20, "hf": 200 * 2**20}
+LIBRARY_BYTES = 100 * 2**20
 # An attack's further steps are taken to be like the last that was traced.
 MOST_TRACED_STEPS = 20
 # For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
@@ -41,7 +42,7 @@ _shared_profile = lru_cache(maxsize=256)(profile)
 
 
 def fixed_cost(model: str) -> int:
-    return FIXED_COST_BYTES + LIBRARY_BYTES.get(model.partition(":")[0], 0)
+    return FIXED_COST_BYTES + LIBRARY_BYTES * (model.partition(":")[0] in LIBRARIES)
 
 
 def with_margin(size: int, layers: int) -> int:
