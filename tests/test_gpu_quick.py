@@ -4,7 +4,9 @@ import io
 import os
 import subprocess
 import sys
+import time
 import zipfile
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -53,8 +55,11 @@ def test_a_check_passes_only_if_it_says_so_and_ends_well(quick, report, tmp_path
 def test_a_check_that_hangs_is_ended_with_its_children_and_its_output_kept(quick, report, tmp_path):
     verdict = quick.run(["sh", "-c", "sleep 600 & echo $!; wait"], 1, tmp_path, report)
     assert verdict.startswith("FAILED: not done in 1 s")
-    child = int(report.file.getvalue())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        child, deadline = psutil.Process(int(report.file.getvalue())), time.monotonic() + 10
+        while child.status() != psutil.STATUS_ZOMBIE:  # A killed process takes a moment to end.
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_a_check_gets_its_share_and_what_is_left_over_but_no_later_ones(quick, report, monkeypatch):
