@@ -13,11 +13,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import fade_flower
 from fade_flower.models.narrowing import WHOLE, Width
+from fade_flower.partition.cuts import most_even
 from fade_flower.partition.savings import Savings
 from fade_flower.runs.assessment import Assessment, Request
 from fade_flower.runs.folder import RunFolder
@@ -95,7 +97,7 @@ class Frontier:
 
 
 def least_costs(method: Method, model: str, device: str) -> Line:
-    """Of the hungriest module, under its leanest plan. Two micro-batches stand for a whole step."""
+    """Of the hungriest module of the leanest cut. Two micro-batches stand for a whole step."""
     given = method.settings | method.large[model] | {"device": device, "local-steps": 1}
     if str(given["strategy"]).startswith(OWN):
         given |= {"strategy": "fade-exact", "strategy-options": ""}
@@ -111,9 +113,11 @@ def least_costs(method: Method, model: str, device: str) -> Line:
         width, whole = NARROW if settings.strategy == "heterofl" else WHOLE, experiment.costs.whole
         costs, last = experiment.costs_at(width), settings.num_server_rounds
         costs = costs.in_stages() if method.in_turn else costs
+        savings, count = Savings(least), len(plan.modules) if width == WHOLE else 1
+        cuts = most_even(whole.stop, savings.least_memory(costs))
         jobs = [
-            experiment.job(last, 0, plan, module, Savings(least).least_plan(costs, module), width)
-            for module in (plan.trainable_modules(costs) if width == WHOLE else [whole])
+            experiment.job(last, 0, plan, module, savings.least_plan(costs, module), width)
+            for module in filter(architecture.trains, next(islice(cuts, count - 1, None)))
         ]
         job = max(jobs, key=experiment.memory_of)
         if method.in_turn:

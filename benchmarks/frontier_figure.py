@@ -14,7 +14,7 @@ from frontier_methods import METHODS, RESNET, VIT
 Line = dict[str, Any]
 KINDS, MIB = ("clean", "robust"), 2**20
 MODELS = {RESNET: ("ResNet-50", "o"), VIT: ("ViT-B/16", "s")}
-COLOURS = [*(f"C{place}" for place in range(10)), "black"]
+COLOURS = [*(f"C{place}" for place in range(10)), "black", "gold"]
 COSTS = {
     "planned": ("least budget of a client, MiB (modelled)", MIB, [125, 250, 500, 1000, 2000]),
     "seconds": ("seconds for a step at that budget (measured)", 1, [50, 100, 200, 400, 800]),

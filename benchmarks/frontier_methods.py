@@ -8,6 +8,11 @@ EXACT: dict[str, object] = {"strategy": "fade-exact", "budgets": "3-modules"}
 TRUE_LOSS: dict[str, object] = {"attack-on": "pixels", "module-loss": "model"}
 RESNET, VIT = "timm:resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
 NORM_BATCH = 8
+BLOCKS: dict[str, object] = {"budgets": "8-modules"}
+LARGE_BLOCKS: dict[str, dict[str, object]] = {
+    RESNET: {"budgets": "16-modules"},
+    VIT: {"budgets": "13-modules"},
+}
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,7 @@ METHODS = {
         "3 modules in turn", EXACT | {"strategy": f"{OWN}InTurn"} | TRUE_LOSS, in_turn=True
     ),
     "exact": Method("fade-exact, 3 modules", EXACT, (0.03, 0.05), seeds=3),
-    "exact9": Method(
-        "fade-exact, a block a module",
-        EXACT | {"budgets": "8-modules"},
-        large={RESNET: {"budgets": "16-modules"}, VIT: {"budgets": "12-modules"}},
-    ),
+    "exact9": Method("fade-exact, a block a module", EXACT | BLOCKS, large=LARGE_BLOCKS),
     "lora": Method("LoRA", JOINT | {"trainable": "lora"}, (0.01,)),
     "last": Method(
         "the last quarter of the blocks",
@@ -53,6 +54,13 @@ METHODS = {
     "plus": Method("fade-plus, 3 modules", EXACT | {"strategy": "fade-plus"}),
     "fade": Method("FADE, 3 modules", EXACT | {"strategy": "fade"}),
     "fedepth": Method("FeDepth, 3 modules", EXACT | {"strategy": "fedepth"}, in_turn=True),
+    "fedepth9": Method(
+        "FeDepth, a block a module",
+        EXACT | BLOCKS | {"strategy": "fedepth"},
+        (0.08,),
+        large=LARGE_BLOCKS,
+        in_turn=True,
+    ),
     "hetero": Method("HeteroFL", EXACT | {"strategy": "heterofl"}, large={RESNET: {}}),
     # These explain the others, and are not drawn.
     "joint2": Method(

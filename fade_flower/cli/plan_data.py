@@ -68,6 +68,8 @@ def _describe_way(costs: Costs, way: Way, device: Device | None) -> dict[str, An
     if way.plan.in_turn:
         trained = [module for module in modules if module["trainable_parameters"]]
         figures |= {key: sum(each[key] for each in trained) for key in ("flops", "upload_bytes")}
+        stages = way.plan.stages(costs.whole, costs)
+        figures["memory_bytes"] = way.plan.own(costs).memory_in_stages(stages, None)
     return {
         "way": way.name,
         "fits": way.fits,

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fade_flower.partition.choosing import IN_TURN
 from fade_flower.settings.budgets import size_text
 
 BAR = 20
@@ -32,7 +33,7 @@ def show_plans(plans: dict[str, Any]) -> None:
         modules = budget["modules"]
         memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]
         flops = [module["flops"] for module in modules]
-        compute = (sum(flops) if budget.get("way") == "in-turn" else fmean(flops)) / whole["flops"]
+        compute = (sum(flops) if budget.get("way") in IN_TURN else fmean(flops)) / whole["flops"]
         label = ", ".join(filter(None, [budget["budget"], budget["kind"]]))
         console.print(
             f"\n{budget['share']:.0%} of clients on {label}: "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -9,7 +10,14 @@ from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, most_even
-from fade_flower.partition.plans import Plan, as_whole, fitted, in_fewest_modules, in_modules
+from fade_flower.partition.plans import (
+    Plan,
+    as_whole,
+    fitted,
+    in_fewest_modules,
+    in_modules,
+    in_stages,
+)
 from fade_flower.partition.savings import Savings, savings_for, work
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget
@@ -22,10 +30,12 @@ from fade_flower.updates.transforms import traffic
 CONCLUSIONS = {
     "whole": "The whole model fits, and training it whole is the most accurate.",
     "in-turn": "So each client trains all the modules, one at a time, by the whole model's loss.",
+    "fedepth": "So each client trains all the modules, one at a time, each against a head.",
     "fade-exact": "So each client trains one module, by the whole model's loss.",
     "fade-plus": "So each client trains one module against a head, which spares it the rest.",
 }
 SUBJECTS = {"whole": "The whole model", "in-turn": "Training its modules in turn"}
+IN_TURN = "in-turn", "fedepth"
 
 
 class Device(NamedTuple):
@@ -65,14 +75,28 @@ def longest(plan: Plan, costs: Costs, kind: Kind) -> float:
     return max(seconds(own, module, plan.stages(module, costs), kind) for module in modules)
 
 
-def exact_plans(budget: Budget, size: int, costs: Costs) -> Iterator[Plan]:
+def allowed_ways(settings: Settings) -> list[str]:
     """From the most accurate down."""
-    kinds = [*[costs.in_stages()] * may_take_turns(costs.settings), costs]
+    turns, heads = may_take_turns(settings), may_use_heads(settings)
+    allowed = {"in-turn": turns, "fedepth": turns and heads, "fade-plus": heads}
+    return [name for name in CONCLUSIONS if allowed.get(name, True)]
+
+
+def costs_for(way: str, costs: Costs) -> Costs:
+    own = costs.by_loss(is_exact=way not in ("fedepth", "fade-plus"))
+    return own.in_stages() if way in IN_TURN else own
+
+
+def full_pass_plans(budget: Budget, size: int, costs: Costs) -> Iterator[Plan]:
+    """The ways in which a client runs every layer, at the largest micro-batch first."""
+    names = [name for name in allowed_ways(costs.settings) if name not in ("whole", "fade-plus")]
     for savings in savings_for(costs):
         if whole := as_whole(budget, size, costs, savings):
             yield whole
-        else:
-            yield from filter(None, (in_modules(budget, size, each, savings) for each in kinds))
+            continue
+        for name in names:
+            cut = in_stages if name in IN_TURN else in_modules
+            yield from filter(None, [cut(budget, size, costs_for(name, costs), savings)])
 
 
 def head_plans(budget: Budget, size: int, costs: Costs, device: Device | None) -> Iterator[Plan]:
@@ -88,7 +112,7 @@ def head_plans(budget: Budget, size: int, costs: Costs, device: Device | None) -
 def choose(budget: Budget, size: int, costs: Costs, device: Device | None) -> Plan | None:
     """None if nothing fits the memory. With a `device`, each module keeps to `round-time`."""
     limit, fits_memory = costs.settings.round_time, False
-    for plans in (exact_plans(budget, size, costs), head_plans(budget, size, costs, device)):
+    for plans in (full_pass_plans(budget, size, costs), head_plans(budget, size, costs, device)):
         for made in plans:
             made, fits_memory = replace(made, gpu=costs.gpu), True
             if not device or longest(made, costs, device.kind) <= limit:
@@ -135,8 +159,7 @@ def ways(chosen: Plan, costs: Costs) -> list[Way]:
     budget, size, layers = chosen.budget, chosen.budget_bytes, costs.whole.stop
 
     def way(name: str) -> Way:
-        own = costs.by_loss(is_exact=name != "fade-plus")
-        own = own.in_stages() if name == "in-turn" else own
+        own = costs_for(name, costs)
 
         def cuts() -> Iterable[Partition]:
             return (
@@ -145,17 +168,16 @@ def ways(chosen: Plan, costs: Costs) -> list[Way]:
 
         for savings in savings_for(own):
             memory = savings.least_memory(own)
-            cut = next((cut for cut in cuts() if max(map(memory, cut)) <= size), None)
-            if cut and (made := fitted(cut, budget, size, own, savings)):
-                return Way(name, made, fits=True)
+            if cut := next((cut for cut in cuts() if max(map(memory, cut)) <= size), None):
+                fit = in_stages if own.is_staged else partial(fitted, cut)
+                if made := fit(budget, size, own, savings):
+                    return Way(name, made, fits=True)
         least = min(cuts(), key=lambda cut: max(map(memory, cut)))
         plans = {module: savings.least_plan(own, module) for module in least}
         made = Plan(budget, size, plans, own.is_exact, savings, in_turn=own.is_staged)
         return Way(name, made, fits=False)
 
-    settings = costs.settings
-    allowed = {"in-turn": may_take_turns(settings), "fade-plus": may_use_heads(settings)}
-    names = [name for name in CONCLUSIONS if allowed.get(name, True)] if layers > 1 else ["whole"]
+    names = allowed_ways(costs.settings) if layers > 1 else ["whole"]
     return [Way(name, chosen, True) if name == chosen.way else way(name) for name in names]
 
 

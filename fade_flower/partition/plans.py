@@ -67,8 +67,10 @@ class Plan:
     @property
     def way(self) -> str:
         """`whole`, `in-turn`, or the strategy that trains so."""
-        if self.is_whole or self.in_turn:
-            return "in-turn" if self.in_turn else "whole"
+        if self.in_turn:
+            return "in-turn" if self.is_exact else "fedepth"
+        if self.is_whole:
+            return "whole"
         return "fade-exact" if self.is_exact else "fade-plus"
 
     def own(self, costs: Costs) -> Costs:
@@ -119,6 +121,18 @@ def in_modules(budget: Budget, size: int, costs: Costs, savings: Savings) -> Pla
     own, layers = savings.least_memory(costs), costs.whole.stop
     modules = fewest_that_fit(layers, lambda s: size + 1 if s == costs.whole else own(s), size)
     return fitted(modules, budget, size, costs, savings) if modules else None
+
+
+def in_stages(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
+    """All the modules in turn. Each shares the budget with the model and the others' heads."""
+    if sum(layer.bytes + layer.changing_bytes for layer in costs.architecture.layers) > size:
+        return None  # The model and the reply alone are too much, so no module need be traced.
+    costs, room = costs.in_stages(), size
+    while made := in_modules(budget, room, costs, savings):
+        if (over := costs.memory_in_stages(made.stages(costs.whole, costs), None) - size) <= 0:
+            return replace(made, budget_bytes=size)
+        room -= over
+    return None
 
 
 def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, MemoryPlan]:

@@ -10,7 +10,7 @@ from functools import cache
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import Gpu
-from fade_flower.partition.plans import Plan, in_modules
+from fade_flower.partition.plans import Plan, in_stages
 from fade_flower.partition.savings import savings_for
 from fade_flower.settings.budgets import Bytes, size_text
 from fade_flower.strategies.modular import ModularStrategy
@@ -35,17 +35,10 @@ class FeDepth(ModularStrategy):
         return self._smaller(dealt.budget, dealt.gpu)
 
     def _beside_the_model(self, budget: Bytes, gpu: Gpu | None) -> Plan:
-        """The modules share the budget with the model that is to be uploaded, and all its heads."""
-        experiment, size = self.experiment, budget.size
-        costs = experiment.costs.on(gpu).in_stages()
+        size, costs = budget.size, self.experiment.costs.on(gpu)
         for savings in savings_for(costs):
-            room = size
-            while made := in_modules(budget, room, costs, savings):
-                made = replace(made, budget_bytes=size, gpu=gpu)
-                job = experiment.job(1, 0, made, costs.whole)
-                if (over := experiment.memory_of(job) - size) <= 0:
-                    return made
-                room -= over
+            if made := in_stages(budget, size, costs, savings):
+                return replace(made, gpu=gpu)
         raise FadeError(
             "budgets: under fedepth a client holds the whole model, beside a module or its reply, "
             f"and {size_text(size)} is too little for that. Raise it, or choose fade-auto."

@@ -188,9 +188,19 @@ def test_the_plan_shows_modules_in_turn_among_the_ways(fade):
     assert [(way["way"], way["fits"]) for way in budget["ways"]][:3] == [
         ("whole", False),
         ("in-turn", True),
-        ("fade-exact", True),
+        ("fedepth", True),
     ]
     assert (budget["way"], budget["ways"][1]["upload_bytes"]) == ("in-turn", MODEL)
+
+
+def test_with_less_room_it_trains_as_fedepth_does():
+    size = int(2.7 * MODEL)
+    given = GIVEN | TURNS | {"data-dir": "images", "budgets": f"{size}B"}
+    given |= {"logit-adjustment": 1, "server-momentum": 0}
+    auto, rival = train("a", given), train("b", given | {"strategy": "fedepth"})
+    torch.testing.assert_close(weights(auto), weights(rival), rtol=0, atol=1e-5)
+    assert Experiment(tiny(given)).plans[0].way == "fedepth"
+    assert all(2 * MODEL < line["memory_bytes"][0] <= size for line in metrics(auto))
 
 
 def test_under_privacy_a_client_trains_one_module():

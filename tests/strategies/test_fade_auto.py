@@ -42,8 +42,8 @@ def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
     for size, made in zip(sizes, plans, strict=True):
         assert [at for module in made.modules for at in range(*module)] == list(range(7))
         assert all(made.own(costs).memory(*each) <= size for each in made.memory_plan.items())
-    order = ["whole", "in-turn", "fade-exact", "fade-plus"]
-    ranks = [(not p.is_exact, -p.savings.least_batch, order.index(p.way)) for p in plans]
+    order = ["whole", "in-turn", "fedepth", "fade-exact", "fade-plus"]
+    ranks = [(p.way == "fade-plus", -p.savings.least_batch, order.index(p.way)) for p in plans]
     assert ranks == sorted(ranks)
     assert (ranks[0], ranks[-1] > ranks[0]) == ((False, -8, 0), True)
     times = [work(costs, *each) for p in plans if p.is_whole for each in p.memory_plan.items()]
@@ -94,7 +94,7 @@ def test_a_slow_device_trains_early_layers_with_a_head_beside_a_quick_one(fade):
         "slow",
         0.5,
     )
-    whole, in_turn, _, with_heads = (way["seconds"] for way in slow["ways"])
+    whole, in_turn, *_, with_heads = (way["seconds"] for way in slow["ways"])
     assert with_heads <= given["round-time"] < whole < in_turn
     assert "The whole model would take longer than round-time" in fade("plan", *pairs)[1]
 
