@@ -20,8 +20,11 @@ class Method:
     label: str
     settings: dict[str, object]
     rates: tuple[float, ...] = (0.05,)
-    """Each is tried with seed 0, and the best on the validation images is tested."""
-    seeds: int = 1
+    """Each is tried with seed 0, and the best on the validation images is tested.
+
+    The full size tries shares of the first.
+    """
+    seeds: int = 3
     large: dict[str, dict[str, object]] = field(default_factory=lambda: {RESNET: {}, VIT: {}})
     """The models whose costs are measured, with what differs for each."""
     norm_batch: int = NORM_BATCH
@@ -35,25 +38,37 @@ def in_pieces(size: int) -> dict[str, object]:
 
 
 METHODS = {
-    "joint": Method("joint training", JOINT, (0.03, 0.05), seeds=3, large={}),
-    "pieces8": Method("whole model, in pieces of 8", in_pieces(8)),
+    "joint": Method("joint training", JOINT, (0.08, 0.05, 0.12), large={}),
+    "pieces8": Method("whole model, in pieces of 8", in_pieces(8), (0.08, 0.05)),
     "pieces2": Method(
-        "whole model, in pieces of 2", in_pieces(2), large={RESNET: {}}, norm_batch=2
+        "whole model, in pieces of 2",
+        in_pieces(2),
+        (0.05, 0.02),
+        seeds=1,
+        large={RESNET: {}},
+        norm_batch=2,
     ),
     "turns": Method(
-        "3 modules in turn", EXACT | {"strategy": f"{OWN}InTurn"} | TRUE_LOSS, in_turn=True
+        "3 modules in turn",
+        EXACT | {"strategy": f"{OWN}InTurn"} | TRUE_LOSS,
+        (0.05, 0.08),
+        in_turn=True,
     ),
-    "exact": Method("fade-exact, 3 modules", EXACT, (0.03, 0.05), seeds=3),
+    "exact": Method("fade-exact, 3 modules", EXACT, (0.05, 0.08)),
     "exact9": Method("fade-exact, a block a module", EXACT | BLOCKS, large=LARGE_BLOCKS),
-    "lora": Method("LoRA", JOINT | {"trainable": "lora"}, (0.01,)),
+    "lora": Method("LoRA", JOINT | {"trainable": "lora"}, (0.08, 0.03), seeds=1),
     "last": Method(
         "the last quarter of the blocks",
         JOINT | {"trainable": "from=layer4"},
+        (0.12, 0.05),
+        seeds=1,
         large={RESNET: {"trainable": "from=layer3.5"}, VIT: {"trainable": "from=vit.layers.9"}},
     ),
-    "plus": Method("fade-plus, 3 modules", EXACT | {"strategy": "fade-plus"}),
-    "fade": Method("FADE, 3 modules", EXACT | {"strategy": "fade"}),
-    "fedepth": Method("FeDepth, 3 modules", EXACT | {"strategy": "fedepth"}, in_turn=True),
+    "plus": Method("fade-plus, 3 modules", EXACT | {"strategy": "fade-plus"}, (0.05, 0.03)),
+    "fade": Method("FADE, 3 modules", EXACT | {"strategy": "fade"}, (0.05, 0.03)),
+    "fedepth": Method(
+        "FeDepth, 3 modules", EXACT | {"strategy": "fedepth"}, (0.08, 0.05), in_turn=True
+    ),
     "fedepth9": Method(
         "FeDepth, a block a module",
         EXACT | BLOCKS | {"strategy": "fedepth"},
@@ -61,7 +76,9 @@ METHODS = {
         large=LARGE_BLOCKS,
         in_turn=True,
     ),
-    "hetero": Method("HeteroFL", EXACT | {"strategy": "heterofl"}, large={RESNET: {}}),
+    "hetero": Method(
+        "HeteroFL", EXACT | {"strategy": "heterofl"}, (0.08, 0.05), large={RESNET: {}}
+    ),
     # These explain the others, and are not drawn.
     "joint2": Method(
         "joint training, 2 clients a round", JOINT | {"clients-per-round": 2}, large={}
