@@ -198,7 +198,7 @@ def against_spending(panels: Mapping[str, Mapping[str, Points]]) -> Figure:
             means = np.reshape([np.mean(seeds, axis=0) for seeds in points], (-1, 2))
             axes.plot(*means.T, marker="os^Dv"[number // 10 % 5], ms=3.5, color=f"C{number % 10}")
         axes.set(xlim=(0, None), ylim=(0, None))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
     if any(names):
         figure.legend(figure.axes[0].lines, map(_label, names), loc="outside upper center", ncols=3)
