@@ -98,7 +98,8 @@ def _outputs(architecture: Architecture, tensors: Tensors, seed: int = 0) -> NDA
 
 
 def _agree(found: NDArray[np.float64], known: ArrayLike) -> bool:
-    return np.allclose(found, known, rtol=0, atol=TOLERANCE * np.abs(known).max())
+    largest = np.abs(known).max()
+    return bool(np.isfinite(largest)) and np.allclose(found, known, 0, TOLERANCE * largest)
 
 
 def _assembled(
