@@ -28,15 +28,18 @@ def time_rounds(
     timing, done, began = Timing([], []), threading.Event(), time.monotonic()
 
     def weigh() -> None:
+        with suppress(psutil.Error):
+            everyone = [program, *program.children(recursive=True)]
+            size = sum(each.memory_full_info().pss for each in everyone)
+            timing.memory.append((time.monotonic() - began, size))
+
+    def keep_weighing() -> None:
         while not done.wait(SECONDS_BETWEEN_WEIGHINGS):
-            with suppress(psutil.Error):
-                everyone = [program, *program.children(recursive=True)]
-                size = sum(each.memory_full_info().pss for each in everyone)
-                timing.memory.append((time.monotonic() - began, size))
+            weigh()
 
     with log.open("wb") as output:
         program = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
-    threading.Thread(target=weigh, daemon=True).start()
+    threading.Thread(target=keep_weighing, daemon=True).start()
     try:
         while len(timing.ends) < rounds:
             if program.poll() is not None:
@@ -44,6 +47,7 @@ def time_rounds(
             time.sleep(SECONDS_BETWEEN_LOOKS)
             count = lines.read_bytes().count(b"\n") if lines.exists() else 0
             timing.ends.extend([time.monotonic() - began] * (count - len(timing.ends)))
+        weigh()  # A quick program gets here before the first weighing.
     finally:
         done.set()
         _end(program)
