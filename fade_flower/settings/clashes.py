@@ -14,6 +14,8 @@ ROBUST_AGGREGATIONS, LEAST_FOR_A_MEDIAN = ("median", "trimmed-mean"), 3
 
 def clashes(settings: "Settings") -> Iterator[str]:
     """Those that hold for any strategy. A strategy's own are in its `prepare`."""
+    yield from _count_clashes(settings)
+    yield from _source_clashes(settings)
     sharing = settings.norm_sharing
     if sharing in ("local", "dual") and settings.norm != "batch":
         yield (
@@ -47,6 +49,35 @@ def clashes(settings: "Settings") -> Iterator[str]:
         yield from _secure_clashes(settings)
     if settings.withdrawn:
         yield from _withdrawal_clashes(settings)
+
+
+def _count_clashes(settings: "Settings") -> Iterator[str]:
+    if settings.clients_per_round > settings.num_clients:
+        yield (
+            f"clients-per-round: {settings.clients_per_round} is more than num-clients. "
+            f"Choose {settings.num_clients} or fewer"
+        )
+    if settings.min_replies > settings.clients_per_round:
+        yield (
+            f"min-replies: {settings.min_replies} is more than clients-per-round. "
+            f"Choose {settings.clients_per_round} or fewer"
+        )
+
+
+def _source_clashes(settings: "Settings") -> Iterator[str]:
+    """Of where the images and the first weights come from."""
+    if not settings.has_own_images:
+        size, channels = settings.image_size, settings.channels
+        if settings.split == "by-folder" or size or channels:
+            key = "image-size" if size else "channels" if channels else "split"
+            yield f"{key}: this choice needs dataset = 'folder'"
+        if settings.data_dir and settings.dataset == "fashion-mnist-sample":
+            yield (
+                "data-dir: the shipped sample would not use it. Set dataset to 'folder' for "
+                "your own images, or to the name of the dataset that lies there"
+            )
+    if settings.fresh_layers and not settings.start_weights:
+        yield "fresh-layers: it has no meaning without start-weights"
 
 
 def _model_clashes(settings: "Settings") -> Iterator[str]:

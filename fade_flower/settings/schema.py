@@ -350,27 +350,6 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if self.clients_per_round > self.num_clients:
-            raise ValueError(
-                f"clients-per-round: {self.clients_per_round} is more than num-clients. "
-                f"Choose {self.num_clients} or fewer"
-            )
-        if self.min_replies > self.clients_per_round:
-            raise ValueError(
-                f"min-replies: {self.min_replies} is more than clients-per-round. "
-                f"Choose {self.clients_per_round} or fewer"
-            )
-        if not self.has_own_images:
-            if self.split == "by-folder" or self.image_size or self.channels:
-                key = "image-size" if self.image_size else "channels" if self.channels else "split"
-                raise ValueError(f"{key}: this choice needs dataset = 'folder'")
-            if self.data_dir and self.dataset == "fashion-mnist-sample":
-                raise ValueError(
-                    "data-dir: the shipped sample would not use it. Set dataset to 'folder' for "
-                    "your own images, or to the name of the dataset that lies there"
-                )
-        if self.fresh_layers and not self.start_weights:
-            raise ValueError("fresh-layers: it has no meaning without start-weights")
         for clash in clashes(self):
             raise ValueError(clash)
         return self
