@@ -13,7 +13,7 @@ from torch import nn
 
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import SHIPPED
-from fade_flower.models.libraries import Timm, Torchvision, Transformers, _quiet
+from fade_flower.models.libraries import Timm, Torchvision, Transformers, quiet
 from fade_flower.models.lora import merged
 from fade_flower.models.own import arguments_for
 from fade_flower.own_code import import_own
@@ -54,7 +54,7 @@ def as_folder(run: Exportable, target: str) -> Exported:
     if not isinstance(library, Timm | Transformers):
         raise FadeError("only timm and transformers load a model from a folder.")
     run, model = _in_own_class(run)
-    with tempfile.TemporaryDirectory() as scratch, _quiet(library.package):
+    with tempfile.TemporaryDirectory() as scratch, quiet(library.package):
         write = _for_timm if isinstance(library, Timm) else _for_transformers
         code = write(run, model, Path(scratch), target)
         files = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}

@@ -250,7 +250,7 @@ def test_a_model_that_cannot_be_had_is_refused_with_the_reason(settings, spoil, 
 
 
 def test_a_missing_library_names_its_extra(monkeypatch):
-    monkeypatch.setattr(libraries, "find_spec", lambda name: None)
+    monkeypatch.setattr(libraries.base, "find_spec", lambda name: None)
     with pytest.raises(FadeError, match=r'pip install ".\[timm\]"'):
         architecture_of(tiny({"model": "timm:resnet18"}), SPEC)
 

@@ -1,0 +1,155 @@
+"""The models named `hf:NAME` or `hf:FOLDER`."""
+
+import inspect
+import json
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fade_flower.data.images import ImageSpec
+from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.models.blocks import COLOUR_MEAN, COLOUR_STD
+from fade_flower.models.libraries.base import (
+    Config,
+    Description,
+    Library,
+    Weights,
+    downloading,
+    failing_as,
+    quiet,
+)
+
+log = logging.getLogger(__name__)
+
+USUAL_SIZE = 224
+
+
+class Transformers(Library):
+    package = "transformers"
+    decided = ("num_labels", "id2label", "label2id", "image_size")
+    forbidden = (
+        *("dtype", "torch_dtype", "auto_map", "quantization_config"),
+        *("attn_implementation", "_attn_implementation"),
+    )
+
+    def _folder(self, *files: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if (folder := Path(self.name)).is_absolute():
+            if not folder.is_dir():
+                raise FadeError(f"model: there is no folder {folder}.")
+            return folder
+        with downloading(self.name), quiet("huggingface_hub"):
+            return Path(snapshot_download(self.name, allow_patterns=list(files)))
+
+    @cached_property
+    def _configs(self) -> Path:
+        return self._folder("config.json", "preprocessor_config.json")
+
+    def _read(self, name: str) -> Config:
+        path = self._configs / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise FadeError(f"model: cannot read {path}: {error}") from None
+
+    def image_size(self) -> tuple[int, int]:
+        steps = self._read("preprocessor_config.json")
+        size = steps.get("crop_size") if steps.get("do_center_crop", True) else None
+        match size or steps.get("size") or self._read("config.json").get("image_size"):
+            case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
+                return height, width
+            case {"shortest_edge": int(side)} | int(side):
+                return side, side
+        return USUAL_SIZE, USUAL_SIZE
+
+    def describe(self, spec: ImageSpec) -> Description:
+        config = self._own_config()
+        own, (_, height, width) = self._parsed(config), spec.shape
+        # The others fit their positions to each image themselves, or have none.
+        takes = inspect.signature(self._class_of(own).forward).parameters
+        if "interpolate_pos_encoding" in takes:
+            config["image_size"] = height if height == width else [height, width]
+        config |= {"id2label": {str(number): name for number, name in enumerate(spec.classes)}}
+        config |= {"label2id": {name: number for number, name in enumerate(spec.classes)}}
+        config.pop("num_labels", None)
+        return Description(config, *self._statistics(getattr(own, "num_channels", 3)))
+
+    def _own_config(self) -> Config:
+        if not (config := self._read("config.json")):
+            raise FadeError(f"model: {self.name} has no config.json.")
+        known = self._parsed(config).to_dict()
+        for key in self.options.keys() - known.keys():
+            raise FadeError(f"model-options: {self.name} has no {key}.{did_you_mean(key, known)}")
+        return config | self.options
+
+    def _statistics(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        if not (steps := self._read("preprocessor_config.json")):
+            log.warning("%s has no preprocessor_config.json: taking ImageNet's pixels", self.name)
+            return COLOUR_MEAN[:channels], COLOUR_STD[:channels]
+        for step in filter(steps.get, ("do_flip_channel_order", "rescale_offset")):
+            log.warning("%s was trained with %s, which is left out here", self.name, step)
+        scale = 255 * (steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 1)
+
+        def of_our_pixels(key: str, neutral: float) -> tuple[float, ...]:
+            given = steps.get(key, neutral) if steps.get("do_normalize", True) else neutral
+            values = given[:channels] if isinstance(given, list) else [given] * channels
+            return tuple(value / scale for value in values)
+
+        return of_our_pixels("image_mean", 0), of_our_pixels("image_std", 1)
+
+    def _parsed(self, config: Config) -> Any:
+        """Only transformers' own classes, with none of the options that fetch code."""
+        from transformers import CONFIG_MAPPING
+
+        kind = config.get("model_type")
+        if kind == "timm_wrapper" or (kind is None and "architecture" in config):
+            raise FadeError(f"model: {self.name} is one of timm's. Name it as timm:NAME.")
+        if kind not in CONFIG_MAPPING:
+            raise FadeError(
+                f"model: {self.name} is of the type {kind!r}, which transformers does not have. "
+                "Code that comes with a model is never run."
+            )
+        # Any key may name an attribute, and the attention's can name a kernel on the hub.
+        allowed = {
+            key: value
+            for key, value in config.items()
+            if key not in self.forbidden and not key.startswith("_")
+        }
+        with failing_as(f"the config of {self.name} is wrong", "Check model-options."):
+            return CONFIG_MAPPING[kind].from_dict(allowed)
+
+    def _class_of(self, config: Any) -> Any:
+        from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING as CLASSIFIERS
+
+        if type(config) not in CLASSIFIERS:
+            raise FadeError(
+                f"model: {self.name} is a {config.model_type}, not an image classifier."
+            )
+        found = CLASSIFIERS[type(config)]
+        return found[0] if isinstance(found, tuple | list) else found
+
+    def create(self, config: Config) -> nn.Module:
+        parsed = self._parsed(config)
+        model: nn.Module = self._class_of(parsed)(parsed)
+        return model
+
+    def weights(self, config: Config) -> Weights:
+        folder = self._folder("config.json", "model*.safetensors", "model.safetensors.index.json")
+        if not (files := sorted(folder.glob("model*.safetensors"))):
+            raise FadeError(
+                f"model: {self.name} has no model.safetensors, and pickled weights are never read. "
+                "Save it with save_pretrained, or set pretrained to false."
+            )
+        own = self._parsed(self._own_config())
+        with quiet("transformers"):
+            model, report = self._class_of(own).from_pretrained(
+                folder, config=own, use_safetensors=True, output_loading_info=True
+            )
+        tensors = {n: t for n, t in model.state_dict().items() if n not in report["missing_keys"]}
+        is_local = Path(self.name).is_absolute()
+        source = self.name if is_local else f"https://huggingface.co/{self.name}/tree/{folder.name}"
+        return Weights(tensors, source, files)
