@@ -73,6 +73,9 @@ class Library(ABC):
         with failing_as(f"cannot read the weights of {self.name}"):
             return self.weights(config)
 
+    def _allowed(self, config: Config) -> Config:
+        return {key: value for key, value in config.items() if key not in self.forbidden}
+
     def _unknown(self, names: list[str]) -> FadeError:
         hint = did_you_mean(self.name, names)
         return FadeError(f"model: {self.package} has no image classifier {self.name!r}.{hint}")

@@ -50,7 +50,7 @@ class Timm(Library):
         import timm
 
         self._defaults()  # A name such as `hf-hub:...` would have timm download.
-        allowed = {key: value for key, value in config.items() if key not in self.forbidden}
+        allowed = self._allowed(config)
         if "img_size" in allowed:
             allowed["img_size"] = tuple(allowed["img_size"])
         model: nn.Module = timm.create_model(self.name, **(allowed | more))

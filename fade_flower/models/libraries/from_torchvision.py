@@ -42,8 +42,7 @@ class Torchvision(Library):
         from torchvision import models
 
         self._default_weights()
-        allowed = {key: value for key, value in config.items() if key not in self.forbidden}
-        model: nn.Module = models.get_model(self.name, **allowed)
+        model: nn.Module = models.get_model(self.name, **self._allowed(config))
         return model
 
     def weights(self, config: Config) -> Weights:

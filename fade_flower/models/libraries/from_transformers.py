@@ -115,9 +115,7 @@ class Transformers(Library):
             )
         # Any key may name an attribute, and the attention's can name a kernel on the hub.
         allowed = {
-            key: value
-            for key, value in config.items()
-            if key not in self.forbidden and not key.startswith("_")
+            key: value for key, value in self._allowed(config).items() if not key.startswith("_")
         }
         with failing_as(f"the config of {self.name} is wrong", "Check model-options."):
             return CONFIG_MAPPING[kind].from_dict(allowed)
