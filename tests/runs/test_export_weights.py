@@ -80,8 +80,10 @@ def assert_same_logits(run, model, shape=(3, 32, 32), statistics=([0], [1])):
     pixels = torch.rand(4, *shape)
     mean, std = (torch.tensor(each).view(-1, 1, 1) for each in statistics)
     found, expected = model((pixels - mean) / std), load_model(run.path)(pixels)
-    assert expected.std(dim=0).min() > 1e-4
-    torch.testing.assert_close(getattr(found, "logits", found), expected, rtol=1e-5, atol=1e-5)
+    # A logit near zero is a difference of large sums, and is rounded as the largest is.
+    rounding = 1e-5 * expected.abs().max().item()
+    assert expected.std(dim=0).min() > 10 * rounding
+    torch.testing.assert_close(getattr(found, "logits", found), expected, rtol=0, atol=rounding)
 
 
 def assert_prepares_as_we_do(prepare, statistics, shape=(3, 32, 32)):
