@@ -90,6 +90,12 @@ def _own_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers, whichever tests its worker ran before."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _no_sensor(monkeypatch):
     """Whatever this machine has, so that equal runs have equal summaries."""
     monkeypatch.setattr(sensors, "sensor_for", lambda device: None)
