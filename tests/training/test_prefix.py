@@ -11,6 +11,7 @@ from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.prefix import through_prefix
 
 
+@pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(("tracks", "sizes"), [(True, [4, 4, 2]), (False, [2] * 5)])
 def test_batches_share_a_pass_only_if_that_leaves_their_features_alone(tracks, sizes):
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2, track_running_stats=tracks)).eval()
