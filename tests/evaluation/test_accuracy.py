@@ -95,7 +95,6 @@ def test_random_search_needs_no_gradients():
 @pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3, 12])
 def test_autoattack_breaks_what_a_linear_model_cannot_defend(classes):
-    torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), linear := nn.Linear(16, classes, bias=False))
     linear.weight.data -= linear.weight.data.mean(dim=1, keepdim=True)
     pixels = torch.randint(64, 192, (12, 4, 4), dtype=torch.uint8)

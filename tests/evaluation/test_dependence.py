@@ -43,7 +43,6 @@ class Applies(nn.Module):
     ],
 )
 def test_a_model_is_judged_by_what_it_does(layer, causes):
-    torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), layer, nn.Flatten(), nn.Linear(144, 3)).eval()
     state = torch.get_rng_state()
     assert dependence(model, (1, 8, 8)) == causes

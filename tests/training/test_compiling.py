@@ -93,7 +93,6 @@ def bending(share):
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(("share", "path"), [(0.03, "compiled"), (0.3, "cuda-graph")])
 def test_a_compiled_gradient_that_is_off_by_more_than_rounding_is_not_used(share, path):
-    torch.manual_seed(0)
     graphs = GraphEngine(
         lambda step: step, most=2, bfloat16=False, compiler=bending(share), batch_size=4
     )

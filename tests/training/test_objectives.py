@@ -87,7 +87,6 @@ def test_mart_stays_finite_when_the_attack_is_certain():
 def test_the_update_equals_torchs_own_optimisers_on_the_written_out_loss(
     kind, plan, changes, head_decay
 ):
-    torch.manual_seed(0)
     body = nn.Sequential(nn.Conv2d(2, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten())
     ours = nn.Sequential(body, nn.Linear(32, 3)).double()
     plain = copy.deepcopy(ours)

@@ -79,7 +79,6 @@ def assert_as_reference(graphs, module, job, device, size=4):
 def test_one_recording_gives_each_client_the_reference_update(
     graphs, device, model, changes, memory_plan
 ):
-    torch.manual_seed(0)
     recipe = replace(RECIPE, **changes)
     for share in (1, 0.5):  # Other weights, images, rate and radius.
         attack = replace(recipe.attack, radius=share * recipe.attack.radius, step_size=share / 25)
@@ -91,7 +90,6 @@ def test_one_recording_gives_each_client_the_reference_update(
 
 
 def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(graphs, device):
-    torch.manual_seed(0)
     longer = replace(JOB, recipe=replace(RECIPE, attack=replace(RECIPE.attack, steps=3)))
     for job, size in [(JOB, 4), (longer, 4), (JOB, 4), (JOB, 5)]:
         assert_as_reference(graphs, backbone(), job, device, size)
@@ -128,7 +126,6 @@ class Branching(nn.Module):
     ("odd", "said"), [(nn.Dropout(), "draws random numbers"), (Branching(), "depends on its data")]
 )
 def test_what_cannot_be_recorded_trains_without_and_says_so(graphs, device, odd, said):
-    torch.manual_seed(0)
     assert_as_reference(graphs, nn.Sequential(nn.Flatten(), odd, nn.Linear(192, 3)), JOB, device)
     [note] = graphs.notes
     assert said in note

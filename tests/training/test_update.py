@@ -103,7 +103,6 @@ def test_fast_paths_give_the_reference_update(model, norm, span, memory_plan, de
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_update(mixed):
-    torch.manual_seed(0)
     narrow, wide = nn.Conv2d(2, 256, 3, padding=1), nn.Conv2d(256, 512, 3, padding=1)
     body = nn.Sequential(narrow, wide, nn.BatchNorm2d(512), nn.ReLU(), nn.Flatten())
     fast = nn.Sequential(body, nn.Linear(512 * 4, 3)).double()
@@ -122,7 +121,6 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
 @pytest.mark.parametrize("sliced", [False, True])
 @pytest.mark.parametrize("model", ["cnn7-small", "resnet18", "vit-small"])
 def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced, device):
-    torch.manual_seed(0)
     module = Architecture(model, ImageSpec((3, 8, 8), tuple("abc")), "batch").build().to(device)
     pixels, labels = torch.rand(12, 3, 8, 8, device=device), torch.arange(12, device=device) % 3
     with torch.no_grad(), norm_momentum(module, 1):
