@@ -14,6 +14,7 @@ from fade_flower.models.lora import AdaptedConv
 from fade_flower.models.norms import FrozenBatchNorm
 from fade_flower.models.own import is_plain_sequential
 from fade_flower.training.additions import Frozen
+from fade_flower.training.fast import winograd
 from fade_flower.training.fast.small_maps import WideConv, options_of
 from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recomputing import Recomputed
@@ -109,7 +110,9 @@ def _fold(steps: list[nn.Module], fold: Fold) -> tuple[nn.Module, int] | None:
         case [conv, norm] if is_plain_conv(conv, AdaptedConv) and is_plain_batch_norm(norm):
             return fold(conv, norm), 2
         case [WideConv() as wide, norm] if is_plain_batch_norm(norm):
-            return WideConv(fold(wide.conv, norm), wide.options), 2
+            return wide.for_attack(fold(wide.conv, norm)), 2
+        case [WideConv() as wide, *_]:
+            return wide.for_attack(wide.conv), 1
         case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
             return nn.Sequential(pool, relu), 2
     return None
@@ -153,16 +156,22 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def _leave_channels_last(steps: list[nn.Module]) -> tuple[nn.Module, int] | None:
-    if is_plain_conv(conv := steps[0]) and conv.weight.numel() >= WIDE_WEIGHTS:
-        conv.weight.data = conv.weight.data.contiguous()
-        return WideConv(conv, options_of(conv)), 1
-    return None
+def _widen(steps: list[nn.Module], *, tiled: bool) -> tuple[nn.Module, int] | None:
+    if not is_plain_conv(conv := steps[0]):
+        return None
+    is_tiled = tiled and winograd.suits(conv)
+    if not is_tiled and conv.weight.numel() < WIDE_WEIGHTS:
+        return None
+    conv.weight.data = conv.weight.data.contiguous()
+    return (winograd.WinogradConv if is_tiled else WideConv)(conv, options_of(conv)), 1
 
 
-def in_mixed_layout(model: nn.Module) -> nn.Module:
-    """Wide convolutions run in the default layout. Its copies of the maps are in no budget."""
-    return rewritten(model, _leave_channels_last)
+def in_mixed_layout(model: nn.Module, *, tiled: bool = True) -> nn.Module:
+    """Wide convolutions run in the default layout or, if `tiled`, by Winograd's algorithm.
+
+    Their copies of the maps and kernels are in no budget.
+    """
+    return rewritten(model, partial(_widen, tiled=tiled))
 
 
 def to_channels_last(model: nn.Module, *, frozen_too: bool = True) -> bool:
@@ -179,4 +188,5 @@ def ready_to_attack(model: nn.Module) -> nn.Module:
     """The quickest form of a model whose weights no longer change."""
     to_channels_last(model)
     is_on_cpu = all(weights.is_cpu for weights in model.parameters())
-    return folded(in_mixed_layout(model) if is_on_cpu else model)
+    # Without tiles, whose memory the size of an evaluation's batch does not allow for.
+    return folded(in_mixed_layout(model, tiled=False) if is_on_cpu else model)

@@ -49,3 +49,7 @@ class WideConv(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return convolve(inputs.contiguous(), self.conv.weight, self.conv.bias, *self.options)
+
+    def for_attack(self, conv: nn.Module) -> "WideConv":
+        """The same way to run another `conv`, whose weights will not change."""
+        return WideConv(conv, self.options)
