@@ -39,6 +39,8 @@ class Experiment:
         """`ask_devices` is called only if the server has no images of its own."""
         self.settings = settings
         self.device = pick_device(settings.device)
+        self.least_attack_steps = 0
+        """As the guard against collapse has raised them."""
         self.data: FederatedData | None = None
         if settings.data_is_on_devices and ask_devices:
             spec = ask_devices()
@@ -162,6 +164,7 @@ class Experiment:
             bounds=self.costs.features[attacked].bounds,
             size_ratio=math.prod(self.costs.features[attacked].shape)
             / math.prod(architecture.spec.shape),
+            least_steps=self.least_attack_steps,
         )
 
     @property

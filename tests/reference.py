@@ -6,13 +6,22 @@ import torch
 import torch.nn.functional as F
 
 from fade_flower.seeds import seeded_torch
-from fade_flower.training.attacks import eval_mode, pgd
+from fade_flower.training.attacks import eval_mode, noise_like, pgd
 from fade_flower.training.norms import norm_momentum
 
 
 def divergence(attacked, clean):
     p, q = clean.softmax(dim=1), attacked.softmax(dim=1)
     return (p * (p / q).log()).sum(dim=1)
+
+
+def n_fgsm(module, inputs, labels, attack, seed):
+    """Algorithm 1 of de Jorge et al., in L-inf, kept to the valid inputs."""
+    noisy = (inputs + 2 * attack.radius * (2 * noise_like(inputs, seed) - 1)).clamp(*attack.bounds)
+    with eval_mode(module):
+        loss = F.cross_entropy(module(noisy.requires_grad_()), labels)
+        [gradient] = torch.autograd.grad(loss, noisy)
+    return (noisy.detach() + attack.radius * gradient.sign()).clamp(*attack.bounds)
 
 
 def plain_update(module, batches, recipe):
@@ -43,7 +52,8 @@ def plain_update(module, batches, recipe):
             clean, attacked = module(features), module(adversarial)
             loss = F.cross_entropy(clean, labels) + 6 * divergence(attacked, clean).mean()
             return loss, loss.item()
-        adversarial = pgd(module, features, labels, recipe.attack, seed=seed)
+        attack = n_fgsm if recipe.attack.method.name == "n-fgsm" else pgd
+        adversarial = attack(module, features, labels, recipe.attack, seed=seed)
         if recipe.objective.name == "adversarial":
             return cross_entropy(adversarial, labels, seed + 1)
         clean, attacked = module(features), module(adversarial)

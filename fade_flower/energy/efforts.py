@@ -7,7 +7,7 @@ from fade_flower.energy.downloads import Downloads
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
 from fade_flower.training.job import Job
-from fade_flower.training.recipe import first_attacking_round
+from fade_flower.training.recipe import costliest_round
 from fade_flower.updates.transforms import traffic
 
 
@@ -47,7 +47,7 @@ def typical_jobs(experiment: Experiment) -> list[Job]:
     """A round with an attack, in which each kind of device trains each module that it may get."""
     plans = {client: experiment.plan_of(client) for client in experiment.typical_clients}
     return [
-        experiment.job(first_attacking_round(experiment.settings), client, plan, module)
+        experiment.job(costliest_round(experiment.settings), client, plan, module)
         for client, plan in plans.items()
         for module in plan.trainable_modules(experiment.costs)
     ]

@@ -1,13 +1,14 @@
 """What FedProphet's server measures of a model whose later modules are not trained yet."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from fade_flower.data.images import Images
-from fade_flower.evaluation.accuracy import Score, attack_of, evaluate
+from fade_flower.evaluation.accuracy import Score, attack_of, evaluate, standard_attack
 from fade_flower.evaluation.batches import Batches, SeededAttack
 from fade_flower.evaluation.sizing import BATCH, shrinking, whole
 from fade_flower.models.architecture import Part, Span, Tensors
@@ -41,7 +42,11 @@ def displacement(
     device: torch.device,
     batch: int = BATCH,
 ) -> float:
-    """How far, in L2 and on average, this attack on a module's input can move its output."""
+    """How far, in L2 and on average, an attack within this one's ball moves a module's output.
+
+    It is PGD-10, however cheap the attack in training.
+    """
+    attack = replace(standard_attack(attack.radius, STEPS, norm=attack.norm), bounds=attack.bounds)
     prefix = frozen_model(layers[: module.start], tensors, device, sliced=False)
     model = frozen_model(layers[module.start : module.stop], tensors, device, sliced=False)
 

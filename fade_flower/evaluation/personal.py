@@ -21,10 +21,7 @@ from fade_flower.training.prefix import frozen_model
 LAST_ROUNDS = "last_rounds"
 """The server's state under this name holds each client's last accepted round."""
 PER_CLIENT = "each client is tested with its own BatchNorm, on held-out images like its own"
-CAVEATS = {
-    "local": PER_CLIENT,
-    "dual": f"{PER_CLIENT}, and an oracle tells it which images are attacked",
-}
+ORACLE = ", and an oracle tells it which images are attacked"
 
 
 def protocol(settings: Settings) -> dict[str, Any]:
@@ -33,7 +30,7 @@ def protocol(settings: Settings) -> dict[str, Any]:
         return {"comparable": True}
     return {
         "comparable": False,
-        "caveat": CAVEATS[settings.norm_sharing],
+        "caveat": PER_CLIENT + ORACLE * settings.has_dual_norms,
         "model_note": "The saved model has the clients' BatchNorm averaged, and was not tested.",
     }
 
@@ -76,7 +73,7 @@ def personal_models(
         clean, attacked = trainer.test_statistics(client, data.shard(client), own, memory_plan)
         return ModelUnderTest(model(own | attacked), model(own | clean) if has_oracle else None)
 
-    batch, has_oracle = trainer.settings.batch_size, trainer.settings.norm_sharing == "dual"
+    batch, has_oracle = trainer.settings.batch_size, trainer.settings.has_dual_norms
     for client, rows in enumerate(splits.grouped(data.owners_of(images))):
         if len(rows) and client in clients:
             yield shrinking(partial(tested, client), min(batch, at_once)), rows

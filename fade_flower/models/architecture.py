@@ -247,7 +247,7 @@ class Architecture:
 
     def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:
         """The head for modules that end at `stop`, with fresh weights."""
-        head = build_head(features, len(self.spec.classes))
+        head = build_head(features, len(self.spec.classes), self.choices.head)
         return nn.Sequential(OrderedDict({head_name(self.cut_name(stop)): head}))
 
     def cut_name(self, place: int) -> str:

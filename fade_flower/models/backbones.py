@@ -51,6 +51,7 @@ class Choices:
     trainable: str = "all"
     lora_rank: int = 0
     frozen_statistics: bool = False
+    head: str = "grid"
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -58,7 +59,7 @@ class Choices:
         frozen = settings.is_pretrained and settings.is_private
         options, rank = settings.model_options, settings.lora_rank
         pretrained = settings.is_pretrained and not settings.start_weights
-        return cls(options, pretrained, settings.trainable, rank, frozen)
+        return cls(options, pretrained, settings.trainable, rank, frozen, settings.head)
 
 
 PLAIN = Choices()

@@ -16,7 +16,7 @@ LEAST_WIDTH = 512
 RAGGED: dict[str, Any] = {"ceil_mode": True, "count_include_pad": False}
 
 
-def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
+def build_head(features: tuple[int, ...], classes: int, kind: str = "grid") -> nn.Sequential:
     """`features` is one sample's shape: a map (C, H, W), tokens (..., D) or a vector (D,)."""
     if len(features) == 1:
         run = math.ceil(features[0] / max(LEAST_WIDTH, HEAD_WEIGHTS // classes))
@@ -27,7 +27,7 @@ def build_head(features: tuple[int, ...], classes: int) -> nn.Sequential:
     if len(features) != 3:
         return chain(pool=MeanOverTokens(), linear=nn.Linear(features[-1], classes))
     channels, height, width = features
-    side = max(1, math.isqrt(HEAD_WEIGHTS // (channels * classes)))
+    side = 1 if kind == "global" else max(1, math.isqrt(HEAD_WEIGHTS // (channels * classes)))
     window = math.ceil(height / side), math.ceil(width / side)
     cells = math.ceil(height / window[0]) * math.ceil(width / window[1])
     return chain(

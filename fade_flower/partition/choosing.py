@@ -24,7 +24,7 @@ from fade_flower.settings.budgets import Budget
 from fade_flower.settings.fleet_file import Kind
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.training.recipe import first_attacking_round, recipe
+from fade_flower.training.recipe import costliest_round, recipe
 from fade_flower.updates.transforms import traffic
 
 CONCLUSIONS = {
@@ -56,7 +56,7 @@ def may_take_turns(settings: Settings) -> bool:
 
 
 def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
-    usual = recipe(costs.settings, first_attacking_round(costs.settings))
+    usual = recipe(costs.settings, costliest_round(costs.settings))
     shape = costs.features[span.stop].shape
     return Job(0, 1, span, shape, usual, memory_plan, "", has_suffix=costs.is_exact)
 

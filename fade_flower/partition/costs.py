@@ -214,8 +214,9 @@ class Costs:
     ) -> tuple[int, int]:
         """The peak of what one step allocates, and the buffers that BLAS then keeps."""
         attacked, usual = self.attacked(span), self._recipe
+        steps = min(self.settings.most_attack_steps, MOST_TRACED_STEPS)
         # With an attack in any case, so that a radius of 0 does not move the cuts.
-        attack = replace(usual.attack, radius=1, steps=min(usual.attack.steps, MOST_TRACED_STEPS))
+        attack = replace(usual.attack, radius=1, steps=steps)
         recipe = replace(usual, attack=attack, objective=objective or usual.objective)
         traced = self._profile(attacked.start, recipe, memory_plan)
         passes = {call: self.passes.of_call(span, call, memory_plan) for call in traced.calls}

@@ -58,7 +58,7 @@ class Assessment:
         self.architecture = architecture_in(folder, settings)
         batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
-        lacks_norms = settings.norm_sharing == "local" and not any(folder.clients.glob("*/*"))
+        lacks_norms = settings.keeps_norms and not any(folder.clients.glob("*/*"))
         self.is_personal = settings.is_personal and not lacks_norms
         models_under_test = (
             self._personal(batch) if self.is_personal else one_model(ModelUnderTest(attacked))

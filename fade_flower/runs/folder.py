@@ -34,6 +34,8 @@ RUNS = Path("runs")
 NOT_STORED = ("output-dir", "resume")
 # Every version writes this setting last. Without it, config.toml has been cut short.
 LAST_STORED = "tensorboard"
+# What runs did before these settings were, where that is no longer the default.
+AS_BEFORE = {"merge-frozen-layers": True, "gradient-clip": 0}
 SECONDS_FOR_LOCK = 3
 _ONE_UPDATE_AT_A_TIME = threading.Lock()
 
@@ -106,7 +108,7 @@ class RunFolder:
             raise FadeError(f"{error}\n{lost}" if self.config.exists() else str(lost)) from None
         if LAST_STORED not in stored:
             raise self.lost(self.config, "some of the run's settings are unknown")
-        return Settings.read({"merge-frozen-layers": True} | stored)  # As before the setting was.
+        return Settings.read(AS_BEFORE | stored)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """A line for each round that was done."""

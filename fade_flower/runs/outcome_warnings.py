@@ -8,6 +8,21 @@ from fade_flower.settings import Settings
 
 # Both hold for the upper end of an accuracy's interval, so that a small test raises no alarm.
 TIMES_CHANCE, SHARE_OF_CLEAN = 1.3, 0.25
+COLLAPSE = "collapse"
+
+
+def collapse_text(line: Mapping[str, Any]) -> str:
+    """For the line of a round in which the guard stepped in."""
+    good, steps = (line[COLLAPSE][key] for key in ("back_to_round", "attack_steps"))
+    remedy = f"The model went back to round {good}" if good else "No round before it was good"
+    return (
+        f"Robust accuracy collapsed to {line['validation_robust_accuracy']:.1%} in the validation "
+        f"of round {line['round']}. {remedy}, and the attack was raised to {steps} steps."
+    )
+
+
+def collapse_warnings(lines: Sequence[Mapping[str, Any]]) -> list[str]:
+    return [collapse_text(line) for line in lines if COLLAPSE in line]
 
 
 def untrained_warnings(layers: Sequence[Part], lines: Sequence[Mapping[str, Any]]) -> list[str]:

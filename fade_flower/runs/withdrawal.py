@@ -37,7 +37,7 @@ def keep_checkpoint(folder: RunFolder, tensors: Tensors, server_round: int) -> N
     with writing(place):
         place.mkdir(parents=True)
         _link_tree(folder.clients, place / CLIENTS, folder.run_id.name)
-    lasting = {name: t for name, t in tensors.items() if not name.startswith(MODEL_ONLY)}
+    lasting = {name: t for name, t in tensors.items() if MODEL_ONLY not in name}
     write_tensors(place / CHECKPOINT, lasting, server_round)
 
 

@@ -12,7 +12,6 @@ from fade_flower.models.architecture import Tensors
 from fade_flower.partition.planner import finer_budget
 from fade_flower.server.collector import Outcome
 from fade_flower.server.roster import Roster
-from fade_flower.server.rounds import RoundLost
 from fade_flower.settings.budgets import size_text
 from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN, ROBUST_AGGREGATIONS
 from fade_flower.training.job import Job
@@ -20,6 +19,10 @@ from fade_flower.training.job import Job
 log = logging.getLogger(__name__)
 
 LOWERED = "lowered-budgets"
+
+
+class RoundLost(FadeError):
+    """Too few devices trained, for a reason that may pass."""
 
 
 class Warnings:

@@ -10,21 +10,26 @@ from typing import TYPE_CHECKING
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 
-from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.frozen import FrozenFile
-from fade_flower.runs.outcome_warnings import untrained_warnings, weakness_warnings
+from fade_flower.runs.outcome_warnings import (
+    collapse_warnings,
+    untrained_warnings,
+    weakness_warnings,
+)
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.recording import PATHS
 from fade_flower.runs.result_lines import privacy_lines
 from fade_flower.runs.saving import saving_aside
 from fade_flower.runs.trained import ORIGIN, outputs_record
 from fade_flower.runs.withdrawal import keep_checkpoint
+from fade_flower.server.collapse_guard import CollapseGuard
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.exchange import exchange
+from fade_flower.server.failures import RoundLost
 from fade_flower.server.replies import has_update
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_hook import Line
@@ -36,10 +41,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_TRIES = 10
-
-
-class RoundLost(FadeError):
-    """Too few devices trained, for a reason that may pass."""
 
 
 class NoMoreRounds(Exception):
@@ -54,6 +55,7 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
     if not done and (origin := experiment.architecture.backbone.origin):
         folder.update_summary(**{ORIGIN: asdict(origin)})
     arrays = ArrayRecord(encode(start))
+    guard = CollapseGuard(experiment, arrays)
     lines, paths = RoundLines(last), set(folder.read_summary().get(PATHS, ()))
 
     def model_in(checkpoint: Tensors) -> Tensors:
@@ -111,7 +113,9 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
                 paths |= evaluator.roster.paths
                 folder.update_summary(**{PATHS: sorted(paths)})
             failure = None if settings.evaluate_beside else _validate(line, arrays, evaluator)
-            saver.start(partial(save, line, arrays, time.monotonic() - began, failure))
+            arrays = guard.review(line, arrays)
+            checkpoint = ArrayRecord({**arrays, **guard.state()})
+            saver.start(partial(save, line, checkpoint, time.monotonic() - began, failure))
             if failure or evaluator.store:  # A client keeps its state for only one round behind.
                 saver.wait()
 
@@ -119,6 +123,7 @@ def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) 
         folder.save_model(model_in(decode(arrays)), done)
     report, history = evaluator.test(arrays), folder.read_metrics()
     if settings.task.is_classifier:
+        report["warnings"] += collapse_warnings(history)
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
         report["warnings"] += weakness_warnings(
             report, settings, len(experiment.architecture.spec.classes)

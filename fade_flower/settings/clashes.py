@@ -17,7 +17,7 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from _count_clashes(settings)
     yield from _source_clashes(settings)
     sharing = settings.norm_sharing
-    if sharing in ("local", "dual") and settings.norm != "batch":
+    if settings.is_personal and settings.norm != "batch":
         yield (
             f"norm: {settings.strategy} with norm-sharing = {sharing!r} is about BatchNorm, and "
             f"{settings.norm!r} leaves none. Set norm to 'batch', or choose another strategy"
@@ -42,6 +42,7 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from _model_clashes(settings)
     yield from _data_clashes(settings)
     yield from _update_clashes(settings)
+    yield from _attack_clashes(settings)
     yield from settings.task.clashes(settings)
     yield from _energy_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
@@ -131,6 +132,23 @@ def _update_clashes(settings: "Settings") -> Iterator[str]:
     usual = type(settings).model_fields["learning_rate_decay"].default
     if settings.learning_rate_schedule != "linear" and settings.learning_rate_decay != usual:
         yield "learning-rate-decay: only the 'linear' schedule uses it. Leave it out"
+
+
+def _attack_clashes(settings: "Settings") -> Iterator[str]:
+    usual = type(settings).model_fields["final_attack_share"].default
+    if settings.final_attack_share != usual and not settings.final_attack_steps:
+        yield "final-attack-share: it has no meaning without final-attack-steps"
+    if not settings.collapse_guard:
+        return
+    if not (settings.task.is_classifier and settings.training_radius):
+        yield "collapse-guard: nothing is attacked in this run's training. Leave it out"
+    if not settings.evaluate_every:
+        yield "evaluate-every: collapse-guard watches the validations, so it cannot be 0"
+    needs = {
+        "evaluate-beside": (False, "the next round would begin before the guard has decided"),
+        "round-time": (0, "the steps that it adds would break that limit"),
+    }
+    yield from _unmet(needs, settings, "collapse-guard")
 
 
 def _energy_clashes(settings: "Settings") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The parts that each strategy comes with."""
 
+from collections.abc import Container
 from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -34,7 +35,7 @@ PRESETS: dict[str, Parts] = {
     "feddynat": FEDDYNAT,
     "feddynat-partial": FEDDYNAT,
     "feddynat-drop": FEDDYNAT,
-    "fedrbn": {"norm-sharing": "dual"},
+    "fedrbn": {"norm-sharing": "local-dual"},
     "fedavg": {},
     "fedprox": {"proximal-mu": 0.01},
     "fednova": {"aggregation": "fednova"},
@@ -47,7 +48,20 @@ PRESETS: dict[str, Parts] = {
     "calfat": {"objective": "fade_flower.strategies.calfat:Calibrated", "logit-adjustment": 1.0},
     "fedmkd": {},
 }
+# What the authors use for settings that have no `auto`, if those are left alone.
+AUTHORS: dict[str, Parts] = {
+    "heterofl": {"gradient-clip": 1.0},
+    "fedrolex": {"gradient-clip": 1.0},
+    "fedprophet": {"epsilon-delay": 0.2, "epsilon-ramp": 0.0},
+}
+ATTACK_STEPS = {"n-fgsm": 1}
 TASKS = {"fedmkd": "fade_flower.mkd.task:Byol"}
+
+
+def left_alone(strategy: str, given: Container[str]) -> Parts:
+    """They belong together, so a user who sets one of them gets none."""
+    parts = AUTHORS.get(strategy, {})
+    return {} if any(key in given for key in parts) else parts
 
 
 @cache

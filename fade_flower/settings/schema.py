@@ -39,17 +39,20 @@ if TYPE_CHECKING:
     from fade_flower.task import Task
 
 STRATEGIES = tuple(presets.PRESETS)
-OBJECTIVES, ATTACKS, THREATS = ("adversarial", "trades", "mart"), ("pgd",), ("linf", "l2")
+OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart"), ("pgd", "n-fgsm")
+THREATS = ("linf", "l2")
+# The guard raises the attack's steps to no more than this.
+GUARD_STEPS = 10
 OPTIMIZERS, SCHEDULES = (AUTO, "sgd", *presets.RATES), ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
-NORM_SHARINGS = ("mean", "local", "measured", "dual")
+NORM_SHARINGS = ("mean", "local", "measured", "dual", "local-dual")
 ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model", "best")
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
 OWN_DATASETS, GIVEN_SPLITS = ("folder", "table"), ("by-folder", "by-column")
 DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", *OWN_DATASETS)
 SPLITS = ("skew", "iid", "dirichlet", *GIVEN_SPLITS)
 MODELS = ("cnn7-small", "cnn7", "vgg11", "vgg16", "resnet18", "resnet34", "vit-small")
-NORMS = ("batch", "group", "none")
+NORMS, HEADS = ("batch", "group", "none"), ("grid", "global")
 DEVICES = ("auto", "cpu", "cuda")
 FLEETS = ("orin-nano", "orin-nx", "agx-orin", "raspberry-pi-5", "mixed")
 ALLOCATIONS = ("none", "shared", "per-device")
@@ -183,7 +186,10 @@ class Settings(BaseModel):
     momentum: Number = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
     weight_decay: Number = setting(0.0001, "Weight decay on the backbone.", ge=0)
     gradient_clip: Number = setting(
-        0, "The longest that a step's gradient may be, in L2. 0: any.", ge=0
+        0,
+        "The longest that a step's gradient may be, in L2. 0: any. Left alone, 1 for `heterofl` "
+        "and `fedrolex`.",
+        ge=0,
     )
     proximal_mu: Number = setting(
         AUTO, "FedProx's pull towards the server's weights. `auto`: 0, or the strategy's.", ge=0
@@ -239,18 +245,31 @@ class Settings(BaseModel):
         AUTO, "A module's `features`, or the `pixels` through its prefix. `auto`: the strategy's."
     )
     attack: Annotated[str, BeforeValidator(values.shipped_or_own(ATTACKS, A_CLASS))] = setting(
-        "pgd", "The attack in training: `pgd`, or `package.module:Class`."
+        "pgd", f"The attack in training: {listed(ATTACKS)}, or `package.module:Class`."
     )
     attack_options: Options = setting("", "Its arguments, as inline TOML.")
-    attack_steps: Count = setting(10, "Its steps.", ge=1, le=10_000)
+    attack_steps: Count = setting(10, "Its steps. Left alone, 1 for `n-fgsm`.", ge=1, le=10_000)
+    final_attack_steps: Count = setting(
+        0, "Its steps in the last share of the schedule. 0: no others.", ge=0, le=10_000
+    )
+    final_attack_share: Number = setting(0.2, "That share.", gt=0, le=1)
+    collapse_guard: bool = setting(
+        False, "If robustness collapses, go back to the last good validation and raise the steps."
+    )
+    attack_step_share: Radius = setting(
+        AUTO, "The length of a step, in radii. `auto`: 2.5 over all steps, and at most 1.25."
+    )
     attack_step_size: Radius = setting(
-        AUTO, "PGD's step on pixels in training. `auto`: 2.5 radii over all steps."
+        AUTO, "That length on pixels, as a number. `auto`: by `attack-step-share`."
     )
     feature_epsilon: ByCut = setting(
         AUTO, "Per cut: radius on features. `auto`: 0.4 of the pixels'."
     )
     feature_step_size: ByCut = setting(
-        AUTO, "Per cut: PGD's step on features. `auto`: 2.5 radii over all steps."
+        AUTO, "Per cut: the length of a step on features. `auto`: by `attack-step-share`."
+    )
+    head: Annotated[str, BeforeValidator(one_of(HEADS))] = setting(
+        "grid", "A head averages a feature map down to a small `grid`, or to one `global` cell."
     )
     head_decay: ByCut = setting(AUTO, "Per cut: lambda, the penalty on the head. `auto`: 0.003.")
 
@@ -338,9 +357,12 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _take_preset(cls, given: Mapping[str, object]) -> Mapping[str, object]:
+        if steps := presets.ATTACK_STEPS.get(values.plain_name(given.get("attack"))):
+            given = {"attack-steps": steps, **given}
         recipe = pretrained_recipe(given)
         given = {**given, **{k: v for k, v in recipe.items() if values.is_auto(given.get(k))}}
         name = values.plain_name(given.get("strategy"))
+        given = {**presets.left_alone(name, given), **given}
         parts = presets.PLAIN | presets.PRESETS.get(name, {})
         if values.plain_name(given.get("allocation")) == "per-device":
             parts |= {"aggregation": "fednova"}  # It corrects for the unequal steps.
@@ -376,6 +398,10 @@ class Settings(BaseModel):
     @property
     def training_radius(self) -> float:
         return self.radius if self.train_epsilon is None else self.train_epsilon
+
+    @property
+    def most_attack_steps(self) -> int:
+        return max(self.attack_steps, self.final_attack_steps, GUARD_STEPS * self.collapse_guard)
 
     @property
     def augments(self) -> bool:
@@ -424,7 +450,17 @@ class Settings(BaseModel):
     @property
     def is_personal(self) -> bool:
         """Each client has a model of its own, and is tested on its own held-out images."""
-        return self.norm_sharing in ("local", "dual")
+        return self.keeps_norms or self.has_dual_norms
+
+    @property
+    def keeps_norms(self) -> bool:
+        """BatchNorm's scale and shift stay on each client."""
+        return self.norm_sharing in ("local", "local-dual")
+
+    @property
+    def has_dual_norms(self) -> bool:
+        """BatchNorm has statistics for clean images, and others for attacked ones."""
+        return self.norm_sharing in ("dual", "local-dual")
 
     @property
     def task(self) -> "Task":
@@ -433,7 +469,7 @@ class Settings(BaseModel):
     @property
     def keeps_state(self) -> bool:
         """Each client keeps something between its rounds."""
-        return self.norm_sharing == "local" or self.task.keeps_state
+        return self.keeps_norms or self.task.keeps_state
 
     @property
     def is_private(self) -> bool:

@@ -2,6 +2,7 @@
 
 All clients share one partition, whose modules are trained one after another. A module's features
 are attacked in L2, as far as an attack on the module before can move them, times alpha.
+`docs/strategies.md` says where this follows the authors' code, and where it does not.
 """
 
 from collections.abc import Mapping
@@ -13,44 +14,57 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from fade_flower.errors import FadeError
+from fade_flower.evaluation.accuracy import Score
 from fade_flower.evaluation.cascade import cascade_score, displacement
 from fade_flower.evaluation.sizing import TooLittleMemory, bytes_per_image, fitting_batch
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span, Tensors
+from fade_flower.models.architecture import SERVER_STATE, Span, Tensors, names_of, under
 from fade_flower.partition.cuts import packed_greedily
 from fade_flower.partition.plans import Plan
-from fade_flower.strategies.modular import ModularStrategy
+from fade_flower.settings import Settings
+from fade_flower.strategies.modular import VELOCITY, ModularStrategy
 from fade_flower.training.job import Job
-from fade_flower.training.recipe import Recipe
+from fade_flower.training.recipe import Recipe, attack_step_share, radius_share
+from fade_flower.updates.aggregation import Updates
 
-ALPHA_STEP, LEAST_ALPHA, RATIO_TOLERANCE = 0.1, 0.1, 0.05
+ALPHA_STEP, RATIO_TOLERANCE, SCORES_IN_A_MEAN = 0.1, 0.05, 5
+BEST, SCORES = "best/", "scores"
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A checkpoint holds these in their order, so new ones go last."""
+
     number: int = 0
     first_round: int = 1
     alpha: float = 0
     shift: float = 0
     """d: the mean displacement that an attack can cause in this module's input."""
     ratio: float = 0
-    """Of clean to robust accuracy, when the stage before ended."""
+    """Of clean to robust accuracy, in the best model of the stage before."""
     best: float = 0
     stale_rounds: int = 0
+    best_ratio: float = 1
 
-    def adapted(self, ratio: float) -> "Stage":
+    def scored(self, clean: int, robust: int) -> "Stage":
+        if (merit := clean + (self.ratio or 1) * robust) > self.best:
+            return replace(self, best=merit, stale_rounds=0, best_ratio=clean / max(1, robust))
+        return replace(self, stale_rounds=self.stale_rounds + 1)
+
+    def adapted(self, ratio: float, least_alpha: float) -> "Stage":
         """Attack harder if robustness lags behind the last stage's, and softer if accuracy does."""
         direction = (ratio > self.ratio * (1 + RATIO_TOLERANCE)) - (
             ratio < self.ratio * (1 - RATIO_TOLERANCE)
         )
-        return replace(self, alpha=min(1, max(LEAST_ALPHA, self.alpha + direction * ALPHA_STEP)))
+        return replace(self, alpha=max(least_alpha, self.alpha + direction * ALPHA_STEP))
 
 
 @dataclass(config={"extra": "forbid"})
 class FedProphet(ModularStrategy):
-    alpha: float = Field(0.3, ge=LEAST_ALPHA, le=1)
-    patience: int = Field(20, ge=1)
-    """Rounds without a better validation, after which a module is frozen."""
+    alpha: float = Field(0.3, ge=0.1, allow_inf_nan=False)
+    """Where it starts in each stage, and the least that it becomes."""
+    patience: int = Field(0, ge=0)
+    """Rounds without a better validation, after which a module is frozen. 0: a tenth of a stage."""
     validation_samples: int = Field(200, ge=1)
 
     def prepare(self, experiment: Experiment) -> None:
@@ -58,6 +72,7 @@ class FedProphet(ModularStrategy):
         self.require("norm-sharing", "mean", because="the server validates each module")
         self.require("module-loss", "head", because="each stage trains against its head")
         self.require("attack-on", "features", because="its radii on features are its method")
+        self.require("collapse-guard", False, because="it goes back to each stage's best by itself")
         if experiment.data is None:
             raise FadeError("data-dir: fedprophet validates each module on the server's images.")
         self.images = experiment.data.validation.sample(self.validation_samples)
@@ -86,16 +101,19 @@ class FedProphet(ModularStrategy):
         rounds = self.settings.schedule_length - stage.first_round + 1
         return max(1, rounds // (len(self.modules) - stage.number))
 
-    def recipe(self, server_round: int, module: Span) -> Recipe:
-        """Each stage has the learning rate's whole schedule. Only the first has the ramp."""
+    def own_schedule(self, server_round: int) -> tuple[Settings, int]:
+        """Each stage has the whole schedule, with its warm-up. Returns the round within it too."""
         stage = self.stage
-        own = {"schedule_rounds": self.allowance(stage)}
-        settings = self.settings.model_copy(update=own)
-        recipe = self.experiment.recipe(settings, server_round - stage.first_round + 1, module)
+        settings = self.settings.model_copy(update={"schedule_rounds": self.allowance(stage)})
+        return settings, server_round - stage.first_round + 1
+
+    def recipe(self, server_round: int, module: Span) -> Recipe:
+        stage, schedule = self.stage, self.own_schedule(server_round)
+        recipe = self.experiment.recipe(*schedule, module)
         if stage.number == 0:
             return recipe
-        radius = stage.alpha * stage.shift
-        step_size = radius * max(0.25, min(1.25, 2.5 / recipe.attack.steps))
+        radius = stage.alpha * stage.shift * radius_share(*schedule)
+        step_size = radius * max(0.25, attack_step_share(self.settings, recipe.attack.steps))
         attack = replace(recipe.attack, norm="l2", radius=radius, step_size=step_size)
         return replace(recipe, attack=attack)
 
@@ -114,33 +132,68 @@ class FedProphet(ModularStrategy):
             "They are cut for the least of the run's budgets, so list this one there."
         )
 
-    def conclude(self, server_round: int, tensors: Tensors) -> Mapping[str, float]:
-        metrics = {"stage": self.stage.number, "alpha": self.stage.alpha}
+    def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        changed = super().step(server_round, current, updates)
+        self._metrics = {"stage": self.stage.number, "alpha": self.stage.alpha}
         try:
-            self._validate(server_round, tensors)
+            return changed | self._validate(server_round, current | changed)
         except TooLittleMemory as error:  # It ends the next round, by when this one is saved.
             self.failure = error
-        return metrics
+            return changed
 
-    def _validate(self, server_round: int, tensors: Tensors) -> None:
-        stage, costs = self.stage, self.experiment.costs
-        module, device = self.modules[stage.number], self.experiment.device
-        parts, batch = (
-            costs.parts(Span(0, module.stop)),
-            fitting_batch(bytes_per_image(costs), device),
-        )
+    def conclude(self, server_round: int, tensors: Tensors) -> Mapping[str, float]:
+        return self._metrics
+
+    def _validate(self, server_round: int, tensors: Tensors) -> Tensors:
+        """Returns the stage's best tensors if it ends here."""
+        stage, (settings, own_round) = self.stage, self.own_schedule(server_round)
+        rounds = settings.schedule_length
+        if own_round < rounds and radius_share(settings, own_round) < 1:
+            return {}
+        costs, device = self.experiment.costs, self.experiment.device
+        module, batch = self.modules[stage.number], fitting_batch(bytes_per_image(costs), device)
+        parts = costs.parts(Span(0, module.stop))
         score = cascade_score(parts, tensors, self.images, self.settings, device, batch)
-        ratio, merit = score.clean / max(1, score.robust), score.clean + score.robust
-        stale_rounds = 0 if merit > stage.best else stage.stale_rounds + 1
-        is_over = server_round - stage.first_round + 1 >= self.allowance(stage)
-        if module != self.modules[-1] and (is_over or stale_rounds >= self.patience):
+        if not (stage := stage.scored(score.clean, score.robust)).stale_rounds:
+            self.state |= {BEST + name: t for name, t in self._changing(tensors, module).items()}
+        ratio, tenth = self._mean_ratio(score), max(1, rounds // 10)
+        if stage.number and own_round % tenth == 0:
+            stage = stage.adapted(ratio, self.alpha)
+
+        # The last stage has all the rounds that are left, and a run that is extended carries it on.
+        best, is_last = Tensors(), module == self.modules[-1]
+        has_stalled = stage.stale_rounds >= (self.patience or max(tenth, SCORES_IN_A_MEAN))
+        if server_round == self.settings.schedule_length and is_last:
+            best = self._take_best()
+        elif not is_last and (own_round >= rounds or has_stalled):
+            tensors = tensors | (best := self._take_best())
             attack, layers = self.recipe(server_round, module).attack, costs.architecture.layers
             shift = displacement(layers, module, tensors, self.images, attack, device, batch)
-            stage = Stage(stage.number + 1, server_round + 1, self.alpha, shift, ratio)
-        else:
-            stage = stage.adapted(ratio) if stage.number else stage
-            stage = replace(stage, best=max(merit, stage.best), stale_rounds=stale_rounds)
+            stage = Stage(stage.number + 1, server_round + 1, self.alpha, shift, stage.best_ratio)
         self.state["stage"] = torch.tensor(astuple(stage), dtype=torch.float64)
+        return best
+
+    def _changing(self, tensors: Tensors, module: Span) -> Tensors:
+        """All that any client may train in this module's stage."""
+        layers = self.experiment.architecture.layers
+        fixed = set(names_of(layers[: module.start])).union(*(layer.frozen for layer in layers))
+        return {
+            n: t for n, t in tensors.items() if n not in fixed and not n.startswith(SERVER_STATE)
+        }
+
+    def _mean_ratio(self, score: Score) -> float:
+        """Of clean to robust accuracy, over this validation and those just before it."""
+        latest = torch.tensor([[score.clean, score.robust]])
+        scores = torch.cat([self.state.get(SCORES, latest[:0]), latest])[-SCORES_IN_A_MEAN:]
+        self.state[SCORES] = scores
+        clean, robust = scores.sum(dim=0).tolist()
+        return float(clean / max(1, robust))
+
+    def _take_best(self) -> Tensors:
+        """The server's momentum belongs to the model that is given up."""
+        best, spent = under(BEST, self.state), (BEST, SCORES, VELOCITY)
+        self.state = {name: t for name, t in self.state.items() if not name.startswith(spent)}
+        return best
 
     def describe(self, plan: Plan) -> str:
         labels = ", then ".join(map(self.experiment.architecture.label, self.modules))

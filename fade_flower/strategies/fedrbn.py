@@ -10,7 +10,7 @@ from fade_flower.strategies.feddynat import FedDynATPartial, require_whole_clien
 
 
 class FedRBN(FedDynATPartial):
-    norm_sharings = ("dual",)
+    norm_sharings = ("local-dual", "dual")
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)

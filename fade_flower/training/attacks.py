@@ -9,6 +9,8 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
+from pydantic.dataclasses import dataclass as checked_dataclass
 from torch import Tensor, nn
 
 from fade_flower.choices import Choice
@@ -50,13 +52,20 @@ def lengths(batch: Tensor, order: float = 2) -> Tensor:
 class Ball(ABC):
     """The valid inputs within `radius` of each sample of `centre`, in the threat's norm."""
 
-    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, noise: Tensor) -> None:
-        self.centre, self.radius, self._bounds, self._noise = centre, radius, bounds, [noise]
+    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, *noise: Tensor) -> None:
+        self.centre, self.radius, self._bounds, self._noise = centre, radius, bounds, list(noise)
 
     def start(self) -> Tensor:
         """A point drawn uniformly from the ball, and clipped to the valid inputs."""
-        noise = self._noise.pop() if self._noise else torch.rand_like(self.centre)
-        return self.project(self._offset(noise).add_(self.centre))
+        return self.project(self._drawn_offset().add_(self.centre))
+
+    def moved(self, reach: float) -> "Ball":
+        """A ball of the same radius, around a valid input drawn from within `reach` radii."""
+        centre = self._drawn_offset().mul_(reach).add_(self.centre).clamp_(*self._bounds)
+        return type(self)(centre, self.radius, self._bounds)
+
+    def _drawn_offset(self) -> Tensor:
+        return self._offset(self._noise.pop() if self._noise else torch.rand_like(self.centre))
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that goes furthest along this gradient."""
@@ -76,8 +85,8 @@ class Ball(ABC):
 
 
 class LinfBall(Ball):
-    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, noise: Tensor) -> None:
-        super().__init__(centre, radius, bounds, noise)
+    def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, *noise: Tensor) -> None:
+        super().__init__(centre, radius, bounds, *noise)
         self._low, self._high = (centre - radius).clamp_(*bounds), (centre + radius).clamp_(*bounds)
 
     def _direction(self, gradient: Tensor) -> Tensor:
@@ -117,17 +126,35 @@ class Attack(ABC):
         """A point with a high loss. `gradient` gives that of the loss at any point."""
 
 
+def _ascend(point: Tensor, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
+    for _ in range(steps):
+        ball.project(add_scaled(point, ball._direction(gradient(point)), step_size))
+    return point
+
+
 class ProjectedGradient(Attack):
     """PGD (Madry et al., 2018)."""
 
     def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
-        point = ball.start()
-        for _ in range(steps):
-            ball.project(add_scaled(point, ball._direction(gradient(point)), step_size))
-        return point
+        return _ascend(ball.start(), ball, gradient, steps, step_size)
 
 
-ATTACKS: dict[str, type[Attack]] = {"pgd": ProjectedGradient}
+@checked_dataclass
+class NoisyFgsm(Attack):
+    """N-FGSM (de Jorge et al., 2022, arXiv:2202.01181): noise, then one step of the radius.
+
+    The result may lie outside the ball. More steps, which are ours, are PGD around the noisy input.
+    """
+
+    noise: float = Field(2, ge=0, le=10)
+    """In radii."""
+
+    def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
+        ball = ball.moved(self.noise)
+        return _ascend(ball.centre.clone(), ball, gradient, steps, step_size)
+
+
+ATTACKS: dict[str, type[Attack]] = {"pgd": ProjectedGradient, "n-fgsm": NoisyFgsm}
 
 
 def attack_for(choice: Choice) -> Attack:

@@ -80,7 +80,7 @@ class Trainer:
         trainable = job.trainable(self.architecture)
         store_frozen(tensors, parts, trainable, job.memory_plan, self.device)
         clean: Tensors = {}
-        donates = sharing == "dual" and job.recipe.attack.radius > 0
+        donates = self.settings.has_dual_norms and job.recipe.attack.radius > 0
         if sharing != "mean":
             pixels = next(self.batches(shard, "norms", job.server_round, job.client)).inputs
             clean = norms.measure(parts, tensors, pixels, sliced=job.memory_plan.sliced)
@@ -105,7 +105,7 @@ class Trainer:
         layers, radius = self.architecture.layers, self.settings.training_radius
         batch = next(self.batches(shard, "test norms", client))
         clean = norms.measure(layers, tensors, batch.inputs, sliced=memory_plan.sliced)
-        if self.settings.norm_sharing == "dual":
+        if self.settings.has_dual_norms:
             return clean, clean | norms.borrowed(tensors, clean)
         # Training saw only attacked images. One step of the attack shifts the statistics enough.
         model = frozen_model(layers, tensors | clean, self.device, sliced=memory_plan.sliced)

@@ -80,9 +80,10 @@ def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, sliced: 
 
 def withheld(part: Part, sharing: str, *, attacks: bool) -> frozenset[str]:
     """The names of the tensors that a client trains, but does not upload."""
-    if sharing == "mean" or (sharing == "dual" and attacks):
+    if sharing == "mean":
         return frozenset()
-    return part.norms if sharing == "local" else part.statistics
+    own = part.norms if sharing.startswith("local") else part.statistics
+    return own - part.statistics if sharing.endswith("dual") and attacks else own
 
 
 def borrowed(donated: Tensors, clean: Tensors) -> Tensors:

@@ -68,6 +68,19 @@ def local_steps(settings: Settings, server_round: int, client: int, samples: int
     return fallen(steps, settings.local_steps_decay, settings, server_round)
 
 
+def attack_steps(settings: Settings, server_round: int) -> int:
+    final_rounds = max(1, round(settings.final_attack_share * settings.schedule_length))
+    if settings.final_attack_steps and server_round > settings.schedule_length - final_rounds:
+        return settings.final_attack_steps
+    return fallen(settings.attack_steps, settings.attack_steps_decay, settings, server_round)
+
+
+def attack_step_share(settings: Settings, steps: int) -> float:
+    # 2.5 radii in all reach any corner with room to turn. One step takes 1.25 (Wong et al., 2020).
+    given = settings.attack_step_share
+    return min(1.25, 2.5 / steps) if given is None else given
+
+
 def learning_rate(settings: Settings, server_round: int) -> float:
     """It rises in the warm-up, and follows its schedule. After that it keeps its last value."""
     length, schedule = settings.schedule_length, settings.learning_rate_schedule
@@ -82,8 +95,14 @@ def learning_rate(settings: Settings, server_round: int) -> float:
 
 
 def first_attacking_round(settings: Settings) -> int:
-    """The one to estimate costs by."""
     return 1 + round(settings.epsilon_delay * settings.schedule_length)
+
+
+def costliest_round(settings: Settings) -> int:
+    """The one to hold limits of time and energy against."""
+    first = first_attacking_round(settings)
+    rises = settings.final_attack_steps > settings.attack_steps
+    return max(first, settings.schedule_length) if rises else first
 
 
 def radius_share(settings: Settings, server_round: int) -> float:
@@ -101,14 +120,14 @@ def recipe(
     output_cut: str | None = None,
     bounds: Bounds = PIXELS,
     size_ratio: float = 1,
+    least_steps: int = 0,
 ) -> Recipe:
     """For a module between two cuts; None stands for the pixels, or for the model's output.
 
     Its input has `size_ratio` times as many values as an image.
     """
-    steps = fallen(settings.attack_steps, settings.attack_steps_decay, settings, server_round)
-    # 2.5 radii in all reach any corner with room to turn. One step takes 1.25 (Wong et al., 2020).
-    step_share = min(1.25, 2.5 / steps)
+    steps = max(least_steps, attack_steps(settings, server_round))
+    step_share = attack_step_share(settings, steps)
     if input_cut is None:
         radius, given = settings.training_radius, settings.attack_step_size
         step_size = step_share * radius if given is None else given
@@ -129,7 +148,7 @@ def recipe(
         head_decay=settings.head_decay.at(output_cut, HEAD_DECAY) if output_cut else None,
         proximal_mu=settings.proximal_mu,
         output_decay=settings.output_decay if output_cut else 0,
-        clean_share=FEDRBN_CLEAN_SHARE if settings.norm_sharing == "dual" else 0,
+        clean_share=FEDRBN_CLEAN_SHARE if settings.has_dual_norms else 0,
         objective=Choice(settings.objective).with_options(options(settings.objective_options)),
         optimiser="sgd" if settings.optimizer == AUTO else settings.optimizer,
         gradient_clip=settings.gradient_clip,

@@ -58,8 +58,9 @@ def assert_same_weights(run, other):
         {"strategy": "fedrbn"},
         {"strategy": "fedbn", "budgets": "full"},
         {"strategy": "fade-plus", "budgets": "2-modules", "batch-size": 32},
+        {"attack": "n-fgsm", "attack-steps": 1, "final-attack-steps": 3, "budgets": "2-modules"},
     ],
-    ids=["fade", "fedrbn", "fedbn", "fade-plus"],
+    ids=["fade", "fedrbn", "fedbn", "fade-plus", "cheap-attack"],
 )
 def test_replaying_in_lanes_gives_the_reference_run(given, changes, log):
     replayed = train("a", given | changes, nodes=1)

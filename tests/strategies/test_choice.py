@@ -44,9 +44,8 @@ class Killed(BaseException):
 
 
 def test_each_strategy_has_a_config_of_its_name():
-    assert {n: c["strategy"] for n, c in CONFIGS.items() if n != "example"} == {
-        n: n for n in SHIPPED
-    }
+    named = {n: c["strategy"] for n, c in CONFIGS.items() if n not in ("example", "cheap-attack")}
+    assert named == {name: name for name in SHIPPED}
 
 
 @pytest.mark.slow
@@ -128,7 +127,7 @@ def test_the_docs_show_the_example_as_it_is():
         ({"strategy": "heterofl", "aggregation": "median"}, "clients of its own"),
         ({"strategy": "heterofl", "norm": "group"}, "channels cannot be taken apart"),
         ({"strategy": "fedprophet", "num-server-rounds": 1}, "one for each module"),
-        ({"strategy": "fedprophet", "strategy-options": "alpha = 7"}, "strategy-options: alpha"),
+        ({"strategy": "fedprophet", "strategy-options": "alpha = 0"}, "strategy-options: alpha"),
         ({"strategy": "fedprophet", "strategy-options": "patiense = 7"}, "mean 'patience'"),
         ({"strategy-options": "eta = 1"}, "fade takes none"),
         ({"strategy": "collections:Counter"}, "is no subclass"),

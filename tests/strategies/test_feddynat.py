@@ -77,6 +77,16 @@ def test_fedrbn_lends_adversarial_statistics_by_the_papers_formula(script, monke
     assert "oracle" in summary(run)["caveat"]
 
 
+@pytest.mark.parametrize(("sharing", "on_the_server"), [("auto", 0), ("dual", 2)])
+def test_under_fedrbn_scale_and_shift_stay_on_the_client(script, sharing, on_the_server):
+    calls = script(lambda call, name, tensor: tensor + ("running" not in name))
+    given = HALF | {"strategy": "fedrbn", "norm-sharing": sharing, "num-server-rounds": 2}
+    run, shift = train("a", given), "conv2.norm.bias"
+    assert_all(calls[2, 0].start[shift], 1)
+    assert_all(weights(run)[shift], on_the_server)
+    assert_all(moved(run), 2)
+
+
 def test_measured_statistics_are_those_of_the_batch():
     experiment = Experiment(tiny())
     tensors, pixels = experiment.start_tensors(), torch.rand(6, 1, 28, 28)

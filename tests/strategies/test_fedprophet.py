@@ -29,9 +29,9 @@ def validations(monkeypatch, script):
     return install
 
 
-def test_modules_train_in_turn_and_alpha_follows_the_ratio(validations):
-    # The first stage ends at a ratio of 2. Then come 2.2, over 5% more, and 2.05, within it.
-    calls = validations((20, 10), (40, 20), (60, 30), (44, 20), (41, 20), (50, 40))
+def test_modules_train_in_turn_and_alpha_follows_the_mean_ratio(validations):
+    # The first stage ends at a ratio of 2. Then come 2.2, over 5% more, and 1.8: a mean of 2.
+    calls = validations((20, 10), (40, 20), (60, 30), (44, 20), (36, 20), (50, 40))
     run = train("a", GIVEN)
     jobs = [calls[number, 0].job for number in range(1, 7)]
     first, second = jobs[0].module, jobs[3].module
@@ -46,10 +46,36 @@ def test_modules_train_in_turn_and_alpha_follows_the_ratio(validations):
         assert_all(weights(run)[name] - start_of()[name], 3)
 
 
+@pytest.mark.slow
+def test_each_stage_warms_up_and_alpha_moves_each_tenth_between_a_floor_and_no_cap(validations):
+    # Stages of 20 rounds, of which 4 are clean and not validated. The first ends at a ratio of 2.
+    given = {key: value for key, value in GIVEN.items() if key != "epsilon-ramp"}
+    given |= {"num-server-rounds": 40, "strategy-options": "alpha = 0.9", "evaluate-every": 0}
+    calls = validations(*[(2 * n, n) for n in range(1, 17)], *[(30, 30)] * 2, *[(90, 1)] * 14)
+    train("a", given)
+    radii = [calls[number, 0].job.recipe.attack.radius for number in range(1, 41)]
+    assert radii[:24] == [0] * 4 + [0.1] * 16 + [0] * 4
+    alphas = [0.9, 0.9, 1.0, 1.1, 1.2, 1.3, 1.4, 1.5]
+    assert radii[24:] == pytest.approx([5 * alpha for alpha in alphas for _ in range(2)])
+
+
+def test_a_stage_ends_with_its_best_model(validations):
+    # In the second stage robust counts weigh double: 50 + 2 * 30 beats 70 + 2 * 15.
+    validations((20, 10), (60, 30), (40, 20), (50, 30), (70, 15), (10, 5))
+    run = train("a", GIVEN)
+    assert_all(weights(run)["conv1.conv.weight"] - start_of()["conv1.conv.weight"], 2)
+    assert_all(weights(run)["fc2.linear.bias"] - start_of()["fc2.linear.bias"], 1)
+    assert not [name for name in weights(run) if "best/" in name]
+
+
 def test_a_module_that_stalls_is_frozen_early(validations):
     validations((40, 20), (39, 20), *[(50, 25)] * 4)
     run = train("a", GIVEN | {"strategy-options": "patience = 1"})
     assert [line["stage"] for line in metrics(run)] == [0, 0, 1, 1, 1, 1]
+
+
+def test_a_global_head_has_a_weight_for_each_channel_and_class():
+    assert start_of({"head": "global"})["head@conv2.linear.weight"].shape == (10, 16)
 
 
 def test_a_client_with_room_adds_the_modules_that_follow(validations):
@@ -94,7 +120,7 @@ def test_displacement_of_a_linear_layer(tmp_path):
     }
     images = Images.of(np.full((3, 1, 2), 128, np.uint8), np.zeros(3, int))
     found = displacement(
-        architecture.layers, Span(0, 1), tensors, images, AttackSpec(0.1, 0.05, 5), CPU
+        architecture.layers, Span(0, 1), tensors, images, AttackSpec(0.1, 0.001, 1), CPU
     )
     assert found == pytest.approx(0.5)
 

@@ -1,10 +1,16 @@
+import shutil
+import tomllib
+from pathlib import Path
+
 import pytest
+import tomli_w
 import torch
-from helpers import all_in, metrics, start_of, tiny, train, weights
+from helpers import ROOT, all_in, metrics, start_of, tiny, train, weights
 
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import assemble
 from fade_flower.models.narrowing import Width
+from fade_flower.runs.folder import RunFolder
 from fade_flower.strategies import heterofl
 from fade_flower.strategies.choice import prepared
 
@@ -29,6 +35,17 @@ def test_each_weight_is_averaged_over_those_who_held_it(quarter, strategy, expec
     assert (after[BIAS] - before[BIAS]).tolist() == pytest.approx(expected, abs=1e-5)
     logits = after["fc2.linear.weight"] - before["fc2.linear.weight"]
     assert logits.flatten().tolist() == pytest.approx(expected * 10, abs=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["heterofl", "fedrolex"])
+def test_gradients_are_clipped_to_1_unless_the_user_or_an_earlier_run_says_otherwise(strategy):
+    assert tiny({"strategy": strategy}).gradient_clip == 1
+    assert tiny({"strategy": strategy, "gradient-clip": 0}).gradient_clip == 0
+    config = shutil.copytree(ROOT / "tests/runs/format-1", Path("early")) / "config.toml"
+    early = tomllib.loads(config.read_text()) | {"strategy": strategy, "norm-sharing": "measured"}
+    config.write_text(tomli_w.dumps(early))
+    assert "gradient-clip" not in early
+    assert RunFolder("early").read_settings().gradient_clip == 0
 
 
 @pytest.mark.slow

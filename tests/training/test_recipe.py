@@ -3,7 +3,13 @@ from helpers import tiny
 
 from fade_flower import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.training.recipe import learning_rate, local_steps, radius_share, recipe
+from fade_flower.training.recipe import (
+    costliest_round,
+    learning_rate,
+    local_steps,
+    radius_share,
+    recipe,
+)
 
 
 def test_schedules_by_hand():
@@ -22,6 +28,21 @@ def test_the_attack_takes_fewer_and_longer_steps():
     attacks = [recipe_for(changes, number).attack for number in (1, 2, 3, 99)]
     assert [attack.steps for attack in attacks] == [10, 7, 5, 1]
     assert [attack.step_size for attack in attacks] == pytest.approx([0.05, 0.5 / 7, 0.1, 0.25])
+
+
+def test_the_last_rounds_take_the_final_steps():
+    changes = {"attack-steps": 1, "final-attack-steps": 5, "epsilon": 0.2, "num-server-rounds": 10}
+    attacks = [recipe_for(changes, number).attack for number in (2, 8, 9, 10, 11)]
+    assert [attack.steps for attack in attacks] == [1, 1, 5, 5, 5]
+    assert [attack.step_size for attack in attacks] == pytest.approx([0.25, 0.25, 0.1, 0.1, 0.1])
+    assert costliest_round(tiny(changes)) == 10
+    assert costliest_round(tiny(changes | {"attack-steps": 5})) == 1
+
+
+def test_a_share_sets_the_step_on_pixels_and_on_features():
+    settings = tiny({"attack-step-share": 0.75, "epsilon": 0.2, "epsilon-ramp": 0})
+    sizes = [recipe(settings, 1, input_cut=cut).attack.step_size for cut in (None, "conv2")]
+    assert sizes == pytest.approx([0.15, 0.06])
 
 
 def test_epochs_follow_the_shard():

@@ -89,6 +89,16 @@ def test_one_recording_gives_each_client_the_reference_update(
     assert (len(graphs.pool.idle), graphs.notes) == (1, set())
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("float64")
+def test_one_recording_of_n_fgsm_follows_the_radius(graphs, device):
+    for radius in (0.1, 0.05):
+        attack = AttackSpec(radius, 1.25 * radius, 1, method=Choice("n-fgsm"))
+        job = replace(JOB, recipe=replace(RECIPE, attack=attack))
+        assert_as_reference(graphs, backbone(), job, device)
+    assert (len(graphs.pool.idle), graphs.notes) == (1, set())
+
+
 def test_other_kinds_get_slots_of_their_own_and_the_oldest_goes(graphs, device):
     longer = replace(JOB, recipe=replace(RECIPE, attack=replace(RECIPE.attack, steps=3)))
     for job, size in [(JOB, 4), (longer, 4), (JOB, 4), (JOB, 5)]:

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import CPU, tiny
-from reference import plain_update
+from reference import n_fgsm, plain_update
 from torch import nn
 
+from fade_flower.choices import Choice
 from fade_flower.data.batches import Batch
 from fade_flower.data.images import ImageSpec
 from fade_flower.experiment import Experiment
@@ -58,7 +59,7 @@ def test_one_step_by_hand(update):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parts", [False, True], ids=["alone", "with-the-baselines-parts"])
+@pytest.mark.parametrize("parts", ["alone", "with-the-baselines-parts", "n-fgsm"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "memory_plan", [MemoryPlan(), MemoryPlan(chunks=3, sliced=True)], ids=["quick", "lean"]
@@ -91,7 +92,10 @@ def test_fast_paths_give_the_reference_update(model, norm, span, memory_plan, de
     has_head = span.stop < len(architecture.layers)
     attack = AttackSpec(0.1, 0.04, 3, features[span.start].bounds)
     recipe = Recipe(attack, 0.05, 0.9, 0.01, 0.02 if has_head else None)
-    if parts:
+    if parts == "n-fgsm":
+        cheap = replace(attack, steps=1, step_size=0.125, method=Choice("n-fgsm"))
+        recipe = replace(recipe, attack=cheap)
+    if parts == "with-the-baselines-parts":
         more = {"proximal_mu": 2, "output_decay": 1e-3 * has_head, "clean_share": 0.5}
         recipe = replace(recipe, attack=replace(attack, norm="l2"), **more)
 
@@ -137,6 +141,17 @@ def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced,
     assert not torch.equal(lowered, exact)
     assert (lowered - pixels).abs().max() <= 0.03 + 1e-7
     assert 0 <= lowered.min() <= lowered.max() <= 1
+
+
+def test_n_fgsm_in_bfloat16_takes_nearly_the_same_step():
+    module = Architecture("cnn7-small", ImageSpec((3, 8, 8), tuple("abc")), "batch").build()
+    pixels, labels = torch.rand(12, 3, 8, 8), torch.arange(12) % 3
+    recipe = Recipe(AttackSpec(0.03, 0.04, 1, method=Choice("n-fgsm")), 0.05, 0.9, 0, None)
+    lowered = FastUpdate(module, recipe, MemoryPlan(), bfloat16=True).attack(
+        pixels, labels, summed_cross_entropy, noise_like(pixels, 0), Rates.of(recipe), nullcontext
+    )
+    exact = n_fgsm(module, pixels, labels, recipe.attack, seed=0)
+    assert 0.8 < torch.isclose(lowered, exact, atol=1e-6).float().mean() < 1
 
 
 @pytest.fixture(scope="module")
