@@ -16,7 +16,7 @@ from fade_flower.runs.resuming import resume_command, settle
 from fade_flower.settings import Settings
 from fade_flower.settings.clashes import check_nodes
 
-RUNTIMES = ("ray", "local")
+RUNTIMES = ("auto", "ray", "local")
 MAX_NODES = 1024
 
 
@@ -48,7 +48,7 @@ def run(
     with displayed() as display:
         if chosen.resume and RunFolder(chosen.output_dir).is_empty():
             display.show(f"Nothing to resume in {chosen.output_dir}: starting a new run.")
-        start = _runner(runtime, nodes, server, display)
+        start = _runner(chosen, runtime, nodes, server, display)
         folder = _claimed(chosen, asks_devices=bool(server) and chosen.data_is_on_devices)
         try:
             start(chosen.model_copy(update={"output_dir": str(folder.path), "resume": True}))
@@ -74,13 +74,17 @@ def checked_place(
         raise FadeError(f"runtime: {unknown_choice(runtime, RUNTIMES)}.")
     if nodes is not None and not 1 <= nodes <= MAX_NODES:
         raise FadeError(f"nodes: choose from 1 to {MAX_NODES}, not {nodes}.")
-    if fleet is not None and (nodes, runtime) != (None, "ray"):
+    if fleet is not None and (nodes is not None or runtime == "local"):
         raise FadeError("fleet: real devices train, so nodes and runtime have no meaning.")
     return None if fleet is None else ServerFolder.find(Path(fleet))
 
 
 def _runner(
-    runtime: str, nodes: int | None, server: ServerFolder | None, display: Display
+    settings: Settings,
+    runtime: str,
+    nodes: int | None,
+    server: ServerFolder | None,
+    display: Display,
 ) -> Callable[[Settings], None]:
     # Imported late, so that a misspelt setting is refused without waiting for torch.
     if server:
@@ -88,9 +92,9 @@ def _runner(
 
         check_server(server)
         return partial(run_on_fleet, server=server, display=display)
-    from fade_flower.launch.runtimes import run_here, run_on_ray
+    from fade_flower.launch.runtimes import needs_ray, run_here, run_on_ray
 
-    if runtime == "local":
+    if runtime == "local" or (runtime == "auto" and not needs_ray(settings, nodes)):
         return partial(run_here, nodes=nodes)
     return partial(run_on_ray, nodes=nodes, display=display)
 

@@ -22,13 +22,21 @@ class Machine(NamedTuple):
     gpus: int
 
 
+def _nodes_of(machines: Sequence[Machine]) -> list[tuple[Machine, int]]:
+    """One for each GPU or, without any, for every four cores."""
+    machines = [machine for machine in machines if machine.gpus] or machines
+    return [(each, each.gpus or math.ceil(each.cores / CORES_A_NODE)) for each in machines]
+
+
+def usual_nodes(machines: Sequence[Machine], cohort: int) -> int:
+    return min(cohort, sum(count for _, count in _nodes_of(machines)))
+
+
 def federation_config(
     machines: Sequence[Machine], *, nodes: int | None, cohort: int, starts_ray: bool
 ) -> str:
-    """By default a node for each GPU or, without any, for every four cores."""
-    machines = [machine for machine in machines if machine.gpus] or machines
-    natural = [machine.gpus or math.ceil(machine.cores / CORES_A_NODE) for machine in machines]
-    nodes = nodes or min(sum(natural), cohort)
+    nodes = nodes or usual_nodes(machines, cohort)
+    machines, natural = zip(*_nodes_of(machines), strict=True)
     hosted = [math.ceil(nodes * count / sum(natural)) for count in natural]
     # Flower gives all nodes the same share, so it must suit the tightest machine.
     cores = min(machine.cores // count for machine, count in zip(machines, hosted, strict=True))

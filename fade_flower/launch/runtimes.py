@@ -9,7 +9,7 @@ import torch
 
 from fade_flower.files import cache_home, write_whole
 from fade_flower.launch.app_folder import current_app, lay_out, load_apps
-from fade_flower.launch.cluster import Machine, federation_config, survey
+from fade_flower.launch.cluster import Machine, federation_config, survey, usual_nodes
 from fade_flower.launch.display import Display
 from fade_flower.launch.superlink import (
     FLOWER_STAYS_LOCAL,
@@ -29,6 +29,13 @@ def run_here(settings: Settings, nodes: int | None) -> None:
     server, client = load_apps()
     grid = LocalGrid(client, simulated_nodes(nodes or 1), settings.written())
     server(grid, grid.server_context)
+
+
+def needs_ray(settings: Settings, nodes: int | None) -> bool:
+    """With a single node on this machine, it would only add its start."""
+    if _on_cluster():
+        return True
+    return (nodes or usual_nodes(_machines(settings), settings.clients_per_round)) > 1
 
 
 def run_on_ray(settings: Settings, nodes: int | None, display: Display) -> None:

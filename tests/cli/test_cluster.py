@@ -6,7 +6,29 @@ import pytest
 from fade_flower import FadeError
 from fade_flower.launch import cluster
 from fade_flower.launch.cluster import Machine, federation_config
-from fade_flower.launch.runtimes import STAY_LOCAL
+from fade_flower.launch.runtimes import STAY_LOCAL, needs_ray
+from fade_flower.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("cores", "gpus", "nodes", "address", "expected"),
+    [
+        (4, 0, None, "", False),
+        (5, 0, None, "", True),
+        (16, 1, None, "", False),
+        (16, 2, None, "", True),
+        (16, 0, 1, "local", False),
+        (1, 0, 2, "", True),
+        (1, 0, 1, "head:6379", True),
+    ],
+)
+def test_ray_is_taken_for_several_nodes_or_a_cluster(
+    monkeypatch, cores, gpus, nodes, address, expected
+):
+    monkeypatch.setattr("torch.get_num_threads", lambda: cores)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    assert needs_ray(Settings.read({}), nodes) == expected
 
 
 @pytest.mark.parametrize(

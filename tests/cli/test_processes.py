@@ -20,6 +20,7 @@ from fade_flower.launch.runtimes import STAY_LOCAL, private_environment
 pytestmark = pytest.mark.slow
 
 LONG = TINY | {"num-server-rounds": 25}
+ON_RAY = "--runtime", "ray"
 
 
 def test_flwr_run_from_the_clone(family, tmp_path_factory):
@@ -49,7 +50,7 @@ def test_flwr_run_from_the_clone(family, tmp_path_factory):
 
 @pytest.mark.lengthy
 def test_kill_then_ctrl_c_then_resume_equals_the_unbroken_run(family):
-    with family.start(*FADE, "run", *as_pairs(LONG), "--out", "a") as process:
+    with family.start(*FADE, "run", *as_pairs(LONG), *ON_RAY, "--out", "a") as process:
         read_until(process, "round 2/25")
         assert len(family.alive()) > 4
         process.kill()
@@ -139,7 +140,7 @@ def test_when_all_clients_fail_so_does_the_command(family):
         "def build(): return [nn.Flatten(), Faulty(784, 10)]\n"
     )
     given = TINY | {"model": "mine:build", "budgets": "full"}
-    printed, status = family.run(*FADE, "run", *as_pairs(given), "--out", "a")
+    printed, status = family.run(*FADE, "run", *as_pairs(given), *ON_RAY, "--out", "a")
     assert status == 1
     assert printed.endswith(
         "Error: Every client failed in round 1: AssertionError: no real data, please\n"
@@ -158,7 +159,7 @@ def test_a_wheel_trains_outside_the_checkout(family, tmp_path):
     where = "from fade_flower.launch.app_folder import shipped_app; print(shipped_app())"
     assert family.run(sys.executable, "-c", where)[0].startswith(str(tmp_path))
     given = as_pairs(TINY | {"report": True, "norm-sharing": "local"})
-    printed, status = family.run("site/bin/fade", "run", "example", *given, "--out", "a")
+    printed, status = family.run("site/bin/fade", "run", "example", *given, *ON_RAY, "--out", "a")
     assert status == 0, printed
     assert summary("a")["status"] == "finished"
     assert Path("a/report.html").exists()
