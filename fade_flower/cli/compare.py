@@ -1,14 +1,17 @@
 """`fade compare`: check every run, make those that are missing, and write the table."""
 
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import product
+from functools import partial
 from pathlib import Path
 
-from fade_flower import api
-from fade_flower.comparison.design import Axis, Given, Row
+import torch
+
+from fade_flower.cli.compare_jobs import InTurn, Run, makers, room_for_runs, run_bytes
+from fade_flower.comparison.design import Axis, Design, Row, with_choice
 from fade_flower.comparison.formats import one_line, write_tables
+from fade_flower.comparison.kept import Kept, Origin, Outcome
 from fade_flower.comparison.record import Record, RecordLost, RowRecord, Tuning, is_comparison
 from fade_flower.comparison.scoring import result_of, validation_of
 from fade_flower.comparison.table import Table
@@ -19,46 +22,61 @@ from fade_flower.launch.checking import checked, current_code
 from fade_flower.launch.display import displayed
 from fade_flower.own_code import own_settings
 from fade_flower.runs.completeness import check_complete
-from fade_flower.runs.folder import NOT_STORED, RunFolder
+from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.provenance import Code, changes, check_same_code, is_of_unknown_code
-from fade_flower.runs.recording import check_same_run
+from fade_flower.runs.recording import check_same_run, fingerprint_of
 from fade_flower.runs.resuming import new_settings, settle
 from fade_flower.settings import Settings
 
-# A trial is judged on validation data, so it skips most of its test. The winner is tested in full.
-TRIAL: Given = {"test-samples": 100}
 MAX_REASON = 200
 UNKNOWN_CODE = "Trained before runs recorded their own code, which may have changed since."
+Choice = Mapping[str, str]
 
 
-@dataclass(frozen=True)
 class Comparison:
-    out: Path
-    rows: list[Row]
-    tuned: Axis | None
-    seeds: int
-    attack: str
-    runtime: str
-    _codes: dict[str, Code] = field(default_factory=dict, init=False)
-    """As they were when the comparison began, by the settings that name them."""
+    def __init__(self, out: Path, design: Design, runtime: str, jobs: int | None) -> None:
+        self.out, self.design, self.runtime, self.jobs = out, design, runtime, jobs
+        self._kept, self._lock = Kept(design.results), threading.Lock()
+        self._codes: dict[str, Code] = {}
+        """As they were when the comparison began, by the settings that name them."""
+        self._fingerprints: dict[tuple[str, str], str] = {}
+        """Of the images, by the row and its tuned value."""
+        self._run_bytes, self._gpus, self._maker = 1, 0, InTurn()
 
     def run_all(self) -> Record:
         self._check()
-        entries = [RowRecord(name=row.name) for row in self.rows]
+        design = self.design
         with only_writer(self.out, rival="comparison", patience=0):
             # A row keeps its earlier figures until it has new ones, in case this is interrupted.
             earlier = {entry.name: entry for entry in self._earlier() if self._stands(entry)}
-            record = Record(seeds=self.seeds, rows=[earlier.get(e.name, e) for e in entries])
+            rows = [
+                earlier.get(row.name, RowRecord(name=row.name)).model_copy(
+                    update={"label": row.label}
+                )
+                for row in design.rows
+            ]
+            record = Record(seeds=design.seeds, label=design.label, rows=rows)
             record.write(self.out)
-            try:
-                for place, (row, entry) in enumerate(zip(self.rows, entries, strict=True)):
-                    self._fill(row, entry)
+
+            def fill(place: int) -> None:
+                entry = self._filled(design.rows[place])
+                with self._lock:
                     record.rows[place] = entry
                     record.write(self.out)
+
+            try:
+                with makers(self.jobs or self._usual_jobs(), self._gpus) as self._maker:
+                    list(self._maker.for_rows(fill, range(len(rows))))
             finally:
                 record.write(self.out)
                 write_tables(Table(record), self.out)
         return record
+
+    def _usual_jobs(self) -> int:
+        """Ray spreads a single run over the machine by itself."""
+        at_once = sum(max(self.design.seeds, len(_choices(row))) for row in self.design.rows)
+        room = room_for_runs(self._run_bytes, self._gpus)
+        return min(at_once, room) if self.runtime != "ray" else 1
 
     def _earlier(self) -> list[RowRecord]:
         """A record that is lost is made again, from the runs."""
@@ -80,87 +98,127 @@ class Comparison:
             and not RunFolder(self.out).is_empty()
         ):
             check_unused(self.out)
-        if self.attack == "autoattack":
+        if self.design.attack == "autoattack":
             require_autoattack()
-        for row, choice in product(self.rows, self._choices()):
+        for row in self.design.rows:
             try:
-                self._check_seeds(row, choice)
+                for choice in _choices(row):
+                    self._check_seeds(row, choice)
             except FadeError as error:
                 raise FadeError(f"{row.name}: {error}") from None
 
-    def _check_seeds(self, row: Row, choice: Mapping[str, str]) -> None:
-        seeds = []
-        for given in (self._given(row, choice, place) for place in range(self.seeds)):
-            with _advising(RunFolder(str(given["output-dir"]))):
-                seeds.append(settle(given))
+    def _check_seeds(self, row: Row, choice: Choice) -> None:
+        seeds, runs = [], [self._run(row, choice, place) for place in range(self.design.seeds)]
+        for run in runs:
+            with _advising(run.folder):
+                seeds.append(settle(run.given))
         if not seeds[0].task.is_classifier:
             raise FadeError(seeds[0].task.why_no_attack)
         with displayed():
             experiment = checked(seeds[0].model_copy(update={"resume": False}))
+        self._fingerprints[row.name, str(choice)] = fingerprint_of(experiment)
+        self._run_bytes = max(self._run_bytes, run_bytes(experiment))
+        self._gpus = torch.cuda.device_count() if experiment.device.type == "cuda" else self._gpus
         code = self._code(seeds[0])
-        for settings in seeds:
-            with _advising(folder := RunFolder(settings.output_dir)):
+        for run, settings in zip(runs, seeds, strict=True):
+            self._kept.read(Path(run.name), self._origin(row, choice, run))
+            with _advising(folder := run.folder):
                 check_complete(folder, settings)
                 if folder.rounds_done():
                     check_same_run(folder, experiment, code)
 
     def _code(self, settings: Settings) -> Code:
-        now = current_code(settings)
-        first = self._codes.setdefault(str(own_settings(settings.written())), now)
+        with self._lock:
+            now = current_code(settings)
+            first = self._codes.setdefault(str(own_settings(settings.written())), now)
         for change in changes(first, now, settings):
             raise FadeError(f"{change}, since the comparison began.")
         return now
 
-    def _choices(self) -> list[dict[str, str]]:
-        return [{self.tuned.key: value} for value in self.tuned.values] if self.tuned else [{}]
-
-    def _given(self, row: Row, choice: Mapping[str, str], place: int) -> Given:
+    def _run(self, row: Row, choice: Choice, place: int, *, is_trial: bool = False) -> Run:
         """Every setting is spelt out, so that a run made with any others is refused."""
-        settings = new_settings({"report": False, **row.given, **choice})
-        seed = settings.seed + place
-        folder = self.out / row.folder(choice, seed)
-        return {**settings.written(), "seed": seed, "output-dir": str(folder), "resume": True}
+        settings = new_settings(with_choice({"report": False, **row.given}, choice))
+        folder = row.folder(choice, seed := settings.seed + place)
+        given = {"seed": seed, "output-dir": str(self.out / folder), "resume": True}
+        return Run(
+            name=folder.as_posix(),
+            given=settings.written() | given,
+            attack=None if is_trial else self.design.attack,
+            runtime=self.runtime,
+        )
 
-    def _fill(self, row: Row, entry: RowRecord) -> None:
-        choice: dict[str, str] = {}
-        if self.tuned:
-            entry.tuning = tuning = Tuning(key=self.tuned.key)
-            for value in self._trials(self.tuned, tuning):
-                tuning.validation[value] = None
-                with _noted_in(entry, f"The trial of {tuning.key} = {value}"):
-                    trial = self._finished(self._given(row, {tuning.key: value}, 0), TRIAL, entry)
-                    tuning.validation[value] = validation_of(trial)
+    def _origin(self, row: Row, choice: Choice, run: Run) -> Origin:
+        """A value that an open search adds has the images of the first that was listed."""
+        settings, known = Settings.read(run.given), self._fingerprints
+        fingerprint = known.get((row.name, str(choice)), known[row.name, str(_choices(row)[0])])
+        return Origin.of(settings, fingerprint, self._code(settings))
+
+    def _filled(self, row: Row) -> RowRecord:
+        entry, choice = RowRecord(name=row.name, label=row.label), {}
+        if row.tuned:
+            entry.tuning = tuning = self._tuned(row, row.tuned, entry)
             if tuning.best is None:
-                return
+                return entry
             choice = {tuning.key: tuning.best}
-        for place in range(self.seeds):
-            given = self._given(row, choice, place)
-            with _noted_in(entry, f"Seed {given['seed']}"):
-                folder = self._finished(given, {}, entry)
-                entry.results.append(result_of(folder, self.out, self.attack))
+        runs = [(choice, self._run(row, choice, place)) for place in range(self.design.seeds)]
+        outcomes = self._outcomes(row, runs, entry)
+        entry.results = [outcome.result for outcome in outcomes if outcome and outcome.result]
+        return entry
 
-    def _trials(self, axis: Axis, tuning: Tuning) -> Iterator[str]:
-        yield from axis.values
-        while tuning.best and (value := axis.beyond(tuning.best, tuning.validation)):
-            yield value
+    def _tuned(self, row: Row, axis: Axis, entry: RowRecord) -> Tuning:
+        tuning, values = Tuning(key=axis.key), list(axis.values)
+        while values:
+            choices = [{axis.key: value} for value in values]
+            runs = [(choice, self._run(row, choice, 0, is_trial=True)) for choice in choices]
+            for value, outcome in zip(values, self._outcomes(row, runs, entry), strict=True):
+                tuning.validation[value] = outcome.validation if outcome else None
+            values = list(
+                filter(None, [tuning.best and axis.beyond(tuning.best, tuning.validation)])
+            )
+        return tuning
 
-    def _finished(self, given: Given, unless_done: Given, entry: RowRecord) -> RunFolder:
-        folder, settings = RunFolder(str(given["output-dir"])), Settings.read(given)
-        code = self._code(settings)
-        if not _is_finished(folder, given, unless_done):
-            print(f"\n{folder.path.relative_to(self.out)}", flush=True)
-            api.run(given, unless_done, {"resume": not folder.is_empty()}, runtime=self.runtime)
-        check_same_code(folder, settings, code)
-        if is_of_unknown_code(folder, code) and UNKNOWN_CODE not in entry.notes:
-            entry.notes.append(UNKNOWN_CODE)
-        return folder
+    def _outcomes(
+        self, row: Row, runs: Iterable[tuple[Choice, Run]], entry: RowRecord
+    ) -> Iterator[Outcome | None]:
+        for outcome in self._maker.for_runs(partial(self._attempt, row), runs):
+            if isinstance(outcome, str):
+                entry.failures.append(outcome)
+                yield None
+            else:
+                entry.notes = list(dict.fromkeys([*entry.notes, *outcome.notes]))
+                yield outcome
+
+    def _attempt(self, row: Row, which: tuple[Choice, Run]) -> Outcome | str:
+        """One run that fails, for whatever reason, does not stop the others. Then it says why."""
+        choice, run = which
+        try:
+            return self._outcome(run, self._origin(row, choice, run), is_tuned=bool(choice))
+        except Exception as error:
+            trial = "".join(f"The trial of {key} = {value}" for key, value in choice.items())
+            what = f"Seed {run.given['seed']}" if run.attack else trial
+            reason = one_line(str(error) if isinstance(error, FadeError) else repr(error))
+            print(f"{row.name}: {what} failed: {reason}", flush=True)
+            return f"{what} failed: {reason[:MAX_REASON]}"
+
+    def _outcome(self, run: Run, origin: Origin, *, is_tuned: bool) -> Outcome:
+        kept = self._kept.read(Path(run.name), origin)
+        if kept and kept.answers(run.attack):
+            return kept
+        if not run.is_done():
+            self._maker.make(run)
+        check_same_code(folder := run.folder, Settings.read(run.given), origin.own_code)
+        outcome = Outcome(
+            origin=origin,
+            validation=validation_of(folder) if is_tuned else None,
+            result=result_of(folder, self.out, run.attack) if run.attack else None,
+            notes=[UNKNOWN_CODE] * is_of_unknown_code(folder, origin.own_code),
+        )
+        self._kept.write(Path(run.name), outcome)
+        return outcome
 
 
-def _is_finished(folder: RunFolder, given: Given, unless_done: Given) -> bool:
-    if not folder.config.exists() or folder.read_summary()["status"] != "finished":
-        return False
-    stored = folder.read_settings().written()
-    return all(stored[key] == given[key] for key in given.keys() - {*NOT_STORED, *unless_done})
+def _choices(row: Row) -> list[dict[str, str]]:
+    return [{row.tuned.key: value} for value in row.tuned.values] if row.tuned else [{}]
 
 
 @contextmanager
@@ -170,14 +228,3 @@ def _advising(folder: RunFolder) -> Iterator[None]:
     except FadeError as error:
         advice = f"\nTo train that run anew, move {folder.path} away, or choose another --out."
         raise FadeError(f"{error}{'' if folder.is_empty() else advice}") from None
-
-
-@contextmanager
-def _noted_in(entry: RowRecord, what: str) -> Iterator[None]:
-    """One run that fails, for whatever reason, does not stop the others."""
-    try:
-        yield
-    except Exception as error:
-        reason = one_line(str(error) if isinstance(error, FadeError) else repr(error))
-        print(f"{entry.name}: {what} failed: {reason}", flush=True)
-        entry.failures.append(f"{what} failed: {reason[:MAX_REASON]}")

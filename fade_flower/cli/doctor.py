@@ -172,7 +172,8 @@ class Doctor:
 
     def _work(self) -> str:
         settings = self.settings
-        return f"{settings.model}, batch {settings.batch_size}, PGD-{settings.attack_steps}"
+        attack = settings.attack if ":" in settings.attack else settings.attack.upper()
+        return f"{settings.model}, batch {settings.batch_size}, {attack}-{settings.attack_steps}"
 
     def state(self) -> str:
         assert self.device

@@ -7,6 +7,7 @@ import shlex
 import signal
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,19 +16,19 @@ from typer import Argument, Option
 
 from fade_flower import api
 from fade_flower.cli import fleet_commands
+from fade_flower.cli.compare_file import Flags, design_of
 from fade_flower.cli.options import AsJson, Configs, Pairs
-from fade_flower.comparison.design import Axis, rows_of
+from fade_flower.comparison.design import ATTACKS, MAX_SEEDS, Axis
 from fade_flower.comparison.record import is_comparison
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.files import check_unused
 from fade_flower.launch.app_folder import lay_out, merged, shipped_app
 from fade_flower.launch.display import displayed
-from fade_flower.runs.folder import NOT_STORED, RunFolder
+from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.resuming import new_settings
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_pairs
 
-ATTACKS = ("pgd", "autoattack")
 CURVE = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 
 app = typer.Typer(
@@ -39,7 +40,10 @@ app = typer.Typer(
 
 RunDir = Annotated[Path, Argument(help="A run folder.")]
 Nodes = Annotated[int | None, Option(help="Simulated nodes. Default: suits the machine.")]
-Runtime = Annotated[str, Option(help="ray, or local for this process alone.")]
+Runtime = Annotated[
+    str,
+    Option(help="ray; local for this process alone; or auto, which takes Ray for several nodes."),
+]
 Fleet = Annotated[
     Path | None, Option(help="Train on real devices: a folder from `fade fleet init`.")
 ]
@@ -55,7 +59,7 @@ def run(
         bool, Option("--resume", help="Carry on the run in --out, or the latest in runs/.")
     ] = False,
     nodes: Nodes = None,
-    runtime: Runtime = "ray",
+    runtime: Runtime = "auto",
     fleet: Fleet = None,
 ) -> None:
     """Train a model."""
@@ -69,7 +73,7 @@ def withdraw(
     clients: Annotated[list[str], Argument(metavar="CLIENT...", help="Their numbers.")],
     out: Annotated[Path, Option(help="A new or empty folder, for the run without them.")],
     nodes: Nodes = None,
-    runtime: Runtime = "ray",
+    runtime: Runtime = "auto",
     fleet: Fleet = None,
 ) -> None:
     """Delete clients' state, and train again without them from before their first round."""
@@ -181,7 +185,10 @@ def evaluate(
 def compare(
     configs: Annotated[
         list[str],
-        Argument(metavar="CONFIG...", help="A row each: files, or names from strategies/."),
+        Argument(
+            metavar="CONFIG...",
+            help="A row each: files, or names from strategies/. Or one file that has all rows.",
+        ),
     ],
     out: Annotated[Path, Option(help="A new folder, or an earlier comparison to carry on.")],
     pairs: Pairs = None,
@@ -199,24 +206,34 @@ def compare(
             help="Each row takes its best on validation data. With A,B,... it searches on.",
         ),
     ] = None,
-    seeds: Annotated[int, Option(min=1, max=1000, help="Runs in each row.")] = 1,
-    attack: AttackName = "pgd",
-    runtime: Annotated[str, Option(help="local for this process alone, or ray.")] = "local",
+    seeds: Annotated[
+        int | None, Option(min=1, max=MAX_SEEDS, help="Runs in each row. Default: 1.")
+    ] = None,
+    attack: Annotated[
+        str | None, Option(help="pgd, the default, or autoattack, which needs the extra.")
+    ] = None,
+    results: Annotated[
+        Path | None,
+        Option(help="Keep a small file of each run here. A run that has one is not made again."),
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, max=256, help="Runs at once. Default: one a GPU, or one a core.")
+    ] = None,
+    runtime: Annotated[str, Option(help="local for one process a run, or ray.")] = "local",
 ) -> None:
     """Run configs on the same data and seeds, and write a table and a report."""
-    attack, runtime = (
-        _chosen("--attack", attack, ATTACKS),
-        _chosen("--runtime", runtime, api.RUNTIMES),
-    )
-    varied = [Axis.parse(text, "--vary") for text in vary or ()]
+    runtime = _chosen("--runtime", runtime, api.RUNTIMES)
+    varied = tuple(Axis.parse(text, "--vary") for text in vary or ())
     if tune and len(tune) > 1:
         raise FadeError("--tune takes one setting. Give the others to --vary.")
     tuned = Axis.parse(tune[0], "--tune") if tune else None
-    shared = read_pairs(pairs or ())
-    for key in shared.keys() & {*NOT_STORED, *(axis.key for axis in [*varied, tuned] if axis)}:
-        raise FadeError(f"--set: {key} is decided by another of the comparison's flags.")
-    given = [(config, merged(*(bases or ()), config, shared)) for config in configs]
-    rows = rows_of(given, varied, tuned, seeds)
+    design = design_of(configs, Flags(bases or (), read_pairs(pairs or ()), varied, tuned))
+    design = replace(
+        design,
+        seeds=seeds or design.seeds,
+        attack=design.attack if attack is None else _chosen("--attack", attack, ATTACKS),
+        results=results.expanduser() if results else design.results,
+    ).spread()
 
     from fade_flower.cli.compare import Comparison
     from fade_flower.cli.results_view import show_comparison
@@ -224,10 +241,10 @@ def compare(
     from fade_flower.report.comparison import write_comparison_report
 
     out = out.expanduser().resolve()
-    record = Comparison(out, rows, tuned, seeds, attack, runtime).run_all()
+    record = Comparison(out, design, runtime, jobs).run_all()
     show_comparison(Table(record))
     print(f"\nWrote table.csv, table.md, table.tex and {write_comparison_report(out)}")
-    if missing := sum(seeds - len(row.results) for row in record.rows):
+    if missing := sum(design.seeds - len(row.results) for row in record.rows):
         raise FadeError(
             f"The table lacks {missing} of its runs. The same command tries them again."
         )

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from fade_flower.comparison.formats import one_line
-from fade_flower.comparison.table import Table
+from fade_flower.comparison.table import Best, Table
 from fade_flower.runs.result_lines import accuracy_lines
 
 BAR = 30
@@ -29,7 +29,7 @@ def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> rich.table.Tab
         is_text = place == 0 or title in ("", "notes", "module")
         grid.add_column(Text(title), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(one_line(cell)) for cell in row))
+        grid.add_row(*(Text(one_line(cell), "bold" * isinstance(cell, Best)) for cell in row))
     return grid
 
 

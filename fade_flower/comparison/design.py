@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
@@ -10,10 +10,11 @@ from pathlib import Path
 
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED
-from fade_flower.settings.sources import read_pairs
+from fade_flower.settings.sources import read_pairs, with_option
 from fade_flower.settings.values import number
 
-MAX_RUNS, MOST_WIDENINGS = 10_000, 5
+MAX_RUNS, MAX_SEEDS, MOST_WIDENINGS = 10_000, 1000, 5
+ATTACKS = ("pgd", "autoattack")
 Given = dict[str, object]
 
 
@@ -33,16 +34,22 @@ class Axis:
         words = [word for word in listed.split(";" if ";" in listed else ",") if word.strip()]
         if not equals or not words:
             raise FadeError(f"{flag} takes KEY=A,B,C, not {text!r}.")
-        if words[-1].strip() in ("...", "\u2026"):
-            return cls.parse(text[: text.rindex(words[-1])], flag)._open(flag)
+        axis = cls.of(key, words, flag)
+        if axis.key == "budgets" and ";" not in listed and sum(":" in word for word in words) > 1:
+            raise FadeError(f"{flag}: part budgets with semicolons: 'budgets=50%:a, 50%:b; full'.")
+        return axis
+
+    @classmethod
+    def of(cls, key: str, words: Sequence[str], flag: str) -> "Axis":
+        """`flag` says in messages who asked for it. Only a tuned one may end in dots."""
+        if len(words) > 1 and words[-1].strip() in ("...", "\u2026"):
+            return cls.of(key, words[:-1], flag)._open(flag)
         pairs = [next(iter(read_pairs([f"{key}={word}"]).items())) for word in words]
         axis = cls(pairs[0][0], tuple(str(value) for _, value in pairs))
         if axis.key in ("seed", *NOT_STORED):
             raise FadeError(f"{flag}: {axis.key} is the comparison's own. See --seeds and --out.")
         if len(set(axis.values)) < len(words):
-            raise FadeError(f"{flag}: {text!r} lists a value twice.")
-        if axis.key == "budgets" and ";" not in listed and sum(":" in word for word in words) > 1:
-            raise FadeError(f"{flag}: part budgets with semicolons: 'budgets=50%:a, 50%:b; full'.")
+            raise FadeError(f"{flag}: {axis.key} lists a value twice.")
         return axis
 
     def _open(self, flag: str) -> "Axis":
@@ -50,7 +57,7 @@ class Axis:
             *_, before, last = numbers = sorted(map(number, self.values))
         except ValueError:
             numbers = [0]
-        if flag != "--tune" or not 0 < numbers[0] <= before < last:
+        if not flag.endswith("tune") or not 0 < numbers[0] <= before < last:
             raise FadeError(f"{flag}: dots are for --tune, after two or more positive numbers.")
         return replace(self, ratio=last / before)
 
@@ -63,10 +70,34 @@ class Axis:
         return f"{number(best) * factor:.4g}" if factor else None
 
 
+def with_choice(given: Given, choice: Mapping[str, str]) -> Given:
+    """A key such as `strategy-options.alpha` sets one option, and keeps the others."""
+    given = dict(given)
+    for key, value in choice.items():
+        setting, dot, option = key.partition(".")
+        if dot and setting.endswith("-options"):
+            given[setting] = with_option(setting, given.get(setting, ""), option, value)
+        else:
+            given[key] = value
+    return given
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
+    """It names the row's folder, so a label can change without training anew."""
     given: Given
+    label: str = ""
+    tuned: Axis | None = None
+    varied: tuple[Axis, ...] = ()
+
+    def spread(self) -> Iterator["Row"]:
+        """A row for each combination of the varied values."""
+        for pairs in product(*([(axis.key, v) for v in axis.values] for axis in self.varied)):
+            name = " ".join([self.name, *map("=".join, pairs)])
+            words = (f"{key.rpartition('.')[2]} = {value}" for key, value in pairs)
+            label = self.label and ", ".join([self.label, *words])
+            yield Row(name, with_choice(self.given, dict(pairs)), label, self.tuned)
 
     def folder(self, tuned: Mapping[str, str], seed: int) -> Path:
         """Relative to the comparison's."""
@@ -80,26 +111,37 @@ def _slug(name: str) -> str:
     return plain if plain == name.replace(" ", ",") else f"{plain}-{zlib.crc32(name.encode()):08x}"
 
 
-def rows_of(
-    configs: list[tuple[str, Given]], varied: list[Axis], tuned: Axis | None, seeds: int
-) -> list[Row]:
-    axes = [*varied, *filter(None, [tuned])]
-    _check_distinct((axis.key for axis in axes), "is varied or tuned twice")
-    stems = [Path(typed).stem if typed.endswith(".toml") else typed for typed, _ in configs]
-    names = [
-        stem if stems.count(stem) == 1 else typed
-        for stem, (typed, _) in zip(stems, configs, strict=True)
-    ]
-    _check_distinct(names, "is given twice")
-    each = seeds + (len(tuned.values) - 1 if tuned else 0)
-    if (runs := len(configs) * prod(len(axis.values) for axis in varied) * each) > MAX_RUNS:
-        raise FadeError(f"That is {runs:,} runs, over the limit of {MAX_RUNS:,}.")
-    choices = list(product(*([(axis.key, value) for value in axis.values] for axis in varied)))
-    return [
-        Row(" ".join([name, *(f"{key}={value}" for key, value in choice)]), given | dict(choice))
-        for name, (_, given) in zip(names, configs, strict=True)
-        for choice in choices
-    ]
+@dataclass(frozen=True)
+class Design:
+    rows: list[Row]
+    seeds: int = 1
+    attack: str = "pgd"
+    label: str = ""
+    """The LaTeX table's."""
+    results: Path | None = None
+    """Where a small file is kept of each run that has ended."""
+
+    def spread(self) -> "Design":
+        """With each varied value in a row of its own."""
+        for row in self.rows:
+            axes = (axis.key for axis in (*row.varied, row.tuned) if axis)
+            _check_distinct(axes, "is varied or tuned twice")
+        if (runs := sum(map(self._runs_of, self.rows))) > MAX_RUNS:
+            raise FadeError(f"That is {runs:,} runs, over the limit of {MAX_RUNS:,}.")
+        rows = [each for row in self.rows for each in row.spread()]
+        _check_distinct((row.name for row in rows), "is given twice")
+        _check_distinct((row.label or row.name for row in rows), "labels two rows")
+        return replace(self, rows=rows)
+
+    def _runs_of(self, row: Row) -> int:
+        trials = len(row.tuned.values) - 1 if row.tuned else 0
+        return prod(len(axis.values) for axis in row.varied) * (self.seeds + trials)
+
+
+def names_of_configs(configs: Sequence[str]) -> list[str]:
+    stems = [Path(typed).stem if typed.endswith(".toml") else typed for typed in configs]
+    pairs = zip(stems, configs, strict=True)
+    return [stem if stems.count(stem) == 1 else typed for stem, typed in pairs]
 
 
 def _check_distinct(names: Iterable[str], complaint: str) -> None:

@@ -5,7 +5,7 @@ import io
 import re
 from pathlib import Path
 
-from fade_flower.comparison.table import Table
+from fade_flower.comparison.table import Best, Table
 from fade_flower.files import write_whole
 
 CSV_FIGURES = (
@@ -39,9 +39,8 @@ def as_csv(table: Table) -> str:
     out = io.StringIO()
     writer = csv.writer(out)
     tests = ("dataset", "attack", "epsilon", "samples")
-    writer.writerow(
-        ["run", "tuned", *CSV_FIGURES, "seeds", *tests, "comparable", "notes", "threat"]
-    )
+    rest = ("comparable", "notes", "threat", "pgd_mean", "pgd_std", "label")
+    writer.writerow(["run", "tuned", *CSV_FIGURES, "seeds", *tests, *rest])
     for line in table.lines:
         row, f = line.row, line.figures
         costs = f and (f.memory_bytes, f.peak_memory_bytes, round(f.flops), round(f.bytes_moved))
@@ -55,6 +54,8 @@ def as_csv(table: Table) -> str:
                 str(line.is_comparable).lower(),
                 _for_spreadsheet(" ".join(line.notes)),
                 row.results[0].threat if row.results else "",
+                *(line.accuracy("pgd") or ("", "")),
+                _for_spreadsheet(row.title),
             ]
         )
     return out.getvalue()
@@ -65,9 +66,12 @@ def markdown_text(text: str) -> str:
 
 
 def as_markdown(table: Table) -> str:
+    def cell(text: str) -> str:
+        return f"**{markdown_text(text)}**" if isinstance(text, Best) else markdown_text(text)
+
     header = list(map(markdown_text, table.header))
     rule = ["---", *["---:"] * (len(header) - 2), "---"]
-    rows = [header, rule, *(list(map(markdown_text, table.cells(line))) for line in table.lines)]
+    rows = [header, rule, *(list(map(cell, table.cells(line))) for line in table.lines)]
     notes = [f"- {markdown_text(note)}" for note in table.footnotes]
     lines = [
         *(f"| {' | '.join(row)} |" for row in rows),
@@ -84,8 +88,11 @@ def _latex(text: str) -> str:
 
 
 def as_latex(table: Table) -> str:
+    def cell(text: str) -> str:
+        return rf"\textbf{{\boldmath {_latex(text)}}}" if isinstance(text, Best) else _latex(text)
+
     def row(cells: list[str]) -> str:
-        return " & ".join(map(_latex, cells)) + r" \\"
+        return " & ".join(map(cell, cells)) + r" \\"
 
     # A word to a line, so that the table fits a page.
     stacks = (r"\\".join(map(_latex, title.split())) for title in table.header)
@@ -95,6 +102,7 @@ def as_latex(table: Table) -> str:
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{_latex(' '.join([table.caption, *table.footnotes]))}}}",
+        rf"\label{{{table.record.label or 'tab:comparison'}}}",
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 2)}l}}",
         *(r"\toprule", header, r"\midrule"),
         *(row(table.cells(line)) for line in table.lines),

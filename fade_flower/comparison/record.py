@@ -13,6 +13,8 @@ from fade_flower.settings.values import number
 
 FILE_NAME = "comparison.json"
 FORMAT_VERSION = 1
+Curve = list[tuple[int, float, float]]
+"""Each validation's round, and its clean and robust accuracy."""
 
 
 class RecordLost(FadeError):
@@ -36,11 +38,16 @@ class Result(BaseModel):
     samples: int
     clean_accuracy: float
     robust_accuracy: float
+    pgd_accuracy: float | None = None
+    """On the same images, where `attack` is AutoAttack."""
     trusted: bool | None
     depends_on: list[Cause] | None = None
     """None if that was not looked into."""
     caveat: str = ""
     costs: dict[str, int]
+    curve: Curve = []
+    collapses: int = 0
+    """How often the guard stepped in."""
 
 
 class Tuning(BaseModel):
@@ -66,15 +73,21 @@ class Tuning(BaseModel):
 
 class RowRecord(BaseModel):
     name: str
+    label: str = ""
     tuning: Tuning | None = None
     results: list[Result] = []
     failures: list[str] = []
     notes: list[str] = []
 
+    @property
+    def title(self) -> str:
+        return self.label or self.name
+
 
 class Record(BaseModel):
     format_version: int = FORMAT_VERSION
     seeds: int
+    label: str = ""
     rows: list[RowRecord]
 
     @classmethod

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fade_flower.comparison.record import Result
+from fade_flower.comparison.record import Curve, Result
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.evaluation.causes import with_dependence
@@ -13,6 +13,8 @@ from fade_flower.files import write_whole
 from fade_flower.runs.assessment import Assessment, Request
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.outcome_warnings import COLLAPSE
+from fade_flower.runs.progress import validated
 
 
 def validation_of(folder: RunFolder) -> tuple[float, float]:
@@ -21,18 +23,48 @@ def validation_of(folder: RunFolder) -> tuple[float, float]:
     return last["validation_robust_accuracy"], last["validation_clean_accuracy"]
 
 
-def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
-    summary, kept = checked_summary(folder), folder.path / f"evaluation-{attack}.json"
-    made_for = {"rounds": summary["rounds"], "samples": summary["samples"]}
+def _made_for(folder: RunFolder) -> dict[str, Any]:
+    summary = folder.read_summary()
+    return {"rounds": summary["rounds"], "samples": summary["samples"]}
+
+
+def _file(folder: RunFolder, attack: str) -> Path:
+    return folder.path / f"evaluation-{attack}.json"
+
+
+def stored_evaluation(folder: RunFolder, attack: str) -> dict[str, Any] | None:
     found: dict[str, Any] = {}
     with suppress(FileNotFoundError, ValueError):
-        found = json.loads(kept.read_bytes())
-    if not made_for.items() <= found.items():
-        assessment, request = Assessment(folder, folder.read_settings()), Request(attack)
-        # The run itself has tested with PGD, so only the checks are missing.
-        known = Score(masked=summary["masked_samples"])
-        found = assessment.trust(request, known) if attack == "pgd" else assessment.report(request)
-        write_whole(kept, json.dumps(found := found | made_for, indent=2).encode() + b"\n")
-    place = {"folder": folder.path.relative_to(root).as_posix()}
+        found = json.loads(_file(folder, attack).read_bytes())
+    return found if _made_for(folder).items() <= found.items() else None
+
+
+def evaluation_of(folder: RunFolder, attack: str) -> dict[str, Any]:
+    if found := stored_evaluation(folder, attack):
+        return found
+    assessment, request = Assessment(folder, folder.read_settings()), Request(attack)
+    if attack == "pgd":  # The run itself has tested with that, so only the checks are missing.
+        found = assessment.trust(request, Score(masked=folder.read_summary()["masked_samples"]))
+    else:
+        print(f"Testing with AutoAttack on {len(assessment.eval_set.images):,} images", flush=True)
+        found = assessment.report(request)
+    found |= _made_for(folder)
+    write_whole(_file(folder, attack), json.dumps(found, indent=2).encode() + b"\n")
+    return found
+
+
+def curve_of(folder: RunFolder) -> Curve:
+    scores = ((line["round"], validated(line)) for line in folder.read_metrics())
+    return [(number, score["clean"], score["robust"]) for number, score in scores if score]
+
+
+def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
+    summary, found = checked_summary(folder), evaluation_of(folder, attack)
+    more = {
+        "folder": folder.path.relative_to(root).as_posix(),
+        "pgd_accuracy": None if attack == "pgd" else summary["robust_accuracy"],
+        "curve": curve_of(folder),
+        "collapses": sum(COLLAPSE in line for line in folder.read_metrics()),
+    }
     causes = found.get("depends_on") or summary.get("depends_on", [])
-    return Result.model_validate(with_dependence(summary | found | place, causes))
+    return Result.model_validate(with_dependence(summary | found | more, causes))

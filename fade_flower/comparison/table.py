@@ -10,6 +10,11 @@ from fade_flower.evaluation.causes import dependence_warnings
 from fade_flower.runs.result_lines import attack_text
 
 MIB = 2**20
+COST_TITLES = ("smallest MiB", "peak MiB", "TFLOP", "moved MiB")
+
+
+class Best(str):
+    """A cell that a format shows in bold."""
 
 
 class Spread(NamedTuple):
@@ -21,15 +26,21 @@ class Spread(NamedTuple):
     def of(cls, values: list[float]) -> "Spread":
         return cls(fmean(values), stdev(values) if len(values) > 1 else None)
 
+    @property
+    def shown(self) -> float:
+        return round(100 * self.mean, 1)
+
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {100 * self.deviation:.1f}"
-        return f"{100 * self.mean:.1f}{spread}"
+        return f"{self.shown:.1f}{spread}"
 
 
 @dataclass(frozen=True)
 class Figures:
     clean: Spread
     robust: Spread
+    pgd: Spread | None
+    """Where `robust` is AutoAttack's."""
     memory_bytes: int
     """The most that any of the smallest clients who trained would need."""
     peak_memory_bytes: int
@@ -39,7 +50,9 @@ class Figures:
     @classmethod
     def of(cls, results: list[Result]) -> "Figures":
         costs = [result.costs for result in results]
+        pgd = [result.pgd_accuracy for result in results if result.pgd_accuracy is not None]
         return cls(
+            pgd=Spread.of(pgd) if len(pgd) == len(results) else None,
             clean=Spread.of([result.clean_accuracy for result in results]),
             robust=Spread.of([result.robust_accuracy for result in results]),
             memory_bytes=max(cost["least_budget_peak_memory_bytes"] for cost in costs),
@@ -48,10 +61,10 @@ class Figures:
             bytes_moved=fmean(cost["bytes_up"] + cost["bytes_down"] for cost in costs),
         )
 
-    def cells(self) -> list[str]:
+    def cost_cells(self) -> list[str]:
         memory = (f"{size / MIB:,.1f}" for size in (self.memory_bytes, self.peak_memory_bytes))
         compute, moved = _short(self.flops / 1e12), _short(self.bytes_moved / MIB)
-        return [str(self.clean), str(self.robust), *memory, compute, moved]
+        return [*memory, compute, moved]
 
 
 def _short(value: float) -> str:
@@ -68,11 +81,18 @@ class Line:
     def is_comparable(self) -> bool:
         return not any(result.caveat for result in self.row.results)
 
+    def accuracy(self, kind: str) -> Spread | None:
+        return getattr(self.figures, kind) if self.figures else None
+
 
 class Table:
     def __init__(self, record: Record) -> None:
         self.record = record
-        self.tuned = next((row.tuning.key for row in record.rows if row.tuning), None)
+        self.tuned = list(dict.fromkeys(row.tuning.key for row in record.rows if row.tuning))
+        self.accuracies = {"clean %": "clean", "robust %": "robust"}
+        """Each column's title, and its field of `Figures`."""
+        if any(r.pgd_accuracy is not None for row in record.rows for r in row.results):
+            self.accuracies = {"clean %": "clean", "PGD-20 %": "pgd", "AutoAttack %": "robust"}
         self.tests = list(dict.fromkeys(_test(r) for row in record.rows for r in row.results))
         self.lines = [
             Line(row, Figures.of(row.results) if row.results else None, self._notes(row))
@@ -80,6 +100,13 @@ class Table:
         ]
         texts = dict.fromkeys(note for line in self.lines for note in line.notes)
         self.marks = {text: _mark(place) for place, text in enumerate(texts)}
+        self._highest = {kind: self._highest_of(kind) for kind in self.accuracies.values()}
+
+    def _highest_of(self, kind: str) -> float | None:
+        """As it is shown, among the rows that can be compared, if there are several."""
+        spreads = (line.accuracy(kind) for line in self.lines if line.is_comparable)
+        means = [spread.shown for spread in spreads if spread]
+        return max(means) if len(means) > 1 else None
 
     def _notes(self, row: RowRecord) -> list[str]:
         results = row.results
@@ -89,6 +116,10 @@ class Table:
             notes.append("Robust accuracy cannot be trusted: a check for masked gradients failed.")
         if any(result.costs["jobs_over_budget"] for result in results):
             notes.append("Small clients go over their memory budget.")
+        if any(result.collapses for result in results):
+            notes.append(
+                "Robustness collapsed in training, and the guard raised the attack's steps."
+            )
         if len(self.tests) > 1:
             notes += [f"Tested {_test(result)}." for result in results]
         if row.tuning and row.tuning.is_at_edge:
@@ -99,26 +130,34 @@ class Table:
 
     @property
     def header(self) -> list[str]:
-        figures = ["clean %", "robust %", "smallest MiB", "peak MiB", "TFLOP", "moved MiB"]
-        return ["run", *filter(None, [self.tuned]), *figures, "notes"]
+        return ["run", *self.tuned, *self.accuracies, *COST_TITLES, "notes"]
 
     def cells(self, line: Line) -> list[str]:
         tuning = line.row.tuning
-        tuned = [(tuning and tuning.best) or "-"] if self.tuned else []
-        figures = line.figures.cells() if line.figures else ["-"] * 6
+        tuned = [(tuning and tuning.key == key and tuning.best) or "-" for key in self.tuned]
+        accuracies = (self._accuracy(line, kind) for kind in self.accuracies.values())
+        costs = line.figures.cost_cells() if line.figures else ["-"] * len(COST_TITLES)
         marks = sorted((self.marks[note] for note in line.notes), key=lambda m: (len(m), m))
-        return [line.row.name, *tuned, *figures, ", ".join(marks)]
+        return [line.row.title, *tuned, *accuracies, *costs, ", ".join(marks)]
+
+    def _accuracy(self, line: Line, kind: str) -> str:
+        if not (spread := line.accuracy(kind)):
+            return "-"
+        is_best = line.is_comparable and spread.shown == self._highest[kind]
+        return Best(spread) if is_best else str(spread)
 
     @property
     def caption(self) -> str:
         seeds = sorted({result.seed for row in self.record.rows for result in row.results})
         test = f" {self.tests[0]}" if len(self.tests) == 1 else ""
         over = "the mean ± standard deviation over seeds" if len(seeds) > 1 else "seed"
-        tuned = f" Each {self.tuned} was chosen by clean plus robust validation accuracy."
+        keys = " and ".join(self.tuned)
+        tuned = f" Each {keys} was chosen by clean plus robust validation accuracy."
+        bold = " The best mean in each column is bold." * any(self._highest.values())
         return (
             f"Accuracy is measured{test}: {over} {', '.join(map(str, seeds)) or '(none yet)'}."
-            f"{tuned if self.tuned else ''} Memory is modelled, for the smallest clients that "
-            "trained and at its peak over all. Compute (modelled) and bytes moved are the "
+            f"{bold}{tuned if self.tuned else ''} Memory is modelled, for the smallest clients "
+            "that trained and at its peak over all. Compute (modelled) and bytes moved are the "
             "clients' totals for a run."
         )
 
@@ -128,9 +167,8 @@ class Table:
 
 
 def _test(result: Result) -> str:
-    return (
-        f"on {result.samples:,} test images of {result.dataset}, under {attack_text(dict(result))}"
-    )
+    attacks = "PGD-20 and " * (result.pgd_accuracy is not None) + attack_text(dict(result))
+    return f"on {result.samples:,} test images of {result.dataset}, under {attacks}"
 
 
 def _mark(place: int) -> str:

@@ -137,13 +137,16 @@ def merged(*configs: Config) -> dict[str, object]:
     return given
 
 
+def named_configs() -> dict[str, Path]:
+    folders = (app / "strategies" for app in (shipped_app(), current_app()))
+    return {path.stem: path for folder in folders for path in folder.glob("*.toml")}
+
+
 def _find(config: Path) -> Path:
     """A file, or the bare name of one in `strategies/`."""
     if config.is_file():
         return config
-    folders = (app / "strategies" for app in (shipped_app(), current_app()))
-    named = {path.stem: path for folder in folders for path in folder.glob("*.toml")}
-    if str(config).lower() in named:
+    if str(config).lower() in (named := named_configs()):
         return named[str(config).lower()]
     if "=" in str(config):
         raise FadeError(f"{config} is not a file. Did you mean --set {config}?")

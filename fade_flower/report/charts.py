@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from fade_flower.comparison.formats import one_line
+from fade_flower.comparison.record import Curve
 from fade_flower.comparison.table import MIB, Line
 from fade_flower.report.page import data_uri
 from fade_flower.runs.progress import validated
@@ -67,11 +68,12 @@ def _panels(names: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _validation(axes: Axes, seeds: Sequence[Metrics]) -> None:
+def _validation(axes: Axes, points: Iterable[tuple[int, Mapping[str, float]]]) -> None:
+    """Each is a round and its accuracies. A round that comes again is of another seed."""
     scores = defaultdict[str, dict[int, list[float]]](lambda: defaultdict(list))
-    for line in (line for lines in seeds for line in lines):
-        for kind, value in validated(line).items():
-            scores[kind][line["round"]].append(value)
+    for number, accuracies in points:
+        for kind, value in accuracies.items():
+            scores[kind][number].append(value)
     for kind, found in scores.items():
         colour = BLUE if kind == "robust" else ORANGE
         rounds, values = list(found), found.values()
@@ -89,17 +91,18 @@ def learning(lines: Metrics) -> Figure:
     title = "the clients' training loss" if key == "loss" else "privacy spent, as epsilon"
     figure, (first, accuracy) = _panels([title, "validation accuracy"], 2.5)
     first.plot(*([line[k] for line in lines] for k in ("round", key)), ".-", color=GREY, ms=3)
-    _validation(accuracy, [lines])
+    _validation(accuracy, [(line["round"], validated(line)) for line in lines])
     if accuracy.lines:
         accuracy.legend()
     return figure
 
 
 @chart
-def learning_of_rows(rows: Mapping[str, Sequence[Metrics]]) -> Figure:
+def learning_of_rows(rows: Mapping[str, Sequence[Curve]]) -> Figure:
     figure, panels = _panels(list(rows), 1.7)
     for axes, seeds in zip(panels, rows.values(), strict=True):
-        _validation(axes, seeds)
+        points = (point for curve in seeds for point in curve)
+        _validation(axes, [(n, {"clean": clean, "robust": robust}) for n, clean, robust in points])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     return figure
 
@@ -172,7 +175,7 @@ def robustness_against_memory(lines: Sequence[Line]) -> Figure:
         style = {"color": "#d5dae1" if is_over else GREY, "label": label}
         memory.bar_label(memory.barh(place, figures.memory_bytes / MIB, 0.6, **style), fmt=" %.1f")
     names = [
-        _label(line.row.name) + " (not comparable)" * (not line.is_comparable) for line, _ in rows
+        _label(line.row.title) + " (not comparable)" * (not line.is_comparable) for line, _ in rows
     ]
     accuracy.set_yticks(range(len(rows)), names)
     accuracy.set(xlabel="test accuracy", xlim=(0, 1), ylim=(-0.7, len(rows) - 0.3))

@@ -3,7 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from fade_flower.comparison.record import Record
+from fade_flower.comparison.record import Record, RowRecord
+from fade_flower.comparison.scoring import curve_of
 from fade_flower.comparison.table import Table
 from fade_flower.report import charts, energy
 from fade_flower.report.data_sections import data_sections
@@ -18,19 +19,17 @@ MOST_PANELS = 48
 
 def write_comparison_report(out: Path) -> Path:
     record = Record.read(out)
-    for result in (each for row in record.rows for each in row.results if each.depends_on is None):
-        result.depends_on = checked_summary(RunFolder(out / result.folder)).get("depends_on")
+    for result in (each for row in record.rows for each in row.results):  # Of an early record.
+        if not (folder := RunFolder(out / result.folder)).is_empty():
+            result.curve = result.curve or curve_of(folder)
+            if result.depends_on is None:
+                result.depends_on = checked_summary(folder).get("depends_on")
     table = Table(record)
     cells = [table.header, *map(table.cells, table.lines)]
     sections = [Section("Results", table.caption, table=cells, notes=table.footnotes)]
-    done = [row for row in record.rows if row.results]
-    runs = {
-        r.name: [RunFolder(out / each.folder) for each in r.results] for r in done[:MOST_PANELS]
-    }
-    if runs:
-        metrics = {name: [run.read_metrics() for run in seeds] for name, seeds in runs.items()}
-        layers = {name: (runs[name][0].read_summary()["layers"], metrics[name][0]) for name in runs}
+    if done := [row for row in record.rows if row.results]:
         some = f" Only the first {MOST_PANELS} rows are shown." if len(done) > MOST_PANELS else ""
+        curves = {row.title: [each.curve for each in row.results] for row in done[:MOST_PANELS]}
         sections += [
             Section(
                 "Robustness against memory",
@@ -40,22 +39,34 @@ def write_comparison_report(out: Path) -> Path:
             Section(
                 "Learning curves",
                 f"Validation accuracy: the mean over seeds, and their range.{some}",
-                chart=charts.learning_of_rows(metrics),
+                chart=charts.learning_of_rows(curves),
             ),
-            Section(LAYERS_TITLE, f"With the first seed.{some}", charts.layers_trained(layers)),
-            *energy.comparison_sections(metrics),
-            *data_sections(
-                runs[done[0].name][0], f"{done[0].name}, seed {done[0].results[0].seed}"
-            ),
+            *_from_run_folders(out, done[:MOST_PANELS], some),
         ]
-    if table.tuned:
-        sections.append(_tuning(record, table.tuned))
+    sections += [_tuning(record, key) for key in table.tuned]
     lead = f"A comparison. Rows: {len(record.rows)}. Seeds for each: {record.seeds}."
     return write_page(out / "report.html", out.name, lead, sections)
 
 
+def _from_run_folders(out: Path, rows: list[RowRecord], some: str) -> list[Section]:
+    """Without the rows that were made elsewhere, and have only their result files here."""
+    runs = {row.title: [RunFolder(out / each.folder) for each in row.results] for row in rows}
+    runs = {name: seeds for name, seeds in runs.items() if not any(map(RunFolder.is_empty, seeds))}
+    if not runs:
+        return []
+    some += " Rows whose run folders are not here are left out." * (len(runs) < len(rows))
+    metrics = {name: [run.read_metrics() for run in seeds] for name, seeds in runs.items()}
+    layers = {name: (runs[name][0].read_summary()["layers"], metrics[name][0]) for name in runs}
+    name, (first, *_) = next(iter(runs.items()))
+    return [
+        Section(LAYERS_TITLE, f"With the first seed.{some}", charts.layers_trained(layers)),
+        *energy.comparison_sections(metrics),
+        *data_sections(first, f"{name}, seed {first.read_summary()['seed']}"),
+    ]
+
+
 def _tuning(record: Record, key: str) -> Section:
-    tunings = {row.name: row.tuning for row in record.rows if row.tuning}
+    tunings = {r.title: r.tuning for r in record.rows if r.tuning and r.tuning.key == key}
     values = list(dict.fromkeys(value for each in tunings.values() for value in each.validation))
     with suppress(ValueError):
         values = sorted(values, key=number)

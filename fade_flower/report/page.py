@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from fade_flower.comparison.table import Best
 from fade_flower.files import write_whole
 
 
@@ -40,6 +41,7 @@ class Section:
 def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -> Path:
     source = files("fade_flower_assets").joinpath("report.html.jinja").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.tests["best"] = lambda cell: isinstance(cell, Best)
     page = environment.from_string(source).render(title=title, lead=lead, sections=sections)
     write_whole(path, page.encode(errors="replace"))
     return path

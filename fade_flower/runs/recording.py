@@ -66,7 +66,7 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
 def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> None:
     """Equal settings are not enough when they name files, which may have changed."""
     stored = read_spec(folder), folder.read_summary()["data_fingerprint"]
-    if stored != (experiment.architecture.spec, _fingerprint(experiment)):
+    if stored != (experiment.architecture.spec, fingerprint_of(experiment)):
         raise FadeError(
             f"data-dir: the images have changed since the run in {folder.path} began. "
             "Restore them, or begin a new run with that folder as its start-weights."
@@ -81,7 +81,7 @@ def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> Non
     check_model(folder, backbone, experiment.architecture, folder.rounds_done())
 
 
-def _fingerprint(experiment: Experiment) -> str:
+def fingerprint_of(experiment: Experiment) -> str:
     """Under differential privacy it would tell whether a client's images were among them."""
     data = None if experiment.settings.is_private else experiment.data
     return data.fingerprint if data else ""
@@ -103,7 +103,7 @@ def _facts(experiment: Experiment) -> dict[str, Any]:
         "dataset": settings.dataset,
         "seed": settings.seed,
         "images": asdict(architecture.spec),
-        "data_fingerprint": _fingerprint(experiment),
+        "data_fingerprint": fingerprint_of(experiment),
         "tested_on": "server" if experiment.data else "devices",
         **protocol(settings),
         "layers": [layer.name for layer in architecture.layers],

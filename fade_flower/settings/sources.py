@@ -2,12 +2,14 @@
 
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from fade_flower.errors import FadeError
+from fade_flower.settings.values import options
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -36,7 +38,7 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
         if key in plain:
             raise FadeError(f"{key}: given twice in {source}.")
         if key.endswith("-options") and isinstance(value, dict):
-            value = ", ".join(tomli_w.dumps({k: v}).strip() for k, v in value.items())
+            value = _inline(value)
         if isinstance(value, dict | list):
             raise FadeError(
                 f"{written}: a table or list in {source}. "
@@ -44,6 +46,22 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
             )
         plain[key] = value
     return plain
+
+
+def _inline(table: Mapping[str, object]) -> str:
+    return ", ".join(tomli_w.dumps({key: value}).strip() for key, value in table.items())
+
+
+def with_option(setting: str, text: object, option: str, word: str) -> str:
+    """A setting's inline TOML with one option set. A word that is no TOML value is text."""
+    try:
+        table = options(str(text))
+    except ValueError as error:
+        raise FadeError(f"{setting}: {error}.") from None
+    value: object = word
+    with suppress(ValueError):
+        value = options(f"value = {word}")["value"]
+    return _inline(table | {option.replace("-", "_"): value})
 
 
 def read_config(path: Path) -> dict[str, object]:

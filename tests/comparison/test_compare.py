@@ -25,7 +25,7 @@ def compare(fade, monkeypatch):
         "def build(): return [nn.Sequential(nn.Flatten(), nn.Linear(784, 16)), nn.Linear(16, 10)]"
     )
     monkeypatch.setattr(comparison, "write_comparison_report", lambda out: out / "report.html")
-    return lambda *words: fade("compare", *as_pairs(SMALL), "--out", "c", *words)
+    return lambda *words: fade("compare", *as_pairs(SMALL), "--out", "c", "--jobs", 1, *words)
 
 
 def table():

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -46,6 +47,28 @@ def test_cells_by_hand():
     assert "seeds 0, 1, 2" in table.caption
 
 
+def paper_table():
+    def row(name, clean, pgd, robust, **changes):
+        given = {"clean_accuracy": clean, "pgd_accuracy": pgd, "attack": "autoattack"} | changes
+        [made] = table_of(name, **given).record.rows
+        for result in made.results:
+            result.robust_accuracy = robust
+        return made
+
+    rows = [row("a", 0.9, 0.5, 0.3), row(AWKWARD, 0.8, 0.5001, 0.4)]
+    return Table(Record(seeds=3, label="tab:x", rows=[*rows, row("c", 1, 1, 1, caveat="oracle")]))
+
+
+def test_the_best_of_the_comparable_rows_is_bold_and_so_are_its_equals():
+    table = paper_table()
+    assert table.header[1:4] == ["clean %", "PGD-20 %", "AutoAttack %"]
+    lines = as_markdown(table).splitlines()[2:5]
+    assert [re.findall(r"\*\*([\d.]+) ", line) for line in lines] == [
+        *(["90.0", "50.0"], ["50.0", "40.0"], [])
+    ]
+    assert as_latex(table).count(r"\textbf") == 4
+
+
 @pytest.mark.parametrize("written", [as_csv, as_markdown, as_latex])
 def test_doubts_are_in_every_format(written):
     text = written(table_of("a", caveat="an oracle helps", trusted=False))
@@ -83,10 +106,11 @@ def test_a_name_is_no_latex():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles():
-    body = as_latex(table_of(AWKWARD))
+    body = as_latex(paper_table())
     preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     Path("a.tex").write_text(f"{preamble}\n{body}\\end{{document}}")
     assert subprocess.run(["pdflatex", "-halt-on-error", "a"], capture_output=True).returncode == 0
+    assert r"\newlabel{tab:x}{{1}" in Path("a.aux").read_text()
 
 
 @pytest.mark.slow

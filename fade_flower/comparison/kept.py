@@ -1,0 +1,88 @@
+"""A small file for each run of a comparison, which can stand in for the run's folder."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from fade_flower.comparison.record import Result
+from fade_flower.errors import FadeError
+from fade_flower.files import write_whole, writing
+from fade_flower.runs.folder import NOT_STORED
+from fade_flower.runs.provenance import Code
+from fade_flower.settings import Settings
+from fade_flower.settings.fields import Scalar
+from fade_flower.settings.schema import DEFAULTS
+
+# Another machine may run with others of these, and mean the same run.
+OF_THE_MACHINE = {*NOT_STORED, "data-dir", "device", "report", "tensorboard"}
+OF_THE_MACHINE |= {"client-timeout", "cuda-graphs", "compile", "clients-at-once"}
+
+
+class Origin(BaseModel):
+    """What a run was made from."""
+
+    settings: dict[str, Scalar]
+    data_fingerprint: str = ""
+    own_code: Code = {}
+
+    @classmethod
+    def of(cls, settings: Settings, data_fingerprint: str, own_code: Code) -> Self:
+        own = {k: value for k, value in settings.written().items() if k not in OF_THE_MACHINE}
+        return cls(settings=own, data_fingerprint=data_fingerprint, own_code=own_code)
+
+    def difference(self, wanted: "Origin") -> str:
+        """In words. Empty if there is none. A setting that it lacks had its default."""
+        then = DEFAULTS | self.settings
+        for key, value in wanted.settings.items():
+            if then[key] != value:
+                return f"{key} was {then[key]!r}, not {value!r}"
+        if self.data_fingerprint != wanted.data_fingerprint:
+            return "the images were others"
+        return "your own code was another" * (self.own_code != wanted.own_code)
+
+
+class Outcome(BaseModel):
+    """What a run has come to."""
+
+    origin: Origin
+    validation: tuple[float, float] | None = None
+    """Robust and clean accuracy in its last round, in a row that is tuned."""
+    result: Result | None = None
+    """None for a trial that was not tested in full."""
+    notes: list[str] = []
+
+    def answers(self, attack: str | None) -> bool:
+        """It has the figures of a test under this attack or, for None, those of a trial."""
+        if attack is None:
+            return self.validation is not None
+        return self.result is not None and self.result.attack.startswith(attack)
+
+
+class Kept:
+    """Without a folder, it keeps nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+
+    def _file(self, run: Path) -> Path | None:
+        """`run` is `runs/...`, relative to the comparison."""
+        return self.folder and self.folder / run.relative_to("runs").with_suffix(".json")
+
+    def read(self, run: Path, wanted: Origin) -> Outcome | None:
+        if not ((file := self._file(run)) and file.exists()):
+            return None
+        advice = "Move it away to train that run anew, or choose other --results."
+        try:
+            outcome = Outcome.model_validate_json(file.read_bytes())
+        except ValidationError:
+            raise FadeError(f"{file} is damaged, or is no run's result. {advice}") from None
+        if difference := outcome.origin.difference(wanted):
+            raise FadeError(f"{file} is of another run: {difference}. {advice}")
+        return outcome
+
+    def write(self, run: Path, outcome: Outcome) -> None:
+        if file := self._file(run):
+            with writing(file):
+                file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, outcome.model_dump_json().encode() + b"\n")
