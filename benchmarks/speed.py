@@ -9,6 +9,7 @@ carries on. `docs/performance.md` explains the method.
 import argparse
 import json
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -26,15 +27,15 @@ from fade_flower.launch.runtimes import STAY_LOCAL
 from stopwatch import time_rounds
 
 CLIENTS, BATCH, GIB = 100, 50, 2**30
-SHAPES = {"cnn7": (28, 28, 1), "vgg11": (32, 32, 3)}
+SHAPES = {"cnn7": (28, 28, 1)} | dict.fromkeys(("vgg11", "resnet18", "vit-small"), (32, 32, 3))
 # Clients a round, and steps of each. On a GPU, an epoch of a shard of 500 images.
 SIZES = {
-    "cpu": {"cnn7": (6, 3), "vgg11": (4, 2)},
-    "cuda": {"cnn7": (30, 10), "vgg11": (30, 10)},
+    "cpu": {"cnn7": (6, 3), "vgg11": (4, 2), "resnet18": (2, 1), "vit-small": (2, 2)},
+    "cuda": dict.fromkeys(SHAPES, (30, 10)),
 }
 # Rounds to warm up, and rounds to time.
 ROUNDS = {"cpu": (1, 2), "cuda": (3, 5)}
-PLAIN, IN_ONE_PROCESS = "plain loop", "ours, `--runtime local`"
+PLAIN, IN_ONE_PROCESS = "plain loop", "ours"
 
 
 def write_work(folder: Path, model: str, device: str) -> None:
@@ -68,15 +69,9 @@ def write_work(folder: Path, model: str, device: str) -> None:
 def contenders(folder: Path, device: str) -> dict[str, list[str]]:
     """The arguments of Python for each."""
 
-    def ours(*pairs: str) -> list[str]:
-        words = [
-            "-m",
-            "fade_flower",
-            "run",
-            str(folder / "work.toml"),
-            "--out",
-            str(folder / "run"),
-        ]
+    def ours(*pairs: str, runtime: str = "local") -> list[str]:
+        words = ["-m", "fade_flower", "run", str(folder / "work.toml"), "--runtime", runtime]
+        words += ["--out", str(folder / "run")]
         return words + [word for pair in pairs for word in ("--set", pair)]
 
     def pfl(processes: int, *words: str) -> list[str]:
@@ -97,12 +92,24 @@ def contenders(folder: Path, device: str) -> dict[str, list[str]]:
         **{f"stock Flower, {n} at once": ["-m", "rivals.stock_flower", str(n)] for n in widths},
         **{f"pfl-research, {n} at once": pfl(n) for n in sorted({1, most})},
         **(mixed if has_bfloat16(torch.device(device)) else {}),
-        "ours": ours(),
-        IN_ONE_PROCESS: [*ours(), "--runtime", "local"],
+        IN_ONE_PROCESS: ours(),
+        "ours, on Ray": ours(runtime="ray"),
         **{f"ours, `{pair}`": ours(pair) for pair in switches},
         "ceiling": ["-m", "rivals.ceiling"],
         **{f"FADE, {n} modules": ours("strategy=fade", f"budgets={n}-modules") for n in (2, 3)},
         "ours, next to no training": ours("epsilon=0", "local-steps=1", "batch-size=2"),
+    }
+
+
+def environment_for(folder: Path, device: str) -> dict[str, str]:
+    places = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
+    return {
+        **os.environ,
+        **STAY_LOCAL,
+        "WORK_FOLDER": str(folder),
+        "PYTHONPATH": os.pathsep.join(filter(None, places)),
+        "PFL_PYTORCH_DEVICE": device,
+        "GLOO_SOCKET_IFNAME": "lo",
     }
 
 
@@ -116,16 +123,7 @@ def measure(
         folder = Path(scratch)
         write_work(folder, model, device)
         (folder / "run").mkdir()
-        places = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
-        environment = {
-            **os.environ,
-            **STAY_LOCAL,
-            "WORK_FOLDER": scratch,
-            "XDG_CACHE_HOME": scratch,
-            "PYTHONPATH": os.pathsep.join(filter(None, places)),
-            "PFL_PYTORCH_DEVICE": device,
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
+        environment = environment_for(folder, device) | {"XDG_CACHE_HOME": scratch}
         command = [sys.executable, *contenders(folder, device)[name]]
         lines, log = folder / "run" / "metrics.jsonl", folder / "log"
         timing = time_rounds(command, environment, lines, warm_up + timed, log)
@@ -161,7 +159,7 @@ def main() -> None:
     parser.add_argument("--device", choices=list(SIZES), default="cpu")
     parser.add_argument("--models", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", default="", help="rows whose name holds this text")
+    parser.add_argument("--only", default="", help="a pattern for the rows' names")
     arguments = parser.parse_args()
     results, device = arguments.results, arguments.device
     results.touch()
@@ -170,7 +168,7 @@ def main() -> None:
         rows = map(json.loads, results.read_text().splitlines())
         return [row for row in rows if wanted.items() <= row.items()]
 
-    names = [name for name in contenders(Path(), device) if arguments.only in name]
+    names = [name for name in contenders(Path(), device) if re.search(arguments.only, name)]
     for repeat, model, name in product(range(arguments.repeats), arguments.models, names):
         case = {"device": device, "model": model, "name": name, "repeat": repeat}
         if not rows_with(**case):

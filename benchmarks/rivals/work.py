@@ -47,8 +47,10 @@ def end_round() -> None:
         file.write("{}\n")
 
 
-def adversarial_loss(model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
-    radius, steps = SETTINGS.radius, SETTINGS.attack_steps
+def adversarial_loss(
+    model: nn.Module, pixels: Tensor, labels: Tensor, radius: float = SETTINGS.radius
+) -> Tensor:
+    steps = SETTINGS.attack_steps
     model.eval()
     point = (pixels + torch.empty_like(pixels).uniform_(-radius, radius)).clamp(0, 1)
     for _ in range(steps):
