@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 from fade_flower.cli.compare_jobs import InTurn, Run, makers, room_for_runs, run_bytes
 from fade_flower.comparison.design import Axis, Design, Row, with_choice
+from fade_flower.comparison.earlier import earlier_defaults
 from fade_flower.comparison.formats import one_line, write_tables
 from fade_flower.comparison.kept import Kept, Origin, Outcome
 from fade_flower.comparison.record import Record, RecordLost, RowRecord, Tuning, is_comparison
@@ -35,7 +37,14 @@ Choice = Mapping[str, str]
 
 class Comparison:
     def __init__(self, out: Path, design: Design, runtime: str, jobs: int | None) -> None:
-        self.out, self.design, self.runtime, self.jobs = out, design, runtime, jobs
+        self.out, self.runtime, self.jobs = out, runtime, jobs
+        self._as_begun = {row.name: earlier_defaults(row, out) for row in design.rows}
+        rows = [
+            replace(row, given={**row.given, **self._as_begun[row.name]}) for row in design.rows
+        ]
+        self.design = replace(design, rows=rows)
+        self._done = set[tuple[str, int]]()
+        """The rows' seeds that need no more work."""
         self._kept, self._lock = Kept(design.results), threading.Lock()
         self._codes: dict[str, Code] = {}
         """As they were when the comparison began, by the settings that name them."""
@@ -74,9 +83,12 @@ class Comparison:
 
     def _usual_jobs(self) -> int:
         """Ray spreads a single run over the machine by itself."""
-        at_once = sum(max(self.design.seeds, len(_choices(row))) for row in self.design.rows)
+        seeds, at_once = self.design.seeds, 0
+        for row in self.design.rows:
+            done = sum(name == row.name for name, _ in self._done)
+            at_once += seeds - done if done else max(seeds, len(_choices(row)))
         room = room_for_runs(self._run_bytes, self._gpus)
-        return min(at_once, room) if self.runtime != "ray" else 1
+        return max(1, min(at_once, room)) if self.runtime != "ray" else 1
 
     def _earlier(self) -> list[RowRecord]:
         """A record that is lost is made again, from the runs."""
@@ -121,11 +133,13 @@ class Comparison:
         self._gpus = torch.cuda.device_count() if experiment.device.type == "cuda" else self._gpus
         code = self._code(seeds[0])
         for run, settings in zip(runs, seeds, strict=True):
-            self._kept.read(Path(run.name), self._origin(row, choice, run))
+            kept = self._kept.read(Path(run.name), self._origin(row, choice, run))
             with _advising(folder := run.folder):
                 check_complete(folder, settings)
                 if folder.rounds_done():
                     check_same_run(folder, experiment, code)
+            if (kept and kept.under(run.attack)) or run.is_done():
+                self._done.add((row.name, settings.seed))
 
     def _code(self, settings: Settings) -> Code:
         with self._lock:
@@ -155,6 +169,8 @@ class Comparison:
 
     def _filled(self, row: Row) -> RowRecord:
         entry, choice = RowRecord(name=row.name, label=row.label), {}
+        if as_begun := ", ".join(f"{k} = {value}" for k, value in self._as_begun[row.name].items()):
+            entry.notes.append(f"Trained with {as_begun}, as its first run was.")
         if row.tuned:
             entry.tuning = tuning = self._tuned(row, row.tuned, entry)
             if tuning.best is None:
@@ -202,8 +218,8 @@ class Comparison:
 
     def _outcome(self, run: Run, origin: Origin, *, is_tuned: bool) -> Outcome:
         kept = self._kept.read(Path(run.name), origin)
-        if kept and kept.answers(run.attack):
-            return kept
+        if outcome := kept and kept.under(run.attack):
+            return outcome
         if not run.is_done():
             self._maker.make(run)
         check_same_code(folder := run.folder, Settings.read(run.given), origin.own_code)

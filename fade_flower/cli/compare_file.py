@@ -88,34 +88,36 @@ def _read(path: Path, flags: Flags) -> Design:
             hint = " A setting belongs under [settings], and a row under [rows.NAME]."
             reason = f"no such key.{did_you_mean(key, _File.model_fields) or hint}"
         raise FadeError(f"{path}: {key}: {reason}") from None
-    shared, rows = with_plain_keys(file.settings, path), []
-    for name, entry in file.rows.items():
-        place = f"{path}: rows.{name}"
-        own = with_plain_keys(entry.model_extra or {}, place)
-        tuned = _axes(file.tune if entry.tune is None else entry.tune, f"{place}: tune")
-        if len(tuned) > 1:
-            raise FadeError(f"{place}: tune takes one setting. Give the others to vary.")
-        # A row that sets or varies the setting which the others tune keeps its own values.
-        varied = _axes(entry.vary, f"{place}: vary")
-        is_decided = (
-            entry.tune is None and tuned and tuned[0].key in {*own, *(a.key for a in varied)}
-        )
-        row = Row(name, {}, entry.label, tuned[0] if tuned and not is_decided else None, varied)
-        rows.append(
-            row := flags.row(row, shared, *(config := _config(path, name, entry, own)), own)
-        )
-        if not (config or "strategy" in {*row.given, *(axis.key for axis in row.varied)}):
-            hint = did_you_mean(name, named_configs()) or " Give it a strategy, or a config."
-            raise FadeError(f"{place}: no config has that name.{hint}")
+    rows = [_row(path, file, name, flags) for name in file.rows]
     results = path.parent / Path(file.results).expanduser() if file.results else None
     return Design(rows, file.seeds, file.attack, file.label, results)
 
 
-def _config(path: Path, name: str, entry: _Entry, own: Given) -> list[str | Path]:
-    """A row that names neither a config nor a strategy takes the config of its own name."""
+def _row(path: Path, file: _File, name: str, flags: Flags) -> Row:
+    entry, place = file.rows[name], f"{path}: rows.{name}"
+    own, varied = (
+        with_plain_keys(entry.model_extra or {}, place),
+        _axes(entry.vary, f"{place}: vary"),
+    )
+    tuned = _axes(file.tune if entry.tune is None else entry.tune, f"{place}: tune")
+    if len(tuned) > 1:
+        raise FadeError(f"{place}: tune takes one setting. Give the others to vary.")
+    chosen = {*own, *(axis.key for axis in (*varied, *flags.varied))}
+    fixed = {*flags.shared, *(chosen if entry.tune is None else ())}
+    row = Row(name, {}, entry.label, next((a for a in tuned if a.key not in fixed), None), varied)
+
+    configs: list[str | Path] = []
     if entry.config:
-        return [beside if (beside := path.parent / entry.config).is_file() else entry.config]
-    return [name] if name.lower() in named_configs() and "strategy" not in own else []
+        configs = [beside if (beside := path.parent / entry.config).is_file() else entry.config]
+    elif "strategy" not in chosen and name.lower() in named_configs():
+        configs = [name]
+    row = flags.row(row, with_plain_keys(file.settings, path), *configs, own)
+    if not (configs or "strategy" in chosen):
+        # A slip in a name must not train the other rows' strategy under it.
+        hint = did_you_mean(name, named_configs())
+        if hint or "strategy" not in row.given:
+            raise FadeError(f"{place}: no config has that name.{hint} Or give it a strategy.")
+    return row
 
 
 def _axes(table: Mapping[str, Any], flag: str, within: str = "") -> tuple[Axis, ...]:

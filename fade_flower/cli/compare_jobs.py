@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from fade_flower import api, memory
 from fade_flower.comparison.scoring import evaluation_of, stored_evaluation
 from fade_flower.errors import FadeError
+from fade_flower.evaluation.sizing import BATCH
 from fade_flower.experiment import Experiment
 from fade_flower.launch.guard import ending_with_parent
 from fade_flower.runs.folder import NOT_STORED, RunFolder
@@ -161,7 +162,10 @@ def _follow(run: Run, process: subprocess.Popen[str]) -> str:
 def run_bytes(experiment: Experiment) -> int:
     """Roughly what a process takes that simulates one client at a time."""
     images = experiment.data.train.store.nbytes if experiment.data else 0
-    return PROCESS_BYTES + images + 2 * experiment.costs.memory(experiment.costs.whole, PLAIN)
+    costs = experiment.costs
+    # An evaluation takes up to half of what is free.
+    peak = max(costs.memory(costs.whole, PLAIN), costs.evaluation_memory(BATCH, PLAIN))
+    return PROCESS_BYTES + images + 2 * peak
 
 
 def room_for_runs(size: int, gpus: int) -> int:

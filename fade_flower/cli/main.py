@@ -151,6 +151,7 @@ def evaluate(
     folder = RunFolder(run_dir)
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
     given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
+    given["collapse-guard"] = False  # It would refuse a radius of 0.
     stored = folder.read_settings()
     if data_dir and stored.has_own_images and not stored.reads_clients:
         from fade_flower.data.own import dataset_at

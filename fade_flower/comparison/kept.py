@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from fade_flower.comparison.record import Result
 from fade_flower.errors import FadeError
+from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.files import write_whole, writing
 from fade_flower.runs.folder import NOT_STORED
 from fade_flower.runs.provenance import Code
@@ -52,11 +53,16 @@ class Outcome(BaseModel):
     """None for a trial that was not tested in full."""
     notes: list[str] = []
 
-    def answers(self, attack: str | None) -> bool:
-        """It has the figures of a test under this attack or, for None, those of a trial."""
-        if attack is None:
-            return self.validation is not None
-        return self.result is not None and self.result.attack.startswith(attack)
+    def under(self, attack: str | None) -> Self | None:
+        """With the figures of a test under this attack, if it has them. None asks for a trial's."""
+        result = self.result
+        if attack is None or result is None:
+            return self if attack is None and self.validation else None
+        if attack == "pgd" and result.pgd_accuracy is not None:
+            pgd = {"attack": f"pgd-{STEPS}", "robust_accuracy": result.pgd_accuracy}
+            result = result.model_copy(update=pgd | {"pgd_accuracy": None})
+        is_wanted = result.attack.startswith(attack)
+        return self.model_copy(update={"result": result}) if is_wanted else None
 
 
 class Kept:

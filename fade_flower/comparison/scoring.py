@@ -18,7 +18,10 @@ from fade_flower.runs.progress import validated
 
 
 def validation_of(folder: RunFolder) -> tuple[float, float]:
-    if "validation_samples" not in (last := folder.read_metrics()[-1]):
+    """Of the model that it ends with, to which the guard may have gone back."""
+    lines = folder.read_metrics()
+    last = lines[lines[-1].get(COLLAPSE, {}).get("back_to_round", 0) - 1]
+    if "validation_samples" not in last:
         raise FadeError("its last round was not validated. Set evaluate-every to 1.")
     return last["validation_robust_accuracy"], last["validation_clean_accuracy"]
 

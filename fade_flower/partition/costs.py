@@ -20,7 +20,7 @@ from fade_flower.partition.profile import Call, Moment, Profile, optimiser_copie
 from fade_flower.settings import Settings
 from fade_flower.settings.values import LIBRARIES
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.training.recipe import Recipe, first_attacking_round
+from fade_flower.training.recipe import Recipe, costliest_round
 from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.updates.transforms import ARRAY_BYTES, Sizes, transforms_for
 
@@ -69,7 +69,7 @@ class Costs:
         self.architecture, self.settings = architecture, settings
         self.passes = Passes(architecture, settings, is_exact=settings.module_loss != "head")
         self.features, self.whole = self.passes.features, self.passes.whole
-        self._recipe = recipe_for(settings, first_attacking_round(settings))
+        self._recipe = recipe_for(settings, costliest_round(settings))
         self._optimiser_copies = optimiser_copies(self._recipe)
         is_own = ":" in settings.objective + settings.attack
         self._profiles = lru_cache(maxsize=256)(profile) if is_own else _shared_profile
@@ -291,7 +291,7 @@ class Costs:
         return with_margin(self._with_gpu(weights + peak, weights), stop)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
-        """Of one local step, with its prefix. By default, the first that attacks."""
+        """Of one local step, with its prefix. By default, one of the costliest round."""
         recipe, attacked = recipe or self._recipe, self.attacked(span).start
 
         def of_call(call: Call) -> int:

@@ -14,7 +14,7 @@ from flwr.app import Array, ArrayRecord
 from fade_flower.evaluation.accuracy import wilson_interval
 from fade_flower.evaluation.personal import LAST_ROUNDS
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import SERVER_STATE, under
+from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, under
 from fade_flower.runs.outcome_warnings import COLLAPSE, collapse_text
 from fade_flower.server.failures import LOWERED
 from fade_flower.server.round_hook import Line
@@ -83,8 +83,10 @@ class CollapseGuard:
         log.warning("%s", collapse_text(line))
         if not self._good:
             return arrays
+        # A withdrawal drops the good round's measured BatchNorm.
+        measured = {n: a for n, a in arrays.items() if n.startswith(MODEL_ONLY)}
         stays = {n: a for n, a in arrays.items() if n in self._frozen or n in OF_CLIENTS}
-        return ArrayRecord(_copied(self._good) | stays)
+        return ArrayRecord(measured | _copied(self._good) | stays)
 
 
 def _copied(arrays: Mapping[str, Array]) -> dict[str, Array]:

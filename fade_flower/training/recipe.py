@@ -99,7 +99,7 @@ def first_attacking_round(settings: Settings) -> int:
 
 
 def costliest_round(settings: Settings) -> int:
-    """The one to hold limits of time and energy against."""
+    """The one to estimate costs by."""
     first = first_attacking_round(settings)
     rises = settings.final_attack_steps > settings.attack_steps
     return max(first, settings.schedule_length) if rises else first

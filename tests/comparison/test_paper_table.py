@@ -15,6 +15,7 @@ from fade_flower.cli.compare_jobs import SideBySide, room_for_runs
 from fade_flower.comparison import scoring
 from fade_flower.errors import FadeError
 from fade_flower.hardware import threads_limited_to
+from fade_flower.runs.folder import RunFolder
 
 SMALL = TINY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02, "test-samples": 30}
 ROWS = """
@@ -95,6 +96,26 @@ def test_a_wrong_file_is_refused_with_its_cause(top, rows, said):
         rows_of(top, rows)
 
 
+def test_a_misspelt_row_does_not_take_the_strategy_of_the_others():
+    assert rows_of("", "[rows.slow]", bases=["fedavg"])["slow"].given["strategy"] == "fedavg"
+    with pytest.raises(FadeError, match="Did you mean 'heterofl'"):
+        rows_of("", "[rows.heterofll]", bases=["fedavg"])
+
+
+def test_a_flag_that_sets_what_the_file_tunes_wins():
+    [row] = rows_of("tune.momentum = [0, 0.5]", "[rows.fade]", shared={"momentum": "0.1"}).values()
+    assert (row.tuned, row.given["momentum"]) == (None, "0.1")
+
+
+@pytest.mark.slow
+def test_a_baseline_that_an_earlier_version_began_goes_on_as_it_began(fade):
+    words = "--out", "c", "--jobs", 1
+    assert fade("compare", write("", "[rows.heterofl]\ngradient-clip = 0"), *words)[0] == 0
+    assert fade("compare", write("seeds = 2", "[rows.heterofl]"), *words)[0] == 0
+    assert RunFolder("c/runs/heterofl/seed-1").read_settings().gradient_clip == 0
+    assert "gradient-clip = 0, as its first run was" in table()["heterofl"]["notes"]
+
+
 @pytest.mark.slow
 def test_a_label_changes_without_training_anew(fade, monkeypatch):
     assert fade("compare", write("label = 'tab:mine'"), "--out", "c", "--jobs", 1)[0] == 0
@@ -112,12 +133,27 @@ def test_clean_pgd_and_autoattack_stand_side_by_side(fade, monkeypatch):
 
     monkeypatch.setattr(scoring.Assessment, "report", autoattack)
     printed = fade(
-        "compare", write("attack = 'autoattack'", epsilon=0.001), "--out", "c", "--jobs", 1
+        "compare",
+        write("attack = 'autoattack'", epsilon=0.001),
+        "--results",
+        "kept",
+        "--out",
+        "c",
+        "--jobs",
+        1,
     )[1]
     found = summary("c/runs/fade/seed-0")["robust_accuracy"]
     assert (float(table()["fade"]["pgd_mean"]), table()["fade"]["robust_mean"]) == (found, "0.0")
     assert found > 0
     assert "clean % PGD-20 % AutoAttack %" in " ".join(printed.split())
+
+    monkeypatch.setattr(api, "run", None)
+    kept = Path("kept/fade/seed-0.json").read_bytes()
+    assert (
+        fade("compare", "table.toml", "--attack", "pgd", "--results", "kept", "--out", "d")[0] == 0
+    )
+    assert float(table("d")["fade"]["robust_mean"]) == found
+    assert Path("kept/fade/seed-0.json").read_bytes() == kept
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from helpers import (
 )
 
 from fade_flower import FadeError
+from fade_flower.comparison.scoring import validation_of
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.privacy import mechanism
 from fade_flower.runs.folder import RunFolder
@@ -78,8 +79,10 @@ def test_it_waits_for_the_whole_radius_and_stops_at_ten_steps(guarded):
     assert "No round before it was good" in summary(run)["warnings"][0]
 
 
-def test_a_collapse_in_the_last_round_is_not_the_model_that_is_saved(guarded):
+def test_a_collapse_in_the_last_round_is_not_the_model_that_is_saved(guarded, fade):
     run, _ = guarded("a", [500, 500, 0])
+    assert validation_of(RunFolder(run)) == (0.5, 0.8)
+    assert fade("evaluate", run, "--epsilon", 0)[0] == 0
     assert_all(RunFolder(run).read_model()[BIAS] - start_of()[BIAS], 2)
 
 

@@ -115,6 +115,15 @@ def test_what_it_cannot_keep_to_is_refused(changes, message):
         prepared(Experiment(tiny(TIMED | changes)))
 
 
+def test_a_time_is_planned_for_the_attacks_final_steps():
+    def whole(changes):
+        Path("fleet.toml").write_text(FLEET)
+        [_, slow] = describe_plans(tiny(TIMED | {"round-time": 1000} | changes))["budgets"]
+        return slow["ways"][0]["seconds"]
+
+    assert whole({"attack-steps": 1, "final-attack-steps": 4}) == whole({"attack-steps": 4})
+
+
 def test_a_time_in_which_nobody_reaches_the_last_layers_is_refused():
     limit = 0.6 * seconds_of_ways()["whole"]
     Path("fleet.toml").write_text(FLEET.replace("gflops = 1000", "gflops = 1"))

@@ -58,3 +58,15 @@ def test_an_update_follows_the_weights_from_step_to_step(norm, monkeypatch):
     plain_update(plain, steps, recipe)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
     assert len(calls) == 2 * 2  # Once for each attack, and once for each training pass.
+
+
+def test_a_users_layer_may_still_view_a_wide_convolutions_output():
+    class Flat(nn.Module):
+        def forward(self, maps):
+            return maps.view(len(maps), -1)
+
+    module = nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), Flat(), nn.Linear(128 * 64, 3))
+    plain, steps = copy.deepcopy(module), [Batch(torch.rand(8, 128, 8, 8), torch.arange(8) % 3, 0)]
+    recipe = Recipe(AttackSpec(0, 0, 1), 0.05, 0.9, 0.01, None)
+    loss = FastUpdate(module, recipe, MemoryPlan(), mixed_layout=True).run(steps)
+    assert loss == pytest.approx(plain_update(plain, steps, recipe))

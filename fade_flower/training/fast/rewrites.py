@@ -166,10 +166,10 @@ def _widen(steps: list[nn.Module], *, tiled: bool) -> tuple[nn.Module, int] | No
     return (winograd.WinogradConv if is_tiled else WideConv)(conv, options_of(conv)), 1
 
 
-def in_mixed_layout(model: nn.Module, *, tiled: bool = True) -> nn.Module:
+def in_mixed_layout(model: nn.Module, *, tiled: bool) -> nn.Module:
     """Wide convolutions run in the default layout or, if `tiled`, by Winograd's algorithm.
 
-    Their copies of the maps and kernels are in no budget.
+    That gives channels-last maps. Their copies of the maps and kernels are in no budget.
     """
     return rewritten(model, partial(_widen, tiled=tiled))
 

@@ -26,10 +26,12 @@ class FastUpdate(Update):
         self.mixed_layout = mixed_layout and memory_plan.folds
         super().__init__(module, recipe, memory_plan)
         if self.mixed_layout:
-            self.module = rewrites.in_mixed_layout(module)
+            self.module = rewrites.in_mixed_layout(module, tiled=self.relayout)
 
     def for_training(self, model: nn.Module) -> nn.Module:
-        return rewrites.in_mixed_layout(model) if self.mixed_layout else super().for_training(model)
+        if self.mixed_layout:
+            return rewrites.in_mixed_layout(model, tiled=self.relayout)
+        return super().for_training(model)
 
     def for_attack(self) -> nn.Module:
         dtype = torch.bfloat16 if self.bfloat16 else None
