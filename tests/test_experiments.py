@@ -6,8 +6,10 @@ import torch
 from helpers import ROOT
 from torch import nn
 
+from fade_flower.cli.compare_file import Flags, design_of
 from fade_flower.launch.app_folder import merged
 from fade_flower.settings import Settings
+from fade_flower.training.recipe import local_steps
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +27,17 @@ def test_every_row_has_valid_settings_and_a_folder_of_its_own(size, tmp_path):
         files = HERE / size / f"{row.dataset}.toml", HERE / f"{row.config}.toml"
         assert Settings.read(merged(*files, dict(row.changes))).dataset == row.dataset
     assert len(set(map(Lab(tmp_path, size, 1, {}, 1).folder, rows))) == len(rows)
+
+
+def test_every_row_of_the_long_table_is_valid_and_makes_15_passes():
+    file = ROOT / "experiments/table/fashion-mnist.toml"
+    for row in design_of([str(file)], Flags((), {}, (), None)).spread().rows:
+        settings = Settings.read(row.given)
+        rounds = range(1, settings.num_server_rounds + 1)
+        steps = sum(local_steps(settings, number, 0, 540) for number in rounds)
+        cohort = 20 if row.name == "capable" else settings.clients_per_round
+        # The capable fifth of the clients passes over its own fifth of the images.
+        assert steps * cohort * settings.batch_size >= 15 * 540 * (20 if cohort == 20 else 100)
 
 
 def test_the_gradient_gap_by_hand():

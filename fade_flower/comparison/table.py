@@ -153,7 +153,7 @@ class Table:
         over = "the mean ± standard deviation over seeds" if len(seeds) > 1 else "seed"
         keys = " and ".join(self.tuned)
         tuned = f" Each {keys} was chosen by clean plus robust validation accuracy."
-        bold = " The best mean in each column is bold." * any(self._highest.values())
+        bold = " The best mean of each accuracy is bold." * any(self._highest.values())
         return (
             f"Accuracy is measured{test}: {over} {', '.join(map(str, seeds)) or '(none yet)'}."
             f"{bold}{tuned if self.tuned else ''} Memory is modelled, for the smallest clients "
