@@ -52,5 +52,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[onnx,autoattack,privacy,tensorboard,timm,transformers,dev]"
+	$(INSTALL) ".[onnx,autoattack,privacy,encryption,tensorboard,timm,transformers,dev]"
 	touch $@ .venv/.run

@@ -26,8 +26,8 @@ def train(message: Message, context: Context) -> Message:
         return masking.serve_stage(message, context, train_request)
     if HEADER not in message.content:
         return Message(train_whole(context, message.content), reply_to=message)
-    if read_header(message.content, TrainRequest).settings.secure_aggregation:
-        raise FadeError("secure-aggregation is on, so no update leaves unmasked.")
+    if read_header(message.content, TrainRequest).settings.hidden_by:
+        raise FadeError("This run hides its updates, so none leaves in the clear.")
     return Message(train_request(context, message.content), reply_to=message)
 
 

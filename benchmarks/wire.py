@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from fade_flower.models.architecture import Architecture, Tensors, names_of
 from fade_flower.server.delivery import next_piece
-from fade_flower.updates.transforms import Float16, cached_groups
+from fade_flower.updates.traffic import cached_groups
+from fade_flower.updates.transforms import transforms_for
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.frozen import FROZEN, FrozenArrays, names_in
 from fade_flower.wire.messages import EvalRequest, TrainRequest, pack
@@ -32,7 +33,8 @@ def packed(
             job.sent_as(""),
         )
         frozen = {name: tensors[name] for part in parts for name in part.frozen}
-        tensors = Float16().download(tensors) | frozen if header.settings.half_transfer else tensors
+        for transform in transforms_for(header.settings):
+            tensors = transform.download(tensors, bases={}) | frozen
     else:
         stores, prefix = header.memory_plan.stores, ""
     groups = {} if prefix else cached_groups(parts, trainable, stored=stores)

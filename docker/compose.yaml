@@ -40,6 +40,7 @@ services:
       - ./demo.sh:/demo.sh:ro
       - authority:/volumes/authority
       - server:/volumes/server
+      - server-status:/volumes/server-status
       - device-0:/volumes/device-0
       - device-1:/volumes/device-1
       - device-2:/volumes/device-2
@@ -51,7 +52,7 @@ services:
     command: >-
       run --fleet /server --out /state/run --resume
       --set num-server-rounds=20 --set epsilon=0.15
-    volumes: ["server:/server:ro", "server-state:/state"]
+    volumes: ["server:/server:ro", "server-state:/state", "server-status:/server/status"]
 
   device-0:
     <<: *device
@@ -72,6 +73,7 @@ volumes:
   authority:
   server:
   server-state:
+  server-status:
   device-0:
   device-0-state:
   device-1:

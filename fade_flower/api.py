@@ -42,7 +42,7 @@ def run(
         given["resume"] = True
     chosen = settle(given, server.defaults() if server else None)
 
-    if chosen.secure_aggregation and not server:
+    if chosen.hidden_by and not server:
         check_nodes(chosen, nodes := nodes or chosen.clients_per_round)
 
     with displayed() as display:
@@ -89,8 +89,10 @@ def _runner(
     # Imported late, so that a misspelt setting is refused without waiting for torch.
     if server:
         from fade_flower.launch.fleet_server import check_server, run_on_fleet
+        from fade_flower.launch.signing import check_signed
 
         check_server(server)
+        check_signed(server, settings)
         return partial(run_on_fleet, server=server, display=display)
     from fade_flower.launch.runtimes import needs_ray, run_here, run_on_ray
 

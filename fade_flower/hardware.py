@@ -4,10 +4,14 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from fade_flower.errors import FadeError
+
+# A card's device, its driver's record of it, and a Jetson's mark and its memory's device.
+GPU_FILES = ("dev/nvidia[0-9]*", "proc/driver/nvidia/gpus/*", "etc/nv_tegra_release", "dev/nvmap")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,11 @@ def pick_device(setting: str) -> torch.device:
     if setting == "cuda":
         raise FadeError("device: 'cuda' was asked for, but torch sees no GPU. Use 'auto' or 'cpu'.")
     return torch.device("cpu")
+
+
+def has_gpu_files(root: Path = Path("/")) -> bool:
+    """Whether the machine has one of NVIDIA's, also if torch cannot use it."""
+    return any(next(root.glob(pattern), None) for pattern in GPU_FILES)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.settings.presets import PRESETS
 
 OWN_NAME = re.compile(r"(?!\d|timm:|torchvision:|hf:)[\w.]+:(?!\d)\w+")
 
@@ -16,6 +17,20 @@ def own_settings(written: Mapping[str, object]) -> dict[str, str]:
     """The settings that name own code. A path is absolute, so it never has this form."""
     named = {k: v for k, v in written.items() if not k.endswith("-column")}  # As `dc:creator`.
     return {k: v for k, v in named.items() if isinstance(v, str) and OWN_NAME.fullmatch(v)}
+
+
+def is_outside(name: str) -> bool:
+    """It names a library's model, or a class or function that no preset of ours names."""
+    return ":" in name and all(name != preset.get("objective") for preset in PRESETS.values())
+
+
+def outside_settings(written: Mapping[str, object]) -> dict[str, str]:
+    """Those by which a device would run what this package does not hold."""
+    named = {key: str(written[key]) for key in ("model", "objective", "attack")}
+    outside = {key: name for key, name in named.items() if is_outside(name)}
+    return outside | (
+        {"model-options": str(written["model-options"])} if "model" in outside else {}
+    )
 
 
 def look_in_working_directory() -> None:

@@ -65,3 +65,10 @@ def read_until(process, text):
         assert line, seen
         seen += line
     return seen
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)

@@ -33,6 +33,8 @@ CHOICES = {
     "allocation": schema.ALLOCATIONS,
     "objective": schema.OBJECTIVES,
     "attack": schema.ATTACKS,
+    "compression": schema.COMPRESSIONS,
+    "encryption": schema.ENCRYPTIONS,
     "threat": schema.THREATS,
     "optimizer": schema.OPTIMIZERS,
     "learning-rate-schedule": schema.SCHEDULES,

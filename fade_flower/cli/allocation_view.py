@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fade_flower.cli.results_view import grid, plain_console
+from fade_flower.cli.terminal import grid, plain_console
 from fade_flower.data.federated import load_spec
 from fade_flower.energy.efforts import efforts_of, typical_jobs
 from fade_flower.experiment import Experiment

@@ -22,7 +22,7 @@ from fade_flower.comparison.scoring import evaluation_of, stored_evaluation
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.sizing import BATCH
 from fade_flower.experiment import Experiment
-from fade_flower.launch.guard import ending_with_parent
+from fade_flower.processes import ending_with_parent
 from fade_flower.runs.folder import NOT_STORED, RunFolder
 from fade_flower.runs.progress import ERROR, ROUND_LINE, VALIDATION
 from fade_flower.training.memory_plan import PLAIN

@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 LEAST_PYTHON = (3, 11)
 JETSON_MARK = Path("/etc/nv_tegra_release")
 USE_AN_IMAGE = "On a Jetson, use the image for its JetPack (docs/deployment.md)"
+ANY_CODE = (
+    "this device runs any code that its server sends. Run `fade fleet sign` where the fleet's "
+    "authority is, and put the line of signers that it prints into device.toml."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class Finding:
     check: str
     ok: bool
     text: str
+    warns: bool = False
+
+
+class Lacking(Exception):
+    """It works, but could be safer."""
 
 
 @dataclass
@@ -64,10 +73,13 @@ class Doctor:
         checks |= {"step": self.step}
         checks |= {"profile": self.profile} if self.profile_file else {}
         if self.device:
-            checks |= {"state": self.state, "keys": self.keys, "server": self.server}
+            checks |= {"state": self.state, "keys": self.keys, "code": self.code}
+            checks |= {"server": self.server}
         for name, check in checks.items():
             try:
                 yield Finding(name, True, check())
+            except Lacking as lack:
+                yield Finding(name, True, str(lack), warns=True)
             except FadeError as error:
                 yield Finding(name, False, str(error))
             except OSError as error:
@@ -195,6 +207,22 @@ class Doctor:
                 f"{now:%Y-%m-%d}. Set the clock or, if it is right, make a new fleet."
             )
         return f"the key is private, and the authority's certificate holds until {last:%Y-%m-%d}"
+
+    def code(self) -> str:
+        device = self.device
+        assert device
+        device.check_floor()
+        if device.runs_any_code:
+            raise Lacking(ANY_CODE)
+        found = f"it runs only approved code. Signers: {len(device.signers)}, pinned hashes: "
+        found += str(len(device.bundles))
+        if not device.certificate.exists():
+            raise Lacking(
+                f"{found}. But without device.crt, it cannot be in a group with devices that set "
+                "least-group. Revoke it, and add it again where the fleet's authority is."
+            )
+        floor = f". Updates leave only in sums of {device.least_group} or more"
+        return found + floor * bool(device.least_group)
 
     def server(self) -> str:
         from fade_flower.wire.registry import check_registered

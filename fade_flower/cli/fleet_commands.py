@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,21 +10,28 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fade_flower.cli.options import AsJson, Pairs
+from fade_flower.cli.options import AsJson, Configs, Pairs
 from fade_flower.errors import FadeError
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder, checked_budget
 from fade_flower.launch.app_folder import merged
 from fade_flower.launch.display import displayed
 from fade_flower.settings import Settings, values
+from fade_flower.settings.schema import FIELDS
 from fade_flower.settings.sources import read_pairs
 
-app = typer.Typer(help="Make and keep the keys of real devices.", no_args_is_help=True)
+app = typer.Typer(
+    help="Make and keep the keys of real devices, sign their code, and see how they fare.",
+    no_args_is_help=True,
+)
 
 Fleet = Annotated[Path, Argument(metavar="DIR", help="The fleet's folder, or its server's.")]
 Names = Annotated[
     list[str],
     Option("--server", metavar="NAME", help="The server's name or IP address. May be repeated."),
+]
+App = Annotated[
+    Path | None, Option("--app", metavar="FOLDER", help="The code that `flwr run FOLDER` sends.")
 ]
 DataDir = Annotated[Path | None, Option(help="The device's images. Default: as in device.toml.")]
 StateDir = Annotated[Path | None, Option(help="Where it may write. Default: as in device.toml.")]
@@ -41,8 +49,11 @@ def init(
     port: Annotated[int, Option(min=1, max=65_535, help="The port that devices call.")] = 8443,
 ) -> None:
     """Make a certificate authority, the server's folder, and a folder for each device."""
-    kit.create(directory.expanduser().resolve(), names, port, devices)
-    print(f"Made {directory}. Copy each device-N folder to its device, and there run:")
+    kit.create(fleet := directory.expanduser().resolve(), names, port, devices)
+    kit.sign(fleet, _digest((), (), None))
+    print(f"Made {directory}, and signed the code as it is now.")
+    print("Keep its folders authority and key-holder off the server.")
+    print("Copy each device-N folder to its device, and there run:")
     print("  fade join device-N --data-dir IMAGES")
     print(f"On the server, which devices call at {ServerFolder.find(directory).address}:")
     print(f"  fade run --fleet {shlex.quote(str(directory))}")
@@ -54,7 +65,10 @@ def add(
     client: Annotated[int | None, Option(min=0, help="Its number. Default: a new one.")] = None,
 ) -> None:
     """Make a key and a folder for one more device. A running server lets it in."""
-    print(f"Made {kit.add(directory, client)}. Copy it to the device.")
+    device = DeviceFolder.read(kit.add(directory, client))
+    print(f"Made {device.path}. Copy it to the device.")
+    if not device.certificate.exists():
+        print("The authority is not here, so it cannot be in a group that has a least-group.")
 
 
 @app.command()
@@ -69,6 +83,71 @@ def certify(directory: Fleet, names: Names) -> None:
     """Sign a new certificate for the server, for other names."""
     kit.certify(directory, names)
     print("Signed. The server uses it from its next start.")
+
+
+@app.command()
+def sign(
+    directory: Fleet,
+    configs: Configs = None,
+    pairs: Pairs = None,
+    key: Annotated[Path | None, Option(help="Default: authority/signing.key.")] = None,
+    app_folder: App = None,
+) -> None:
+    """Approve the code that a run with these settings would send to the devices.
+
+    That is this version of fade-flower, the app folder, and any model, objective or attack that the
+    settings name. Other settings may change without a new signature.
+    """
+    server, digest = ServerFolder.find(directory), _digest(configs or (), pairs or (), app_folder)
+    signer = kit.sign(directory, digest, key and key.expanduser())
+    print(f"Signed {digest}.")
+    print(f"If the server is another machine, copy {server.signatures(digest).parent} to it.")
+    if signer not in server.signers:
+        print(
+            "For devices to ask for this signature, put this in server.toml and each device.toml:"
+        )
+        print(f'  signers = ["{signer}"]')
+
+
+@app.command("hash")
+def hash_code(configs: Configs = None, pairs: Pairs = None, app_folder: App = None) -> None:
+    """Print the hash of the code that a run would send, for `bundles` in a device.toml."""
+    print(_digest(configs or (), pairs or (), app_folder))
+
+
+def _digest(configs: Sequence[str], pairs: Sequence[str], app_folder: Path | None) -> str:
+    from fade_flower.launch import signing
+
+    if app_folder and (configs or pairs):
+        raise FadeError("--app: its settings are those in its pyproject.toml. Give no others.")
+    if app_folder:
+        return signing.digest_of_app(app_folder.expanduser())
+    given = merged(*configs, read_pairs(pairs))
+    for key in given.keys() - FIELDS.keys():
+        Settings.read({key: given[key]})  # It names the setting that was meant.
+    return signing.digest_for(given)
+
+
+@app.command()
+def status(directory: Fleet, as_json: AsJson = False) -> None:
+    """List each device: whether it is connected, and how its last round went."""
+    from fade_flower.cli.fleet_status import describe_devices, show_devices
+
+    devices = describe_devices(ServerFolder.find(directory))
+    if as_json:
+        print(json.dumps(devices, indent=2))
+    else:
+        show_devices(devices)
+
+
+@app.command()
+def hold_key(
+    directory: Annotated[Path, Argument(metavar="DIR", help="The fleet's folder key-holder.")],
+) -> None:
+    """Be the key holder of a run with encryption. The server starts this, as a rule by ssh."""
+    from fade_flower.privacy import key_holder
+
+    key_holder.serve(directory.expanduser() / kit.KEY_HOLDER_KEY.name)
 
 
 @app.command()
@@ -129,8 +208,8 @@ def doctor(
     for finding in Doctor(settings, device, images, budget, profile).findings():
         findings.append(finding)
         if not as_json:
-            verdict = "ok" if finding.ok else "FAILED"
-            print(f"{verdict:8}{finding.check:13}{finding.text}", flush=True)
+            verdict = "warning" if finding.warns else "ok" if finding.ok else "FAILED"
+            print(f"{verdict:9}{finding.check:13}{finding.text}", flush=True)
     if as_json:
         print(json.dumps(list(map(asdict, findings)), indent=2))
     if failed := [finding.check for finding in findings if not finding.ok]:

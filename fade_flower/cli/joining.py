@@ -7,14 +7,16 @@ from pathlib import Path
 
 import tomli_w
 
-from fade_flower.cli.doctor import JETSON_MARK
+from fade_flower.cli.doctor import ANY_CODE, JETSON_MARK
+from fade_flower.device.executor import Executor
 from fade_flower.errors import FadeError
 from fade_flower.file_names import check_utf8
 from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
-from fade_flower.launch.guard import ending_with_parent, free_port
+from fade_flower.launch.guard import HOST, free_port
 from fade_flower.launch.superlink import flowers_environment
+from fade_flower.processes import ending_with_parent
 from fade_flower.wire.registry import check_registered
 
 SECONDS_BETWEEN_TRIES, SECONDS_AFTER_FAILURE, SECONDS_TO_LEAVE = 2, 10, 10
@@ -28,6 +30,7 @@ def join(device: DeviceFolder) -> None:
     """Until it is stopped. A SuperNode ends when a new SuperLink does not know it."""
     certificates.read_key(device.key, ssh=True)
     certificates.read_certificate(device.authority)
+    device.check_floor()
     if not device.data.exists():
         raise FadeError(
             f"data-dir: {device.data} does not exist. Put this device's images there, or give "
@@ -42,6 +45,8 @@ def join(device: DeviceFolder) -> None:
             f"Give it the group render, number {closed[0].stat().st_gid} (docs/deployment.md).",
             flush=True,
         )
+    if device.runs_any_code:
+        print(f"Warning: {ANY_CODE}", flush=True)
     while True:
         _await_server(device)
         print(f"Joining {device.address} as client {device.client}", flush=True)
@@ -69,12 +74,13 @@ def _run_supernode(device: DeviceFolder) -> int:
     config = device.state / "node.toml"
     write_whole(config, tomli_w.dumps(device.node_config()).encode())
     command = ["flower-supernode", "--superlink", device.address, "--node-config", str(config)]
-    command += ["--root-certificates", str(device.authority), "--port", str(free_port())]
-    command += ["--auth-supernode-private-key", str(device.key)]
+    command += ["--root-certificates", str(device.authority), "--port", str(port := free_port())]
+    command += ["--auth-supernode-private-key", str(device.key), "--isolation", "process"]
     environment = ALLOCATOR | flowers_environment(device.state / "flwr")
     environment["XDG_CACHE_HOME"] = str(device.state / "cache")
     with subprocess.Popen(command, env=environment, preexec_fn=ending_with_parent()) as node:
         try:
+            Executor(device, f"{HOST}:{port}", environment, lambda: node.poll() is None).serve()
             return node.wait()
         finally:
             node.terminate()  # It then signs off, and can come back at once.

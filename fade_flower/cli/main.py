@@ -22,6 +22,7 @@ from fade_flower.comparison.design import ATTACKS, MAX_SEEDS, Axis
 from fade_flower.comparison.record import is_comparison
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.files import check_unused
+from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.app_folder import lay_out, merged, shipped_app
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
@@ -142,12 +143,17 @@ def evaluate(
     ] = False,
     checks: Annotated[bool, Option(help="Check for masked gradients.")] = True,
     data_dir: Annotated[Path | None, Option(help="Where the data lies now.")] = None,
+    fleet: Annotated[
+        Path | None, Option(help="Test on this fleet's devices, each on its own images.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a run's clean and robust accuracy on the test set."""
     attack = _chosen("--attack", attack, ATTACKS)
     if attack != "pgd" and (restarts, steps) != (1, 20):
         raise FadeError("--steps and --restarts are PGD's. AutoAttack has no settings.")
+    if fleet and data_dir:
+        raise FadeError("--data-dir: with --fleet, each device has its own images.")
     folder = RunFolder(run_dir)
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
     given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
@@ -171,11 +177,21 @@ def evaluate(
     from fade_flower.runs.assessment import Assessment, Request
     from fade_flower.runs.completeness import check_client_states
 
-    if any(folder.clients.glob("*/*")):  # With none, the result says that it tests their average.
-        check_client_states(folder, settings)
     most = 1 if settings.threat == "linf" else math.inf
     radii = [min(most, share * settings.radius) for share in CURVE] if curve else []
-    report = Assessment(folder, settings).report(Request(attack, steps, restarts, radii, checks))
+    request = Request(attack, steps, restarts, radii, checks)
+    if fleet:
+        from fade_flower.launch.fleet_server import evaluate_on_fleet
+
+        server = ServerFolder.find(fleet)
+        folder.read_model()
+        settings = settings.model_copy(update={"output_dir": str(folder.path)})
+        with displayed(to_stderr=as_json) as display:
+            report = evaluate_on_fleet(settings, request, server, display)
+    else:
+        if any(folder.clients.glob("*/*")):  # With none, the result says that it is their average.
+            check_client_states(folder, settings)
+        report = Assessment(folder, settings).report(request)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

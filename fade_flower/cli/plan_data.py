@@ -14,7 +14,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Cuts
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
+from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
 
 
 def describe_plans(settings: Settings) -> dict[str, Any]:
@@ -96,7 +96,9 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         "parameters": parameters,
         "trainable_parameters": sum(layer.trainable_parameters for layer in layers),
         "download_bytes": moved.down,
-        "frozen_bytes": frozen_bytes(cached_parts(job, costs.architecture)),
+        "frozen_bytes": cached_bytes(
+            cached_parts(job, costs.architecture, costs.settings), costs.settings
+        ),
         "upload_bytes": moved.up,
         "head_parameters": costs.parameters(span) - parameters,
         "memory_bytes": costs.memory(span, memory_plan),

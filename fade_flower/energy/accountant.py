@@ -32,7 +32,7 @@ class Accountant(RoundHook):
         self.experiment, self.settings, self.roster = experiment, experiment.settings, roster
         self.totals, self.server = Totals(), experiment.fleet.server if experiment.fleet else None
         self.image_flops = experiment.costs.evaluation_flops(STEPS) if self.server else 0
-        self.downloads = Downloads(experiment.architecture)
+        self.downloads = Downloads(experiment)
         self._heard: list[tuple[int, Reading | None]] = []
         self._nodes_sensors: set[str] = set()
         self._jobs: list[Job] = []

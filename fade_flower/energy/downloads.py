@@ -1,26 +1,27 @@
 """Which frozen weights each client would hold by now, as a device that loses none."""
 
-from fade_flower.models.architecture import Architecture
+from fade_flower.experiment import Experiment
 from fade_flower.server.round_hook import Line
 from fade_flower.training.job import Job
-from fade_flower.updates.transforms import cached_parts, frozen_bytes
+from fade_flower.updates.traffic import cached_bytes, cached_parts
 
 HELD = "frozen_layers"
-"""Of the layers with frozen weights, how many. A job always gets the first ones."""
+"""Of the layers with frozen weights or bases, how many. A job always gets the first ones."""
 
 
 class Downloads:
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture
+    def __init__(self, experiment: Experiment) -> None:
+        self.architecture, self.settings = experiment.architecture, experiment.settings
         self._held: dict[int, int] = {}
 
     def new_bytes(self, job: Job) -> int:
-        return frozen_bytes(cached_parts(job, self.architecture)[self._held.get(job.client, 0) :])
+        parts = cached_parts(job, self.architecture, self.settings)
+        return cached_bytes(parts[self._held.get(job.client, 0) :], self.settings)
 
     def note(self, job: Job) -> dict[str, int]:
         """The job was sent. What this returns joins its client's entry in the round's line."""
-        held = max(self._held.get(job.client, 0), len(cached_parts(job, self.architecture)))
-        if not held:
+        parts = cached_parts(job, self.architecture, self.settings)
+        if not (held := max(self._held.get(job.client, 0), len(parts))):
             return {}
         self._held[job.client] = held
         return {HELD: held}

@@ -8,7 +8,7 @@ from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
 from fade_flower.training.job import Job
 from fade_flower.training.recipe import costliest_round
-from fade_flower.updates.transforms import traffic
+from fade_flower.updates.traffic import traffic
 
 
 def demand_of(job: Job, experiment: Experiment, frozen_bytes: int) -> Demand:
@@ -21,7 +21,7 @@ def efforts_of(
     jobs: Sequence[Job], experiment: Experiment, downloads: Downloads | None = None
 ) -> list[Effort]:
     """By default in the first round. Raises FadeError if a device cannot keep to a limit."""
-    downloads = downloads or Downloads(experiment.architecture)
+    downloads = downloads or Downloads(experiment)
     settings, fleet = experiment.settings, experiment.fleet
     assert fleet
     tasks = {

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fade_flower.data import splits
 from fade_flower.data.images import Images
 from fade_flower.evaluation.batches import Batches, SeededAttack, with_few_shapes
 from fade_flower.evaluation.sizing import BATCH, shrinking
@@ -103,6 +104,18 @@ class Score:
             "attack_step_size": attack.step_size,
             "warnings": self.warnings(),
         }
+
+
+class Scores(NamedTuple):
+    total: Score
+    by_class: dict[int, Score]
+    by_client: dict[int, Score]
+
+
+def scores_by(groups: NDArray[np.int64], verdicts: Verdicts) -> dict[int, Score]:
+    """Of each group that has images."""
+    rows_of = enumerate(splits.grouped(groups)) if len(groups) else ()
+    return {number: Score.of(verdicts[rows]) for number, rows in rows_of if len(rows)}
 
 
 def wilson_interval(right: int, samples: int) -> list[float]:

@@ -5,13 +5,22 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fade_flower.errors import missing_extra
-from fade_flower.evaluation.accuracy import is_right, margins, verdicts_of
+from fade_flower.evaluation.accuracy import (
+    STEPS,
+    Attacker,
+    Pgd,
+    is_right,
+    margins,
+    standard_attack,
+    verdicts_of,
+)
 from fade_flower.evaluation.batches import Batches
 
 # Targeted APGD's loss compares the four highest logits.
@@ -137,3 +146,21 @@ class RandomSearch:
             gains = margin > best
             point[gains], best[gains] = trial[gains], margin[gains]
         return verdicts_of(is_right(model, point, labels))
+
+
+@dataclass(frozen=True)
+class AttackChoice:
+    """An attack on the whole model. It can travel."""
+
+    name: Literal["pgd", "autoattack", "search"]
+    radius: float
+    steps: int = STEPS
+    restarts: int = 1
+
+    def attacker(self, classes: int, norm: str) -> Attacker:
+        if self.name == "autoattack":
+            require_autoattack()
+            return AutoAttack(self.radius, classes, norm)
+        if self.name == "search":
+            return RandomSearch(self.radius)
+        return Pgd(standard_attack(self.radius, self.steps, norm=norm), self.restarts)

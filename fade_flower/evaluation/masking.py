@@ -1,11 +1,11 @@
 """Signs that a model hides its gradients rather than being robust (Athalye et al., 2018)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fade_flower.evaluation.accuracy import ROBUST, STEPS, Attacker, Pgd, Score, standard_attack
-from fade_flower.evaluation.attackers import RandomSearch
-from fade_flower.evaluation.eval_set import EvalSet
+from fade_flower.evaluation.accuracy import STEPS, Score
+from fade_flower.evaluation.attackers import AttackChoice
 
 SAMPLES = 100
 MORE_STEPS = 5
@@ -22,23 +22,22 @@ class Check:
 
 
 def check_masking(
-    eval_set: EvalSet, radius: float, steps: int = STEPS, norm: str = "linf"
+    score_under: Callable[[AttackChoice], Score],
+    shape: tuple[int, ...],
+    radius: float,
+    steps: int = STEPS,
+    norm: str = "linf",
 ) -> list[Check]:
-    eval_set = eval_set.sample(SAMPLES)
-    samples = len(eval_set.images)
+    """`score_under` attacks the same `SAMPLES` images each time."""
     # How far an image moves when each of its pixels moves by 1.
-    whole = math.sqrt(math.prod(eval_set.images.store.shape[1:])) if norm == "l2" else 1
+    whole = math.sqrt(math.prod(shape)) if norm == "l2" else 1
+    attacks = (radius, steps), (whole, MORE_STEPS * STEPS), (radius, MORE_STEPS * steps)
+    scores = [score_under(AttackChoice("pgd", *attack)) for attack in attacks]
+    # An image without a gradient has survived here: that is what we look for.
+    usual, unbounded, longer = (score.robust + score.masked for score in scores)
+    searched = score_under(AttackChoice("search", radius / whole)).robust
+    samples = scores[0].samples
     slack = max(1, TOLERANCE * samples)
-
-    def survivors(attacker: Attacker) -> int:
-        """An image without a gradient has survived here: that is what we look for."""
-        score = Score.of(eval_set.judge(attacker))
-        return score.robust + score.masked
-
-    usual = survivors(Pgd(standard_attack(radius, steps, norm=norm)))
-    unbounded = survivors(Pgd(standard_attack(whole, MORE_STEPS * STEPS, norm=norm)))
-    longer = survivors(Pgd(standard_attack(radius, MORE_STEPS * steps, norm=norm)))
-    searched = int(eval_set.judge(RandomSearch(radius / whole))[:, ROBUST].sum())
     against = f"of {samples} images, against {usual} under PGD-{steps}"
     return [
         Check(

@@ -89,6 +89,15 @@ def server_certificate(
     return draft.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)
 
 
+def member_certificate(
+    name: str, key: Key, authority: x509.Certificate, authority_key: Key
+) -> bytes:
+    """For a device or the key holder. It names no host, so it cannot stand in for the server's."""
+    draft = _draft(_named(name), key, issuer=authority.subject, uses={"digital_signature"})
+    draft = draft.add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+    return draft.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)
+
+
 def _draft(
     name: x509.Name, key: Key, *, issuer: x509.Name, uses: set[str]
 ) -> x509.CertificateBuilder:

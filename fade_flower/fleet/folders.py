@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -9,14 +10,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.file_names import check_utf8
+from fade_flower.fleet.bundles import DIGEST, public_key_of
 from fade_flower.settings import values
 from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
+from fade_flower.settings.clashes import LEAST_GROUP, MOST_LEAST_GROUP
 from fade_flower.settings.fields import Count
-from fade_flower.settings.sources import read_config
+from fade_flower.settings.sources import read_toml, with_plain_keys
 
 MAX_DEVICES = 10_000
 LOOPBACK = "127.0.0.1"
+KEY_HOLDER_VARIABLE = "FADE_KEY_HOLDER"
+"""Gives a ServerApp the key holder's command, as a list in JSON."""
 
 
 def host(text: object) -> str:
@@ -49,6 +54,33 @@ def _checked_cache_size(text: object) -> str:
     return str(text)
 
 
+def _signers(text: object) -> list[str]:
+    signers = [line.strip() for line in str(text).splitlines() if line.strip()]
+    for signer in signers:
+        public_key_of(signer)
+    return signers
+
+
+def _digests(text: object) -> list[str]:
+    for word in (words := str(text).lower().replace(",", " ").split()):
+        if not re.fullmatch(DIGEST, word):
+            raise ValueError(f"{word!r} is no whole hash. `fade fleet hash` prints one")
+    return words
+
+
+def _floor(value: object) -> int:
+    if (size := values.whole_number(value)) and not LEAST_GROUP <= size <= MOST_LEAST_GROUP:
+        raise ValueError(f"choose 0, or from {LEAST_GROUP} to {MOST_LEAST_GROUP}, not {size}")
+    return size
+
+
+def _read(file: Path) -> dict[str, object]:
+    """A list becomes its lines."""
+    pairs = read_toml(file).items()
+    lines = {k: "\n".join(map(str, v)) if isinstance(v, list) else v for k, v in pairs}
+    return with_plain_keys(lines, file)
+
+
 Host = Annotated[str, BeforeValidator(host)]
 Port = Annotated[Count, Field(ge=1, le=65_535)]
 
@@ -64,6 +96,7 @@ class _Folder(BaseModel):
     path: Path
     server: Host
     port: Port
+    signers: Annotated[tuple[str, ...], BeforeValidator(_signers)] = ()
 
     @classmethod
     def read(cls, path: Path, changes: dict[str, Any] | None = None) -> Self:
@@ -75,7 +108,7 @@ class _Folder(BaseModel):
                 "`fade fleet init` made."
             )
         try:
-            return cls.model_validate({**read_config(file), **(changes or {}), "path": path})
+            return cls.model_validate({**_read(file), **(changes or {}), "path": path})
         except ValidationError as error:
             first = error.errors()[0]
             key, reason = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
@@ -98,6 +131,7 @@ class ServerFolder(_Folder):
     FILE_NAME = "server.toml"
 
     listen: Host
+    key_holder: Annotated[tuple[str, ...], BeforeValidator(lambda v: shlex.split(str(v)))] = ()
 
     @classmethod
     def find(cls, path: Path) -> Self:
@@ -119,6 +153,13 @@ class ServerFolder(_Folder):
     def certificate(self) -> Path:
         return self.path / "server.crt"
 
+    @property
+    def status(self) -> Path:
+        return self.path / "status"
+
+    def signatures(self, digest: str) -> Path:
+        return self.path / "signatures" / digest
+
     def public_key(self, client: int) -> Path:
         return self.path / "devices" / f"{client}.pub"
 
@@ -136,10 +177,31 @@ class DeviceFolder(_Folder):
     state_dir: str = "state"
     memory_budget: Annotated[str, BeforeValidator(checked_budget)] = values.AUTO
     cache_size: Annotated[str, BeforeValidator(_checked_cache_size)] = CACHE_SIZE
+    bundles: Annotated[tuple[str, ...], BeforeValidator(_digests)] = ()
+    least_group: Annotated[int, BeforeValidator(_floor)] = 0
+
+    @property
+    def runs_any_code(self) -> bool:
+        return not (self.signers or self.bundles)
 
     @property
     def key(self) -> Path:
         return self.path / "device.key"
+
+    @property
+    def certificate(self) -> Path:
+        return self.key.with_suffix(".crt")
+
+    def check_floor(self) -> None:
+        if self.least_group and self.runs_any_code:
+            raise FadeError(
+                f"least-group: any code could ignore it. Give {self.FILE_NAME} signers or bundles."
+            )
+        if self.least_group and not self.certificate.exists():
+            raise FadeError(
+                f"least-group: it needs {self.certificate}. Revoke this device, and add it again "
+                "on the machine that has the fleet's authority."
+            )
 
     @property
     def data(self) -> Path:
@@ -156,5 +218,7 @@ class DeviceFolder(_Folder):
             "state-dir": str(self.state),
             "memory-budget": self.memory_budget,
         }
-        # A server sends its own code, and an earlier version's refuses this key.
-        return config | ({} if self.cache_size == CACHE_SIZE else {"cache-size": self.cache_size})
+        # A server sends its own code, and an earlier version's refuses these keys.
+        config |= {} if self.cache_size == CACHE_SIZE else {"cache-size": self.cache_size}
+        config |= {"credentials": str(self.key)} if self.certificate.exists() else {}
+        return config | ({"least-group": self.least_group} if self.least_group else {})

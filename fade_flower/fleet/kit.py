@@ -1,6 +1,7 @@
 """Making a fleet's folders, and adding and revoking its devices. No key is ever overwritten."""
 
 import ipaddress
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from filelock import FileLock
 
 from fade_flower.errors import FadeError
 from fade_flower.files import check_unused, write_whole, writing
-from fade_flower.fleet import certificates
+from fade_flower.fleet import bundles, certificates
+from fade_flower.fleet.credentials import KEY_HOLDER
 from fade_flower.fleet.folders import LOOPBACK, MAX_DEVICES, DeviceFolder, ServerFolder, host
+from fade_flower.fleet.names import name_of
 
 SERVER_FILE = """\
 # Where devices find the server. New devices are given these two.
@@ -21,6 +24,10 @@ server = "{server}"
 port = {port}
 # The address of this machine on which they are served.
 listen = "{listen}"
+# Who signs the code. New devices are given this, and a run is refused here if it is not signed.
+signers = {signers}
+# For `encryption`: how the key holder is started, such as "ssh HOST fade fleet hold-key FOLDER".
+key-holder = ""
 """
 DEVICE_FILE = """\
 # This device's number. The server takes no other from this key.
@@ -35,7 +42,15 @@ state-dir = "state"
 memory-budget = "auto"
 # Disk for frozen weights, so that they are downloaded only once: a size, or 0.
 cache-size = "2GiB"
+# It runs only code that one of these keys has signed, or that has one of these hashes.
+# If both lists are empty, it runs any.
+signers = {signers}
+bundles = []
+# With 3 or more, its update leaves only masked or encrypted, for a sum of so many devices.
+least-group = 0
 """
+AUTHORITY, KEY_HOLDER_KEY = "authority", Path("key-holder", "holder.key")
+SIGNING_KEY = Path(AUTHORITY, "signing.key")
 
 
 def create(target: Path, names: list[str], port: int, devices: int) -> None:
@@ -43,16 +58,22 @@ def create(target: Path, names: list[str], port: int, devices: int) -> None:
     hosts = _hosts(names)
     check_unused(target)
     with _drafting(target) as draft:
-        authority, server = _private_folder(draft / "authority"), _private_folder(draft / "server")
+        authority, server = _private_folder(draft / AUTHORITY), _private_folder(draft / "server")
         authority_key = certificates.new_key()
         _write_private(authority / "ca.key", certificates.tls_form(authority_key))
         (server / "ca.crt").write_bytes(certificates.authority_certificate(authority_key))
         _write_private(server / "server.key", certificates.tls_form(certificates.new_key()))
-        text = SERVER_FILE.format(server=hosts[0], port=port, listen=_listen_on(hosts))
+        _write_private(draft / SIGNING_KEY, bundles.new_signing_key())
+        signers = json.dumps([bundles.signer_of(bundles.read_signing_key(draft / SIGNING_KEY))])
+        text = SERVER_FILE.format(
+            server=hosts[0], port=port, listen=_listen_on(hosts), signers=signers
+        )
         (server / ServerFolder.FILE_NAME).write_text(text)
-        (server / "devices").mkdir()
+        for name in ("devices", "signatures", "status"):
+            (server / name).mkdir()
         certify(draft, hosts)
         folder = ServerFolder.read(server)
+        _make_key_holder(folder)
         for client in range(devices):
             _issue(folder, client)
 
@@ -66,9 +87,29 @@ def certify(fleet: Path, names: list[str]) -> None:
         certificates.read_key(server.key),
         hosts,
         certificates.read_certificate(server.authority),
-        certificates.read_key(server.path.parent / "authority" / "ca.key"),
+        certificates.read_key(_authority_key(server)),
     )
     write_whole(server.certificate, certificate)
+
+
+def sign(fleet: Path, digest: str, key: Path | None = None) -> str:
+    """Returns the signer. A fleet that has none yet gets a key."""
+    server = ServerFolder.find(fleet)
+    is_named, key = bool(key), key or server.path.parent / SIGNING_KEY
+    if not (is_named or key.exists()):
+        if server.signers or not _authority_key(server).exists():
+            raise FadeError(
+                f"{key} is not here. Sign on the machine that has the fleet's authority, and copy "
+                f"{server.signatures(digest).parent} from there. Or name the key with --key."
+            )
+        _write_private(key, bundles.new_signing_key())
+        _make_key_holder(server)
+    signer, file = bundles.read_signing_key(key), server.signatures(digest)
+    with writing(file):
+        file.parent.mkdir(exist_ok=True)
+    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    write_whole(file, b"".join(dict.fromkeys([*lines, bundles.signature(signer, digest)])))
+    return bundles.signer_of(signer)
 
 
 def add(fleet: Path, client: int | None = None) -> Path:
@@ -106,12 +147,37 @@ def _issue(server: ServerFolder, client: int) -> Path:
     folder, key = _folder_of(server, client), certificates.new_key()
     check_unused(folder)
     with _drafting(folder) as draft:
-        _write_private(draft / "device.key", certificates.ssh_form(key))
-        (draft / "ca.crt").write_bytes(server.authority.read_bytes())
-        text = DEVICE_FILE.format(client=client, server=server.server, port=server.port)
+        _write_member(draft / "device.key", key, name_of(client), server)
+        text = DEVICE_FILE.format(
+            client=client,
+            server=server.server,
+            port=server.port,
+            signers=json.dumps(server.signers),
+        )
         (draft / DeviceFolder.FILE_NAME).write_text(text)
     write_whole(server.public_key(client), certificates.public_ssh_form(key))
     return folder
+
+
+def _make_key_holder(server: ServerFolder) -> None:
+    if not (folder := server.path.parent / KEY_HOLDER_KEY.parent).exists():
+        with _drafting(folder) as draft:
+            _write_member(draft / KEY_HOLDER_KEY.name, certificates.new_key(), KEY_HOLDER, server)
+
+
+def _write_member(path: Path, key: certificates.Key, name: str, server: ServerFolder) -> None:
+    """With a certificate, if the authority is here to give one."""
+    _write_private(path, certificates.ssh_form(key))
+    path.with_name("ca.crt").write_bytes(server.authority.read_bytes())
+    if _authority_key(server).exists():
+        authority = certificates.read_certificate(server.authority)
+        authority_key = certificates.read_key(_authority_key(server))
+        certificate = certificates.member_certificate(name, key, authority, authority_key)
+        path.with_suffix(".crt").write_bytes(certificate)
+
+
+def _authority_key(server: ServerFolder) -> Path:
+    return server.path.parent / AUTHORITY / "ca.key"
 
 
 def _folder_of(server: ServerFolder, client: int) -> Path:

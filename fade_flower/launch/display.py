@@ -11,10 +11,12 @@ from fade_flower.runs.progress import ROUND_LINE, VALIDATION, LineFormatter, log
 
 
 class Display(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, to_stderr: bool = False) -> None:
         super().__init__()
         self.setFormatter(LineFormatter())
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = Console(
+            stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self.bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
@@ -47,9 +49,9 @@ class Display(logging.Handler):
 
 
 @contextmanager
-def displayed() -> Iterator[Display]:
+def displayed(*, to_stderr: bool = False) -> Iterator[Display]:
     """Show this process's log for a while, and whatever else is passed to `show`."""
-    display = Display()
+    display = Display(to_stderr)
     before = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [display], False
     logger.setLevel(logging.INFO)

@@ -1,31 +1,77 @@
 """A fleet's server: a SuperLink on loopback, nginx before it, and the keys that it lets in."""
 
+import json
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from fade_flower.errors import FadeError
 from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
-from fade_flower.fleet.folders import ServerFolder, address_of
-from fade_flower.launch.app_folder import current_app, lay_out, pack_code, shipped_app
+from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE, ServerFolder, address_of
+from fade_flower.fleet.kit import KEY_HOLDER_KEY
+from fade_flower.fleet.status import STATUS_VARIABLE
+from fade_flower.launch.app_folder import shipped_app
 from fade_flower.launch.display import Display
+from fade_flower.launch.relay import relaying
+from fade_flower.launch.signing import check_signed, lay_out_for_fleet
 from fade_flower.launch.superlink import SuperLink, flowers_environment, temporary_root
+from fade_flower.runs.assessment import Request
+from fade_flower.server import assessment
 from fade_flower.settings import Settings
 from fade_flower.wire.registry import keys_registered
 
 NGINX_CONFIG = Path("docker", "nginx.conf")
+OF_A_TEST = (
+    *("model", "model-options", "pretrained", "trainable", "lora-rank", "merge-frozen-layers"),
+    *("norm", "norm-sharing", "threat", "epsilon", "train-epsilon", "test-samples", "output-dir"),
+    *("seed", "validation-share", "batch-size", "augment", "withdrawn", "client-timeout"),
+)
+OF_OWN_DATA = ("dataset", "file-column", "label-column")
 
 
 def run_on_fleet(settings: Settings, server: ServerFolder, display: Display) -> None:
     with _serving(server, display) as (link, nginx):
-        lay_out(link.workspace / "app", current_app())
-        pack_code(link.workspace / "app", settings)
+        if settings.is_encrypted and not server.key_holder:
+            display.show(
+                "Warning: the key holder runs on this machine, so whoever controls that can read "
+                f"each update. Set key-holder in {server.path / server.FILE_NAME}."
+            )
+        lay_out_for_fleet(link.workspace / "app", settings)
         link.run(settings, display, flags=[], beside=[nginx])
+
+
+def evaluate_on_fleet(
+    settings: Settings, request: Request, server: ServerFolder, display: Display
+) -> dict[str, Any]:
+    """The devices get the bundle of the run in `output-dir`, so its signature holds."""
+    check_server(server)
+    check_signed(server, settings)
+    with tempfile.TemporaryDirectory() as scratch, _serving(server, display) as (link, nginx):
+        lay_out_for_fleet(app := link.workspace / "app", settings)
+        text = (app / "pyproject.toml").read_text("utf-8")
+        own = text.replace('"server_app:app"', f'"{assessment.__name__}:app"')
+        write_whole(app / "pyproject.toml", own.encode())
+        order = assessment.Order(request=request, report=Path(scratch, "report.json"))
+        link.environment = {**link.environment, assessment.ORDER_VARIABLE: order.model_dump_json()}
+        error = link.run_app(_for_testing(settings, server), display, flags=[], beside=[nginx])
+        if not order.report.exists():
+            raise FadeError(error)
+        return dict(json.loads(order.report.read_bytes()))
+
+
+def _for_testing(settings: Settings, server: ServerFolder) -> Settings:
+    """The run may have been a simulation, or had other clients."""
+    written, clients = settings.written(), server.defaults()
+    kept = {key: written[key] for key in OF_A_TEST} | {"resume": True, "clients-per-round": 1}
+    own = {key: written[key] for key in OF_OWN_DATA} if settings.has_own_images else {}
+    return Settings.read(kept | clients | own)
 
 
 def serve(server: ServerFolder, display: Display) -> None:
@@ -62,19 +108,31 @@ def _serving(server: ServerFolder, display: Display) -> Iterator[tuple[SuperLink
         prefix="fade-", dir=temporary_root(), ignore_cleanup_errors=True
     ) as scratch:
         workspace = Path(scratch)
-        environment = flowers_environment(workspace / "flwr")
+        environment = flowers_environment(workspace / "flwr") | _for_server_app(server, display)
         link = SuperLink(workspace, environment, options, server.authority)
         display.show(f"Serving at {server.address}. Devices let in: {len(server.clients())}")
-        with keys_registered(server, link.address):
-            yield link, _nginx_command(server, link)
+        with keys_registered(server, link.address), relaying(server, link.address) as relay:
+            yield link, _nginx_command(server, link, relay)
 
 
-def _nginx_command(server: ServerFolder, link: SuperLink) -> list[str]:
+def _for_server_app(server: ServerFolder, display: Display) -> dict[str, str]:
+    with suppress(OSError):
+        server.status.mkdir(exist_ok=True)
+    if not os.access(server.status, os.W_OK):
+        display.show(f"Warning: {server.status} is read-only, so `fade fleet status` sees nothing.")
+    variables, beside = {STATUS_VARIABLE: str(server.status)}, server.path.parent / KEY_HOLDER_KEY
+    here = [sys.executable, "-P", "-m", "fade_flower", "fleet", "hold-key", str(beside.parent)]
+    if server.key_holder or beside.exists():
+        variables[KEY_HOLDER_VARIABLE] = json.dumps(server.key_holder or here)
+    return variables
+
+
+def _nginx_command(server: ServerFolder, link: SuperLink, relay: str) -> list[str]:
     listen = address_of(server.listen, server.port) + " ipv6only=off" * (server.listen == "::")
     text = (shipped_app() / NGINX_CONFIG).read_text()
     config = link.workspace / NGINX_CONFIG.name
     text = text.replace("@LISTEN@", listen).replace("@SUPERLINK@", link.address)
-    write_whole(config, text.encode())
+    write_whole(config, text.replace("@RELAY@", relay).encode())
     for file in (server.certificate, server.key):  # So that no path needs nginx's quoting.
         (link.workspace / file.name).symlink_to(file)
     # Not `-e stderr`, which Ubuntu 22.04's nginx 1.18 lacks. The config sends the log there.

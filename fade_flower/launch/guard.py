@@ -6,7 +6,6 @@ It is a process apart so that it outlives a launcher that is killed. Its standar
 closes, and it ends all that it started. So it does when any one of the programs ends.
 """
 
-import ctypes
 import json
 import os
 import shutil
@@ -16,13 +15,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
+from fade_flower.processes import ending_with_parent
+
 HOST = "127.0.0.1"
-PR_SET_PDEATHSIG = 1
 PLAN = "plan.json"
 """The SuperLink's `port`, and `commands`, of which it is the first."""
 
@@ -61,13 +59,6 @@ def _start(command: list[str], group: int) -> "subprocess.Popen[bytes]":
         process_group=group,
         preexec_fn=ending_with_parent(),
     )
-
-
-def ending_with_parent() -> Callable[[], object] | None:
-    """For `preexec_fn`. Otherwise a killed parent would leave a child that holds the port."""
-    if sys.platform != "linux":
-        return None
-    return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def _watch_launcher(gone: threading.Event) -> None:

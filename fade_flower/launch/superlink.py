@@ -67,16 +67,22 @@ class SuperLink:
         self, settings: Settings, display: Display, *, flags: Sequence[str], beside: list[list[str]]
     ) -> None:
         """Run the app that lies in the workspace. Raises FadeError unless the run finishes."""
-        config = self.workspace / "run.toml"
-        write_whole(config, tomli_w.dumps(settings.written()).encode())
-        run = ["flwr", "run", str(self.workspace / "app"), "--stream", "--run-config", str(config)]
         folder = RunFolder(settings.output_dir)
-        error = self.serve(display, beside=[*beside, [*run, *flags]])
+        error = self.run_app(settings, display, flags=flags, beside=beside)
         # `flwr run` exits with 0 whatever happened, so ask the folder.
         summary = {} if folder.is_empty() else folder.read_summary()
         is_done = summary.get("rounds") == settings.num_server_rounds or "stopped_early" in summary
         if summary.get("status") != "finished" or not is_done:
             raise FadeError(error)
+
+    def run_app(
+        self, settings: Settings, display: Display, *, flags: Sequence[str], beside: list[list[str]]
+    ) -> str:
+        """Returns why it ended, in case that is wrong."""
+        config = self.workspace / "run.toml"
+        write_whole(config, tomli_w.dumps(settings.written()).encode())
+        run = ["flwr", "run", str(self.workspace / "app"), "--stream", "--run-config", str(config)]
+        return self.serve(display, beside=[*beside, [*run, *flags]])
 
     def serve(self, display: Display, *, beside: list[list[str]]) -> str:
         """Until it, or one of the commands beside it, ends. Returns why, in case that is wrong."""

@@ -83,8 +83,7 @@ class ProbeEvaluator(Evaluator):
             "probe_labels": len(self._known()),
             "samples": samples,
         }
-        encoder = self.experiment.architecture.layers[:-1]
-        return with_dependence(report, self._dependence(encoder, arrays))
+        return with_dependence(report, self.dependence(arrays, stop=-1))
 
     def _labelled(self, images: Images) -> Images:
         classes = len(self.experiment.architecture.spec.classes)

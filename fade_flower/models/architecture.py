@@ -46,6 +46,10 @@ class Part:
     skeleton: nn.Sequential
     """Its tensors are on the meta device, but for constants, and named as in the whole model."""
 
+    @property
+    def is_head(self) -> bool:
+        return self.name.startswith(head_name(""))
+
     @cached_property
     def blanks(self) -> Tensors:
         """The names, shapes and types of the tensors that this part owns."""
@@ -146,6 +150,10 @@ def released(checkpoint: Mapping[str, T]) -> dict[str, T]:
 
 def names_of(parts: Iterable[Part]) -> list[str]:
     return [name for part in parts for name in part.blanks]
+
+
+def blanks_of(parts: Iterable[Part]) -> Tensors:
+    return {name: blank for part in parts for name, blank in part.blanks.items()}
 
 
 def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:

@@ -1,5 +1,6 @@
 """What a layer does, as data: calls of the model's own modules, and of torch's functions."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +24,10 @@ UNLISTED = (
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty, Tensor.new_tensor),
     Tensor.unflatten,
 )
+# These take a function to call, or hand out a tensor's raw memory.
+REACH_FURTHER = re.compile(
+    r"hook|storage(?!_offset)|dlpack|\.(apply_|map2?_|share_memory_|__reduce_ex__|__setstate__)$"
+)
 NAMED = {
     str(each): each for each in vars(torch).values() if type(each) in (torch.dtype, torch.layout)
 } | {str(each): each for each in (..., torch.contiguous_format, torch.channels_last)}
@@ -32,7 +37,8 @@ NAMED = {
 def functions() -> dict[str, Callable[..., Any]]:
     """All that a program may call. They compute on tensors, and reach no file and no code."""
     groups: list[Any] = [*get_overridable_functions().values(), FACTORIES, UNLISTED]
-    return {str(resolve_name(each)): each for group in groups for each in group}
+    named = {str(resolve_name(each)): each for group in groups for each in group}
+    return {name: each for name, each in named.items() if not REACH_FURTHER.search(name)}
 
 
 def tensors_in(nested: object) -> list[Tensor]:

@@ -6,13 +6,13 @@ from threading import Event
 from fade_flower.data.images import Images
 from fade_flower.evaluation.personal import own_norms
 from fade_flower.memory import peak_bytes
-from fade_flower.models.architecture import Tensors
+from fade_flower.models.architecture import Tensors, blanks_of
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trained, Trainer
 from fade_flower.updates.aggregation import rule_for
 from fade_flower.updates.sums import Sum, Sums, check_sums
-from fade_flower.updates.transforms import Upload, transforms_for
+from fade_flower.updates.transforms import BASE, Upload, transforms_for
 from fade_flower.wire.messages import Report
 
 Result = tuple[Report, Sums]
@@ -26,17 +26,21 @@ def run_job(
     *,
     trainer: Trainer,
     store: ClientStore | None,
+    is_alone: bool,
 ) -> Result:
-    """Empties `tensors`. Raises BadUpdate before anything unsound is stored or sent."""
+    """Empties `tensors`. Raises BadUpdate before anything unsound is stored or sent.
+
+    An update that `is_alone` in its reply stays packed. Any other has to be added up.
+    """
     began, settings = time.monotonic(), trainer.settings
     kept = store.load(job.client, job.last_round) if store else {}
     tensors |= kept
     transforms, architecture = transforms_for(settings), trainer.architecture
-    uploads = job.uploads(architecture, settings.norm_sharing).items() if transforms else ()
-    starts = {
-        n: tensors[n] for n, blank in uploads if any(t.needs_start(blank) for t in transforms)
-    }
+    uploads = job.uploads(architecture, settings.norm_sharing) if transforms else {}
+    moving = {n for n, blank in uploads.items() if any(t.needs_start(blank) for t in transforms)}
+    starts = {name: t for name, t in tensors.items() if name.removeprefix(BASE) in moving}
     for transform in transforms:
+        transform.unpack(tensors, blanks_of(job.parts(architecture)))
         transform.receive(tensors, job.parts(architecture))
 
     if job.calibrates:
@@ -48,6 +52,8 @@ def run_job(
     upload = Upload(job, trained.tensors, starts)
     for transform in transforms:
         transform.encode(upload)
+        if not is_alone:
+            transform.unpack(upload.tensors, uploads)
     update = rule_for(settings).contribute(trained)
     check_sums(update, trained.tensors, of_changes=bool(starts))
     if store and not job.calibrates:  # Also after a module without BatchNorm: jobs name the round.

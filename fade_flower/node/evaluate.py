@@ -12,7 +12,8 @@ from torch import nn
 
 from fade_flower import memory
 from fade_flower.data.images import Images
-from fade_flower.evaluation.accuracy import ModelUnderTest, Pgd, Score, attack_of, judge
+from fade_flower.evaluation.accuracy import ModelUnderTest, Pgd, Score, attack_of, judge, scores_by
+from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
 from fade_flower.evaluation.personal import personal_models
 from fade_flower.evaluation.sizing import BATCH, TooLittleMemory, halved_to, room_for_images, whole
@@ -34,6 +35,7 @@ SECONDS_FOR_A_BATCH = 86_400
 
 def evaluate_model(host: Host, request: EvalRequest, content: RecordDict) -> RecordDict:
     """Score the whole model on held-out images."""
+    host.approved.check(request.settings)
     host.tune_memory()
     return host.cache().serve(content, partial(_evaluate, host, request))
 
@@ -43,13 +45,11 @@ def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:
     data = host.data(request.settings, request.spec)
     images = (data.test if request.part == "test" else data.validation).sample(request.samples)
     if request.starts is not None:
-        score = score_batches(request, architecture, take(), images)
-    else:
-        stores = request.memory_plan.stores
-        size = sum(layer.bytes - stores * layer.matrix_bytes for layer in architecture.layers)
-        with memory.held_to(request.limit, pick_device(request.settings.device), message=size):
-            score = _score_clients(host, request, architecture, take(), images)
-    return pack(EvalReply(score=score))
+        return pack(EvalReply(score=score_batches(request, architecture, take(), images)))
+    stores = request.memory_plan.stores
+    size = sum(layer.bytes - stores * layer.matrix_bytes for layer in architecture.layers)
+    with memory.held_to(request.limit, pick_device(request.settings.device), message=size):
+        return pack(_score_clients(host, request, architecture, take(), images))
 
 
 def model_under_test(
@@ -101,7 +101,7 @@ def _score_clients(
     architecture: Architecture,
     tensors: Tensors,
     images: Images,
-) -> Score:
+) -> EvalReply:
     """Within a budget: the model is read in place, from the message or from the disk."""
     settings, data = request.settings, host.data(request.settings, request.spec)
     device, plan = pick_device(settings.device), request.memory_plan
@@ -127,7 +127,14 @@ def _score_clients(
         model = nn.Sequential(*recomputing(model, plan))
         models_under_test = one_model(ModelUnderTest(model))
     del tensors
-    verdicts = EvalSet(models_under_test, images, device, batch).judge(Pgd(attack_of(settings)))
+    attack = request.attack or AttackChoice("pgd", settings.radius)
+    attacker = attack.attacker(len(request.spec.classes), settings.threat)
+    verdicts, labels = (
+        EvalSet(models_under_test, images, device, batch).judge(attacker),
+        images.labels,
+    )
     if settings.is_personal:
-        verdicts = verdicts[np.isin(data.owners_of(images), list(request.clients))]
-    return Score.of(verdicts)
+        is_own = np.isin(data.owners_of(images), list(request.clients))
+        verdicts, labels = verdicts[is_own], labels[is_own]
+    by_class = scores_by(labels, verdicts) if request.attack else {}
+    return EvalReply(score=Score.of(verdicts), by_class=by_class)

@@ -16,8 +16,9 @@ from fade_flower.data.images import ImageSpec
 from fade_flower.data.table import Columns
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import state_home
-from fade_flower.hardware import gpu_of, pick_device
+from fade_flower.hardware import gpu_of, has_gpu_files, pick_device
 from fade_flower.models.architecture import Architecture, architecture_of
+from fade_flower.node.approved import Approved
 from fade_flower.node.frozen_cache import Cache, DiskCache, memory_cache
 from fade_flower.node.imports import without_extras
 from fade_flower.runs.client_store import ClientStore
@@ -27,6 +28,7 @@ from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.settings.presets import task_of
 from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace
 
+FLOOR = "least-group"
 NODE_KEYS = (
     "partition-id",
     "num-partitions",
@@ -34,6 +36,9 @@ NODE_KEYS = (
     "state-dir",
     "memory-budget",
     "cache-size",
+    FLOOR,
+    "credentials",
+    "approved",
 )
 
 
@@ -50,6 +55,10 @@ class Host:
     keeps_to_cpu: bool
     dataset: str
     columns: Columns
+    least_group: int
+    credentials: str
+    """The file of the key with which it proves that it is of the fleet."""
+    approved: Approved
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -77,6 +86,9 @@ class Host:
                 str(context.run_config.get(f"{name}-column", "")).strip()
                 for name in Columns._fields
             ),
+            least_group=values.whole_number(config.get(FLOOR, 0)),
+            credentials=values.path(config.get("credentials", "")),
+            approved=Approved(str(config.get("approved", ""))),
         )
 
     def node_info(self) -> NodeInfo:
@@ -94,7 +106,13 @@ class Host:
             holdings=self._holdings() if self.data_dir else None,
             cached=frozenset(self.cache().names()),
             cache_bytes=self.cache().room(),
+            has_idle_gpu=device.type == "cpu" and has_gpu_files(),
+            least_group=self.least_group,
         )
+
+    def refuse_plain_updates(self) -> None:
+        if self.least_group:
+            raise FadeError(f"{FLOOR}: this device sends only masked or encrypted updates.")
 
     def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
         data_dir, client = self.data_dir, self.partition_id

@@ -24,6 +24,8 @@ from fade_flower.wire.messages import ARRAYS
 def train_whole(context: Context, content: RecordDict) -> RecordDict:
     """The node trains as the client with its own `partition-id`, by the run config."""
     host, settings = Host.of(context), Settings.read(edited(context.run_config))
+    host.refuse_plain_updates()
+    host.approved.check(settings, reads_files=True)
     if settings.sends_changes:
         raise FadeError("Under privacy settings, a node serves only fade-flower's own ServerApp.")
     spec = load_spec(with_image_size(settings))

@@ -1,7 +1,9 @@
 """A node's work: it trains one client on a device, or many in a simulation."""
 
+import hashlib
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from threading import Event
 
@@ -17,7 +19,10 @@ from fade_flower.node.runtime import NodeRuntime, runtime_for
 from fade_flower.node.workers import run_parallel
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
+from fade_flower.training.memory_plan import PLAIN
+from fade_flower.training.stored import Stored
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
+from fade_flower.updates.transforms import BASE
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.layer_cache import LayerCache
 from fade_flower.wire.messages import (
@@ -32,6 +37,8 @@ LAYER_CACHE = LayerCache()
 
 
 def train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
+    host.refuse_plain_updates()
+    host.approved.check(request.settings, request.jobs)
     host.tune_memory()
     return host.cache().serve(content, partial(_train, host, request))
 
@@ -49,17 +56,19 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
         limit = memory.held_to(job.limit, runtime.device, message=job.message_bytes(architecture))
         with runtime.turn(), limit:
             shard = runtime.data.shard(job.client)
-            return run_job(job, shard, tensors, stop, trainer=trainer, store=store)
+            is_alone = not host.simulated_nodes
+            return run_job(
+                job, shard, tensors, stop, trainer=trainer, store=store, is_alone=is_alone
+            )
 
     # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
     if (sent := _received(host, request, take(), runtime)) is None:
         return RecordDict({RESEND: ConfigRecord()})
+    is_hiding = settings.hidden_by and not host.simulated_nodes
+    work = digest_of_work(request, sent) if is_hiding else ""
     skips = host.simulated_nodes and settings.skip_tactics
     jobs = runtime.in_order([job.simulated(architecture) if skips else job for job in request.jobs])
-    tasks = [
-        partial(serve, job, {n: sent[job.sent_as(n)] for n in names_of(job.parts(architecture))})
-        for job in jobs
-    ]
+    tasks = [partial(serve, job, _share_of(job, architecture, sent)) for job in jobs]
     sent.clear()
 
     results = run_parallel(
@@ -69,7 +78,7 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
         keep_threads=bool(host.simulated_nodes),
     )
     with threads_limited_to(runtime.threads), closing(results):
-        return _reply(jobs, results, trainer, runtime)
+        return _reply(jobs, results, trainer, runtime, work)
 
 
 def _received(
@@ -81,11 +90,30 @@ def _received(
     return LAYER_CACHE.complete({n: t.to(runtime.device) for n, t in sent.items()}, request.cached)
 
 
+def digest_of_work(request: TrainRequest, sent: Tensors) -> str:
+    """Of all that the members of a group are given alike."""
+    [job] = request.jobs
+    job = replace(job, client=0, memory_plan=PLAIN, budget="", gpu=None, limit=0, steps=0)
+    common = request.model_dump_json(include={"settings", "spec", "blueprint"})
+    digest = hashlib.sha256(f"{common} {job!r}".encode())
+    for name, tensor in sorted(sent.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update((tensor.clone() if isinstance(tensor, Stored) else tensor).numpy().data)
+    return digest.hexdigest()
+
+
+def _share_of(job: Job, architecture: Architecture, sent: Tensors) -> Tensors:
+    names = names_of(job.parts(architecture))
+    bases = [BASE + name for name in names if job.sent_as(BASE + name) in sent]
+    return {name: sent[job.sent_as(name)] for name in (*names, *bases)}
+
+
 def _reply(
     jobs: list[Job],
     results: Iterable[Result | Exception],
     trainer: Trainer,
     runtime: NodeRuntime,
+    work: str,
 ) -> RecordDict:
     architecture, paths = trainer.architecture, set[str]()
     sums: Sums = {}
@@ -107,6 +135,7 @@ def _reply(
         factors={name: (part.scale, part.weight) for name, part in sums.items()},
         notes=sorted(runtime.notes)[:MAX_NOTES],
         paths=paths,
+        work=work,
     )
     return pack(train_reply, arrays=flatten({name: part.values for name, part in sums.items()}))
 

@@ -25,7 +25,7 @@ from fade_flower.settings.fleet_file import Kind
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.recipe import costliest_round, recipe
-from fade_flower.updates.transforms import traffic
+from fade_flower.updates.traffic import traffic
 
 CONCLUSIONS = {
     "whole": "The whole model fits, and training it whole is the most accurate.",

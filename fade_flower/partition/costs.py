@@ -120,10 +120,15 @@ class Costs:
 
     @cached_property
     def for_cuts(self) -> "Costs":
-        """Where `N-modules` cuts, which privacy does not move either."""
-        if not self.settings.sends_changes:
+        """Where `N-modules` cuts, which privacy and quantising do not move either."""
+        if not (self.settings.sends_changes or self.settings.quantised_bits):
             return self.on_features
-        off = {"dp_noise_multiplier": 0, "dp_epsilon": 0, "secure_aggregation": False}
+        off: dict[str, object] = {
+            "dp_noise_multiplier": 0,
+            "dp_epsilon": 0,
+            "secure_aggregation": False,
+        }
+        off |= dict.fromkeys(("encryption", "compression"), "none")
         return Costs(self.architecture, self.on_features.settings.model_copy(update=off))
 
     def parameters(self, span: Span) -> int:

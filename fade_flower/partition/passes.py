@@ -23,6 +23,7 @@ from fade_flower.training.additions import OutputDecay
 from fade_flower.training.fast.rewrites import channels_last, folded_within, takes_channels_last
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.slices import in_slices
+from fade_flower.updates.transforms import transforms_for
 
 Use = Literal["frozen", "attack", "attack prefix", "train", "train first", "suffix", "examine"]
 IN_MESSAGE = ("frozen", "attack prefix", "examine")
@@ -181,7 +182,8 @@ class Passes:
         if plan.stores:
             stored = layer.matrices - layer.trainable if trains else layer.matrices
             loaded = max((layer.blanks[name].nbytes for name in stored), default=0)
-            found = found.beside(loaded * 3 // 2 if self.settings.half_transfer else loaded)
+            copies = max((each.loading for each in transforms_for(self.settings)), default=1)
+            found = found.beside(int(copies * loaded))
         in_eval = attacks or use == "examine"
         if place < plan.recomputed and use != "frozen" and (plan.recomputes_attack or not in_eval):
             found = found.recomputed(self.bytes(place, batch), self.bytes(place + 1, batch))

@@ -1,1 +1,1 @@
-"""Differential privacy, which is a transform, and secure aggregation, which is a collector."""
+"""Differential privacy, which is a transform, and masking and encryption, two collectors."""

@@ -42,7 +42,7 @@ class Spent(BaseModel):
 
 
 class PrivacyAccountant:
-    """Secure aggregation forms its groups from the whole cohort, so there the cohort is public.
+    """Masking and encryption form groups from the whole cohort, so there the cohort is public.
 
     Sampling then hides nobody, and what counts is the most rounds that any one client was in.
     """
@@ -50,7 +50,7 @@ class PrivacyAccountant:
     def __init__(self, settings: Settings) -> None:
         if find_spec("dp_accounting") is None:
             raise missing_extra("Differential privacy", "privacy")
-        self.settings, self.is_sampling_secret = settings, not settings.secure_aggregation
+        self.settings, self.is_sampling_secret = settings, not settings.hidden_by
         self.rate = settings.clients_per_round / settings.num_clients
         self.delta: float = settings.dp_delta or min(1e-5, settings.num_clients**-1.1)
         self.multiplier = settings.dp_noise_multiplier or self._calibrated()

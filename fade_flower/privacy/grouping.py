@@ -1,9 +1,10 @@
-"""The groups whose sums secure aggregation (Bell et al., 2020) opens."""
+"""Moving clients between modules, so that each module's group is large enough to hide them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
-from fade_flower.privacy.workflow import LEAST_GROUP
+from numpy.random import Generator
+
 from fade_flower.server.collector import Move
 from fade_flower.training.job import Job
 
@@ -12,20 +13,20 @@ def group_of(job: Job) -> Hashable:
     return job.module, job.width, job.group
 
 
-def regrouped(jobs: list[Job], move: Move, size: Callable[[Job], int]) -> list[Job]:
+def regrouped(jobs: list[Job], move: Move, least: int, draws: Generator) -> list[Job]:
     """A group that is too small takes clients that others can spare, or merges with another.
 
-    The largest modules go first, since their clients have the most choice. If budgets allow
+    The order is drawn, so that no module is always the one to be given up. If budgets allow
     neither, the group stays as it is, and will sit the round out.
     """
     groups = defaultdict[Hashable, list[Job]](list)
-    for job in sorted(jobs, key=size, reverse=True):
+    for job in (jobs[place] for place in draws.permutation(len(jobs))):
         groups[group_of(job)].append(job)
     for group in groups.values():
-        while 0 < len(group) < LEAST_GROUP:
+        while 0 < len(group) < least:
             others = sorted((g for g in groups.values() if g and g is not group), key=len)
             if not (
-                _borrow(group, others, move)
+                _borrow(group, others, move, least)
                 or any(_merge(group, other, move) for other in others)
                 or any(_merge(other, group, move) for other in others)
             ):
@@ -33,12 +34,12 @@ def regrouped(jobs: list[Job], move: Move, size: Callable[[Job], int]) -> list[J
     return sorted((job for group in groups.values() for job in group), key=lambda job: job.client)
 
 
-def _borrow(group: list[Job], others: list[list[Job]], move: Move) -> bool:
+def _borrow(group: list[Job], others: list[list[Job]], move: Move, least: int) -> bool:
     offers = []
     for other in others:
         able = [(other, job, moved) for job in other if (moved := move(job, group[0].module))]
-        offers += able[: max(0, len(other) - LEAST_GROUP)]
-    if len(offers) < (lacking := LEAST_GROUP - len(group)):
+        offers += able[: max(0, len(other) - least)]
+    if len(offers) < (lacking := least - len(group)):
         return False
     for other, job, moved in offers[:lacking]:
         other.remove(job)

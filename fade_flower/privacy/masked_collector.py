@@ -1,189 +1,147 @@
-"""A round's jobs under secure aggregation: one client a node, and one sum for each group."""
+"""The server's part in secure aggregation. All groups go through its four exchanges together."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 
+import numpy as np
 import torch
-from flwr.app import Array, ConfigRecord, Message
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
+from flwr.app import Message, MessageType, RecordDict
+from flwr.common.secure_aggregation.crypto.shamir import combine_shares
 
-from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Tensors
-from fade_flower.privacy.grouping import group_of, regrouped
-from fade_flower.privacy.masking import EXTRAS, PAST_RANGE, as_fit_result, unit_of
-from fade_flower.privacy.workflow import LEAST_GROUP, GroupWorkflow, workflows
-from fade_flower.server.collector import Collector, Outcome, note_loss
-from fade_flower.server.exchange import exchange
-from fade_flower.server.replies import SPARE_BYTES, train_reply_for
-from fade_flower.server.roster import Roster
-from fade_flower.settings.clashes import check_nodes
-from fade_flower.training.job import Job
-from fade_flower.updates.sums import BadUpdate, Sum, add_into
-from fade_flower.wire.arrays import decode
-from fade_flower.wire.messages import TrainReply, read_reply, tidy
+from fade_flower.privacy.group_collector import GroupCollector, checked_record
+from fade_flower.privacy.masks import Mask, Words, shared_secret
+from fade_flower.privacy.protocol import (
+    Group,
+    Member,
+    Parcels,
+    Record,
+    Stage,
+    Survivors,
+    terms_of,
+    with_record,
+)
+from fade_flower.privacy.vector import length_of
+from fade_flower.updates.sums import BadUpdate
+from fade_flower.wire.messages import Header, read_reply
 
-Replies = dict[int, Message]
+Groups = dict[tuple[int, ...], Group]
+"""By their nodes."""
 
 
-class MaskedCollector(Collector):
-    @classmethod
-    def check(cls, roster: Roster) -> None:
-        if roster.simulated:
-            check_nodes(roster.settings, len(roster.simulated))
-        else:
-            roster.quorum = "secure-aggregation", LEAST_GROUP
-
-    arrange = staticmethod(regrouped)
-
-    def messages(self) -> list[Message]:
-        """None: the protocol takes four exchanges, which `collect` makes."""
-        return []
-
-    def collect(self, replies: Iterable[Message]) -> Outcome:
-        outcome = Outcome(self.jobs, {job.client for job in self.devices.values()})
-        self._cause = ""
-        self._job_at = {node: job for node, [job] in self.bundles.items()}
-        while groups := self._groups(outcome):
-            with workflows(groups, self.jobs[0].server_round, self.settings.secure_range) as begun:
-                # Flower cannot unmask a sum if a node left before it had shared its keys.
-                if self._all_answer(begun, outcome) and self._all_answer(begun, outcome):
-                    self._add_up(begun, outcome)
-                    break
-        return outcome
-
-    def _groups(self, outcome: Outcome) -> list[list[int]]:
-        """The nodes of each. One that is too small sits the round out."""
-        groups = defaultdict[Hashable, list[int]](list)
-        for node, job in self._job_at.items():
-            if job.client not in outcome.failed:
-                groups[group_of(job)].append(node)
-        for node in (n for nodes in groups.values() if len(nodes) < LEAST_GROUP for n in nodes):
-            outcome.failed[self._job_at[node].client] = f"its group has under {LEAST_GROUP} clients"
-        return [nodes for nodes in groups.values() if len(nodes) >= LEAST_GROUP]
-
-    def _next_messages(self, begun: Sequence[GroupWorkflow]) -> list[Message]:
-        """If one group has halted, no other is unmasked: a repeat could be told from its sum."""
-        messages = []
-        for workflow in begun:
-            if not (own := workflow.next_messages()) and workflow.mean is None:
-                job = self._job_at[workflow.nodes[0]]
-                raise FadeError(
-                    f"secure-aggregation halted in round {job.server_round}, for module "
-                    f"{self.architecture.label(job.module)}: {workflow.reason}.{self._cause}"
-                )
-            messages += own
-        return messages
-
-    def _exchange(self, messages: list[Message]) -> Replies:
-        replies = exchange(self.roster, messages, Message.has_content)
-        return {reply.metadata.src_node_id: reply for reply in replies}
-
-    def _answer(self, begun: Sequence[GroupWorkflow], replies: Replies) -> None:
-        for workflow in begun:
-            sound = (replies[node] for node in workflow.nodes if node in replies)
-            workflow.answer(reply for reply in sound if _is_of_protocol(reply))
-
-    def _all_answer(self, begun: Sequence[GroupWorkflow], outcome: Outcome) -> bool:
-        replies = self._exchange(self._next_messages(begun))
-        nodes = (node for workflow in begun for node in workflow.nodes)
-        if absent := [node for node in nodes if not _is_of_protocol(replies.get(node))]:
-            for node in absent:
-                try:
-                    read_reply(replies.get(node), TrainReply)
-                    raise BadUpdate("it did not follow the protocol")
-                except BadUpdate as error:
-                    self._lose(node, replies, error, outcome)
-        else:
-            self._answer(begun, replies)
-        return not absent
-
-    def _lose(self, node: int, replies: Replies, error: BadUpdate, outcome: Outcome) -> None:
-        client, reason = self._job_at[node].client, tidy(str(error))
-        note_loss(outcome, {client}, replies.pop(node, None), reason)
-        self._cause = f" One was lost so: {reason}"
-
-    def _add_up(self, begun: Sequence[GroupWorkflow], outcome: Outcome) -> None:
-        """The last two exchanges: masked updates, then the shares that unmask each sum."""
-        asked = {message.metadata.dst_node_id: message for message in self._next_messages(begun)}
-        for order in self._messages(asked, labels={}, held=set()):
-            asked[order.metadata.dst_node_id].content.update(order.content)
-        replies, train_replies = self._exchange(list(asked.values())), {}
-        for node in asked:
+class MaskedCollector(GroupCollector[list[Words]]):
+    def add_up(self) -> None:
+        groups, boxes = self._share_keys()
+        passed_on = {
+            node: Parcels(items=[boxes[sender].items[place] for sender in nodes])
+            for nodes in groups
+            for place, node in enumerate(nodes)
+        }
+        updates = self.train(
+            {n: partial(with_record, stage="mask", record=own) for n, own in passed_on.items()}
+        )
+        survivors = {nodes: [node for node in nodes if node in updates] for nodes in groups}
+        groups = {
+            nodes: group
+            for nodes, group in groups.items()
+            if self.may_open([*nodes], survivors[nodes], group.threshold)
+        }
+        asked = {
+            node: Survivors(places=frozenset(map(nodes.index, survivors[nodes])))
+            for nodes in groups
+            for node in survivors[nodes]
+        }
+        # One that drops out only now still counts, if enough of the others answer.
+        replies = self.replies_to(self._stage("unmask", asked))
+        for nodes, group in groups.items():
             try:
-                train_replies[node] = self._checked(self._job_at[node], replies.get(node), outcome)
+                total = self._unmasked(nodes, group, updates, replies)
             except BadUpdate as error:
-                self._lose(node, replies, error, outcome)
-        self._answer(begun, replies)
-        self._answer(begun, self._exchange(self._next_messages(begun)))
-        self._next_messages(begun)
-        for workflow in begun:
-            assert workflow.mean is not None
-            own = {
-                self._job_at[node]: train_replies[node]
-                for node in workflow.nodes
-                if node in train_replies
-            }
-            self._unpack(workflow.mean, own, outcome)
+                self.give_up(nodes, str(error))
+            else:
+                self.take(total, survivors[nodes], len(nodes))
 
-    def _blanks(self, job: Job) -> Tensors:
-        return dict(sorted(job.uploads(self.architecture, self.settings.norm_sharing).items()))
+    def _share_keys(self) -> tuple[Groups, dict[int, Parcels]]:
+        """All members mask against all others. So if one leaves before that, they begin again."""
+        while nodes := [node for group in self.groups() for node in group]:
+            members = self.ask(self._stage("keys", dict.fromkeys(nodes, Record())), self._member)
+            groups = {(*own,): Group(members=[members[n] for n in own]) for own in self.groups()}
+            asked = {node: group for own, group in groups.items() for node in own}
+            boxes = self.ask(
+                self._stage("shares", asked),
+                lambda node, reply, asked=asked: _parcels(reply, asked[node]),  # type: ignore[misc]
+            )
+            if len(boxes) == len(asked):
+                return groups, boxes
+        return {}, {}
 
-    def _checked(self, job: Job, reply: Message | None, outcome: Outcome) -> TrainReply:
-        """Raises BadUpdate unless it holds a masked vector of the right size."""
-        train_reply, blanks = train_reply_for([job], reply), self._blanks(job)
-        assert reply
-        for reason in train_reply.failed.values():
-            if reason.startswith(PAST_RANGE):
-                raise FadeError(f"{reason}. Raise that setting and resume, or lower learning-rate.")
-            outcome.out_of_memory |= train_reply.out_of_memory & {job.client}
-            raise BadUpdate(reason)
-        if not all(
-            0 < train_reply.factors.get(job.returned_as(n), (0, 0))[1] < 2**53 for n in blanks
-        ):
-            raise BadUpdate("it has a weight that is not a positive count")
-        record = reply.content.config_records.get(RECORD_KEY_CONFIGS, ConfigRecord())
-        size = sum(blank.numel() for blank in blanks.values()) + len(EXTRAS)
-        masked = record.get(Key.MASKED_PARAMETERS)
-        if not (isinstance(masked, list) and list(map(_length, masked)) == [1, size]):
+    def _stage(self, stage: Stage, records: Mapping[int, Record]) -> list[Message]:
+        def message(node: int, record: Record) -> Message:
+            content, number = (
+                with_record(RecordDict(), stage, record),
+                self.job_at[node].server_round,
+            )
+            return Message(content, node, MessageType.TRAIN, group_id=str(number))
+
+        return [message(node, record) for node, record in records.items()]
+
+    def _member(self, node: int, reply: Message | None) -> Member:
+        if (member := self.member_in(_content(reply), node)).box_key is None:
+            raise BadUpdate("it did not follow the protocol")
+        return member
+
+    def update_in(self, content: RecordDict, tensors: Tensors, node: int) -> list[Words]:
+        is_flat = all(each.dtype == torch.int32 and each.ndim == 1 for each in tensors.values())
+        if not is_flat or sum(map(len, tensors.values())) != length_of(self.blanks(node)):
             raise BadUpdate("its masked update has the wrong size")
-        reply.content = as_fit_result()
-        reply.content[RECORD_KEY_CONFIGS] = record
-        self.roster.paths |= train_reply.paths
-        return train_reply
+        return [each.numpy().view(np.uint32) for each in tensors.values()]
 
-    def _unpack(
-        self, mean: torch.Tensor, train_replies: Mapping[Job, TrainReply], outcome: Outcome
-    ) -> None:
-        first, sums = next(iter(train_replies)), {}
-        blanks = self._blanks(first)
-        *chunks, extras = torch.split(mean, [*(b.numel() for b in blanks.values()), len(EXTRAS)])
-        for (name, blank), chunk in zip(blanks.items(), chunks, strict=True):
-            weight = sum(
-                each.factors[first.returned_as(name)][1] for each in train_replies.values()
-            )
-            scale = len(train_replies) * unit_of(self.settings, blank)
-            sums[name] = Sum(chunk.view(blank.shape), scale, weight)
-        # Masks that do not cancel leave values from all over the modulus.
-        if not mean.abs().max() <= 1.001 * self.settings.secure_range:
-            raise FadeError(
-                f"secure-aggregation: in round {first.server_round}, the sum for module "
-                f"{self.architecture.label(first.module)} is out of range. A node sent it wrong."
-            )
-        add_into(outcome.sums[first.group], sums)
-        loss, unclipped = extras.tolist()
-        means = {"loss": loss, "unclipped": min(1, max(0, unclipped))}
-        for job, train_reply in train_replies.items():
-            outcome.trained[job.client] = train_reply.trained[job.client].model_copy(update=means)
+    def _unmasked(
+        self,
+        nodes: tuple[int, ...],
+        group: Group,
+        updates: dict[int, list[Words]],
+        replies: Mapping[int, Message],
+    ) -> Words:
+        """Takes the group's updates out of `updates`."""
+        shares = []
+        for node in nodes:
+            with suppress(BadUpdate):
+                shares.append(_parcels(replies.get(node), group).items)
+        if len(shares) < (needed := group.threshold):
+            raise BadUpdate(f"fewer than {needed} of its group's {len(nodes)} clients were left")
+        stayed = [place for place, node in enumerate(nodes) if node in updates]
+        works = terms_of(group.floor, [self.reports[nodes[place]].work for place in stayed])
+        masks = []
+        try:
+            for place, own in enumerate(zip(*shares[:needed], strict=True)):
+                secret = combine_shares([*own])
+                if place in stayed:
+                    masks.append(Mask(secret, subtracts=True))
+                    continue
+                # What each survivor shared with this one has not cancelled.
+                for other, terms in zip(stayed, works, strict=True):
+                    seed = shared_secret(secret, group.members[other].mask_key)
+                    masks.append(Mask(seed, terms, subtracts=other < place))
+        except (ValueError, IndexError, TypeError):
+            raise BadUpdate("a member of its group sent wrong shares") from None
+        total = np.zeros(length_of(self.blanks(nodes[0])), np.uint32)
+        for place in stayed:
+            total += np.concatenate(updates.pop(nodes[place]))
+        for mask in masks:
+            mask.apply(total)
+        return total
 
 
-def _is_of_protocol(reply: Message | None) -> bool:
-    return bool(reply and reply.has_content() and RECORD_KEY_CONFIGS in reply.content)
+def _content(reply: Message | None) -> RecordDict:
+    read_reply(reply, Header)
+    assert reply
+    return reply.content
 
 
-def _length(data: object) -> int | None:
-    """Of a vector of 64-bit integers. Flower would believe any size that its header claims."""
-    if not isinstance(data, bytes):
-        return None
-    vector = decode({"its masked update": Array("", (), "", data)}).popitem()[1]
-    is_sound = vector.dtype == torch.int64 and vector.ndim == 1
-    return len(vector) if is_sound and len(data) < vector.nbytes + SPARE_BYTES else None
+def _parcels(reply: Message | None, group: Group) -> Parcels:
+    parcels = checked_record(_content(reply), Parcels)
+    if len(parcels.items) != len(group.members):
+        raise BadUpdate("it did not follow the protocol")
+    return parcels

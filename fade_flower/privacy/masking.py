@@ -1,86 +1,153 @@
-"""A node's side of secure aggregation: its update as one vector, which Flower's mod masks."""
+"""A node's answers under secure aggregation or encryption. No update leaves here in the clear."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
-from flwr.app import Context, Message, RecordDict
-from flwr.client.mod import secaggplus_mod
-from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
-from fade_flower.settings import Settings
+from fade_flower.errors import FadeError
+from fade_flower.fleet.credentials import Credentials
+from fade_flower.models.architecture import Tensors
+from fade_flower.node.hosting import FLOOR, Host
+from fade_flower.privacy import ckks
+from fade_flower.privacy.masks import Mask, Words, key_pair, shared_secret
+from fade_flower.privacy.member import Secrets
+from fade_flower.privacy.protocol import (
+    SECURE,
+    Encrypt,
+    Group,
+    Member,
+    Parcels,
+    Record,
+    Stage,
+    Survivors,
+    record_in,
+    with_record,
+)
+from fade_flower.privacy.vector import EXTRAS, Coding
+from fade_flower.updates.sums import BadUpdate
+from fade_flower.wire.arrays import flatten
 from fade_flower.wire.frozen import CACHED, LACKING
 from fade_flower.wire.messages import (
     ARRAYS,
-    HEADER,
+    Header,
     TrainReply,
     TrainRequest,
     pack,
     read_header,
-    read_tensors,
+    take_tensors,
 )
 
-PAST_RANGE = "secure-range"
-# Counters, such as BatchNorm's of its batches, move much further than weights do.
-COUNTS_IN_A_UNIT = 4096
-EXTRAS = ("loss", "unclipped")
-"""Of a report. They follow the tensors in the vector, so the server learns only their mean."""
-
 Train = Callable[[Context, RecordDict], RecordDict]
-
-
-class _NoUpdate(Exception):
-    """Holds the reply that says why. The protocol's state stays as it was before this stage."""
+Hide = Callable[[Iterator[Words], str], Tensors]
+"""From the vector's blocks, and the digest of the work that was given, to what is sent."""
 
 
 def is_secure(message: Message) -> bool:
-    return RECORD_KEY_CONFIGS in message.content
-
-
-def unit_of(settings: Settings, blank: torch.Tensor) -> float:
-    """What 1 in the vector stands for: a change of 1 by a client that has 1,000 images."""
-    weight = 1 if settings.is_private else 1000
-    return weight * (1 if blank.is_floating_point() else COUNTS_IN_A_UNIT)
-
-
-def as_fit_result(*vectors: torch.Tensor) -> RecordDict:
-    """The only layout that the protocol takes."""
-    parameters = ndarrays_to_parameters([vector.numpy() for vector in vectors])
-    return fitres_to_recorddict(FitRes(Status(Code.OK, "OK"), parameters, 1, {}), keep_input=False)
+    return SECURE in message.content
 
 
 def serve_stage(message: Message, context: Context, train: Train) -> Message:
-    """One of the protocol's four. The third trains."""
-    try:
-        return secaggplus_mod(message, context, partial(_trained, train=train))
-    except _NoUpdate as failure:
-        return Message(failure.args[0], reply_to=message)
+    stages = _Stages(message.content, context, train)
+    by_name = {"keys": stages.keys, "shares": stages.shares, "mask": stages.mask}
+    by_name |= {"unmask": stages.unmask, "encrypt": stages.encrypt}
+    return Message(by_name[str(message.content[SECURE]["stage"])](), reply_to=message)
 
 
-def _trained(message: Message, context: Context, train: Train) -> Message:
-    settings = read_header(message.content, TrainRequest).settings
-    if LACKING in (plain := train(context, message.content)):
-        raise _NoUpdate(plain)
-    train_reply, changes = read_header(plain, TrainReply), read_tensors(plain, ARRAYS)
-    if train_reply.failed:
-        raise _NoUpdate(pack(train_reply))
-    [(client, report)], limit = train_reply.trained.items(), settings.secure_range
-    chunks = []
-    for name, change in sorted(changes.items()):
-        chunk = change.flatten().double() * (
-            train_reply.factors[name][0] / unit_of(settings, change)
-        )
-        if chunk.numel() and chunk.abs().max() > limit:  # Flower would clip it, and not say so.
-            failed = {client: f"{PAST_RANGE}: {name} moved by more than {limit:g}"}
-            raise _NoUpdate(pack(train_reply.model_copy(update={"trained": {}, "failed": failed})))
-        chunks.append(chunk)
-    extras = torch.tensor([getattr(report, key) for key in EXTRAS], dtype=torch.float64)
-    chunks.append(extras.clamp_(-limit, limit))
-    content = as_fit_result(torch.cat(chunks))
-    bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
-    content[HEADER] = pack(train_reply.model_copy(update={"trained": bare}))[HEADER]
-    if CACHED in plain:
-        content[CACHED] = plain[CACHED]
-    return Message(content, reply_to=message)
+class _Stages:
+    def __init__(self, content: RecordDict, context: Context, train: Train) -> None:
+        self.content, self.state, host = content, context.state, Host.of(context)
+        self.floor = host.least_group
+        self.credentials = Credentials.read(Path(host.credentials)) if host.credentials else None
+        # The floor is kept here, and would otherwise refuse to train.
+        config = {key: value for key, value in context.node_config.items() if key != FLOOR}
+        self.train = partial(train, replace(context, node_config=config), content)
+
+    def keys(self) -> RecordDict:
+        self._keep(secrets := Secrets.fresh(self.floor, self.credentials))
+        return _answer("keys", secrets.own)
+
+    def shares(self) -> RecordDict:
+        secrets, boxes = self._kept().shared_with(record_in(self.content, Group), self.credentials)
+        self._keep(secrets)
+        return _answer("shares", boxes)
+
+    def mask(self) -> RecordDict:
+        secrets = self._kept().holding(record_in(self.content, Parcels))
+
+        def masked(blocks: Iterator[Words], work: str) -> Tensors:
+            self._keep(secrets)  # So that no second update gets these masks.
+            return _numbered(each.view(np.int32) for each in _with(secrets.masks(work), blocks))
+
+        return self._trained(len(secrets.held), masked)
+
+    def unmask(self) -> RecordDict:
+        secrets = self._kept()
+        del self.state[SECURE]  # It answers once.
+        return _answer("unmask", secrets.revealed(record_in(self.content, Survivors)))
+
+    def encrypt(self) -> RecordDict:
+        asked, (private, public) = record_in(self.content, Encrypt), key_pair()
+        if self.floor:
+            asked.offer.check(self.credentials)
+        own = Member(mask_key=public, floor=self.floor).signed(self.credentials)
+        secret, key = shared_secret(private, asked.offer.mask_key), asked.offer.encryption_key
+
+        def encrypted(blocks: Iterator[Words], work: str) -> Tensors:
+            masked = _with([Mask(secret, ckks.mask_terms(own, work))], blocks)
+            texts = ckks.encrypted(ckks.public_context(key), masked)
+            return _numbered(np.frombuffer(bytearray(text), np.uint8) for text in texts)
+
+        return with_record(self._trained(asked.members, encrypted), "encrypt", own)
+
+    def _trained(self, members: int, hide: Hide) -> RecordDict:
+        request = read_header(self.content, TrainRequest)
+        if not request.settings.hidden_by or len(request.jobs) != 1:
+            raise FadeError("The server does not follow the protocol of secure aggregation.")
+        if LACKING in (plain := self.train()):
+            return plain
+        reply = read_header(plain, TrainReply)
+        if reply.failed:
+            return pack(reply)
+        [(client, report)] = reply.trained.items()
+        scales = {name: scale for name, (scale, _) in reply.factors.items()}
+        extras = [getattr(report, key) for key in EXTRAS]
+        changes = take_tensors(plain, [ARRAYS])
+        try:
+            hidden = hide(
+                Coding(request.settings, members).blocks(changes, scales, extras), reply.work
+            )
+        except BadUpdate as error:
+            return pack(reply.model_copy(update={"trained": {}, "failed": {client: str(error)}}))
+        bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
+        content = pack(reply.model_copy(update={"trained": bare}), arrays=flatten(hidden))
+        if CACHED in plain:
+            content[CACHED] = plain[CACHED]
+        return content
+
+    def _keep(self, secrets: Secrets) -> None:
+        self.state[SECURE] = ConfigRecord({"json": secrets.model_dump_json()})
+
+    def _kept(self) -> Secrets:
+        if SECURE not in self.state:
+            raise FadeError("This node has no keys for this round of secure aggregation.")
+        return record_in(self.state, Secrets)
+
+
+def _answer(stage: Stage, record: Record) -> RecordDict:
+    return with_record(pack(Header()), stage, record)
+
+
+def _with(masks: list[Mask], blocks: Iterator[Words]) -> Iterator[Words]:
+    for block in blocks:
+        for mask in masks:
+            mask.apply(block)
+        yield block
+
+
+def _numbered(arrays: Iterator[np.ndarray]) -> Tensors:
+    return {str(number): torch.from_numpy(array) for number, array in enumerate(arrays)}

@@ -87,10 +87,11 @@ def _validation(axes: Axes, points: Iterable[tuple[int, Mapping[str, float]]]) -
 
 @chart
 def learning(lines: Metrics) -> Figure:
-    key = "loss" if "loss" in lines[0] else "privacy_epsilon"
+    key = "privacy_epsilon" if "privacy_epsilon" in lines[0] else "loss"
     title = "the clients' training loss" if key == "loss" else "privacy spent, as epsilon"
     figure, (first, accuracy) = _panels([title, "validation accuracy"], 2.5)
-    first.plot(*([line[k] for line in lines] for k in ("round", key)), ".-", color=GREY, ms=3)
+    trained = [line for line in lines if key in line]
+    first.plot(*([line[k] for line in trained] for k in ("round", key)), ".-", color=GREY, ms=3)
     _validation(accuracy, [(line["round"], validated(line)) for line in lines])
     if accuracy.lines:
         accuracy.legend()

@@ -42,7 +42,7 @@ def write_model_card(folder: RunFolder) -> Path:
         "Threat model and robustness": _robustness(summary, settings),
         "Privacy": _items(
             *privacy_lines(summary) or ["It was trained without differential privacy."],
-            "The server saw only sums of updates." * settings.secure_aggregation,
+            "The server saw only sums of updates." * bool(settings.hidden_by),
             settings.withdrawn and f"Withdrawn clients: {settings.withdrawn}.",
         ),
         "Energy": _table(energy_rows(summary["energy"])),

@@ -1,29 +1,24 @@
 """`fade evaluate`: all that can be said of a run's model on its test images."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fade_flower.data import splits
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.evaluation.accuracy import (
     STEPS,
-    Attacker,
     ModelUnderTest,
-    Pgd,
     Score,
-    Verdicts,
+    Scores,
     attack_of,
-    standard_attack,
+    scores_by,
 )
-from fade_flower.evaluation.attackers import AutoAttack, autoattack_parts, require_autoattack
-from fade_flower.evaluation.causes import with_dependence
+from fade_flower.evaluation.attackers import AttackChoice, autoattack_parts
+from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
-from fade_flower.evaluation.masking import check_masking
+from fade_flower.evaluation.masking import SAMPLES, check_masking
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_models, protocol
 from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
 from fade_flower.hardware import pick_device
@@ -47,10 +42,92 @@ class Request:
     checks: bool = True
 
 
-class Assessment:
+class BaseAssessment(ABC):
+    """The report, wherever the images are."""
+
+    depends_on: list[Cause]
+    protocol: Mapping[str, object]
+
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self.folder, self.settings, self.summary = folder, settings, folder.read_summary()
-        self.device, self.spec = pick_device(settings.device), read_spec(folder)
+        self.spec = read_spec(folder)
+
+    @abstractmethod
+    def scores(self, attack: AttackChoice, samples: int) -> Scores:
+        """On at most so many of the test images. 0: on all."""
+
+    def report(self, request: Request) -> dict[str, Any]:
+        name: Any = request.attack
+        attack = AttackChoice(name, self.settings.radius, request.steps, request.restarts)
+        score, by_class, by_client = self.scores(attack, self.settings.test_samples)
+        report: dict[str, Any] = {"dataset": self.settings.dataset}
+        report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
+        report |= {**self.protocol, **self.trust(request, score)}
+        return report | {
+            "by_class": [{"class": self.spec.classes[n], **row} for n, row in _rows(by_class)],
+            "by_client": [{"client": n, **row} for n, row in _rows(by_client)],
+            "curve": self._curve(attack, request.curve, score),
+        }
+
+    def trust(self, request: Request, score: Score) -> dict[str, Any]:
+        """`trusted` is None if nothing was checked, and nothing is known to be wrong."""
+        radius = self.settings.radius
+
+        def sampled(attack: AttackChoice) -> Score:
+            return self.scores(attack, SAMPLES).total
+
+        checks = (
+            check_masking(sampled, self.spec.shape, radius, request.steps, self.settings.threat)
+            if request.checks and radius
+            else []
+        )
+        warnings = [*self.oddities(), *score.warnings()]
+        failed = [check for check in checks if not check.passed]
+        # AutoAttack has its own black-box part, and so stands where PGD's figure falls.
+        is_doubtful = bool(score.masked) or (bool(failed) and request.attack == "pgd")
+        if failed and not self.depends_on:  # Then AutoAttack is no remedy.
+            findings = "; ".join(check.finding for check in failed)
+            verdict = (
+                "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"
+                if is_doubtful
+                else "PGD is no fair test of this model, so quote only AutoAttack's figure"
+            )
+            warnings.append(f"{verdict}: {findings}.")
+        found = {
+            "checks": [asdict(check) for check in checks],
+            "trusted": False if is_doubtful else True if checks or not radius else None,
+            "warnings": warnings,
+        }
+        return with_dependence(found, self.depends_on)
+
+    def _named(self, request: Request) -> dict[str, Any]:
+        if request.attack == "pgd":
+            return {"restarts": request.restarts}
+        parts = autoattack_parts(len(self.spec.classes))
+        return {"attack": "autoattack", "attack_step_size": None, "attack_parts": parts}
+
+    def _curve(
+        self, attack: AttackChoice, radii: Sequence[float], known: Score
+    ) -> list[dict[str, float]]:
+        def robust(radius: float) -> float:
+            other, samples = replace(attack, radius=radius), self.settings.test_samples
+            score = known if other == attack else self.scores(other, samples).total
+            return score.robust / score.samples
+
+        return [{"epsilon": each, "robust_accuracy": robust(each)} for each in sorted(set(radii))]
+
+    def oddities(self) -> list[str]:
+        if self.settings.norm_sharing == "measured" and self.summary["status"] != "finished":
+            return ["The run is not finished, so its BatchNorm statistics may be out of date."]
+        return []
+
+
+class Assessment(BaseAssessment):
+    """On this machine."""
+
+    def __init__(self, folder: RunFolder, settings: Settings) -> None:
+        super().__init__(folder, settings)
+        self.device = pick_device(settings.device)
         model = load_model(folder.path)
         self.data: FederatedData = load_data(settings, self.spec, warn=True)
         self.depends_on = dependence(model, self.spec.shape, self.data.test)
@@ -60,6 +137,7 @@ class Assessment:
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.keeps_norms and not any(folder.clients.glob("*/*"))
         self.is_personal = settings.is_personal and not lacks_norms
+        self.protocol = protocol(settings) if self.is_personal else {"comparable": True}
         models_under_test = (
             self._personal(batch) if self.is_personal else one_model(ModelUnderTest(attacked))
         )
@@ -82,75 +160,13 @@ class Assessment:
             at_once=batch,
         )
 
-    def report(self, request: Request) -> dict[str, Any]:
-        radius, images = self.settings.radius, self.eval_set.images
-        if request.attack == "autoattack":
-            require_autoattack()
-        verdicts = self.eval_set.judge(self._attacker(request, radius))
-        score = Score.of(verdicts)
-        report: dict[str, Any] = {"dataset": self.settings.dataset}
-        report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
-        report |= protocol(self.settings) if self.is_personal else {"comparable": True}
-        report |= self.trust(request, score)
-        classes, owners = self.spec.classes, self.data.owners_of(images)
-        return report | {
-            "by_class": [{"class": classes[n], **row} for n, row in _by(images.labels, verdicts)],
-            "by_client": [{"client": n, **row} for n, row in _by(owners, verdicts)],
-            "curve": self._curve(request, score),
-        }
+    def scores(self, attack: AttackChoice, samples: int) -> Scores:
+        eval_set = self.eval_set.sample(samples)
+        verdicts = eval_set.judge(attack.attacker(len(self.spec.classes), self.settings.threat))
+        groups = eval_set.images.labels, self.data.owners_of(eval_set.images)
+        return Scores(Score.of(verdicts), *(scores_by(each, verdicts) for each in groups))
 
-    def trust(self, request: Request, score: Score) -> dict[str, Any]:
-        """`trusted` is None if nothing was checked, and nothing is known to be wrong."""
-        radius = self.settings.radius
-        checks = (
-            check_masking(self.eval_set, radius, request.steps, self.settings.threat)
-            if request.checks and radius
-            else []
-        )
-        warnings = [*self._oddities(), *score.warnings()]
-        failed = [check for check in checks if not check.passed]
-        # AutoAttack has its own black-box part, and so stands where PGD's figure falls.
-        is_doubtful = bool(score.masked) or (bool(failed) and request.attack == "pgd")
-        if failed and not self.depends_on:  # Then AutoAttack is no remedy.
-            findings = "; ".join(check.finding for check in failed)
-            verdict = (
-                "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"
-                if is_doubtful
-                else "PGD is no fair test of this model, so quote only AutoAttack's figure"
-            )
-            warnings.append(f"{verdict}: {findings}.")
-        found = {
-            "checks": [asdict(check) for check in checks],
-            "trusted": False if is_doubtful else True if checks or not radius else None,
-            "warnings": warnings,
-        }
-        return with_dependence(found, self.depends_on)
-
-    def _attacker(self, request: Request, radius: float) -> Attacker:
-        if request.attack == "autoattack":
-            return AutoAttack(radius, len(self.spec.classes), self.settings.threat)
-        return Pgd(
-            standard_attack(radius, request.steps, norm=self.settings.threat), request.restarts
-        )
-
-    def _named(self, request: Request) -> dict[str, Any]:
-        if request.attack == "pgd":
-            return {"restarts": request.restarts}
-        parts = autoattack_parts(len(self.spec.classes))
-        return {"attack": "autoattack", "attack_step_size": None, "attack_parts": parts}
-
-    def _curve(self, request: Request, known: Score) -> list[dict[str, float]]:
-        def robust(radius: float) -> int:
-            if radius == self.settings.radius:
-                return known.robust
-            return Score.of(self.eval_set.judge(self._attacker(request, radius))).robust
-
-        return [
-            {"epsilon": radius, "robust_accuracy": robust(radius) / known.samples}
-            for radius in sorted(set(request.curve))
-        ]
-
-    def _oddities(self) -> list[str]:
+    def oddities(self) -> list[str]:
         found = []
         if (
             not self.settings.is_private
@@ -162,13 +178,10 @@ class Assessment:
             )
         if self.settings.is_personal and not self.is_personal:
             found.append("The clients' own BatchNorm is on their devices. This tests its average.")
-        if self.settings.norm_sharing == "measured" and self.summary["status"] != "finished":
-            found.append("The run is not finished, so its BatchNorm statistics may be out of date.")
-        return found
+        return found + super().oddities()
 
 
-def _by(groups: NDArray[np.int64], verdicts: Verdicts) -> list[tuple[int, dict[str, float]]]:
-    scores = ((n, Score.of(verdicts[rows])) for n, rows in enumerate(splits.grouped(groups)))
+def _rows(scores: Mapping[int, Score]) -> list[tuple[int, dict[str, float]]]:
     return [
         (
             number,
@@ -178,6 +191,6 @@ def _by(groups: NDArray[np.int64], verdicts: Verdicts) -> list[tuple[int, dict[s
                 "robust_accuracy": score.robust / score.samples,
             },
         )
-        for number, score in scores
+        for number, score in sorted(scores.items())
         if score.samples
     ]

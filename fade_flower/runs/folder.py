@@ -55,6 +55,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.kept = self.path / "kept"
         self.privacy = self.path / "privacy.json"
+        self.opened = self.path / "opened-sums.json"
         self.card = self.path / "model-card.md"
         self.tensorboard = self.path / "tensorboard"
         self.lock = self.path / LOCK

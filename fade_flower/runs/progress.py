@@ -60,7 +60,7 @@ class RoundLines:
         left = clock(fmean(self.recent) * (self.total - line["round"]))
         parts = [f"round {line['round']}/{self.total}"]
         if (spent := line.get("privacy_epsilon")) is None:
-            parts += [f"loss {line['loss']:.3f}", f"{left} left"]
+            parts += [f"loss {line['loss']:.3f}" if "loss" in line else "no update", f"{left} left"]
         else:  # The time left would give away a round's length, and so its cohort's size.
             parts.append(f"privacy's epsilon {spent:.3g}")
         if scores := [f"{kind} {value:.1%}" for kind, value in validated(line).items()]:

@@ -8,7 +8,7 @@ from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
 from fade_flower.settings import Settings, values
 from fade_flower.settings.presets import task_of
-from fade_flower.settings.schema import DEFAULTS, GIVEN_SPLITS
+from fade_flower.settings.schema import DEFAULTS, GIVEN_SPLITS, OWN_DATASETS
 
 # These say where and how patiently to train, not what, so a resumed run may change them.
 FREE_ON_RESUME = {
@@ -87,8 +87,16 @@ def _with_defaults(
     if defaults is None:
         return given
     count = {"num-clients": {**defaults, **given}["num-clients"], "clients-per-round": 1}
-    cohort = min(Settings.read(count).num_clients, int(DEFAULTS["clients-per-round"]))
-    return {**defaults, "clients-per-round": cohort, **given}
+    clients = Settings.read(count).num_clients
+    # Devices that bring their own images all train, and so do those that join later.
+    is_own = values.plain_name({**defaults, **given}.get("dataset")) in OWN_DATASETS
+    if is_own and not given.get("data-dir") and "clients-per-round" not in given:
+        return {**defaults, "clients-per-round": clients, "growing-cohort": True, **given}
+    return {
+        **defaults,
+        "clients-per-round": min(clients, int(DEFAULTS["clients-per-round"])),
+        **given,
+    }
 
 
 def _continued(folder: RunFolder, given: Mapping[str, object]) -> Settings:

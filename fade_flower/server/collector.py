@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 from flwr.app import Array, Message, MessageType
 from flwr.common.constant import ErrorCode
+from numpy.random import Generator
 
 from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Architecture, Span, Tensors, names_of, under
+from fade_flower.runs.folder import RunFolder
 from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import Opened, has_update, open_reply, reweighed, samples_cap
 from fade_flower.server.roster import Roster
 from fade_flower.training.job import Job
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
-from fade_flower.updates.transforms import CHANGING, Transform, cached_groups, transforms_for
+from fade_flower.updates.traffic import CHANGING, base_groups, cached_groups
+from fade_flower.updates.transforms import BASE, Transform, transforms_for
 from fade_flower.wire.arrays import Flat, decode, flatten
 from fade_flower.wire.frozen import Named
 from fade_flower.wire.layer_cache import Labels
@@ -44,6 +47,8 @@ class Outcome:
     out_of_memory: set[int] = field(default_factory=set)
     claimed: dict[int, int] = field(default_factory=dict)
     """The counts of images that were cut down to a cap."""
+    may_be_empty: bool = False
+    """The round counts even if nobody trained, since another try would fare no better."""
 
     @property
     def done(self) -> list[tuple[Job, Report]]:
@@ -77,12 +82,13 @@ class Collector:
         self.bundles |= deal(hosted, roster.simulated, costs)
 
     @classmethod
-    def check(cls, roster: Roster) -> None:
-        """Before the first round. Raises FadeError if these nodes will not do."""
+    def connect(cls, roster: Roster, folder: RunFolder | None) -> Callable[..., "Collector"]:
+        """What makes each round's collector. Raises FadeError if these nodes will not do."""
+        return cls
 
-    @classmethod
-    def arrange(cls, jobs: list[Job], move: Move, size: Callable[[Job], int]) -> list[Job]:
-        """The jobs, with some clients moved to other modules if their sums need that."""
+    @staticmethod
+    def arrange(jobs: list[Job], move: Move, least: int, draws: Generator) -> list[Job]:
+        """The jobs, with some clients moved to other modules if a sum needs `least` of them."""
         return jobs
 
     def messages(self) -> list[Message]:
@@ -111,13 +117,16 @@ class Collector:
         for job in (job for job in self.bundles[node] if not job.sent_as("")):
             parts, trainable = job.parts(architecture), job.trainable(architecture)
             groups |= cached_groups(parts, trainable, stored=self._stores(node))
+            groups |= base_groups(parts, self.settings)
         return groups
 
     def _messages(self, nodes: Iterable[int], labels: Labels, held: Set[str]) -> list[Message]:
+        bases = decode(under(BASE, self.arrays))
+
         def sent(names: Iterable[str]) -> Tensors:
             tensors = decode({name: self.arrays[name] for name in sorted(names)})
             for transform in transforms_for(self.settings):
-                tensors = transform.download(tensors)
+                tensors = transform.download(tensors, bases)
             return tensors
 
         @cache  # Nodes that need the same tensors share their bytes.

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -13,20 +14,21 @@ from flwr.app import Array, ArrayRecord, Message, MessageType
 
 from fade_flower.data.images import Images
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import Pgd, Score, attack_of, judge
+from fade_flower.evaluation.accuracy import Pgd, Score, Scores, attack_of, judge
+from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.evaluation.sizing import BATCH, bytes_per_image, fitting_batch, room_for_images
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import SERVER_STATE, Part, Tensors, names_of, released
+from fade_flower.models.architecture import SERVER_STATE, Tensors, names_of, released
 from fade_flower.node.evaluate import model_under_test, score_batches
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.exchange import exchange
 from fade_flower.server.roster import Roster
 from fade_flower.training.prefix import frozen_model
 from fade_flower.updates.sums import BadUpdate
-from fade_flower.updates.transforms import cached_groups
+from fade_flower.updates.traffic import cached_groups
 from fade_flower.wire.arrays import Flat, decode, flatten
 from fade_flower.wire.frozen import Named
 from fade_flower.wire.messages import (
@@ -61,11 +63,11 @@ class Evaluator:
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the summary."""
         report = self._score(arrays, "test").report(attack_of(self.experiment.settings))
-        return with_dependence(
-            report, self._dependence(self.experiment.architecture.layers, arrays)
-        )
+        return with_dependence(report, self.dependence(arrays))
 
-    def _dependence(self, layers: Sequence[Part], arrays: ArrayRecord) -> list[Cause]:
+    def dependence(self, arrays: ArrayRecord, stop: int | None = None) -> list[Cause]:
+        """Of the layers up to `stop`."""
+        layers = self.experiment.architecture.layers[:stop]
         data, shape = self.experiment.data, self.experiment.architecture.spec.shape
         tensors = self._backbone(released(arrays))
         model = frozen_model(layers, tensors, torch.device("cpu"), sliced=False)
@@ -75,7 +77,7 @@ class Evaluator:
         experiment, settings = self.experiment, self.experiment.settings
         samples = settings.test_samples if part == "test" else settings.evaluate_samples
         if (data := experiment.data) is None or settings.is_personal:
-            return self._ask_nodes(arrays, part, samples)
+            return self.ask_nodes(arrays, part, samples).total
         images = (data.test if part == "test" else data.validation).sample(samples)
         backbone = self._backbone(released(arrays))
         if part == "validation" and settings.evaluate_beside:
@@ -149,7 +151,9 @@ class Evaluator:
             total += score_batches(rest, self.experiment.architecture, backbone, images)
         return total
 
-    def _ask_nodes(self, arrays: ArrayRecord, part: HeldOut, samples: int) -> Score:
+    def ask_nodes(
+        self, arrays: ArrayRecord, part: HeldOut, samples: int, attack: AttackChoice | None = None
+    ) -> Scores:
         experiment, settings = self.experiment, self.experiment.settings
         hosts = self._hosts(part)
         if experiment.data is None:
@@ -163,23 +167,42 @@ class Evaluator:
                 log.warning("The %s set lacks client %d: %s", part, hosts.pop(node)[0], error)
                 continue
             rounds = {client: last_round(last_rounds, client) for client in clients}
-            requests[node] = request.model_copy(update=sizes | {"clients": rounds})
+            requests[node] = request.model_copy(
+                update=sizes | {"clients": rounds, "attack": attack}
+            )
         sent = arrays if settings.is_personal else released(arrays)
         by_node = self._send(requests, self._backbone(sent))
-        total, absent = Score(), settings.num_clients - len(settings.withdrawn_clients)
+        by_class, by_client = defaultdict[int, Score](Score), dict[int, Score]()
+        absent = settings.num_clients - len(settings.withdrawn_clients)
         for node, clients in hosts.items():
             try:
-                score = read_reply(by_node.get(node), EvalReply).score
-                if 0 < samples < score.samples:
-                    raise BadUpdate(f"it scored {score.samples:,} images, not {samples:,}")
-                total += score
-                absent -= len(clients)
+                reply = self._checked(by_node.get(node), samples)
             except BadUpdate as error:
-                who = f"client {clients[0]}" if len(clients) == 1 else f"{len(clients)} clients"
-                log.warning("The %s set lacks %s: %s", part, who, tidy(str(error)))
+                self._note_absence(part, node, clients, tidy(str(error)))
+                continue
+            by_client[clients[0]], absent = reply.score, absent - len(clients)
+            for number, score in reply.by_class.items():
+                by_class[number] += score
+        total = sum(by_client.values(), Score())
         if part == "test" and not total.samples:
-            raise FadeError("No device has tested the model. Resume the run to ask them again.")
-        return replace(total, absent_clients=max(0, absent))
+            advice = "The warnings say why" if attack else "Resume the run to ask them again"
+            raise FadeError(f"No device has tested the model. {advice}.")
+        return Scores(replace(total, absent_clients=max(0, absent)), by_class, by_client)
+
+    def _checked(self, message: Message | None, samples: int) -> EvalReply:
+        reply = read_reply(message, EvalReply)
+        if 0 < samples < reply.score.samples:
+            raise BadUpdate(f"it scored {reply.score.samples:,} images, not {samples:,}")
+        if max(reply.by_class, default=0) >= len(self.experiment.architecture.spec.classes):
+            raise BadUpdate("it scored a class that the model does not have")
+        return reply
+
+    def _note_absence(self, part: HeldOut, node: int, clients: list[int], reason: str) -> None:
+        who = f"client {clients[0]}" if len(clients) == 1 else f"{len(clients)} clients"
+        log.warning("The %s set lacks %s: %s", part, who, reason)
+        if node not in self.roster.simulated:
+            self.roster.status.note(clients[0], error=reason)
+            self.roster.status.save()
 
     def _hosts(self, part: HeldOut) -> dict[int, list[int]]:
         """The nodes to ask, and the clients of each. Only the test waits for a busy device."""

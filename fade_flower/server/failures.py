@@ -52,9 +52,10 @@ def review(
         return
     for job in on_devices:
         _log_device(job, outcome, experiment)
+    _note_status(on_devices, outcome, experiment, roster)
     for client, budget in lowered.items():
         _log_lowered(client, budget, experiment, roster)
-    if (count := len(outcome.trained)) < needed:
+    if (count := len(outcome.trained)) < needed and not outcome.may_be_empty:
         reasons = Counter(outcome.failed.values())
         reason = max(reasons, key=reasons.__getitem__, default="no more could be sampled")
         who = f"Only {count} of min-replies, {needed}, trained" if count else "Every client failed"
@@ -96,6 +97,21 @@ def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
     if claimed := outcome.claimed.get(job.client):
         line += f"  its {claimed:,} images count as {report.samples:,} (max-samples)"
     log.info("%s", line)
+
+
+def _note_status(jobs: list[Job], outcome: Outcome, experiment: Experiment, roster: Roster) -> None:
+    for job in jobs:
+        client, report = job.client, outcome.trained.get(job.client)
+        roster.status.note(
+            client,
+            round=job.server_round,
+            module=experiment.architecture.label(job.module),
+            seconds=report and report.seconds,
+            peak_bytes=report and report.peak_bytes,
+            **({"budget_bytes": budget} if (budget := roster.own_budget(client)) else {}),
+            **({"error": outcome.failed[client]} if client in outcome.failed else {}),
+        )
+    roster.status.save()
 
 
 def _lower_budget(job: Job, experiment: Experiment, roster: Roster) -> int | None:

@@ -60,6 +60,8 @@ def open_reply(
     if (size := sum(len(array.data) for record in records for array in record.values())) > limit:
         raise BadUpdate(f"its reply has {size:,} bytes, over the limit of {limit:,} for its job")
     values = read_tensors(reply.content, ARRAYS)
+    for transform in transforms_for(settings):
+        transform.unpack(values, blanks)
     sums = {name: Sum(v, *train_reply.factors.get(name, (0, 0))) for name, v in values.items()}
     check_sums(sums, blanks)
     by_group = defaultdict[str, Sums](dict)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from flwr.app import Message, MessageType, RecordDict
@@ -10,12 +11,14 @@ from flwr.serverapp import Grid
 
 from fade_flower.errors import FadeError
 from fade_flower.fleet.names import client_named
+from fade_flower.fleet.status import StatusFile
 from fade_flower.hardware import Gpu
 from fade_flower.server.delivery import Caches
 from fade_flower.server.inbox import Inbox, PendingReply
 from fade_flower.server.round_hook import RoundHook
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import size_text
+from fade_flower.settings.clashes import LEAST_GROUP
 from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.frozen import FrozenArrays
 from fade_flower.wire.layer_cache import SentLayers
@@ -28,8 +31,8 @@ SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class Roster:
-    def __init__(self, grid: Grid, settings: Settings) -> None:
-        self.grid, self.settings = grid, settings
+    def __init__(self, grid: Grid, settings: Settings, *, trains: bool = True) -> None:
+        self.grid, self.settings, self.trains = grid, settings, trains
         self.nodes: dict[int, NodeInfo] = {}
         self.devices: dict[int, int] = {}
         """The node of each client that has its own. The latest to arrive counts."""
@@ -37,7 +40,9 @@ class Roster:
         """The budgets, in bytes, of the clients whose devices have run out of memory."""
         self.inbox, self.sent_layers = Inbox(grid), SentLayers()
         self.frozen, self.caches = FrozenArrays(), Caches()
-        self.hook = RoundHook()
+        self.hook, self.status = RoundHook(), StatusFile()
+        self.opened = ExitStack()
+        """What is to be closed when the rounds end."""
         self.quorum = "min-replies", max(1, settings.min_replies)
         """The clients that a round waits for, and the setting that asks for so many."""
         self.paths: set[str] = set()
@@ -56,6 +61,11 @@ class Roster:
         """The nodes that can host any client, in a fixed order."""
         ids = [node for node, node_info in self.nodes.items() if node_info.simulated_nodes]
         return sorted(ids, key=lambda node: self.nodes[node].partition_id)
+
+    @property
+    def least_group(self) -> int:
+        """The fewest updates in a hidden sum, by the strictest owner."""
+        return max([LEAST_GROUP, *(node_info.least_group for node_info in self.nodes.values())])
 
     @property
     def timeout(self) -> float:
@@ -120,7 +130,10 @@ class Roster:
         (setting, needed), began = self.quorum, time.monotonic()
         has_said = False
         while (here := len(self.clients())) < needed:
-            is_hopeless = self._refused.keys() == self._since.keys() and not self._registered
+            all_are_here = not self._registered or len(self._since) >= self.settings.num_clients
+            is_hopeless = all_are_here and len(self._since) - len(self._refused) < (
+                needed if self._registered else 1
+            )
             waited = time.monotonic() - began
             if (self._refused and is_hopeless) or waited > self.timeout:
                 reasons = (reason for reason, _ in self._refused.values())
@@ -177,6 +190,9 @@ class Roster:
                 client = self._registered.get(node)
                 who = f"Node {node}" if client is None else f"Client {client}"
                 log.warning("%s cannot take part: %s", who, self._refused[node][0])
+                if client is not None:
+                    self.status.note(client, error=self._refused[node][0])
+            self.status.save()
         self.devices = {h.partition_id: n for n, h in self.nodes.items() if not h.simulated_nodes}
 
     def _forget(self, node: int) -> None:
@@ -195,12 +211,20 @@ class Roster:
             raise BadUpdate(f"its partition-id, {client}, is not below num-clients")
         if settings.device == "cpu":
             node_info = node_info.model_copy(update={"gpu": None})
+        _check_floor(node_info.least_group * self.trains, settings)
         self._check(node_info)
         for twin in [n for n, other in self.nodes.items() if other.partition_id == client][-1:]:
             log.warning("Node %d also has partition-id %d, and is no longer used", twin, client)
         if not node_info.simulated_nodes:
             self.caches.of_device[node] = node_info.cached
             log.info("Client %d has joined, on its %s", client, _described(node_info))
+            is_idle = node_info.has_idle_gpu
+            if is_idle and settings.device != "cpu":
+                log.warning(
+                    "Client %d has a GPU, but cannot use it. Run `fade doctor` there", client
+                )
+            facts = {"budget_bytes": node_info.memory_budget, "trains_on": node_info.device}
+            self.status.note(client, has_idle_gpu=is_idle, **facts)
         return node_info
 
     def _check_claim(self, node: int, node_info: NodeInfo) -> None:
@@ -220,6 +244,14 @@ class Roster:
             return len(simulated) + len(self._refused) >= expected
         accounted_for = self.devices.keys() | self.settings.withdrawn_clients
         return len(accounted_for) + len(self._refused) >= self.settings.num_clients
+
+
+def _check_floor(floor: int, settings: Settings) -> None:
+    if floor and not (settings.hidden_by and floor <= settings.clients_per_round):
+        raise BadUpdate(
+            f"its owner lets updates leave only in sums of {floor} or more (least-group). Set "
+            f"secure-aggregation or encryption, with at least {floor} clients-per-round"
+        )
 
 
 def _described(node_info: NodeInfo) -> str:

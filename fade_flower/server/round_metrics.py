@@ -12,7 +12,7 @@ from fade_flower.partition.plans import Plan
 from fade_flower.server.collector import Cost, Outcome
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.updates.transforms import cached_parts, frozen_bytes, traffic
+from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
 
 
 def planned_cost(job: Job, experiment: Experiment) -> Cost:
@@ -35,9 +35,10 @@ def round_metrics(
         for (job, report), count in zip(done, steps, strict=True)
     )
     moved = [traffic(job, architecture, settings) for job in jobs]
+    samples = sum(report.samples for _, report in done)
     return MetricRecord(
         {
-            "loss": sum(r.loss * r.samples for _, r in done) / sum(r.samples for _, r in done),
+            **({"loss": sum(r.loss * r.samples for _, r in done) / samples} if done else {}),
             "clients": [job.client for job in jobs],
             "module_starts": [job.module.start for job in jobs],
             "module_stops": [job.module.stop for job in jobs],
@@ -86,11 +87,13 @@ def _expected_frozen_bytes(counts: Mapping[Job, float], experiment: Experiment) 
     cohorts, needing = defaultdict[str, float](float), defaultdict[tuple[str, Part], float](float)
     for job, count in counts.items():
         cohorts[job.budget] += count
-        for part in cached_parts(job, experiment.architecture):
+        for part in cached_parts(job, experiment.architecture, experiment.settings):
             needing[job.budget, part] += count
     rate = experiment.settings.clients_per_round / experiment.settings.num_clients
     before = max(job.server_round for job in counts) - 1
     return sum(
-        frozen_bytes([part]) * count * math.pow(1 - rate * count / cohorts[budget], before)
+        cached_bytes([part], experiment.settings)
+        * count
+        * math.pow(1 - rate * count / cohorts[budget], before)
         for (budget, part), count in needing.items()
     )

@@ -48,6 +48,11 @@ class NoMoreRounds(Exception):
 
 
 def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) -> None:
+    with evaluator.roster.opened:
+        _train(strategy, evaluator, folder)
+
+
+def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) -> None:
     experiment = evaluator.experiment
     settings, hook = experiment.settings, evaluator.roster.hook
     done, last = folder.rounds_done(), settings.num_server_rounds

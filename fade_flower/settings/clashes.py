@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from fade_flower.settings.schema import Settings
 
 ROBUST_AGGREGATIONS, LEAST_FOR_A_MEDIAN = ("median", "trimmed-mean"), 3
+# A hidden sum has at least this many updates. A device's owner may ask for more.
+LEAST_GROUP, MOST_LEAST_GROUP = 3, 16
 
 
 def clashes(settings: "Settings") -> Iterator[str]:
@@ -46,7 +48,9 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from settings.task.clashes(settings)
     yield from _energy_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
-    if settings.secure_aggregation:
+    if settings.half_transfer and settings.quantised_bits:
+        yield f"half-transfer: it means float16, but compression is {settings.compression}"
+    if settings.hidden_by:
         yield from _secure_clashes(settings)
     if settings.withdrawn:
         yield from _withdrawal_clashes(settings)
@@ -174,6 +178,8 @@ def _private_clashes(settings: "Settings") -> Iterator[str]:
         "aggregation": ("mean", "only a plain sum has a bounded sensitivity"),
         "norm-sharing": ("mean", "BatchNorm's statistics would go round the noise"),
         "half-transfer": (False, "rounding could lengthen a clipped update"),
+        "compression": ("none", "rounding could lengthen a clipped update"),
+        "growing-cohort": (False, "the sampling rate would change"),
         "min-replies": (0, "one client's absence would decide whether the others count"),
     }
     yield from _unmet(needs, settings, "differential privacy")
@@ -190,17 +196,21 @@ def _private_clashes(settings: "Settings") -> Iterator[str]:
 
 
 def _secure_clashes(settings: "Settings") -> Iterator[str]:
-    if settings.clients_per_round < 3:
-        yield "clients-per-round: secure-aggregation needs 3 or more"
+    if settings.secure_aggregation and settings.is_encrypted:
+        yield "encryption: it takes the place of secure-aggregation. Choose one of the two"
+    who = settings.hidden_by
+    if settings.clients_per_round < LEAST_GROUP:
+        yield f"clients-per-round: {who} needs {LEAST_GROUP} or more"
     if settings.aggregation not in ("mean", "fednova"):
-        yield "aggregation: secure-aggregation hides the single updates. Choose 'mean' or 'fednova'"
+        yield f"aggregation: {who} hides the single updates. Choose 'mean' or 'fednova'"
     needs = {
         "norm-sharing": ("mean", "each client's BatchNorm would be sent in the clear"),
-        "half-transfer": (False, "masked values are integers"),
+        "half-transfer": (False, "the masks, which have 32 bits, would not fit"),
+        "compression": ("none", "the masks, which have 32 bits, would not fit"),
         "min-replies": (0, "a round that is tried again could give an update away"),
-        "max-samples": (0, "the server cannot weigh a masked update anew"),
+        "max-samples": (0, "the server would have to weigh a hidden update anew"),
     }
-    yield from _unmet(needs, settings, "secure-aggregation")
+    yield from _unmet(needs, settings, who)
 
 
 def _unmet(
@@ -221,9 +231,9 @@ def _withdrawal_clashes(settings: "Settings") -> Iterator[str]:
 
 def check_nodes(settings: "Settings", nodes: int) -> None:
     """For a simulation."""
-    if settings.secure_aggregation and nodes < (needed := settings.clients_per_round):
+    if settings.hidden_by and nodes < (needed := settings.clients_per_round):
         raise FadeError(
-            f"secure-aggregation needs one client a node: {needed} nodes, not {nodes}. "
+            f"{settings.hidden_by} needs one client a node: {needed} nodes, not {nodes}. "
             f"Give `fade run` --nodes {needed}, "
             f"or `flwr run` --federation-config num-supernodes={needed}."
         )

@@ -56,6 +56,7 @@ NORMS, HEADS = ("batch", "group", "none"), ("grid", "global")
 DEVICES = ("auto", "cpu", "cuda")
 FLEETS = ("orin-nano", "orin-nx", "agx-orin", "raspberry-pi-5", "mixed")
 ALLOCATIONS = ("none", "shared", "per-device")
+COMPRESSIONS, ENCRYPTIONS = ("none", "float16", "int8", "int4"), ("none", "ckks")
 
 strategy_name = values.shipped_or_own(
     STRATEGIES, "a class. For Mine in strategies/mine.py, write 'strategies.mine:Mine'"
@@ -90,6 +91,10 @@ class Settings(BaseModel):
     )
     num_clients: Count = setting(100, "Clients in the federation.", ge=1, le=1_000_000)
     clients_per_round: Count = setting(10, "Clients sampled each round.", ge=1)
+    growing_cohort: bool = setting(
+        False,
+        "One more for each device beyond `num-clients`. On a fleet, true unless you set those.",
+    )
     num_server_rounds: Count = setting(60, "Rounds in all.", ge=1, le=1_000_000)
     seed: Count = setting(0, "Decides the split, the weights and every draw.", ge=0, lt=2**32)
 
@@ -309,8 +314,11 @@ class Settings(BaseModel):
         0, "Adapts that norm, until this share of updates is within it. 0: fixed.", ge=0, lt=1
     )
     secure_aggregation: bool = setting(False, "The server sees only sums of 3 or more updates.")
+    encryption: Annotated[str, BeforeValidator(one_of(ENCRYPTIONS))] = setting(
+        "none", "With `ckks`, the server adds encrypted updates, and a key holder opens their sums."
+    )
     secure_range: Number = setting(
-        64, "For that: how far a value may move in a round. Larger is coarser.", ge=1, le=1e6
+        64, "For both: how far a value may move in a round. Larger is coarser.", ge=1, le=1e6
     )
     withdrawn: Annotated[str, BeforeValidator(values.client_numbers)] = setting(
         "", "Clients that take no part, such as `3, 17`."
@@ -348,7 +356,10 @@ class Settings(BaseModel):
     max_samples: Count = setting(
         0, "Most images that one device counts for. 0: 2 to 10 times the round's median.", ge=0
     )
-    half_transfer: bool = setting(False, "Send weights, and their changes, in float16.")
+    compression: Annotated[str, BeforeValidator(one_of(COMPRESSIONS))] = setting(
+        "none", f"How weights and their changes travel in training: {listed(COMPRESSIONS)}."
+    )
+    half_transfer: bool = setting(False, "The same as `compression = 'float16'`.")
     report: bool = setting(True, "Write `report.html` when the run ends.")
     tensorboard: bool = setting(False, "Log to `tensorboard/` in the run folder. Needs the extra.")
     output_dir: PathText = setting("", "The run folder. Empty: a new one under `runs/`.")
@@ -476,9 +487,26 @@ class Settings(BaseModel):
         return bool(self.dp_noise_multiplier or self.dp_epsilon)
 
     @property
+    def is_encrypted(self) -> bool:
+        return self.encryption != "none"
+
+    @property
+    def hidden_by(self) -> str:
+        """The setting by which the server sees only sums of updates. Empty if it sees each."""
+        return "encryption" if self.is_encrypted else "secure-aggregation" * self.secure_aggregation
+
+    @property
     def sends_changes(self) -> bool:
         """Clients send how far each tensor has moved, in place of the tensor."""
-        return self.is_private or self.secure_aggregation
+        return self.is_private or bool(self.hidden_by)
+
+    @property
+    def wire_format(self) -> str:
+        return "float16" if self.half_transfer else self.compression
+
+    @property
+    def quantised_bits(self) -> int:
+        return {"int8": 8, "int4": 4}.get(self.compression, 0)
 
     @property
     def withdrawn_clients(self) -> frozenset[int]:

@@ -9,7 +9,6 @@ from collections import defaultdict
 import numpy as np
 
 from fade_flower.models.architecture import Span
-from fade_flower.privacy.workflow import LEAST_GROUP
 from fade_flower.strategies.fade import Fade
 
 
@@ -23,8 +22,8 @@ class FadeExact(Fade):
         # Shuffled, so that a layer meets every client's images.
         for client in self.random("modules", server_round).permutation(cohort).tolist():
             by_partition[self.plan_of(client).trainable_modules(costs)].append(client)
-        # A masked sum opens only if enough clients trained the same module.
-        least = LEAST_GROUP if self.settings.secure_aggregation else 1
+        # A hidden sum opens only if enough clients trained the same module.
+        least = self.roster.least_group if self.settings.hidden_by else 1
         counts = np.zeros(costs.whole.stop)
         self._modules: dict[int, Span] = {}
         for modules in sorted(by_partition, key=len):  # Fine partitions fill the gaps.

@@ -23,7 +23,8 @@ class FeDepth(ModularStrategy):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("module-loss", "head", because="each module trains against its head")
-        self.require("secure-aggregation", False, because="clients would upload different heads")
+        for key, value in (("secure-aggregation", False), ("encryption", "none")):
+            self.require(key, value, because="clients would upload different heads")
         self._smaller = cache(self._beside_the_model)
         for each in experiment.plans_in_use:
             self.stages_of(each)

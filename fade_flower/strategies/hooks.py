@@ -7,6 +7,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.privacy.ckks import require_tenseal
+from fade_flower.privacy.encrypted_collector import EncryptedCollector, check_sizes
+from fade_flower.privacy.masked_collector import MaskedCollector
 from fade_flower.server.collector import Collector
 from fade_flower.strategies.statistics import check_no_statistics
 
@@ -49,14 +52,20 @@ def privacy_for(strategy: "ModularStrategy") -> "PrivateRounds | None":
 
 
 def collector_for(strategy: "ModularStrategy") -> type[Collector]:
-    if not strategy.settings.secure_aggregation:
+    settings, experiment = strategy.settings, strategy.experiment
+    if not settings.hidden_by:
         return Collector
     if strategy.rule.needs_singles:
-        name = strategy.settings.strategy
-        raise FadeError(f"strategy: {name} needs single updates, which secure-aggregation hides.")
-    from fade_flower.privacy.masked_collector import MaskedCollector
-
-    return MaskedCollector
+        raise FadeError(
+            f"strategy: {settings.strategy} needs single updates, which {settings.hidden_by} hides."
+        )
+    if not settings.is_encrypted:
+        return MaskedCollector
+    require_tenseal()
+    plans = experiment.plans_in_use if strategy.uses_partitions else [experiment.whole_plan]
+    if experiment.data:  # Otherwise devices bring their own budgets, and each round checks.
+        check_sizes(experiment.architecture, {module for plan in plans for module in plan.modules})
+    return EncryptedCollector
 
 
 def check_hooks(kind: type) -> None:

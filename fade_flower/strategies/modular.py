@@ -36,7 +36,7 @@ from fade_flower.strategies.statistics import check_measurable
 from fade_flower.training.job import Job
 from fade_flower.updates.aggregation import Updates, Work, rule_for, with_momentum
 from fade_flower.updates.sums import not_finite
-from fade_flower.updates.transforms import transforms_for
+from fade_flower.updates.transforms import BASE, has_bases, lacking_bases, transforms_for
 from fade_flower.wire.arrays import decode, encode
 from fade_flower.wire.messages import store_place
 
@@ -44,6 +44,11 @@ log = logging.getLogger(__name__)
 
 VELOCITY, CLIPPING_NORM = "velocity/", "clipping-norm"
 RELEASED = MODEL_ONLY.removeprefix(SERVER_STATE)
+
+
+def _is_state(name: str) -> bool:
+    """A strategy's. Bases stay as they are for the whole run, whatever it does with its own."""
+    return name.startswith(SERVER_STATE) and not name.startswith(BASE)
 
 
 class ClientReport(NamedTuple):
@@ -97,7 +102,7 @@ class ModularStrategy(Strategy):
     def connect(self, roster: Roster, folder: RunFolder | None = None) -> None:
         self.roster = roster
         self.store = store_place(self.settings, folder) if folder else None
-        self._collector_kind.check(roster)
+        self._make_collector = self._collector_kind.connect(roster, folder)
         if self._privacy and folder:
             self._privacy.open(folder)
 
@@ -115,7 +120,8 @@ class ModularStrategy(Strategy):
     def cohort(self, server_round: int) -> list[int]:
         if not (clients := self.candidates()):
             raise FadeError(f"budgets: no client here can train under {self.settings.strategy}.")
-        size = min(self.settings.clients_per_round, len(clients))
+        joined = max(0, len(clients) - self.settings.num_clients) * self.settings.growing_cohort
+        size = min(self.settings.clients_per_round + joined, len(clients))
         drawn = self.random("cohort", server_round).choice(len(clients), size, False)
         cohort, gone = {clients[place] for place in drawn}, self.settings.withdrawn_clients
         # Stand-ins are drawn apart, so that a withdrawal leaves the other rounds as they were.
@@ -164,7 +170,8 @@ class ModularStrategy(Strategy):
         gone = self.settings.withdrawn_clients
         jobs = [self.assign(server_round, client) for client in cohort if client not in gone]
         if self.uses_partitions:
-            jobs = self._collector_kind.arrange(jobs, move, experiment.memory_of)
+            draws = self.random("groups", server_round)
+            jobs = self._collector_kind.arrange(jobs, move, self.roster.least_group, draws)
         return list(map(self._as_chosen, jobs))
 
     def _as_chosen(self, job: Job) -> Job:
@@ -199,7 +206,13 @@ class ModularStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self.arrays, self.state = arrays, decode(under(SERVER_STATE, arrays)) or self.state
+        own = {name: array for name, array in arrays.items() if _is_state(name)}
+        self.state = decode(under(SERVER_STATE, own)) or self.state
+        if has_bases(self.settings):
+            layers = self.experiment.architecture.layers
+            bases = lacking_bases(layers, self.settings, decode(arrays))
+            arrays = ArrayRecord({**arrays, **encode(bases)})
+        self.arrays = arrays
         failures.restore_budgets(self.roster, self.state)
         if self._privacy and CLIPPING_NORM in self.state:
             self._privacy.clipping_norm = float(self.state[CLIPPING_NORM])
@@ -213,7 +226,7 @@ class ModularStrategy(Strategy):
         if LAST_ROUNDS in self.state:
             jobs = [replace(job, last_round=self.last_round_for(job)) for job in jobs]
         costs = {job: planned_cost(job, self.experiment) for job in jobs}
-        return self._collector_kind(
+        return self._make_collector(
             costs, arrays, self.experiment.architecture, self.roster, self.store
         )
 
@@ -237,7 +250,7 @@ class ModularStrategy(Strategy):
             metrics = round_metrics(outcome, self.experiment, self.plan_of)
             metrics.update(failures.device_metrics(outcome))
         changed = self.step(server_round, current, updates)
-        arrays = {n: a for n, a in self.arrays.items() if not n.startswith(SERVER_STATE)}
+        arrays = {n: a for n, a in self.arrays.items() if not _is_state(n)}
         arrays |= encode(changed)
         if self.store:
             self._note_last_rounds(server_round, outcome)
@@ -324,6 +337,14 @@ class ModularStrategy(Strategy):
         by_label = {plan.label: plan for plan in plans}
         for label, count in Counter(plan.label for plan in plans).most_common():
             log.info("  %d on %s: %s", count, label, self.describe(by_label[label]))
+        most = max((len(plan.modules) for plan in by_label.values()), default=1)
+        groups = settings.clients_per_round // self.roster.least_group
+        if settings.hidden_by and self.uses_partitions and groups < most:
+            log.warning(
+                "Under %s a module needs %d clients, so a round trains at most %d of %d modules. "
+                "Raise clients-per-round or num-server-rounds",
+                *(settings.hidden_by, self.roster.least_group, groups, most),
+            )
         if recipe := recipe_in_use(settings.written()):
             listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
             log.info("  by the recipe for pretrained models: %s", listed)

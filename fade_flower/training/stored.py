@@ -20,6 +20,8 @@ class Stored(Tensor):
 
     source: Tensor
     release: Callable[[], None]
+    make: Callable[[], Tensor] | None
+    """Or this computes them, and `source` only says which of them this is a view of."""
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
@@ -28,12 +30,18 @@ class Stored(Tensor):
         dtype: torch.dtype,
         device: torch.device,
         release: Callable[[], None] = lambda: None,
+        make: Callable[[], Tensor] | None = None,
     ) -> "Stored":
         stored = Tensor._make_wrapper_subclass(
             cls, source.shape, source.stride(), source.storage_offset(), dtype=dtype, device=device
         )
-        stored.source, stored.release = source, release
+        stored.source, stored.release, stored.make = source, release, make
         return stored
+
+    @classmethod
+    def made_by(cls, make: Callable[[], Tensor], blank: Tensor) -> "Stored":
+        source = torch.empty(blank.shape, dtype=blank.dtype, device="meta")
+        return cls(source, blank.dtype, torch.device("cpu"), make=make)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -50,10 +58,13 @@ class Stored(Tensor):
         return result
 
     def _like(self, source: Tensor) -> "Stored":
-        return Stored(source, self.dtype, self.device, self.release)
+        return Stored(source, self.dtype, self.device, self.release, self.make)
 
     def _loaded(self) -> Tensor:
-        return self.source.to(self.device, self.dtype)
+        view = self.source
+        if self.make:
+            view = self.make().as_strided(view.shape, view.stride(), view.storage_offset())
+        return view.to(self.device, self.dtype)
 
 
 def store_frozen(
@@ -73,6 +84,6 @@ def store_frozen(
         elif place == "half":
             tensors[name] = Stored(given.to(device, torch.float16, copy=True), blank.dtype, device)
         elif isinstance(given, Stored):
-            tensors[name] = Stored(given.source, blank.dtype, device, given.release)
+            tensors[name] = Stored(given.source, blank.dtype, device, given.release, given.make)
         else:
             tensors[name] = Stored(given, blank.dtype, device)

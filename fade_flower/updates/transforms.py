@@ -3,27 +3,29 @@
 Transforms stack. Their client halves run in order, and their server halves in reverse.
 """
 
-from collections.abc import Iterable, Mapping, Set
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fade_flower.models.architecture import Architecture, Part, Tensors
+from fade_flower.models.architecture import SERVER_STATE, Part, Tensors
+from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 from fade_flower.training.stored import Stored
-from fade_flower.updates.sums import Sums, is_variance
+from fade_flower.updates.quantising import packed_shape, quantised, restored
+from fade_flower.updates.sums import BadUpdate, Sums, is_variance
 
 # So that rounding to float32 cannot carry an update back over the norm.
 JUST_UNDER = 1 - 1e-6
-# Flower quantises and masks in 64 bits, and makes a new array at each step.
-COPIES_IN_MASKING = 23
 # An array ends soon after this size, since Flower holds three copies of one while it receives it.
 ARRAY_BYTES = 8 * 2**20
-CHANGING = "changing@"
+BASE, BASE_BITS = f"{SERVER_STATE}base/", 8
+"""A weight's base is its value at the start of the run. It travels once, under this prefix."""
 
 
 @dataclass
@@ -47,9 +49,15 @@ class Sizes(NamedTuple):
 class Transform:
     """Each method leaves things as they are, unless it is overridden."""
 
-    def download(self, tensors: Tensors) -> Tensors:
+    loading: float = 1
+    """The memory that a stored weight takes while it is read, in its own size."""
+
+    def download(self, tensors: Tensors, bases: Tensors) -> Tensors:
         """On the server: the model's tensors, as they are sent."""
         return tensors
+
+    def unpack(self, tensors: Tensors, blanks: Tensors) -> None:
+        """On either side, in place: give what arrived the shape of its blank."""
 
     def needs_start(self, blank: Tensor) -> bool:
         return False
@@ -109,10 +117,12 @@ class Float16(Delta):
     are few, and a variance may not fit.
     """
 
-    def needs_start(self, blank: Tensor) -> bool:
-        return blank.ndim > 1 and blank.dtype == torch.float32
+    loading = 1.5
 
-    def download(self, tensors: Tensors) -> Tensors:
+    def needs_start(self, blank: Tensor) -> bool:
+        return _is_matrix(blank)
+
+    def download(self, tensors: Tensors, bases: Tensors) -> Tensors:
         return {name: t.half() if self.needs_start(t) else t for name, t in tensors.items()}
 
     def receive(self, tensors: Tensors, parts: Iterable[Part]) -> None:
@@ -129,6 +139,86 @@ class Float16(Delta):
         return max(peak, sizes.received * 3 // 2 + sizes.uploaded) + sizes.uploaded // 2
 
 
+@dataclass
+class Quantised(Delta):
+    """Weights go down as their change from a base, and come back as their change in the round.
+
+    The server keeps the exact weights, so what a download rounds off is in the next one again.
+    Uploads are rounded without bias. Neither side has a residual to keep.
+    """
+
+    bits: int
+    seed: int
+    has_bases: bool
+    loading = 3
+
+    def needs_start(self, blank: Tensor) -> bool:
+        return _is_matrix(blank)
+
+    def download(self, tensors: Tensors, bases: Tensors) -> Tensors:
+        def packed(name: str, tensor: Tensor) -> Tensor:
+            change = tensor - restored(bases[name], tensor) if name in bases else tensor
+            return quantised(change, self.bits)
+
+        return {n: packed(n, t) if _is_matrix(t) else t for n, t in tensors.items()}
+
+    def unpack(self, tensors: Tensors, blanks: Tensors) -> None:
+        for name in blanks.keys() & tensors.keys():
+            blank, packed = blanks[name], tensors[name]
+            if not (_is_matrix(blank) and packed.dtype == torch.uint8):
+                continue
+            if packed.shape != packed_shape(blank, self.bits):
+                raise BadUpdate(f"{name} has not the size that {self.bits} bits a value take")
+            terms = [packed, *([tensors.pop(BASE + name)] if BASE + name in tensors else [])]
+            load = partial(_restored_sum, terms, blank)
+            tensors[name] = Stored.made_by(load, blank) if isinstance(packed, Stored) else load()
+
+    def encode(self, upload: Upload) -> None:
+        draws = rng(self.seed, "rounding", upload.job.server_round, upload.job.client)
+        for name in sorted(upload.starts.keys() & upload.tensors.keys()):
+            tensor = upload.tensors[name]
+            self.unpack(upload.starts, {name: tensor})
+            change = tensor.sub_(upload.starts.pop(name).to(tensor.device))
+            upload.tensors[name] = quantised(change, self.bits, draws)
+
+    def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
+        return math.prod(packed_shape(blank, self.bits)) if _is_matrix(blank) else size
+
+    def memory(self, peak: int, sizes: Sizes) -> int:
+        """What arrived is restored beside its codes and bases, and those of the start are kept."""
+        packed = (self.bits + BASE_BITS * self.has_bases) / 31  # With the blocks' steps.
+        ends = (1 + packed) * (sizes.received + sizes.uploaded) + 3 * sizes.largest
+        return math.ceil(max(peak + packed * sizes.uploaded, ends))
+
+
+def _is_matrix(blank: Tensor) -> bool:
+    return blank.ndim > 1 and blank.dtype == torch.float32
+
+
+def _restored_sum(terms: list[Tensor], blank: Tensor) -> Tensor:
+    first, *others = (restored(t.clone() if isinstance(t, Stored) else t, blank) for t in terms)
+    return first.add_(others[0]) if others else first
+
+
+def has_bases(settings: Settings) -> bool:
+    """Fresh weights are not worth a base's bytes, so theirs is zero."""
+    is_trained = settings.is_pretrained or bool(settings.start_weights)
+    return bool(settings.quantised_bits) and is_trained and settings.trainable != "lora"
+
+
+def based(part: Part, settings: Settings) -> frozenset[str]:
+    """The weights that have a base."""
+    if part.is_head or not has_bases(settings):
+        return frozenset()
+    return frozenset(name for name in part.trainable if _is_matrix(part.blanks[name]))
+
+
+def lacking_bases(parts: Iterable[Part], settings: Settings, tensors: Tensors) -> Tensors:
+    """Those that the server's tensors do not hold yet."""
+    names = (name for part in parts for name in sorted(based(part, settings)))
+    return {BASE + n: quantised(tensors[n], BASE_BITS) for n in names if BASE + n not in tensors}
+
+
 class Clip(Transform):
     """Shortens all changes together to the job's `clipping_norm`, in L2."""
 
@@ -143,71 +233,34 @@ class Clip(Transform):
     enforce = encode
 
 
-class Masking(Transform):
-    """What secure aggregation costs a client. Its collector does the masking."""
+@dataclass
+class Hidden(Transform):
+    """What masking or encryption costs a client. Its collector does the work."""
+
+    bytes_a_value: int
+    copies: int
+    """The most memory that it takes, in the size of the update."""
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
-        return 8 * blank.numel() if up else size
+        return self.bytes_a_value * blank.numel() if up else size
 
     def memory(self, peak: int, sizes: Sizes) -> int:
-        return max(peak, COPIES_IN_MASKING * sizes.uploaded)
+        return max(peak, self.copies * sizes.uploaded)
+
+
+# Flower holds a second copy of a reply while it sends it.
+MASKED, ENCRYPTED = Hidden(4, copies=3), Hidden(32, copies=18)
 
 
 def transforms_for(settings: Settings) -> list[Transform]:
     """Differential privacy adds its noise to these, on the server."""
-    wanted = {
-        Float16: settings.half_transfer,
-        Delta: settings.sends_changes,
-        Clip: settings.is_private,
-        Masking: settings.secure_aggregation,
-    }
-    return [kind() for kind, is_wanted in wanted.items() if is_wanted]
-
-
-class Traffic(NamedTuple):
-    """The bytes of tensors that a client would move as a device of its own."""
-
-    down: int
-    """In every round, and so without `frozen_bytes`."""
-    up: int
-
-
-def cached_parts(job: Job, architecture: Architecture) -> list[Part]:
-    """Those whose frozen tensors a node keeps. They travel whole, and no transform touches them.
-
-    A slice of the channels, or a client's own model, is made anew in each round.
-    """
-    return [] if job.sent_as("") else [part for part in job.parts(architecture) if part.frozen]
-
-
-def cached_groups(
-    parts: Iterable[Part], trainable: Set[str] = frozenset(), *, stored: bool
-) -> dict[str, frozenset[str]]:
-    """The names of the tensors that go through a node's cache, in the groups that share a hash.
-
-    If they are `stored`, so do the matrices that other clients train.
-    """
-    groups = {}
-    for part in parts:
-        groups[part.name] = part.frozen
-        if stored:
-            groups[CHANGING + part.name] = part.matrices - part.frozen - trainable
-    return {group: names for group, names in groups.items() if names}
-
-
-def frozen_bytes(parts: Iterable[Part]) -> int:
-    return sum(part.bytes - part.changing_bytes for part in parts)
-
-
-def traffic(job: Job, architecture: Architecture, settings: Settings) -> Traffic:
-    transforms = transforms_for(settings)
-
-    def size_of(blank: Tensor, up: bool) -> int:
-        return reduce(
-            lambda size, each: each.wire_bytes(blank, size, up=up), transforms, blank.nbytes
-        )
-
-    cached = {name for part in cached_parts(job, architecture) for name in part.frozen}
-    received = (b for p in job.parts(architecture) for n, b in p.blanks.items() if n not in cached)
-    sent = job.uploads(architecture, settings.norm_sharing).values()
-    return Traffic(sum(size_of(b, False) for b in received), sum(size_of(b, True) for b in sent))
+    bits = settings.quantised_bits
+    wanted = (
+        (Float16(), settings.wire_format == "float16"),
+        (Quantised(bits, settings.seed, has_bases(settings)), bits),
+        (Delta(), settings.sends_changes),
+        (Clip(), settings.is_private),
+        (MASKED, settings.secure_aggregation),
+        (ENCRYPTED, settings.is_encrypted),
+    )
+    return [transform for transform, is_wanted in wanted if is_wanted]

@@ -11,10 +11,12 @@ from fade_flower.data.names import MAX_CLASSES
 from fade_flower.data.pictures import MAX_PIXELS
 from fade_flower.data.source import MAX_IMAGES
 from fade_flower.evaluation.accuracy import Score
+from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Tensors
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
+from fade_flower.settings.clashes import MOST_LEAST_GROUP
 from fade_flower.settings.values import MAX_CHANNELS
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
@@ -71,6 +73,10 @@ class NodeInfo(Header):
     """The frozen arrays on a device's disk."""
     cache_bytes: int | None = Field(None, ge=0, lt=2**60)
     """The room for them there."""
+    has_idle_gpu: bool = False
+    """It trains on its CPU, although the machine has a GPU."""
+    least_group: int = Field(0, ge=0, le=MOST_LEAST_GROUP)
+    """Its owner lets an update leave only hidden in a sum of so many. 0: also in the clear."""
 
 
 class StorePlace(Header):
@@ -132,6 +138,8 @@ class TrainReply(Header):
     notes: list[Text] = Field([], max_length=MAX_NOTES)
     paths: set[TrainingPath] = set()
     """Those by which the node has trained."""
+    work: str = Field("", max_length=64)
+    """From a device that hides its update: a digest of what it was asked to do."""
 
 
 HeldOut = Literal["validation", "test"]
@@ -158,19 +166,27 @@ class EvalRequest(Header):
     """Where simulated nodes share out the run's images: the first of each of this one's blocks."""
     clients: dict[int, int] = {}
     """Where each has a model of its own: the clients, and the last round of each."""
+    attack: AttackChoice | None = None
+    """In place of the run's own PGD. The reply then also has each class's score."""
     store: StorePlace | None = None
 
 
 class EvalReply(Header):
     score: Score
+    by_class: dict[Annotated[int, Field(ge=0, lt=MAX_CLASSES)], Score] = {}
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
-        score = self.score
-        is_ordered = 0 <= score.robust <= score.clean <= score.samples <= MAX_IMAGES
-        if not (is_ordered and 0 <= score.masked <= score.saturated <= score.clean):
+        parts = self.by_class.values()
+        is_whole = not parts or sum(parts, Score()) == self.score
+        if not (is_whole and all(map(_is_possible, (self.score, *parts)))):
             raise ValueError("its counts do not add up")
         return self
+
+
+def _is_possible(score: Score) -> bool:
+    is_ordered = 0 <= score.robust <= score.clean <= score.samples <= MAX_IMAGES
+    return is_ordered and 0 <= score.masked <= score.saturated <= score.clean
 
 
 H = TypeVar("H", bound=Header)

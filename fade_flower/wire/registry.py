@@ -8,8 +8,9 @@ from pathlib import Path
 from threading import Event, Thread
 
 import httpx
-from flwr.proto.control_pb2 import RegisterNodeRequest, UnregisterNodeRequest
+from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.supercore.constant import NodeStatus
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.error import ApiErrorCode, FlowerError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
@@ -19,7 +20,8 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fade_flower.errors import FadeError
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
-from fade_flower.fleet.names import name_of
+from fade_flower.fleet.names import client_named, name_of
+from fade_flower.fleet.status import Connections
 from fade_flower.proxies import exempt_loopback, is_proxied
 
 log = logging.getLogger(__name__)
@@ -29,23 +31,36 @@ SECONDS_BETWEEN_LOOKS = 0.5
 
 @contextmanager
 def keys_registered(server: ServerFolder, superlink: str) -> Iterator[None]:
-    """Meanwhile, the SuperLink lets in exactly the keys that lie in the server's folder."""
+    """Meanwhile, the SuperLink lets in exactly the keys that lie in the server's folder.
+
+    The folder also learns which of them are connected.
+    """
     done, trusted = Event(), server.authority.read_bytes()
     exempt_loopback()
     control = ControlHttpClient.from_server_address(superlink, False, trusted, interceptors=[])
 
     def keep() -> None:
         nodes: dict[tuple[int, bytes], int | None] = {}
+        connections = Connections.read(server.status)
         while not done.wait(SECONDS_BETWEEN_LOOKS):
             # The SuperLink is not up yet, or a file went while it was being read.
-            with suppress(httpx.TransportError, OSError):
+            with suppress(httpx.HTTPError, OSError):
                 _bring_up_to_date(nodes, server, control)
+                connections.note(_connected(control), server.status)
+        connections.note(set(), server.status)
 
-    Thread(target=keep, daemon=True).start()
+    (keeper := Thread(target=keep, daemon=True)).start()
     try:
         yield
     finally:
         done.set()
+        keeper.join()
+
+
+def _connected(control: ControlHttpClient) -> set[int]:
+    nodes = control.ListNodes(ListNodesRequest()).nodes_info
+    clients = (client_named(node.name) for node in nodes if node.status == NodeStatus.ONLINE)
+    return {client for client in clients if client is not None}
 
 
 def _bring_up_to_date(

@@ -132,7 +132,7 @@ def test_masked_gradients_fail_the_checks(front, failed):
         IMAGES[np.arange(100) % 5],
         CPU,
     )
-    assert [check.name for check in check_masking(eval_set, 0.1) if not check.passed] == failed
+    assert [check.name for check in checked(eval_set) if not check.passed] == failed
 
 
 @pytest.mark.parametrize(("longer", "passed"), [(47, True), (60, False), (40, False)])
@@ -143,7 +143,7 @@ def test_more_steps_may_neither_help_the_model_nor_find_much_more(longer, passed
             robust = np.arange(100) < (longer if steps == 100 else 50)
             return np.stack([robust, robust, *np.zeros((2, 100), bool)], axis=1)
 
-    checks = check_masking(Scripted(None, IMAGES[np.arange(100) % 5], CPU), 0.1)
+    checks = checked(Scripted(None, IMAGES[np.arange(100) % 5], CPU))
     assert {check.name: check.passed for check in checks}["more steps"] == passed
 
 
@@ -168,3 +168,10 @@ def test_foolbox_agrees_with_the_reported_accuracy(learnt_run):
     assert foolbox.accuracy(model, pixels, labels) == pytest.approx(reported["clean_accuracy"])
     assert 1 - fooled.float().mean() == pytest.approx(reported["robust_accuracy"], abs=0.01)
     assert 0.3 < reported["robust_accuracy"] < reported["clean_accuracy"] - 0.04
+
+
+def checked(eval_set):
+    def score_under(attack):
+        return Score.of(eval_set.judge(attack.attacker(classes=2, norm="linf")))
+
+    return check_masking(score_under, eval_set.images.store.shape[1:], 0.1)

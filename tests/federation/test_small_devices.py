@@ -206,3 +206,16 @@ def test_with_less_room_it_trains_as_fedepth_does():
 def test_under_privacy_a_client_trains_one_module():
     given = GIVEN | TURNS | {"data-dir": "images", "dp-noise-multiplier": 1}
     assert Experiment(tiny(given | {"budgets": f"{4 * MODEL}B"})).plans[0].way == "fade-exact"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_base", [False, True])
+def test_quantised_pieces_are_read_from_the_disk_as_they_would_be_from_memory(has_base):
+    given = {"compression": "int4", "data-dir": "images", "budgets": "9MiB"}
+    watched("start", {"num-server-rounds": 1})
+    given |= {"start-weights": "start" * has_base}
+    plan = Experiment(tiny(GIVEN | given)).plan_of(0)
+    assert all(each.stores for each in plan.memory_plan.values())
+    assert sum(watched("run", given).train) < MODEL * (0.27 + 0.26 * has_base)
+    simulated = train("simulated", GIVEN | given | {"data-dir": "images"}, nodes=1)
+    torch.testing.assert_close(weights("run"), weights(simulated), atol=1e-3, rtol=0)

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import ssl
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import tomli_w
 import torch
-from family import Family, read_until
+from family import Family, read_until, until
 from helpers import (
     FADE,
     TINY,
@@ -54,13 +53,6 @@ RUN = TINY | {
     "test-samples": 0,
 }
 NOT_COMPARED = {"validation_robust_accuracy": None}
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 def refusal(folder):
@@ -143,7 +135,7 @@ def test_a_killed_server_resumes_with_no_round_lost(story):
 
 @pytest.mark.lengthy
 def test_the_bundle_holds_code_and_no_key(story):
-    apps = story.home / "fleet/device-0/state/flwr/apps"
+    apps = story.home / "fleet/device-0/state/bundle"
     files = [path for path in apps.rglob("*") if path.is_file()]
     assert any(path.match("fade_flower/training/attacks.py") for path in files)
     assert not any(b"PRIVATE KEY-----" in path.read_bytes() for path in files)

@@ -55,7 +55,8 @@ def test_in_the_fleet_each_sees_only_its_own_folder_and_cannot_change_it():
     assert len(services) == 4
     for name, service in services.items():
         place = shlex.split(service["command"])[2 if name == "server" else 1]
-        assert service["volumes"] == [f"{name}:{place}:ro", f"{name}-state:/state"]
+        status = [f"server-status:{place}/status"] * (name == "server")
+        assert service["volumes"] == [f"{name}:{place}:ro", f"{name}-state:/state", *status]
         assert "ports" not in service
 
 

@@ -1,31 +1,37 @@
-"""Secure aggregation gives the plain sums, and the server sees no single update."""
+"""Masking and encryption give the plain sums, and the server sees no single update."""
 
+import json
 import tracemalloc
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from flwr.common import bytes_to_ndarray
-from helpers import TINY, all_in, as_pairs, metrics, start_of, summary, train, weights
+from helpers import TINY, all_in, as_pairs, checkpoint, metrics, start_of, summary, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fade_flower
 from fade_flower.errors import FadeError
 from fade_flower.models.architecture import Span
-from fade_flower.privacy import mechanism
+from fade_flower.privacy import group_collector, mechanism
 from fade_flower.privacy.grouping import regrouped
+from fade_flower.privacy.protocol import SECURE as RECORD
+from fade_flower.runs.folder import RunFolder
 from fade_flower.strategies import Fade
 from fade_flower.training.job import Job
-from fade_flower.updates.transforms import COPIES_IN_MASKING
+from fade_flower.wire.arrays import flatten
+from fade_flower.wire.messages import ARRAYS, HEADER, read_tensors
 
-SECURE, CONFIGS = {"secure-aggregation": True}, "secaggplus_configs"
+SECURE, ENCRYPTED = {"secure-aggregation": True}, {"encryption": "ckks"}
 FOUR = all_in(4, budgets="full", num_server_rounds=1)
-STAGES = ["setup", "share_keys", "collect_masked_vectors", "unmask"]
+STAGES = ["keys", "shares", "mask", "unmask"]
+both_ways = pytest.mark.parametrize("hidden", [SECURE, ENCRYPTED], ids=["masked", "encrypted"])
 
 
 def stage_of(message):
-    return message.content[CONFIGS]["stage"] if CONFIGS in message.content else None
+    return message.content[RECORD]["stage"] if RECORD in message.content else None
 
 
 def dropping(stage, *nodes):
@@ -45,6 +51,10 @@ def by_client(call, name, tensor):
     return tensor + 0.01 * (1 + call.job.client)
 
 
+def moved(run, given=FOUR):
+    return weights(run)["fc2.linear.weight"] - start_of(given)["fc2.linear.weight"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("aggregation", ["mean", "fednova"])
 def test_it_equals_the_plain_sum_for_mixed_partitions_and_shows_no_update(monkeypatch, aggregation):
@@ -52,7 +62,7 @@ def test_it_equals_the_plain_sum_for_mixed_partitions_and_shows_no_update(monkey
 
     def listening(app, message, context):
         reply = app(message, context)
-        seen.append((message.metadata.message_type, dict(reply.content)))
+        seen.append((message.metadata.message_type, reply.content))
         return reply
 
     def noting(self, server_round):
@@ -70,50 +80,158 @@ def test_it_equals_the_plain_sum_for_mixed_partitions_and_shows_no_update(monkey
     assert (len(sizes), min(sizes.values())) == (3, 3)
     torch.testing.assert_close(weights(secure), weights(plain), atol=2e-6, rtol=0)
     replies = [content for kind, content in seen if kind == "train"]
-    masked = [c[CONFIGS]["masked_params"] for c in replies if "masked_params" in c[CONFIGS]]
+    masked = [torch.cat([*read_tensors(c, ARRAYS).values()]) for c in replies if ARRAYS in c]
     assert (len(replies), len(masked)) == (4 * 9, 9)
     for content in replies:
-        others = (record for name, record in content.items() if name != CONFIGS)
-        assert sum(record.count_bytes() for record in others) < 5000
-    for _, vector in masked:  # Unmasked, all would lie below 2**30.
-        assert bytes_to_ndarray(vector).mean() == pytest.approx(2**47, rel=0.05)
+        assert sum(record.count_bytes() for record in content.config_records.values()) < 10_000
+    for vector in masked:  # Uniform over 32 bits. Unmasked, all would lie near 0.
+        assert vector.double().std() == pytest.approx(2**32 / 12**0.5, rel=0.03)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", STAGES)
+def test_encryption_gives_the_same_bits_in_one_exchange():
+    sizes = []
+
+    def weighing(app, message, context):
+        reply = app(message, context)
+        sizes.extend([reply.content[ARRAYS].count_bytes()] if stage_of(message) else [])
+        return reply
+
+    given = FOUR | {"num-server-rounds": 2, "split": "dirichlet"}
+    encrypted = train("encrypted", given | ENCRYPTED, nodes=4, through=weighing)
+    assert checkpoint(encrypted) == checkpoint(train("masked", given | SECURE, nodes=4))
+    assert len(sizes) == 2 * 4
+    assert sum(sizes) == pytest.approx(sum(n["bytes_up"] for n in metrics(encrypted)), rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [*STAGES, "encrypt"])
 def test_it_survives_a_dropout_at_any_stage(script, stage):
     script(by_client)
-    run = train("run", FOUR | SECURE, nodes=on_devices(4), through=dropping(stage, 3))
-    stayed = [0, 1, 2, 3] if stage == "unmask" else [0, 1, 2]
+    given = FOUR | (ENCRYPTED if stage == "encrypt" else SECURE)
+    run = train("run", given, nodes=on_devices(4), through=dropping(stage, 1))
+    stayed = [0, 1, 2, 3] if stage == "unmask" else [0, 2, 3]
     assert metrics(run)[0]["clients"] == stayed
-    moved = weights(run)["fc2.linear.weight"] - start_of(FOUR)["fc2.linear.weight"]
-    assert (moved - 0.01 * (1 + sum(stayed) / len(stayed))).abs().max() < 1e-6
+    assert (moved(run) - 0.01 * (1 + sum(stayed) / len(stayed))).abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [*STAGES, "encrypt"])
 def test_below_its_threshold_it_is_an_error(script, stage):
     script(by_client)
-    with pytest.raises(FadeError, match=r"halted in round 1|Every client failed in round 1"):
-        train("run", FOUR | SECURE, nodes=4, through=dropping(stage, 2, 3))
+    given = FOUR | (ENCRYPTED if stage == "encrypt" else SECURE)
+    with pytest.raises(FadeError, match="Every client failed in round 1"):
+        train("run", given, nodes=4, through=dropping(stage, 2, 3))
     assert (summary("run")["status"], summary("run")["rounds"]) == ("failed", 0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", ["nan", "short"])
-def test_a_faulty_client_is_a_dropout(script, fault):
+def altering(change):
+    """Of what client 0 uploads."""
+
     def through(app, message, context):
         reply = app(message, context)
-        record = reply.content.get(CONFIGS, {})
-        if "masked_params" in record and context.node_config["partition-id"] == 0:
-            record["masked_params"] = [record["masked_params"][0]] * 2
+        if ARRAYS in reply.content and context.node_config["partition-id"] == 0:
+            flat = flatten({n: change(t) for n, t in read_tensors(reply.content, ARRAYS).items()})
+            reply.content[ARRAYS].update(flat.arrays)
+            reply.content[HEADER][ARRAYS] = flat.layout
         return reply
 
+    return through
+
+
+@pytest.mark.slow
+@both_ways
+@pytest.mark.parametrize("fault", ["nan", "short"])
+def test_a_faulty_client_is_a_dropout(script, fault, hidden):
     script(lambda call, name, tensor: tensor / (fault != "nan" or call.job.client > 0))
-    run = train("run", FOUR | SECURE, nodes=on_devices(4), through=through)
+    run = train("run", FOUR | hidden, nodes=on_devices(4), through=altering(lambda t: t[:-1]))
     assert metrics(run)[0]["failed_clients"] == [0]
-    torch.testing.assert_close(
-        weights(run)["fc2.linear.weight"], start_of(FOUR)["fc2.linear.weight"]
+    assert not moved(run).any()
+
+
+def test_masks_that_do_not_cancel_never_reach_the_model(script):
+    script(by_client)
+    with pytest.raises(FadeError, match="masks do not cancel"):
+        train("run", FOUR | SECURE, nodes=on_devices(4), through=altering(lambda t: t.flip(0)))
+
+
+@pytest.mark.slow
+def test_a_large_group_is_split(script, monkeypatch):
+    script(by_client)
+    monkeypatch.setattr(group_collector, "MOST_IN_A_GROUP", 5)
+    run = train("run", (given := all_in(7, budgets="full", num_server_rounds=1)) | SECURE, nodes=7)
+    groups = json.loads((run / "opened-sums.json").read_text())["groups"]
+    assert sorted(map(len, groups)) == [3, 4]
+    assert (moved(run, given) - 0.04).abs().max() < 1e-4  # The shards differ by an image.
+
+
+def killed_before_saving(monkeypatch, given):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save_round", fail)
+        with pytest.raises(KeyboardInterrupt):
+            train("run", given, nodes=on_devices(4))
+
+
+@pytest.mark.slow
+@both_ways
+def test_a_repeated_round_opens_the_same_sum_again(monkeypatch, hidden):
+    killed_before_saving(monkeypatch, FOUR | hidden)
+    run = train("run", FOUR | hidden | {"resume": True}, nodes=on_devices(4))
+    assert checkpoint(run) == checkpoint(train("unbroken", FOUR | hidden, nodes=on_devices(4)))
+
+
+@pytest.mark.slow
+@both_ways
+def test_a_repeated_round_opens_no_sum_that_lacks_one_client(script, monkeypatch, hidden, log):
+    script(by_client)
+    killed_before_saving(monkeypatch, given := FOUR | hidden | {"schedule-rounds": 2})
+    given |= {"num-server-rounds": 2}
+    opened, take = [], group_collector.GroupCollector.take
+
+    def noting(self, *arguments):
+        opened.append(self.jobs[0].server_round)
+        take(self, *arguments)
+
+    def through(app, message, context):
+        assert (stage_of(message), message.metadata.group_id) != ("unmask", "1")
+        trains = stage_of(message) in ("mask", "encrypt")
+        return dropping(stage_of(message), *[3] * trains)(app, message, context)
+
+    monkeypatch.setattr(group_collector.GroupCollector, "take", noting)
+    run = train(
+        "run", given | {"resume": True, "report": True}, nodes=on_devices(4), through=through
     )
+    assert opened == [2]
+    assert [line["clients"] for line in metrics(run)] == [[], [0, 1, 2]]
+    assert "this round has opened a sum before" in log.text
+    assert (moved(run) - 0.02).abs().max() < 1e-6
+
+
+def test_a_damaged_list_of_opened_sums_stops_a_resume(script, monkeypatch):
+    script(by_client)
+    killed_before_saving(monkeypatch, FOUR | SECURE)
+    Path("run/opened-sums.json").write_text("{")
+    with pytest.raises(FadeError, match="unknown which sums"):
+        train("run", FOUR | SECURE | {"resume": True}, nodes=on_devices(4))
+
+
+@pytest.mark.slow
+def test_with_one_group_a_round_no_module_is_starved(monkeypatch, log):
+    trained, jobs = Counter(), Fade.jobs
+
+    def counting(self, server_round):
+        trained.update(jobs(self, number)[0].module for number in range(1, 201))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Fade, "jobs", counting)
+    with pytest.raises(KeyboardInterrupt):
+        train("run", SECURE | {"budgets": "5-modules"}, nodes=4)
+    # Each is expected in 40 of the 200 rounds, give or take 6.
+    assert len(trained) == 5
+    assert min(trained.values()) >= 25
+    assert "a round trains at most 1 of 5 modules" in log.text
 
 
 def test_a_value_past_the_range_is_an_error_until_the_range_is_raised(script):
@@ -145,22 +263,35 @@ def test_too_few_nodes_are_refused_with_the_flag(fade):
 
 
 @pytest.mark.slow
-def test_masking_takes_no_more_memory_than_is_planned(script):
+@pytest.mark.parametrize(("hidden", "copies"), [(SECURE, 3), (ENCRYPTED, 18)])
+def test_hiding_an_update_takes_no_more_memory_than_is_planned(script, hidden, copies):
     peaks = []
 
     def through(app, message, context):
-        if stage_of(message) == STAGES[2]:
+        if stage_of(message) in ("mask", "encrypt"):
             tracemalloc.start()
         reply = app(message, context)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         return reply
 
+    Path("wide.py").write_text(
+        "from torch import nn\n"
+        "def build(classes):\n"
+        "    return [nn.Flatten(), nn.Linear(784, 900), nn.Linear(900, classes)]\n"
+    )
     calls = script(by_client)
-    train("run", FOUR | SECURE | {"model": "cnn7"}, nodes=4, through=through)
+    three = all_in(3, budgets="full", num_server_rounds=1, model="wide:build")
+    train("run", three | hidden, nodes=3, through=through)
     size = sum(tensor.nbytes for tensor in calls[1, 0].start.values())
-    # Python's tracer sees NumPy's arrays, but neither the message nor torch's tensors.
-    assert 8 < max(peaks) / size <= COPIES_IN_MASKING - 2
+    # Python's tracer sees bytes and NumPy's arrays, and so all that exists after training.
+    assert 2 < max(peaks) / size <= copies
+
+
+def test_encryption_refuses_a_module_that_is_too_large(fade):
+    status, _ = fade("run", "--set", "model=resnet34", "--set", "encryption=ckks")
+    assert "over the limit of 16,777,216" in status
+    assert not Path("runs").exists()
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3)), min_size=3, max_size=14))
@@ -174,7 +305,7 @@ def test_regrouping_keeps_to_budgets_and_leaves_no_small_group(clients):
         return job(old.client, module.stop) if module.stop <= sum(clients[old.client]) else None
 
     jobs = [job(client, size) for client, (size, _) in enumerate(clients)]
-    after = regrouped(jobs, move, size=lambda job: job.module.stop)
+    after = regrouped(jobs, move, 3, np.random.default_rng(len(jobs)))
     assert [job.client for job in after] == list(range(len(clients)))
     assert all(job.module.stop <= sum(clients[job.client]) for job in after)
     assert min(Counter(job.module for job in after).values()) >= 3

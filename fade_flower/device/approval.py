@@ -1,0 +1,32 @@
+"""Whether a device's owner has approved a bundle."""
+
+import ssl
+
+import httpx
+
+from fade_flower.errors import FadeError
+from fade_flower.fleet.bundles import MOST_SIGNATURE_BYTES, Bundle, is_signed
+from fade_flower.fleet.folders import DeviceFolder
+
+
+def check_approved(bundle: Bundle, device: DeviceFolder) -> None:
+    digest = bundle.digest
+    if device.runs_any_code or digest in device.bundles:
+        return
+    if not (device.signers and is_signed(digest, _signatures(digest, device), device.signers)):
+        raise FadeError(
+            f"its owner has not approved this code, whose hash is {digest}. It has to be signed "
+            "by one of the signers in device.toml (`fade fleet sign`), or be among its bundles."
+        )
+
+
+def _signatures(digest: str, device: DeviceFolder) -> bytes:
+    """The server passes them on, and cannot make one."""
+    trust = ssl.create_default_context(cafile=device.authority)
+    try:
+        with httpx.stream(
+            "GET", f"https://{device.address}/signatures/{digest}", verify=trust
+        ) as got:
+            return next(got.iter_raw(MOST_SIGNATURE_BYTES), b"")
+    except httpx.HTTPError as error:
+        raise FadeError(f"the code's signatures cannot be fetched: {error!r}") from None

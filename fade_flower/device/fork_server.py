@@ -1,0 +1,85 @@
+"""Imports one bundle's ClientApp, and torch with it, and then forks for each message.
+
+    python -m fade_flower.device.fork_server FOLDER APP MODEL SOCKET
+
+So no message pays for the imports, and all that a job took is given back when its process ends.
+Nothing here may use the GPU or start a thread, since neither survives a fork.
+"""
+
+import gc
+import json
+import os
+import sys
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from flwr.supercore.object_ref import load_app
+
+from fade_flower.device.tasks import Task
+from fade_flower.processes import ending_with_parent
+
+FRAMES = 4
+
+
+def serve(folder: str, name: str, model: str, parent: Connection) -> None:
+    """Answers each task with the exit code of the process that served it."""
+    app = _loaded(folder, name, model)
+    gc.freeze()  # A collection would write to every object, and so copy the pages that are shared.
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            own_config = json.loads(parent.recv_bytes())
+            task = Task.from_frames(*(parent.recv_bytes() for _ in range(FRAMES)))
+            if not (child := os.fork()):
+                _serve_and_end(app, task, own_config)
+            parent.send_bytes(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+def _loaded(folder: str, name: str, model: str) -> ClientApp | Exception:
+    # The bundle's copy of this package is to take the place of the installed one.
+    for module in [each for each in sys.modules if each.partition(".")[0] == "fade_flower"]:
+        del sys.modules[module]
+    try:
+        app: ClientApp = load_app(name, ImportError, folder)
+    except Exception as error:
+        traceback.print_exc()
+        return error
+    # The job says what is wrong with the model, and the code of an earlier version lacks this.
+    with suppress(Exception):
+        import_module("fade_flower.node.imports").import_library(model)
+    return app
+
+
+def _serve_and_end(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -> None:
+    status = 1
+    try:
+        if bind := ending_with_parent():
+            bind()
+        _serve(app, task, own_config)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def _serve(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -> None:
+    if isinstance(app, Exception):
+        return task.fail(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, f"it cannot load the code: {app!r}")
+    task.context.node_config.update(own_config)
+    try:
+        reply = app(task.message(), task.context)
+    except Exception as error:
+        is_ours = type(error).__name__ == "FadeError"  # Its class is the bundle's.
+        print(f"Error: {error}" if is_ours else traceback.format_exc(), flush=True)
+        reason = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        return task.fail(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)
+    return task.answer(reply)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], sys.argv[2], sys.argv[3], Connection(int(sys.argv[4])))

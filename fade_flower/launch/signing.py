@@ -1,0 +1,53 @@
+"""The bundle that a run on a fleet sends, and the signatures that its devices ask for."""
+
+import shlex
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from flwr.cli.build import build_fab_from_files
+
+from fade_flower.entry.bundling import app_files
+from fade_flower.errors import FadeError
+from fade_flower.fleet.bundles import Bundle
+from fade_flower.fleet.folders import ServerFolder
+from fade_flower.launch.app_folder import current_app, lay_out, pack_code
+from fade_flower.own_code import outside_settings, own_settings
+from fade_flower.settings import Settings
+
+NAMING = ("strategy", "model", "model-options", "objective", "attack", "split")
+
+
+def lay_out_for_fleet(target: Path, settings: Settings) -> None:
+    lay_out(target, current_app(), **outside_settings(settings.written()))
+    pack_code(target, settings)
+
+
+def digest_of_app(folder: Path) -> str:
+    """Of what `flwr run` would send from there."""
+    try:
+        return Bundle.read(build_fab_from_files(app_files(folder.resolve()))[0]).digest
+    except ValueError as error:
+        raise FadeError(f"Flower cannot bundle {folder}: {error}") from None
+
+
+def digest_for(given: Mapping[str, object]) -> str:
+    """Of what `fade run --fleet` would send. Only the settings that name code have a part in it."""
+    settings = Settings.read({key: given[key] for key in NAMING if key in given})
+    with tempfile.TemporaryDirectory(prefix="fade-") as scratch:
+        lay_out_for_fleet(Path(scratch), settings)
+        return digest_of_app(Path(scratch))
+
+
+def check_signed(server: ServerFolder, settings: Settings) -> None:
+    """Before the run waits for devices that would all refuse it."""
+    written = settings.written()
+    if server.signers and not server.signatures(digest := digest_for(written)).exists():
+        named = own_settings(written) | outside_settings(written)
+        pairs = [word for key, name in named.items() if name for word in ("--set", f"{key}={name}")]
+        fleet = server.path.parent if server.path.name == "server" else Path("FLEET")
+        raise FadeError(
+            f"The devices run only signed code, and this is not signed: its hash is {digest}.\n"
+            "In the same app folder, on the machine that has the fleet's authority, run:\n"
+            f"  {shlex.join(['fade', 'fleet', 'sign', str(fleet), *pairs])}"
+        )

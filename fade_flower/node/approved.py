@@ -1,0 +1,44 @@
+"""Settings that name code, a model or a file count as code: an approved bundle has to list them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from fade_flower.errors import FadeError
+from fade_flower.own_code import is_outside, outside_settings
+from fade_flower.settings import Settings
+from fade_flower.training.job import Job
+
+
+@dataclass(frozen=True)
+class Approved:
+    config: str
+    """The bundle's own settings, as JSON. Empty if the device's owner approves of any code."""
+
+    def check(
+        self, settings: Settings, jobs: Iterable[Job] = (), reads_files: bool = False
+    ) -> None:
+        if not self.config:
+            return
+        asked = [*outside_settings(settings.written()).items(), *_named_in(jobs)]
+        asked += [("data-dir", settings.data_dir)] if reads_files and settings.data_dir else []
+        for key, value in asked:
+            if value != self._listed(key):
+                raise FadeError(
+                    f"{key}: the bundle that this device's owner approved does not list {value!r}. "
+                    "Sign the code with this setting: see `fade fleet sign --help`."
+                )
+
+    def _listed(self, key: str) -> object:
+        """As the setting would read it."""
+        config = json.loads(self.config)
+        own = {name: config[name] for name in (key, "model") if name in config}
+        return Settings.read(own | {"dataset": "folder"}).written()[key]
+
+
+def _named_in(jobs: Iterable[Job]) -> Iterator[tuple[str, str]]:
+    """A job's recipe has its own copy of these two."""
+    for job in jobs:
+        named = {"objective": job.recipe.objective.name, "attack": job.recipe.attack.method.name}
+        yield from ((key, name) for key, name in named.items() if is_outside(name))
+        yield from _named_in(job.stages)
