@@ -14,11 +14,11 @@ from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.sources import read_pairs
 from finishing import SMALL, finished, print_table
 
-SHARED = {"fleet-file": "mixed", "budgets": "2-modules", "evaluate-every": 4}
+SHARED = {"fleet-file": "mixed", "budgets": "2-modules", "evaluate-every": 2}
 ROWS: dict[str, dict[str, object]] = {
-    "3 steps at full speed": {},
-    "6 steps at full speed": {"local-steps": 6},
+    **{f"{steps} steps at full speed": {"local-steps": steps} for steps in (3, 6, 15)},
     "`per-device`": {"allocation": "per-device"},
+    "`per-device`, `int4`": {"allocation": "per-device", "compression": "int4"},
 }
 SEEDS, ROBUST = range(3), "validation_robust_accuracy"
 HEADER = ["", "mean steps", "rounds", "seconds", "devices, J", "in all, J", "clean %", "robust %"]

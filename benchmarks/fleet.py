@@ -1,4 +1,4 @@
-"""What a round of a real fleet costs beside its training: one device, with TLS, on loopback.
+"""What a round of a real fleet costs beside its training, with TLS, on loopback.
 
     python benchmarks/fleet.py
 
@@ -8,48 +8,55 @@ Needs nginx. Each row is the median over a run's rounds, without the first and t
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-import fade_flower
 from fade_flower.fleet import kit
 from fade_flower.launch.guard import free_port
 from fade_flower.runs.folder import RunFolder
+from finishing import print_table
+from one_device import run_signed
 
-ROUNDS = 7
 EMPTY = {"model": "cnn7-small", "epsilon": 0, "batch-size": 2}
-ROWS: dict[str, dict[str, object]] = {
-    "next to nothing": dict(EMPTY),
-    "VGG-11": {"model": "vgg11"},
-    "VGG-11, `half-transfer`": {"model": "vgg11", "half-transfer": True},
+ROWS: dict[str, tuple[int, dict[str, object]]] = {
+    "next to nothing": (1, {**EMPTY}),
+    "VGG-11": (1, {"model": "vgg11"}),
+    "VGG-11, `int8`": (1, {"model": "vgg11", "compression": "int8"}),
+    "next to nothing, plain": (3, {**EMPTY}),
+    "next to nothing, masked": (3, EMPTY | {"secure-aggregation": True}),
+    "next to nothing, encrypted": (3, EMPTY | {"encryption": "ckks"}),
 }
-SHARED = {"num-server-rounds": ROUNDS, "local-steps": 1, "attack-steps": 1, "report": False}
+SHARED = {"num-server-rounds": 9, "local-steps": 1, "attack-steps": 1, "report": False}
 SHARED |= {"evaluate-every": 0, "evaluate-samples": 1, "test-samples": 1}
 
 
-def main(home: Path) -> None:
+def measure(home: Path, devices: int, given: dict[str, object]) -> list[float]:
     pixels = np.random.default_rng(0).integers(256, size=(200, 32, 32, 3), dtype=np.uint8)
     np.savez(home / "images.npz", x=pixels, y=np.arange(len(pixels)) % 10)
-    kit.create(home / "fleet", ["localhost"], free_port(), devices=1)
-    join = ["join", home / "fleet/device-0", "--data-dir", home / "images.npz"]
-    table = ["| | MiB each way | a round, s | its training, s | the rest, s |", "| --- " * 5 + "|"]
-    command = [sys.executable, "-m", "fade_flower", *map(str, join)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as device:
-        try:
-            for place, (name, given) in enumerate(ROWS.items()):
-                out = fade_flower.run(SHARED, given, fleet=home / "fleet", out=home / str(place))
-                lines = RunFolder(out).read_metrics()[1:-1]
-                whole = median(line["seconds"] for line in lines)
-                training = median(line["device_seconds"][0] for line in lines)
-                figures = lines[0]["bytes_up"] / 2**20, whole, training, whole - training
-                table.append(f"| {name} | {' | '.join(f'{each:.1f}' for each in figures)} |")
-        finally:
-            device.terminate()
-    print(*table, sep="\n")
+    kit.create(home / "fleet", ["localhost"], free_port(), devices)
+    with ExitStack() as running:
+        for client in range(devices):
+            join = "join", home / f"fleet/device-{client}", "--data-dir", home / "images.npz"
+            command = [sys.executable, "-m", "fade_flower", *map(str, join)]
+            device = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+            running.callback(running.enter_context(device).terminate)
+        lines = RunFolder(run_signed(home, home / "run", SHARED, given)).read_metrics()[1:-1]
+    whole = median(line["seconds"] for line in lines)
+    training = median(max(line["device_seconds"]) for line in lines)
+    return [lines[0]["bytes_up"] / devices / 2**20, whole, training]
+
+
+def main() -> None:
+    rows = []
+    for name, (devices, given) in ROWS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            figures = measure(Path(scratch), devices, given)
+        rows.append([name, str(devices), *(f"{each:.1f}" for each in figures)])
+    print_table(["", "devices", "MiB up, each", "a round, s", "its training, s"], rows)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

@@ -17,12 +17,11 @@ from typing import TextIO
 
 import numpy as np
 
-import fade_flower
 from fade_flower.fleet.folders import LOOPBACK
 from fade_flower.launch.guard import free_port
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.sources import read_pairs
-from one_device import joined, server_in
+from one_device import joined, run_signed, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "trainable": "lora"}
 RUN |= {"strategy": "fedavg", "budgets": "full", "image-size": 224, "epsilon": "4/255"}
@@ -75,7 +74,7 @@ def train(home: Path, changes: dict[str, object]) -> None:
         relay(port, server.port, counts),
         joined(home, images, "1GiB", port),
     ):
-        fade_flower.run(RUN, changes, fleet=home / "fleet", out=home / "run", resume=True)
+        run_signed(home, home / "run", RUN, changes, {"resume": True})
 
 
 def show(home: Path) -> None:

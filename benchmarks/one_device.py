@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import fade_flower
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import LOOPBACK, ServerFolder
+from fade_flower.launch.app_folder import Config, merged
 from fade_flower.launch.guard import free_port
+from fade_flower.launch.signing import digest_for
 
 
 def server_in(home: Path) -> ServerFolder:
@@ -19,12 +22,18 @@ def server_in(home: Path) -> ServerFolder:
     return ServerFolder.find(home / "fleet")
 
 
+def run_signed(home: Path, out: Path, *configs: Config) -> Path:
+    kit.sign(home / "fleet", digest_for(merged(*configs)))
+    return fade_flower.run(*configs, fleet=home / "fleet", out=out)
+
+
 @contextmanager
 def joined(home: Path, images: Path, budget: str, port: int) -> Iterator[int]:
     """Yields the id of the process, `fade join`, that all the device's others descend from."""
     file = home / "fleet/device-0/device.toml"
     file.write_text(
         f'client = 0\nserver = "{LOOPBACK}"\nport = {port}\nmemory-budget = "{budget}"\n'
+        f"signers = {[*ServerFolder.find(home / 'fleet').signers]}\n"
     )
     python = os.environ.get("DEVICE_PYTHON", sys.executable)
     join = [python, "-m", "fade_flower", "join", str(file.parent), "--data-dir", str(images)]

@@ -1,73 +1,152 @@
-"""What secure aggregation adds to a round, in one process: time, and bytes.
+"""Differential privacy, masking and encryption side by side. A second call carries on.
 
-    python benchmarks/secure.py
+    OMP_NUM_THREADS=1 python benchmarks/secure.py OUT [KEY=VALUE ...]
 
-All clients train the whole model, and so form one group. They take one clean step on two images.
-Each figure is the second of two rounds.
+Linux only. Both apps run in this process, with a node for each client. Times are the processor's,
+without the key holder's. Differential privacy takes the clipping norm that validates best.
 """
 
-import tempfile
+import json
+import re
+import shutil
+import sys
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, MessageType
+from flwr.clientapp import ClientApp
 
-from fade_flower.launch.app_folder import load_apps
+from fade_flower import memory
+from fade_flower.comparison.table import Spread
+from fade_flower.energy.model import network_joules
+from fade_flower.launch.app_folder import load_apps, merged
 from fade_flower.runs.folder import RunFolder
-from fade_flower.settings.fields import Scalar
+from fade_flower.settings.sources import read_pairs
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
-from finishing import print_table
+from finishing import SMALL, print_table
 
-CASES = (("cnn7", 3), ("cnn7", 10), ("vgg11", 3))
-IDLE: dict[str, Scalar] = {"budgets": "full", "epsilon": 0, "batch-size": 2, "local-steps": 1}
-IDLE |= {"num-server-rounds": 2, "evaluate-samples": 1, "test-samples": 1, "report": False}
+SHARED = {"budgets": "full", "norm": "group", "report": False, "server-momentum": 0}
+PRIVATE = "differential privacy"
+METHODS: dict[str, dict[str, object]] = {
+    "none": {},
+    PRIVATE: {"dp-epsilon": 8},
+    "masking": {"secure-aggregation": True},
+    "encryption": {"encryption": "ckks"},
+}
+COHORTS, SEEDS, NORMS = (3, 10, 30), range(3), (0.03, 0.1, 0.3)
+HEADER = ["clients", "", "a client, s", "the server, s", "kB down", "kB up", "a client, MiB"]
+HEADER += ["the network, J", "clean %", "robust %"]
 
 
-def measure(out: Path, model: str, clients: int, secure: bool) -> list[float]:
-    (server, client), spent = load_apps(), Counter[str]()
+@dataclass
+class Counted:
+    """A ClientApp that adds up what training takes."""
 
-    def counted(message: Message, context: Context) -> Message:
-        is_counted = message.metadata.group_id == "2"
-        down, began = size_of(message), time.monotonic()
-        reply = client(message, context)
-        if is_counted:
-            milliseconds = round(1000 * (time.monotonic() - began))
-            spent.update(down=down, up=size_of(reply), milliseconds=milliseconds)
+    app: ClientApp
+    spent: Counter[str] = field(default_factory=Counter)
+    rested_at: int = 0
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        trains = message.metadata.message_type == MessageType.TRAIN
+        down, began = size_of(message), time.process_time_ns()
+        reply = self.app(message, context)
+        if trains:
+            ended, is_first = time.process_time_ns(), message.metadata.group_id == "1"
+            self.spent.update(down=down, up=size_of(reply), training=ended - began)
+            # All between two messages is the server's work.
+            self.spent["server"] += 0 if is_first else began - self.rested_at
+            self.rested_at = ended
         return reply
 
-    given = dict(IDLE, model=model)
-    given |= {"clients-per-round": clients, "secure-aggregation": secure, "output-dir": str(out)}
-    grid = LocalGrid(cast(Any, counted), simulated_nodes(clients), given)
-    server(grid, grid.server_context)
-    line, on_clients = RunFolder(out).read_metrics()[1], spent["milliseconds"] / 1000
-    on_server = line["seconds"] - line["energy"]["validation"]["seconds"] - on_clients
-    return [
-        on_clients / clients,
-        on_server,
-        *(spent[way] / clients / 2**20 for way in ("down", "up")),
-    ]
+
+@dataclass
+class Weighed:
+    """A ClientApp that notes how far this process grows while it serves a round's messages."""
+
+    app: ClientApp
+    peak: int = 0
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        memory.trim_heap()
+        Path("/proc/self/clear_refs").write_text("5")
+        before, reply = high_water_mark(), self.app(message, context)
+        if message.metadata.group_id == "2":  # The first round loads libraries.
+            self.peak = max(self.peak, high_water_mark() - before)
+        return reply
+
+
+def high_water_mark() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def size_of(message: Message) -> int:
-    """Of its arrays and masked values. Flower's own count fails on the protocol's empty lists."""
-    content = message.content
-    values = (value for record in content.config_records.values() for value in record.values())
-    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    arrays = sum(record.count_bytes() for record in content.array_records.values())
-    return arrays + sum(len(item) for item in items if isinstance(item, bytes | str))
+    return sum(record.count_bytes() for record in message.content.values())
 
 
-def main(home: Path) -> None:
-    rows = []
-    for place, (model, clients) in enumerate(CASES):
-        pair = (measure(home / f"{place}-{on}", model, clients, on) for on in (False, True))
-        cells = [f"{plain:.2f} → {secure:.2f}" for plain, secure in zip(*pair, strict=True)]
-        rows.append([f"`{model}`", str(clients), *cells])
-    print_table(["model", "clients", "a client, s", "the server, s", "MiB down", "MiB up"], rows)
+def run(app: object, nodes: list[Any], given: dict[str, Any], out: Path) -> RunFolder:
+    shutil.rmtree(out, ignore_errors=True)
+    grid = LocalGrid(cast(Any, app), nodes, given | {"output-dir": str(out)})
+    load_apps()[0](grid, grid.server_context)
+    return RunFolder(out)
+
+
+def measured(out: Path, given: dict[str, Any]) -> dict[str, float]:
+    if not (file := out.with_name(f"{out.name}.json")).exists():
+        cohort, app = given["clients-per-round"], Counted(load_apps()[1])
+        folder = run(app, simulated_nodes(cohort), given, out)
+        last, spent = folder.read_metrics()[-1], app.spent
+        found = {key: spent[key] / last["round"] / cohort for key in ("down", "up", "training")}
+        found |= {"server": spent["server"] / (last["round"] - 1)}
+        found |= {"validation": last["validation_robust_accuracy"]}
+        found |= {kind: folder.read_summary()[f"{kind}_accuracy"] for kind in ("clean", "robust")}
+        file.write_text(json.dumps(found))
+    return dict(json.loads(file.read_text()))
+
+
+def peak_of(out: Path, given: dict[str, Any]) -> int:
+    """With devices, which give freed memory back."""
+    if not (file := out.with_name(f"{out.name}.json")).exists():
+        app, cohort = Weighed(load_apps()[1]), given["clients-per-round"]
+        short = {"num-clients": cohort, "num-server-rounds": 2, "test-samples": 1}
+        run(app, [{"partition-id": n} for n in range(cohort)], given | short, out)
+        file.write_text(str(app.peak))
+    return int(file.read_text())
+
+
+def row(out: Path, name: str, given: dict[str, Any]) -> list[str]:
+    def of(seed: int, **more: float) -> dict[str, float]:
+        own = {key.replace("_", "-"): value for key, value in more.items()} | {"seed": seed}
+        return measured(out / "-".join(map(str, own.values())), given | own)
+
+    out.mkdir(parents=True, exist_ok=True)
+    tuned = {}
+    if name == PRIVATE:
+        best = max(NORMS, key=lambda norm: of(0, dp_clipping_norm=norm)["validation"])
+        tuned, name = {"dp_clipping_norm": best}, f"{name}, C = {best}"
+    runs, cohort = [of(seed, **tuned) for seed in SEEDS], given["clients-per-round"]
+    mean = {key: fmean(each[key] for each in runs) for key in runs[0]}
+    joules = cohort * network_joules(round(mean["down"]), round(mean["up"]))
+    return [
+        *(str(cohort), name, f"{mean['training'] / 1e9:.3f}", f"{mean['server'] / 1e9:.3f}"),
+        *(f"{mean[way] / 1e3:,.0f}" for way in ("down", "up")),
+        *(f"{peak_of(out / 'memory', given) / 2**20:.1f}", f"{joules:,.0f}"),
+        *(str(Spread.of([each[kind] for each in runs])) for kind in ("clean", "robust")),
+    ]
+
+
+def main(out: Path, given: dict[str, object]) -> None:
+    rows = [
+        row(out / f"{cohort}-{place}", name, merged("fade-plus", SMALL, SHARED, own, given, size))
+        for cohort in COHORTS
+        for size in [{"clients-per-round": cohort}]
+        for place, (name, own) in enumerate(METHODS.items())
+    ]
+    print_table(HEADER, rows)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main(Path(sys.argv[1]).resolve(), read_pairs(sys.argv[2:]))

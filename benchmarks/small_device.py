@@ -10,16 +10,15 @@ Set DEVICE_PYTHON to give the device an environment of its own.
 import json
 import sys
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-import fade_flower
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings.sources import read_pairs
-from one_device import joined, server_in
+from one_device import joined, run_signed, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
 RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}
@@ -27,8 +26,8 @@ RUN |= {"num-server-rounds": 1, "local-steps": 1, "evaluate-samples": 1, "test-s
 SECONDS_BETWEEN_LOOKS = 0.2
 
 
-def kibibytes(process: psutil.Process, field: str) -> int:
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+def kibibytes(process: psutil.Process, field: str, file: str = "status") -> int:
+    lines = Path(f"/proc/{process.pid}/{file}").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
@@ -37,12 +36,29 @@ def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Ev
     while not done.wait(SECONDS_BETWEEN_LOOKS):
         with suppress(psutil.Error, OSError):
             family = [root, *root.children(recursive=True)]
-            # Shared pages count for each process. Pss would share them with the server too.
-            total = sum(kibibytes(each, "VmRSS") for each in family)
-            peaks["all together"] = max(peaks["all together"], total)
+            peaks["all together"] = max(peaks["all together"], taken_by(family))
             for process in family:
-                name = "fade join" if process == root else process.name()
+                name = name_of(process, root)
                 peaks[name] = max(peaks[name], kibibytes(process, "VmHWM"))
+
+
+def name_of(process: psutil.Process, root: psutil.Process) -> str:
+    if "fade_flower.device.fork_server" in process.cmdline():
+        return "the fork server" if process.parent() == root else "a job"
+    return "fade join" if process == root else process.name()
+
+
+def taken_by(family: list[psutil.Process]) -> int:
+    """In KiB. A page that a job shares with the fork server counts once, and so does a file's.
+
+    The kernel's own shares would also give part of each file to the server on this machine.
+    """
+    files, own = Counter[str](), 0
+    for process in family:
+        for mapping in process.memory_maps():
+            files[mapping.path] = max(files[mapping.path], mapping.rss - mapping.anonymous)
+        own += kibibytes(process, "Pss_Anon", "smaps_rollup")
+    return own + files.total() // 1024
 
 
 def measure(home: Path, images: Path, budget: str, changes: dict[str, object]) -> dict[str, int]:
@@ -50,7 +66,7 @@ def measure(home: Path, images: Path, budget: str, changes: dict[str, object]) -
     with joined(home, images, budget, server.port) as device:
         threading.Thread(target=watch, args=(psutil.Process(device), peaks, done)).start()
         try:
-            fade_flower.run(RUN, changes, fleet=home / "fleet", out=home / "run")
+            run_signed(home, home / "run", RUN, changes)
         finally:
             done.set()
     return {name: round(peak / 1024) for name, peak in peaks.items()}

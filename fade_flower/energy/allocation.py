@@ -1,8 +1,9 @@
 """Each device's frequency, transmit power and steps, for the least of the largest cost.
 
-The cost is `(E + time_weight * T) / (1 - theta)`, with `steps = K log(1 / theta)`. For given steps
-it separates by device, and each device's best choices lie on one curve: the closed form's, for
-every price that a second might have. So one root keeps the limits, and one search finds theta.
+The cost is `(E + N + time_weight * T) / (1 - theta)`, with `steps = K log(1 / theta)`, and N the
+network's energy. For given steps it separates by device, and each device's best choices lie on one
+curve: the closed form's, for every price that a second might have. So one root keeps the limits,
+and one search finds theta.
 """
 
 import math
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
-from fade_flower.energy.model import Demand, Effort
+from fade_flower.energy.model import Demand, Effort, network_joules
 from fade_flower.errors import FadeError
 from fade_flower.settings import Settings
 from fade_flower.settings.fleet_file import Kind
@@ -41,7 +42,8 @@ class Aim:
 
     def cost(self, effort: Effort) -> float:
         theta = math.exp(-effort.steps / self.usual_steps)
-        return (effort.joules + self.time_weight * effort.seconds) / (1 - theta)
+        network = network_joules(effort.demand.bytes_down, effort.demand.bytes_up)
+        return (effort.joules + network + self.time_weight * effort.seconds) / (1 - theta)
 
 
 def at_price(task: Task, steps: float, price: float) -> Effort:

@@ -34,6 +34,7 @@ from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder
 from fade_flower.launch.app_folder import lay_out, shipped_app
 from fade_flower.launch.guard import free_port
+from fade_flower.launch.signing import digest_for
 from fade_flower.launch.superlink import flowers_environment
 from fade_flower.wire.registry import check_registered
 
@@ -70,6 +71,7 @@ def story(tmp_path_factory):
     experiment = Experiment(tiny(on_server))
     images = write_device_folders(experiment.data, home / "images")
     kit.create(home / "fleet", ["localhost"], free_port(), devices=3)
+    kit.sign(home / "fleet", digest_for({}))
     server, *devices = families = [Family() for _ in range(4)]
 
     def switch_on(client):
@@ -144,6 +146,7 @@ def test_the_bundle_holds_code_and_no_key(story):
 @pytest.mark.lengthy
 def test_secure_aggregation_with_differential_privacy(family):
     kit.create(Path("fleet").resolve(), ["localhost"], free_port(), devices=3)
+    kit.sign(Path("fleet"), digest_for({}))
     private = {"dp-noise-multiplier": 1e-4, "secure-aggregation": True, "norm": "group"}
     given = TINY | all_in(3, budgets="full", num_server_rounds=1) | private
     given |= {"dataset": "folder", "data-dir": write_tree("all", count=20)}
@@ -235,6 +238,8 @@ def test_the_door_passes_only_the_fleets_routes_and_limits_sizes(served):
     assert {status(path) for path in (*closed, "/v1/fleet/%2e%2e/control/list-runs")} == {403}
     assert status("/v1/fleet/push-messages", 32 * 1024) not in (403, 413)
     assert status("/v1/fleet/push-messages", 32 * 1024 + 1) == 413
+    assert status("/v1/fleet/pull-messages") in range(400, 500)  # The SuperLink's own answer.
+    assert status("/signatures/..%2fserver.key") == status("/signatures/") == 403
     assert status("/v1/fleet/push-object", 6 * 2**20 + 1) == 413
 
 

@@ -48,7 +48,8 @@ def test_a_device_trusts_the_server_under_the_given_names_alone(fleet, fade):
 def test_each_key_is_private_and_lies_in_one_folder(fleet):
     secret = [path for path, content in contents(fleet).items() if b"PRIVATE KEY" in content]
     assert sorted(str(path.relative_to(fleet)) for path in secret) == [
-        *("authority/ca.key", "device-0/device.key", "device-1/device.key", "server/server.key")
+        *("authority/ca.key", "authority/signing.key", "device-0/device.key"),
+        *("device-1/device.key", "key-holder/holder.key", "server/server.key"),
     ]
     assert {stat.S_IMODE(path.stat().st_mode) for path in secret} == {0o600}
     for client in (0, 1):
@@ -119,7 +120,10 @@ def test_a_fleet_gives_a_new_run_its_clients(fleet):
     defaults = ServerFolder.find(fleet).defaults()
     plain, larger = settle({}, defaults), settle({"num-clients": "50"}, defaults)
     assert (plain.num_clients, plain.clients_per_round, plain.data_is_on_devices) == (2, 2, True)
-    assert (larger.num_clients, larger.clients_per_round) == (50, 10)
+    assert (larger.num_clients, larger.clients_per_round, larger.growing_cohort) == (50, 50, True)
+    assert not settle({"clients-per-round": 2}, defaults).growing_cohort
+    on_server = settle({"num-clients": "50", "dataset": "mnist"}, defaults)
+    assert (on_server.clients_per_round, on_server.growing_cohort) == (10, False)
 
 
 def test_joining_without_images_fails_at_once(fleet, fade):
