@@ -11,7 +11,6 @@ import torch
 
 from fade_flower import load_model
 from fade_flower.data.federated import load_data
-from fade_flower.data.images import as_tensor
 from fade_flower.runs.folder import RunFolder
 from finishing import finished, print_table
 from time_to_robust import WORK
@@ -34,7 +33,7 @@ def under_short_apgd(run: RunFolder) -> float:
     """AutoAttack's first two parts, with 50 iterations and 3 targets: a tenth of its time."""
     settings, cpu, model = run.read_settings(), torch.device("cpu"), load_model(run.path)
     images = load_data(settings).validation.sample(SAMPLES)
-    pixels, labels = as_tensor(images.pixels(), cpu).contiguous(), torch.tensor(images.labels)
+    pixels, labels = images.inputs(cpu).contiguous(), torch.tensor(images.labels)
     attack = pyautoattack.AutoAttack(model, norm="Linf", eps=settings.radius, seed=0, device=cpu)
     attack.attacks_to_run, attack.apgd_targeted.n_target_classes = ["apgd-ce", "apgd-t"], 3
     attack.apgd.n_iter = attack.apgd_targeted.n_iter = 50

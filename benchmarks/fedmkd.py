@@ -40,7 +40,7 @@ def write_few_labels(file: Path) -> None:
     sets = {"train": sample.train[order[:LABELS]], "val": sample.train[order[-500:]]}
     arrays: dict[str, np.ndarray] = {}
     for role, images in (sets | {"test": sample.test}).items():
-        arrays |= {f"x_{role}": images.pixels(), f"y_{role}": images.labels}
+        arrays |= {f"x_{role}": images.store[images.rows], f"y_{role}": images.labels}
     np.savez(file, allow_pickle=False, **arrays)
 
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fade_flower.data.images import as_tensor
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import has_bfloat16
 from fade_flower.models.architecture import assemble
@@ -49,7 +48,7 @@ def errors_of_modules(device: torch.device) -> Iterator[tuple[str, dict[str, flo
     experiment = Experiment(Settings.read({"model": "cnn7", "budgets": "2-modules"}).resolved())
     assert experiment.data
     images, tensors = experiment.data.shard(0)[:batch], experiment.start_tensors()
-    inputs, labels = as_tensor(images.pixels(), device), torch.tensor(images.labels, device=device)
+    inputs, labels = images.inputs(device), torch.tensor(images.labels, device=device)
     # As at an attack's start. On a flat background, rounding would decide each pool's winner.
     noise = torch.rand(inputs.shape, generator=torch.Generator().manual_seed(0))
     inputs += 0.2 * (noise.to(device) - 0.5)

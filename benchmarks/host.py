@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.launch.app_folder import load_apps
 from fade_flower.models.architecture import Tensors, names_of
 from fade_flower.models.convnets import convnet
@@ -66,7 +66,7 @@ THIN: dict[str, Scalar] = {
 
 def thin_vgg11(classes: int) -> nn.Sequential:
     """VGG-11's layers with two channels each: all of its Python, and next to no arithmetic."""
-    spec = ImageSpec((3, 32, 32), ("",) * classes)
+    spec = DataSpec((3, 32, 32), ("",) * classes)
     return convnet(spec, "batch", widths=(2,) * 8, pool_after={1, 2, 4, 6, 8})
 
 

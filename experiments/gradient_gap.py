@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fade_flower.data.images import as_tensor
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import assemble
 from fade_flower.runs.folder import RunFolder
@@ -52,6 +51,6 @@ def gap_of(folder: RunFolder) -> Gap:
     for seed, rows in enumerate(torch.split(order, settings.batch_size)):
         batch = images[rows.numpy()]
         labels = torch.from_numpy(batch.labels).to(device)
-        attacked = pgd(own, as_tensor(batch.pixels(), device), labels, attack, seed=seed)
+        attacked = pgd(own, batch.inputs(device), labels, attack, seed=seed)
         gaps.append(gap_between(own[:-1], own[-1], rest, attacked, labels))
     return Gap(*map(fmean, zip(*gaps, strict=True)))

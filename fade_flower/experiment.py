@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.hardware import Gpu, pick_device
 from fade_flower.models.architecture import Span, Tensors, architecture_of
-from fade_flower.models.backbones import resumed_blueprint, with_image_size
+from fade_flower.models.backbones import resumed_blueprint
 from fade_flower.models.narrowing import WHOLE, Width
 from fade_flower.models.start_weights import StartWeights, read_start_weights
 from fade_flower.partition.choosing import Device, may_use_heads
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 class Experiment:
     def __init__(
-        self, settings: Settings, ask_devices: Callable[[], ImageSpec] | None = None
+        self, settings: Settings, ask_devices: Callable[[], DataSpec] | None = None
     ) -> None:
         """`ask_devices` is called only if the server has no images of its own."""
         self.settings = settings
@@ -42,10 +42,11 @@ class Experiment:
         self.least_attack_steps = 0
         """As the guard against collapse has raised them."""
         self.data: FederatedData | None = None
+        self._fill: float = 1
         if settings.data_is_on_devices and ask_devices:
             spec = ask_devices()
         else:
-            self.data = load_data(with_image_size(settings))
+            self.data = load_data(settings.task.sized(settings))
             spec = self.data.spec
         self.architecture = architecture_of(settings, spec, resumed_blueprint(settings))
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
@@ -116,7 +117,15 @@ class Experiment:
         batch = self.settings.batch_size
         costs, stages = self.costs_of(job), job.stages or [job]
         flops = sum(costs.flops(each.module, each.memory_plan, each.recipe) for each in stages)
-        return flops * min(batch, samples) // batch
+        return int(flops * self._fill) * min(batch, samples) // batch
+
+    def survey(self, tensors: Tensors) -> None:
+        """Some data can be read only with the model's tensors."""
+        if self.data:
+            self.data = self.data.for_model(tensors)
+            self._fill = self.data.test.fill()  # That set is public under differential privacy too.
+            for note in () if self.settings.is_private else self.data.train.notes():
+                log.warning("%s", note)
 
     @property
     def whole_plan(self) -> Plan:
@@ -163,7 +172,7 @@ class Experiment:
             output_cut=architecture.cut_name(module.stop) if has_head else None,
             bounds=self.costs.features[attacked].bounds,
             size_ratio=math.prod(self.costs.features[attacked].shape)
-            / math.prod(architecture.spec.shape),
+            / math.prod(architecture.input_shape),
             least_steps=self.least_attack_steps,
         )
 

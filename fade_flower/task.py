@@ -1,11 +1,20 @@
 """What is learnt from the data. Settings name a task, so it imports its parts only when asked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fade_flower.errors import FadeError
+
 if TYPE_CHECKING:
-    from fade_flower.models.architecture import Architecture
+    from fade_flower.data.federated import FederatedData
+    from fade_flower.data.reader import Reader
+    from fade_flower.evaluation.accuracy import Attacker
+    from fade_flower.models.architecture import Architecture, Tensors
     from fade_flower.partition.costs import Costs
+    from fade_flower.report.page import Section
+    from fade_flower.runs.exportable import Exported
+    from fade_flower.runs.folder import RunFolder
+    from fade_flower.runs.prediction import Given
     from fade_flower.settings import Settings
     from fade_flower.training.local import Trainer
 
@@ -21,9 +30,28 @@ class Task:
     is_classifier = True
     result_title = why_no_attack = ""
     """For one that is no classifier."""
+    noun = "images"
+    is_padded = False
+    """Inputs and features are sequences of any length, padded with zeros, and have no bounds."""
+    feature_radius_share = 0.4
+    """Of the radius on the inputs."""
+    strong_attack, strong_attack_has_radius = "autoattack", True
+    checks_model = True
+    """It may be anyone's, and so may mask its gradients, or answer by chance."""
 
     def clashes(self, settings: "Settings") -> Iterator[str]:
         yield from ()
+
+    def reader(self) -> "Reader":
+        from fade_flower.data.reader import Reader
+
+        return Reader()
+
+    def sized(self, settings: "Settings") -> "Settings":
+        """For reading a user's data: with what the model says of the size of its inputs."""
+        from fade_flower.models.backbones import with_image_size
+
+        return with_image_size(settings)
 
     def architecture(self) -> type["Architecture"]:
         """It gives a module its head."""
@@ -45,3 +73,60 @@ class Task:
         from fade_flower.runs.result_lines import accuracy_lines
 
         return accuracy_lines(summary)
+
+    def check_attack(self, name: str) -> None:
+        if name not in ("pgd", self.strong_attack):
+            raise FadeError(f"--attack: for {self.noun}, choose pgd or {self.strong_attack}.")
+
+    def strong_attacker(self, settings: "Settings", classes: int) -> "Attacker":
+        from fade_flower.evaluation.attackers import AutoAttack, require_autoattack
+
+        require_autoattack()
+        return AutoAttack(settings.radius, classes, settings.threat)
+
+    def strong_facts(self, classes: int) -> dict[str, Any]:
+        """For its report."""
+        from fade_flower.evaluation.attackers import autoattack_parts
+
+        parts = autoattack_parts(classes)
+        return {"attack": self.strong_attack, "attack_step_size": None, "attack_parts": parts}
+
+    def strong_samples(self, settings: "Settings") -> int:
+        """A run ends by testing so many under the strong attack too."""
+        return 0
+
+    def wording(self, settings: "Settings", attack: str) -> dict[str, Any]:
+        """For a report: `noun`, what PGD has `attacked`, or another `attack_in_words`."""
+        return {}
+
+    def shape_in_words(self, shape: Sequence[int]) -> str:
+        return "x".join(map(str, shape))
+
+    def samples_in_words(self, shape: Sequence[int]) -> str:
+        return f"{self.shape_in_words(shape)} {self.noun}"
+
+    def threat_model(self, settings: "Settings") -> str:
+        moved = "each pixel" if settings.threat == "linf" else "an image, in L2,"
+        return (
+            f"The attacker knows the model, and may move {moved} by {settings.radius:.4g}, where "
+            "pixels have a range of 1."
+        )
+
+    def examples(self, folder: "RunFolder", data: "FederatedData", whose: str) -> "Section":
+        """Of the attack, for the report."""
+        from fade_flower.report.data_sections import image_examples
+
+        return image_examples(folder, data, whose)
+
+    def given(
+        self, words: Sequence[str], settings: "Settings", model: "Architecture", tensors: "Tensors"
+    ) -> "Given":
+        """What `fade predict` is to classify."""
+        from fade_flower.runs.prediction import GivenImages
+
+        return GivenImages(words, model.spec.shape)
+
+    def exported(self, folder: "RunFolder", kind: str, target: str) -> "Exported":
+        from fade_flower.runs.export import image_model
+
+        return image_model(folder, kind, target)

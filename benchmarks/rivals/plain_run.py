@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fade_flower.data.images import as_tensor
 from fade_flower.training.additions import LabelShares
 from fade_flower.training.recipe import learning_rate, radius_share
 from rivals.work import FOLDER, SETTINGS, adversarial_loss, data, device, end_round, new_model
@@ -18,7 +17,7 @@ from rivals.work import FOLDER, SETTINGS, adversarial_loss, data, device, end_ro
 
 def train_client(model: nn.Module, client: int, server_round: int) -> None:
     images, rate = data().shard(client), learning_rate(SETTINGS, server_round)
-    pixels, labels = as_tensor(images.pixels(), device()), torch.tensor(images.labels).to(device())
+    pixels, labels = images.inputs(device()), torch.tensor(images.labels).to(device())
     shares = LabelShares(images.labels, len(data().spec.classes), SETTINGS.logit_adjustment)
     adjusted = nn.Sequential(model, shares.to(device()))
     optimiser = torch.optim.SGD(

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.data.images import as_tensor
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture
 from fade_flower.settings import Settings
@@ -37,7 +36,7 @@ def new_model() -> nn.Sequential:
 @cache
 def shard(client: int) -> tuple[Tensor, Tensor]:
     images = data().shard(client)[:SAMPLES]
-    return as_tensor(images.pixels(), device()), torch.tensor(images.labels, device=device())
+    return images.inputs(device()), torch.tensor(images.labels, device=device())
 
 
 def end_round() -> None:

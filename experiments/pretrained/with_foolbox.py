@@ -24,7 +24,7 @@ def main(run_dir: str) -> None:
         sys.exit("This run's test images are on its devices.")
     model = PyTorchModel(load_model(run_dir).requires_grad_(False), (0, 1), device="cpu")
     attack = LinfProjectedGradientDescentAttack(abs_stepsize=step_size, steps=STEPS)
-    pixels, labels = as_tensor(data.test.pixels_on(CPU), CPU), torch.from_numpy(data.test.labels)
+    pixels, labels = as_tensor(data.test.compact(CPU), CPU), torch.from_numpy(data.test.labels)
     torch.manual_seed(0)
     clean = robust = 0
     for images, truth in zip(torch.split(pixels, BATCH), torch.split(labels, BATCH), strict=True):

@@ -6,13 +6,12 @@ from fade_flower.cli.terminal import grid, plain_console
 from fade_flower.data.federated import load_spec
 from fade_flower.energy.efforts import efforts_of, typical_jobs
 from fade_flower.experiment import Experiment
-from fade_flower.models.backbones import with_image_size
 from fade_flower.report.wording import quantity
 from fade_flower.settings import Settings
 
 
 def describe_allocation(settings: Settings) -> list[dict[str, Any]]:
-    spec = load_spec(with_image_size(settings))
+    spec = load_spec(settings.task.sized(settings))
     # As if the images were on devices, so that none are read.
     unread = {"dataset": "folder", "data_dir": "", "start_weights": "", "epsilon": settings.radius}
     experiment = Experiment(settings.model_copy(update=unread), ask_devices=lambda: spec)

@@ -126,6 +126,7 @@ class Comparison:
                 seeds.append(settle(run.given))
         if not seeds[0].task.is_classifier:
             raise FadeError(seeds[0].task.why_no_attack)
+        seeds[0].task.check_attack(self.design.attack)
         with displayed():
             experiment = checked(seeds[0].model_copy(update={"resume": False}))
         self._fingerprints[row.name, str(choice)] = fingerprint_of(experiment)

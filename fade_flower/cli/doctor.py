@@ -27,7 +27,7 @@ from fade_flower.settings.budgets import parse_size, size_text
 
 if TYPE_CHECKING:
     from fade_flower.cli.trial import Step
-    from fade_flower.data.images import ImageSpec
+    from fade_flower.data.samples import DataSpec
 
 LEAST_PYTHON = (3, 11)
 JETSON_MARK = Path("/etc/nv_tegra_release")
@@ -58,7 +58,7 @@ class Doctor:
     data_dir: Path | None
     memory_budget: str
     profile_file: Path | None = None
-    spec: "ImageSpec | None" = None
+    spec: "DataSpec | None" = None
     fixed_bytes: int = 0
 
     def findings(self) -> Iterator[Finding]:
@@ -144,18 +144,11 @@ class Doctor:
         return f"{found}, for a budget of {size_text(budget)}"
 
     def data(self) -> str:
-        from fade_flower.data import own
-        from fade_flower.data.table import Columns
-
-        settings, unlabelled = self.settings, not self.settings.task.reads_labels
-        source = own.open_on_device(
-            str(self.data_dir), settings.dataset, Columns.of(settings), unlabelled=unlabelled
-        )
-        self.spec = spec = own.spec_alone(source, self.settings)
-        images = len(own.load_own(source, spec).train)
-        shape = "x".join(map(str, spec.shape))
-        found = f"{images:,} training images of {shape} in {len(spec.classes)} classes, all read"
-        return ". ".join([found, *source.notes])
+        task = self.settings.task
+        dataset, notes = task.reader().alone(str(self.data_dir), self.settings)
+        self.spec = spec = dataset.spec
+        found = f"{len(dataset.train):,} training {task.noun} of {task.shape_in_words(spec.shape)}"
+        return ". ".join([f"{found} in {len(spec.classes)} classes, all read", *notes])
 
     def step(self) -> str:
         # The first also pays for loading kernels.
@@ -179,7 +172,9 @@ class Doctor:
         from fade_flower.data.published import published_spec
 
         dataset = "cifar10" if self.settings.has_own_images else self.settings.dataset
-        spec = self.spec or published_spec(dataset)
+        spec = self.spec or self.settings.task.reader().fitted(
+            published_spec(dataset), self.settings
+        )
         return trial_steps(self.settings, spec, self._budget())
 
     def _work(self) -> str:

@@ -48,7 +48,9 @@ Runtime = Annotated[
 Fleet = Annotated[
     Path | None, Option(help="Train on real devices: a folder from `fade fleet init`.")
 ]
-AttackName = Annotated[str, Option(help="pgd, or autoattack, which needs the extra.")]
+AttackName = Annotated[
+    str, Option(help=f"One of {', '.join(ATTACKS)}. AutoAttack needs its extra.")
+]
 
 
 @app.command()
@@ -120,7 +122,9 @@ def split(
     from fade_flower.data.federated import load_data
 
     with displayed():
-        folders = write_device_folders(data := load_data(settings), out.resolve())
+        folders = write_device_folders(
+            data := load_data(settings), out.resolve(), settings.task.reader()
+        )
     for folder, name in zip(folders, data.client_names, strict=False):
         print(f"{folder.name}: {name}")
     print(f"Wrote {len(folders)} folders to {out}. Give each to its device, as in:")
@@ -151,7 +155,7 @@ def evaluate(
     """Measure a run's clean and robust accuracy on the test set."""
     attack = _chosen("--attack", attack, ATTACKS)
     if attack != "pgd" and (restarts, steps) != (1, 20):
-        raise FadeError("--steps and --restarts are PGD's. AutoAttack has no settings.")
+        raise FadeError("--steps and --restarts are PGD's, and no other attack has them.")
     if fleet and data_dir:
         raise FadeError("--data-dir: with --fleet, each device has its own images.")
     folder = RunFolder(run_dir)
@@ -160,9 +164,7 @@ def evaluate(
     given["collapse-guard"] = False  # It would refuse a radius of 0.
     stored = folder.read_settings()
     if data_dir and stored.has_own_images and not stored.reads_clients:
-        from fade_flower.data.own import dataset_at
-
-        given["dataset"] = dataset_at(data_dir.expanduser(), stored.dataset)
+        given["dataset"] = stored.task.reader().dataset_at(data_dir.expanduser(), stored.dataset)
     if threat and (other := Settings.read({"threat": threat}).threat) != stored.threat:
         # The run's radii mean nothing in another norm.
         given = dict.fromkeys(("epsilon", "train-epsilon", "attack-step-size"), "auto") | given
@@ -170,6 +172,9 @@ def evaluate(
     settings = Settings.read({**stored.written(), **given})
     if not settings.task.is_classifier:
         raise FadeError(settings.task.why_no_attack)
+    settings.task.check_attack(attack)
+    if curve and attack != "pgd" and not settings.task.strong_attack_has_radius:
+        raise FadeError(f"--curve: {attack} has no radius.")
     if curve and not settings.radius:
         raise FadeError("--curve: the run's radius is 0. Give one with --epsilon.")
 
@@ -227,7 +232,7 @@ def compare(
         int | None, Option(min=1, max=MAX_SEEDS, help="Runs in each row. Default: 1.")
     ] = None,
     attack: Annotated[
-        str | None, Option(help="pgd, the default, or autoattack, which needs the extra.")
+        str | None, Option(help=f"One of {', '.join(ATTACKS)}. Default: pgd.")
     ] = None,
     results: Annotated[
         Path | None,
@@ -292,11 +297,15 @@ def report(
 def predict(
     run_dir: RunDir,
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Images, folders of them, or .npz files.")
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Images, folders of them, .npz files, or what else the model reads.",
+        ),
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Classify images with a run's model: a line of input, label and probability for each."""
+    """Classify inputs with a run's model: a line of input, label and probability for each."""
     from fade_flower.cli.predictions_view import show_json, show_lines
     from fade_flower.runs.prediction import predictions
 
@@ -317,8 +326,8 @@ def export(
     """Write a run's model, with its classes and preprocessing, for use without this package."""
     from fade_flower.runs import export
 
-    _, code, preprocessing = export.export(RunFolder(run_dir), out)
-    print(f"Wrote {out}. It gives logits, and takes {preprocessing.in_words()}")
+    _, code, takes = export.export(RunFolder(run_dir), out)
+    print(f"Wrote {out}. It gives logits, and takes {takes}")
     print("The classes and the preprocessing are in its metadata. To load it:")
     print(textwrap.indent(code, "  "))
 

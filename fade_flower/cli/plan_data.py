@@ -5,7 +5,6 @@ from typing import Any
 
 from fade_flower.data.federated import load_spec
 from fade_flower.models.architecture import Span, architecture_of
-from fade_flower.models.backbones import with_image_size
 from fade_flower.partition.choosing import Device, Way, longest, reason, typical_job, ways
 from fade_flower.partition.costs import Costs, fixed_cost
 from fade_flower.partition.planner import capped, check_cut_names, plan
@@ -18,13 +17,14 @@ from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
 
 
 def describe_plans(settings: Settings) -> dict[str, Any]:
-    spec = load_spec(with_image_size(settings))
+    spec = load_spec(settings.task.sized(settings))
     costs = Costs(architecture_of(settings, spec), settings)
     plans = _plans(costs)
     check_cut_names(costs, [made for _, made, _ in plans])
     return {
         "model": settings.model,
         "image_shape": spec.shape,
+        "samples": settings.task.samples_in_words(spec.shape),
         "batch_size": settings.batch_size,
         "fixed_cost_bytes": fixed_cost(settings.model),
         "whole_model": _describe_module(costs, costs.whole, PLAIN),

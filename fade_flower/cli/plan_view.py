@@ -17,8 +17,7 @@ PLACES = {"half": "float16", "disk": "disk"}
 
 def show_plans(plans: dict[str, Any]) -> None:
     console, whole = Console(markup=False, highlight=False), plans["whole_model"]
-    shape = "x".join(map(str, plans["image_shape"]))
-    console.print(f"{plans['model']} on {shape} images, batch size {plans['batch_size']}")
+    console.print(f"{plans['model']} on {plans['samples']}, batch size {plans['batch_size']}")
     console.print(f"Layers: {' '.join(whole['layers'])}")
     console.print(
         f"Whole: {whole['parameters']:,} parameters, {size_text(whole['memory_bytes'])}, "

@@ -6,7 +6,7 @@ from typing import Any
 
 from fade_flower.cli.terminal import grid, plain_console
 from fade_flower.comparison.table import Table
-from fade_flower.runs.result_lines import accuracy_lines
+from fade_flower.runs.result_lines import accuracy_lines, noun_of
 
 BAR = 30
 MOST_ROWS = 20
@@ -22,7 +22,9 @@ def show_comparison(table: Table) -> None:
 def show_evaluation(report: Mapping[str, Any]) -> None:
     console = plain_console()
     for key in ("class", "client"):
-        console.print(grid([key, "images", "clean", "robust"], _groups(report[f"by_{key}"], key)))
+        console.print(
+            grid([key, noun_of(report), "clean", "robust"], _groups(report[f"by_{key}"], key))
+        )
         console.print()
     if curve := report["curve"]:
         shares = ((f"{point['epsilon']:.4g}", point["robust_accuracy"]) for point in curve)

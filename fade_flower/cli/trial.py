@@ -6,12 +6,11 @@ from functools import partial
 from threading import Event
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from fade_flower import memory
-from fade_flower.data.images import Images, ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import gpu_of
 from fade_flower.settings import Settings
@@ -45,7 +44,7 @@ class Step(NamedTuple):
     """Takes the step, and returns its seconds."""
 
 
-def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
+def trial_steps(settings: Settings, spec: DataSpec, budget: int) -> list[Step]:
     """One for each module of this budget, as a device would train it."""
     changes = {"dataset": "folder", "data-dir": "", "budgets": f"{budget}B", "start-weights": ""}
     changes |= {"fresh-layers": "", "split": "iid", "fleet-file": "", "allocation": "none"}
@@ -60,15 +59,13 @@ def trial_steps(settings: Settings, spec: ImageSpec, budget: int) -> list[Step]:
     unused |= {"epsilon-delay": 0}
     off = {key: DEFAULTS[key] for key in DEFAULTS if key.startswith("dp-")}
     settings = Settings.read({**settings.written(), **changes, **unused, **off})
-    experiment, (channels, *sides) = Experiment(settings, ask_devices=lambda: spec), spec.shape
-    random, count = np.random.default_rng(0), settings.batch_size
-    pixels = random.integers(256, size=(count, *sides, channels), dtype=np.uint8)
-    images = Images.of(pixels, random.integers(len(spec.classes), size=count))
+    experiment, count = Experiment(settings, ask_devices=lambda: spec), settings.batch_size
     trainer = Trainer(settings, experiment.architecture, experiment.device)
     plan, tensors = (
         experiment.plan_of(0, budget, gpu_of(trainer.device)),
         experiment.start_tensors(),
     )
+    images = settings.task.reader().made_up(spec, count).for_model(tensors)
     memory.return_freed_memory()
 
     def seconds(job: Job) -> float:

@@ -35,6 +35,9 @@ class Result(BaseModel):
     attack: str
     epsilon: float
     threat: str = "linf"
+    noun: str = "images"
+    attacked: str = ""
+    attack_in_words: str = ""
     samples: int
     clean_accuracy: float
     robust_accuracy: float

@@ -15,6 +15,7 @@ from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.outcome_warnings import COLLAPSE
 from fade_flower.runs.progress import validated
+from fade_flower.runs.result_lines import attack_title
 
 
 def validation_of(folder: RunFolder) -> tuple[float, float]:
@@ -49,7 +50,8 @@ def evaluation_of(folder: RunFolder, attack: str) -> dict[str, Any]:
     if attack == "pgd":  # The run itself has tested with that, so only the checks are missing.
         found = assessment.trust(request, Score(masked=folder.read_summary()["masked_samples"]))
     else:
-        print(f"Testing with AutoAttack on {len(assessment.eval_set.images):,} images", flush=True)
+        task, count = assessment.settings.task, len(assessment.eval_set.images)
+        print(f"Testing with {attack_title(attack)} on {count:,} {task.noun}", flush=True)
         found = assessment.report(request)
     found |= _made_for(folder)
     write_whole(_file(folder, attack), json.dumps(found, indent=2).encode() + b"\n")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fade_flower.comparison.record import Record, Result, RowRecord
 from fade_flower.evaluation.causes import dependence_warnings
-from fade_flower.runs.result_lines import attack_text
+from fade_flower.runs.result_lines import attack_text, attack_title
 
 MIB = 2**20
 COST_TITLES = ("smallest MiB", "peak MiB", "TFLOP", "moved MiB")
@@ -91,8 +91,9 @@ class Table:
         self.tuned = list(dict.fromkeys(row.tuning.key for row in record.rows if row.tuning))
         self.accuracies = {"clean %": "clean", "robust %": "robust"}
         """Each column's title, and its field of `Figures`."""
-        if any(r.pgd_accuracy is not None for row in record.rows for r in row.results):
-            self.accuracies = {"clean %": "clean", "PGD-20 %": "pgd", "AutoAttack %": "robust"}
+        for result in (r for row in record.rows for r in row.results if r.pgd_accuracy is not None):
+            strong = f"{attack_title(result.attack)} %"
+            self.accuracies = {"clean %": "clean", "PGD-20 %": "pgd", strong: "robust"}
         self.tests = list(dict.fromkeys(_test(r) for row in record.rows for r in row.results))
         self.lines = [
             Line(row, Figures.of(row.results) if row.results else None, self._notes(row))
@@ -167,8 +168,12 @@ class Table:
 
 
 def _test(result: Result) -> str:
-    attacks = "PGD-20 and " * (result.pgd_accuracy is not None) + attack_text(dict(result))
-    return f"on {result.samples:,} test images of {result.dataset}, under {attacks}"
+    facts = dict(result)
+    attacks = attack_text(facts)
+    if result.pgd_accuracy is not None:
+        pgd = attack_text(facts | {"attack": "pgd-20", "attack_in_words": ""})
+        attacks = f"{pgd if result.attack_in_words else 'PGD-20'} and {attacks}"
+    return f"on {result.samples:,} test {result.noun} of {result.dataset}, under {attacks}"
 
 
 def _mark(place: int) -> str:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 
-from fade_flower.data.images import Images, Rows, as_tensor
+from fade_flower.data.samples import Rows, Samples
 from fade_flower.seeds import draw_seed
 
 
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 def batches(
-    shard: Images,
+    shard: Samples,
     size: int,
     rng: Generator,
     *,
@@ -49,7 +49,7 @@ def batches(
     """
     for chosen in islice(_rows(len(shard), size, rng), steps):
         images = shard[chosen]
-        pixels = images.pixels_on(device)
+        pixels = images.compact(device)
         pixels = crop_and_flip(pixels, rng) if augment else pixels
         labels, seed = torch.from_numpy(images.labels).to(device), draw_seed(rng)
         count = math.ceil(len(chosen) / micro_batch) if micro_batch else 1
@@ -58,7 +58,7 @@ def batches(
             piece = Piece(place, len(own) / len(chosen), place + 1 == count)
             if len(own) == 1 < micro_batch:
                 own, truth = torch.cat([own, own]), torch.cat([truth, truth])
-            yield Batch(as_tensor(own, device), truth, seed, piece)
+            yield Batch(shard.as_inputs(own), truth, seed, piece)
         del pieces, own
 
 

@@ -1,18 +1,18 @@
 """A dataset as a run sees it: a shard for each client, a validation set and a test set."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+from torch import Tensor
 
-from fade_flower.data import own, splits
-from fade_flower.data.images import Dataset, Images, ImageSpec, Rows
+from fade_flower.data import splits
 from fade_flower.data.partitioners import NOBODY, partitioned
 from fade_flower.data.published import load_published, published_spec
-from fade_flower.data.source import Source
-from fade_flower.data.table import Columns
+from fade_flower.data.reader import Reader
+from fade_flower.data.samples import Dataset, DataSpec, Rows, Samples
 from fade_flower.errors import FadeError
 from fade_flower.seeds import rng
 from fade_flower.settings import Settings
@@ -24,22 +24,26 @@ TEST_SHARE = 0.1
 
 @dataclass(frozen=True)
 class FederatedData:
-    spec: ImageSpec
-    train: Images
+    spec: DataSpec
+    train: Samples
     shard_rows: dict[int, Rows]
-    validation: Images
-    test: Images
+    validation: Samples
+    test: Samples
     fingerprint: str
     row_owners: splits.Owners | None = None
-    public: Images | None = None
+    public: Samples | None = None
     """For the server, if the task asks: training images that no client has."""
     client_names: tuple[str, ...] = ()
     """Where the data names them."""
 
-    def shard(self, client: int) -> Images:
+    def shard(self, client: int) -> Samples:
         return self.train[self.shard_rows[client]]
 
-    def owners_of(self, held_out: Images) -> splits.Owners:
+    def for_model(self, tensors: Mapping[str, Tensor]) -> Self:
+        parts = {name: getattr(self, name) for name in ("train", "validation", "test")}
+        return replace(self, **{name: part.for_model(tensors) for name, part in parts.items()})
+
+    def owners_of(self, held_out: Samples) -> splits.Owners:
         """Unless the data says whose they are, each class is dealt as its training images were."""
         if self.row_owners is not None and (self.row_owners[held_out.rows] >= 0).all():
             return self.row_owners[held_out.rows]
@@ -49,29 +53,24 @@ class FederatedData:
         return splits.alike(held_out.labels, self.train.labels, trained_by, rng(0, "held out"))
 
 
-def load_spec(settings: Settings) -> ImageSpec:
+def load_spec(settings: Settings) -> DataSpec:
     """Needs no data on disk for a published dataset."""
     if not settings.has_own_images:
         return published_spec(settings.dataset)
-    return own.read_spec(_source(settings), settings)
+    return _reader(settings).spec(settings)
 
 
-def _source(settings: Settings) -> Source:
+def _reader(settings: Settings) -> Reader:
     if settings.data_is_on_devices:
         raise FadeError(
             f"data-dir: dataset = {settings.dataset!r} needs it, unless devices hold the images: "
             "see --fleet."
         )
-    return own.open_source(
-        settings.data_dir,
-        by_folder=settings.reads_clients,
-        unlabelled=not settings.task.reads_labels,
-        columns=Columns.of(settings) if settings.dataset == "table" else None,
-    )
+    return settings.task.reader()
 
 
 def load_data(
-    settings: Settings, spec: ImageSpec | None = None, *, warn: bool = False
+    settings: Settings, spec: DataSpec | None = None, *, warn: bool = False
 ) -> FederatedData:
     """Given the `spec` of a run, a user's images are fitted and numbered as in that run.
 
@@ -79,11 +78,7 @@ def load_data(
     """
     warn = warn or spec is None
     if settings.has_own_images:
-        source = _source(settings)
-        source.notes += own.untested_classes(source)
-        with _warning_of(source) if warn else nullcontext():
-            spec = spec or own.read_spec(source, settings)
-            dataset = own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
+        dataset = _reader(settings).dataset(settings, spec, warn=warn)
     else:
         dataset = load_published(settings.dataset, settings.data_dir)
     kept, validation, test = _set_aside(dataset, settings)
@@ -109,31 +104,16 @@ def load_data(
 
 
 def load_device_data(
-    data_dir: str, client: int, settings: Settings, spec: ImageSpec
+    data_dir: str, client: int, settings: Settings, spec: DataSpec
 ) -> FederatedData:
     """A device's own images, as one client's."""
-    unlabelled = not settings.task.reads_labels
-    source = own.open_on_device(
-        data_dir, settings.dataset, Columns.of(settings), unlabelled=unlabelled
-    )
-    with _warning_of(source):
-        dataset = own.load_own(source, spec, unlabelled=unlabelled)
+    dataset = settings.task.reader().on_device(data_dir, settings, spec)
     kept, validation, test = _set_aside(dataset, settings)
     shards = {client: np.arange(len(kept))}
     return FederatedData(spec, dataset.train[kept], shards, validation, test, dataset.fingerprint)
 
 
-@contextmanager
-def _warning_of(source: Source) -> Iterator[None]:
-    """Also if reading fails, since a note may tell why."""
-    try:
-        yield
-    finally:
-        for note in source.notes:
-            log.warning("%s", note)
-
-
-def _set_aside(dataset: Dataset, settings: Settings) -> tuple[Rows, Images, Images]:
+def _set_aside(dataset: Dataset, settings: Settings) -> tuple[Rows, Samples, Samples]:
     """The rows left to train on, the validation set and the test set."""
     kept, test, validation = np.arange(len(dataset.train)), dataset.test, dataset.validation
     if test is None:
@@ -146,7 +126,7 @@ def _set_aside(dataset: Dataset, settings: Settings) -> tuple[Rows, Images, Imag
 
 def _held_out(
     dataset: Dataset, rows: Rows, share: float, purpose: str, settings: Settings
-) -> tuple[Rows, Images]:
+) -> tuple[Rows, Samples]:
     """The rows that are left, and the images taken: evenly by class, if the run reads labels."""
     owners = np.zeros_like(rows) if dataset.owners is None else dataset.owners[rows]
     labels = dataset.train.labels[rows] if settings.task.reads_labels else np.zeros_like(rows)

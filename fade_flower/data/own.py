@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from fade_flower.data import names, table
 from fade_flower.data.arrays import Arrays
 from fade_flower.data.cache import cached, digest
-from fade_flower.data.images import Dataset, Images, ImageSpec
+from fade_flower.data.image_table import ImageTable
+from fade_flower.data.images import Images
 from fade_flower.data.quality import QualityCheck
-from fade_flower.data.source import ROLES, UNLABELLED, Role, Shape, Source
+from fade_flower.data.samples import Dataset, DataSpec, Samples
+from fade_flower.data.source import ROLES, UNLABELLED, Listing, Role, Shape, Source
 from fade_flower.data.tree import LAYOUT, Tree, has_classes, loose_data
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.file_names import check_utf8, legible
@@ -65,7 +67,7 @@ def open_source(
         if columns is None:
             source = _open(path, by_folder, unlabelled)
         else:
-            source = table.Table(path, columns, by_client=by_folder, unlabelled=unlabelled)
+            source = ImageTable(path, columns, by_client=by_folder, unlabelled=unlabelled)
     except FadeError as error:
         raise FadeError(legible(error)) from None
     source.notes = list(map(legible, source.notes))
@@ -108,14 +110,14 @@ def _tree(path: Path, by_folder: bool, unlabelled: bool) -> Tree:
     return tree
 
 
-def untested_classes(source: Source) -> list[str]:
+def untested_classes(source: Listing, noun: str = "image") -> list[str]:
     """Notes on the classes that are missing from a set which the user put aside."""
     items, notes = set(source.items), []
     trained = names.agreed({item.label for item in items if item.role == "train"} - {UNLABELLED})
     for role in sorted({item.role for item in items} - {"train"}):
         present = {names.key(item.label) for item in items if item.role == role}
         if absent := [repr(name) for name in trained if names.key(name) not in present]:
-            notes.append(f"The {role} set of {source.path} has no image of {names.listed(absent)}")
+            notes.append(f"The {role} set of {source.path} has no {noun} of {names.listed(absent)}")
     return notes
 
 
@@ -135,13 +137,13 @@ def chosen_shape(natural: Shape, settings: Settings) -> Shape:
     return settings.channels or channels, height, width
 
 
-def read_spec(source: Source, settings: Settings) -> ImageSpec:
+def read_spec(source: Source, settings: Settings) -> DataSpec:
     trained = {item.label for item in source.items if item.role == "train"}
     if not settings.task.reads_labels:
         classes = names.agreed_classes(trained - {UNLABELLED} or trained, source.path)
-        return ImageSpec(chosen_shape(natural_shape(source), settings), classes)
+        return DataSpec(chosen_shape(natural_shape(source), settings), classes)
     classes = names.agreed_classes(trained, source.path)
-    if isinstance(source, table.Table):
+    if isinstance(source, ImageTable):
         if len(classes) < 2:
             raise FadeError(f"label-column: {source.path} has only the class {classes[0]!r}.")
     elif all(names.key(name) in ROLES for name in classes):
@@ -151,36 +153,34 @@ def read_spec(source: Source, settings: Settings) -> ImageSpec:
             f"data-dir: {source.path} has only the class {classes[0]!r}. "
             "Name the folder that holds a folder for each class."
         )
-    return ImageSpec(chosen_shape(natural_shape(source), settings), classes)
+    return DataSpec(chosen_shape(natural_shape(source), settings), classes)
 
 
-def spec_alone(source: Source, settings: Settings) -> ImageSpec:
-    """Of one device's images, which may be of a single class."""
-    classes = names.agreed_classes((item.label for item in source.items), source.path)
-    return ImageSpec(chosen_shape(natural_shape(source), settings), classes)
-
-
-def load_own(source: Source, spec: ImageSpec, *, unlabelled: bool = False) -> Dataset:
+def load_own(source: Source, spec: DataSpec, *, unlabelled: bool = False) -> Dataset:
     """With `unlabelled`, an image of no known class gets the number after the last class's.
 
     What decoding has to say is added to the source's notes.
     """
-    labels = _numbers(source, spec.classes, unlabelled)
+    labels = label_numbers(source, spec.classes, unlabelled=unlabelled)
     version = digest([DECODER_VERSION, source.version])
     entry = cached((source.path, spec.shape), version, lambda to: _decode(source, spec, to))
     source.notes += json.loads((entry / "notes.json").read_bytes())
     channels, height, width = spec.shape
     store = np.memmap(entry / "pixels", np.uint8, "r", shape=(len(labels), height, width, channels))
-    everything = Images.of(store, labels)
+    return by_role(source, spec, Images.of(store, labels), (entry / "sha256").read_text())
+
+
+def by_role(source: Listing, spec: DataSpec, everything: Samples, content: str) -> Dataset:
+    """Given a sample for each item, and a digest of their `content`."""
     roles = np.array([item.role for item in source.items])
 
-    def having(role: Role) -> Images:
+    def having(role: Role) -> Samples:
         return everything[np.flatnonzero(roles == role)]
 
     clients = [item.client for item in source.items if item.role == "train"]
     in_order = sorted(set(clients), key=lambda name: (names.natural(name), name))
     number = {name: place for place, name in enumerate(in_order)}
-    owners, pixels = np.array([number[name] for name in clients]), (entry / "sha256").read_text()
+    owners, labels = np.array([number[name] for name in clients]), everything.labels
     return Dataset(
         spec,
         having("train"),
@@ -189,24 +189,26 @@ def load_own(source: Source, spec: ImageSpec, *, unlabelled: bool = False) -> Da
         owners=owners,
         clients=tuple(in_order),
         row_owners=np.array([number.get(item.client, -1) for item in source.items]),
-        fingerprint=digest([pixels, labels.tobytes(), roles.tobytes(), owners.tobytes()]),
+        fingerprint=digest([content, labels.tobytes(), roles.tobytes(), owners.tobytes()]),
     )
 
 
-def _numbers(source: Source, classes: tuple[str, ...], unlabelled: bool) -> NDArray[np.int64]:
+def label_numbers(
+    source: Listing, classes: tuple[str, ...], *, unlabelled: bool = False, noun: str = "image"
+) -> NDArray[np.int64]:
     known = {names.key(name): number for number, name in enumerate(classes)}
     number = {}
     for label in sorted({item.label for item in source.items}):
         if names.key(label) not in known and not unlabelled:
             raise FadeError(
-                f"data-dir: {source.path} has images of the class {label!r}, which the run does "
+                f"data-dir: {source.path} has {noun}s of the class {label!r}, which the run does "
                 f"not train on.{did_you_mean(label, classes)}"
             )
         number[label] = known.get(names.key(label), len(classes))
     return np.array([number[item.label] for item in source.items])
 
 
-def _decode(source: Source, spec: ImageSpec, folder: Path) -> None:
+def _decode(source: Source, spec: DataSpec, folder: Path) -> None:
     needed, free = len(source.items) * math.prod(spec.shape), shutil.disk_usage(folder).free
     if needed > free:
         raise FadeError(

@@ -15,7 +15,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fade_flower.data.cache import cache_root, cached, digest, stamp
-from fade_flower.data.images import Dataset, Images, ImageSpec
+from fade_flower.data.images import Images
+from fade_flower.data.samples import Dataset, DataSpec
 from fade_flower.errors import FadeError
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def numbered(count: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Published:
-    spec: ImageSpec
+    spec: DataSpec
     """Known without the data. CIFAR's class names arrive with its files."""
     torchvision_class: str
     folder: str
@@ -45,15 +46,15 @@ class Published:
 
 CATALOGUE = {
     "fashion-mnist": Published(
-        ImageSpec((1, 28, 28), FASHION), "FashionMNIST", "FashionMNIST", (9, 0, 0, 3, 0, 2)
+        DataSpec((1, 28, 28), FASHION), "FashionMNIST", "FashionMNIST", (9, 0, 0, 3, 0, 2)
     ),
-    "mnist": Published(ImageSpec((1, 28, 28), numbered(10)), "MNIST", "MNIST", (5, 0, 4, 1, 9, 2)),
-    "cifar10": Published(ImageSpec((3, 32, 32), numbered(10)), "CIFAR10", "cifar-10-batches-py"),
-    "cifar100": Published(ImageSpec((3, 32, 32), numbered(100)), "CIFAR100", "cifar-100-python"),
+    "mnist": Published(DataSpec((1, 28, 28), numbered(10)), "MNIST", "MNIST", (5, 0, 4, 1, 9, 2)),
+    "cifar10": Published(DataSpec((3, 32, 32), numbered(10)), "CIFAR10", "cifar-10-batches-py"),
+    "cifar100": Published(DataSpec((3, 32, 32), numbered(100)), "CIFAR100", "cifar-100-python"),
 }
 
 
-def published_spec(name: str) -> ImageSpec:
+def published_spec(name: str) -> DataSpec:
     return CATALOGUE["fashion-mnist" if name == SAMPLE else name].spec
 
 
@@ -78,7 +79,7 @@ def load_published(name: str, data_dir: str) -> Dataset:
         for part in PARTS
     )
     classes = tuple(json.loads((entry / "classes.json").read_bytes()))
-    return Dataset(ImageSpec(published_spec(name).shape, classes), train, test)
+    return Dataset(DataSpec(published_spec(name).shape, classes), train, test)
 
 
 def read_idx(path: Path) -> NDArray[np.uint8]:
@@ -119,7 +120,7 @@ def _decode_download(name: str, root: Path) -> Dataset:
     parts = [getattr(datasets, published.torchvision_class)(root, train) for train in (True, False)]
     train, test = (Images.of(np.asarray(part.data), np.asarray(part.targets)) for part in parts)
     classes = published.spec.classes if published.first_labels else tuple(parts[0].classes)
-    return Dataset(ImageSpec(published.spec.shape, classes), train, test)
+    return Dataset(DataSpec(published.spec.shape, classes), train, test)
 
 
 def _decode_archives(name: str, root: Path) -> Dataset:

@@ -45,7 +45,7 @@ class Sheet:
     """Its header is the row near the top that names the most of the `expected` columns."""
 
     def __init__(self, path: Path, expected: Sequence[Column]) -> None:
-        self.path, self._text = path, _text_of(path)
+        self.path, self._text = path, read_text(path)
 
         def likeness(candidate: tuple[str, Row]) -> tuple[int, int]:
             _, (_, cells) = candidate
@@ -125,7 +125,7 @@ def _plain(header: str) -> str:
     return re.sub(r"[\W_]", "", folded) or folded
 
 
-def _text_of(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise FadeError(f"data-dir: {path} is over the limit of {MAX_BYTES:,} bytes.")

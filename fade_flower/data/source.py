@@ -17,7 +17,9 @@ ROLES: dict[str, Role] = {
 }
 UNLABELLED = "unlabelled"
 """The label of an image that has none, where a run accepts such images."""
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
+ANY_SHAPE = (1, 1, 1)
+"""What a device says of samples whose shape the run alone decides."""
 
 
 class Item(NamedTuple):
@@ -37,7 +39,9 @@ class Decoded(NamedTuple):
     has_frames: bool = False
 
 
-class Source(Protocol):
+class Listing(Protocol):
+    """Labelled samples of any kind, before they are read."""
+
     path: Path
     items: list[Item]
     roles: set[Role]
@@ -47,6 +51,8 @@ class Source(Protocol):
     notes: list[str]
     """What the user should know about how it was read."""
 
+
+class Source(Listing, Protocol):
     def natural_shape(self) -> Shape:
         """Channels, height and width of a typical image."""
 

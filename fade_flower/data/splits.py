@@ -4,7 +4,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from fade_flower.data.images import Rows
+from fade_flower.data.samples import Rows
 from fade_flower.errors import FadeError
 
 Labels = NDArray[np.int64]

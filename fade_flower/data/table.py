@@ -1,52 +1,43 @@
-"""`dataset = "table"`: CSV files that give each image's file, label, and perhaps client."""
+"""`dataset = "table"`: CSV files that give each sample, its label, and perhaps its client."""
 
-import os
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 from fade_flower.data import names, spellings
-from fade_flower.data.cache import digest
-from fade_flower.data.image_files import MOST_UNREADABLE_NAMED, ImageFiles
-from fade_flower.data.locating import Locator
+from fade_flower.data.image_files import MOST_UNREADABLE_NAMED
 from fade_flower.data.sheets import SAVE_AS, Column, Sheet
 from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Item, Role
 from fade_flower.errors import FadeError
-from fade_flower.settings import Settings
 
 SUFFIXES = {".csv", ".tsv"}
 WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 # As in `train_labels.csv`.
 FILLERS = {"set", "data", "labels", "annotations", "metadata"}
-PICTURE = "(image|img|photo|picture)"
-FILE = ("file", f"{PICTURE}?(file|path|filepath|filename)s?", f"{PICTURE}(s|name|id)?", "id|name")
 LABEL = ("label", "(label|class|category|target)(s|es|name|id)?", "species|diagnosis|y")
 CLIENT = ("client(id|name)?", "(site|device|photographer|hospital)(id|name)?")
 ROLE = Column("the column of train and test", ("split", "set|subset|dataset|usage|partition"))
-TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Columns(NamedTuple):
     """Their names, where the usual ones do not tell."""
 
-    file: str = ""
+    content: str = ""
     label: str = ""
     client: str = ""
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        return cls(settings.file_column, settings.label_column, settings.client_column)
-
 
 @dataclass(slots=True)
-class _Row:
+class Row:
     table: Path
     line: int
     role: Role
-    file: str
+    content: str
     label: str
     client: str
 
@@ -54,9 +45,9 @@ class _Row:
         return f"line {self.line} of {self.table.name}"
 
 
-def tables_in(folder: Path) -> list[Path]:
+def tables_in(folder: Path, suffixes: Container[str] = SUFFIXES) -> list[Path]:
     """Without hidden files, and those by which Excel locks a table."""
-    found = (path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
+    found = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
     return sorted(path for path in found if not path.name.startswith((".", "~$")))
 
 
@@ -65,14 +56,7 @@ def role_of(table: Path) -> Role | None:
     return ROLES.get(" ".join(words))
 
 
-def client_column(path: Path, columns: Columns) -> str:
-    """The name of the training table's, if it has one."""
-    sheet = _sheet(_tables(path)["train"], columns)
-    place = sheet.find(Column("client-column", CLIENT, columns.client))
-    return "" if place is None else sheet.header[place]
-
-
-def _tables(path: Path) -> dict[Role, Path]:
+def _tables(path: Path, suffixes: Container[str]) -> dict[Role, Path]:
     if not path.exists():
         raise FadeError(f"data-dir: {path} does not exist.")
     if not path.is_dir():
@@ -80,7 +64,7 @@ def _tables(path: Path) -> dict[Role, Path]:
             raise FadeError(f"data-dir: {path} is a workbook. {SAVE_AS}.")
         return {"train": path}
     found: dict[Role, Path] = {}
-    for table in (tables := tables_in(path)):
+    for table in (tables := tables_in(path, suffixes)):
         if (role := role_of(table)) and found.setdefault(role, table) != table:
             raise FadeError(
                 f"data-dir: {found[role]} and {table.name} are both for the {role} set. Keep one."
@@ -94,19 +78,17 @@ def _tables(path: Path) -> dict[Role, Path]:
     return found
 
 
-def _sheet(table: Path, columns: Columns) -> Sheet:
-    return Sheet(table, _required(columns))
+class LabelledRows(ABC):
+    """A subclass says what a row holds beside its label."""
 
+    CONTENT: ClassVar[Column]
+    NOUN: ClassVar[str]
+    SUFFIXES: ClassVar = SUFFIXES
 
-def _required(columns: Columns) -> tuple[Column, Column]:
-    return Column("file-column", FILE, columns.file), Column("label-column", LABEL, columns.label)
-
-
-class Table(ImageFiles):
     def __init__(
         self, path: Path, columns: Columns, *, by_client: bool, unlabelled: bool = False
     ) -> None:
-        tables = _tables(path)
+        tables = _tables(path, self.SUFFIXES)
         self.path = tables["train"]
         self.notes: list[str] = []
         self._columns, self._by_client, self._takes_unlabelled = columns, by_client, unlabelled
@@ -122,52 +104,83 @@ class Table(ImageFiles):
                 + names.listed(lines, MOST_UNREADABLE_NAMED, "")
             )
         if not any(row.role == "train" for row in rows):
-            raise FadeError(f"data-dir: {self.path} lists no training images.")
+            raise FadeError(f"data-dir: {self.path} lists no training {self.NOUN}s.")
 
-        # As in folders, so that sorting a table changes nothing.
-        rows.sort(key=lambda r: (names.natural(Path(r.file).stem), names.key(r.label), r.file))
+        self.version = self._take(rows)
         self.items = [Item(row.role, row.label, row.client) for row in rows]
         self.roles = {row.role for row in rows}
-        self._paths = [row.file for row in rows]
-        self.version = digest([*(row.role for row in rows), *self._stamps()])
-        self._note_lone_images(rows)
-        others = (t for t in tables_in(self.path.parent) if t not in tables.values())
+        self._note_lone_samples(rows)
+        others = (t for t in tables_in(self.path.parent, self.SUFFIXES) if t not in tables.values())
         if skipped := [table.name for table in others if path.is_dir() or role_of(table)]:
             self.notes.append(
                 f"Skipped {names.listed(skipped)} in {self.path.parent}. Where data-dir is the "
                 "folder, train.csv, validation.csv and test.csv are read"
             )
 
-    def _read(self, table: Path, role: Role) -> list[_Row]:
-        sheet = _sheet(table, self._columns)
+    @staticmethod
+    def sheet(path: Path, expected: Sequence[Column]) -> Sheet:
+        return Sheet(path, expected)
+
+    @classmethod
+    def columns_in(cls, config: Mapping[str, object]) -> Columns:
+        keys = cls.CONTENT.setting, "label-column", "client-column"
+        return Columns._make(str(config.get(key, "")).strip() for key in keys)
+
+    @classmethod
+    def client_column(cls, path: Path, columns: Columns) -> str:
+        """The name of the training table's, if it has one."""
+        sheet = cls.sheet(_tables(path, cls.SUFFIXES)["train"], cls._required(columns))
+        place = sheet.find(Column("client-column", CLIENT, columns.client))
+        return "" if place is None else sheet.header[place]
+
+    @classmethod
+    def _required(cls, columns: Columns) -> tuple[Column, Column]:
+        content = cls.CONTENT._replace(chosen=columns.content)
+        return content, Column("label-column", LABEL, columns.label)
+
+    @abstractmethod
+    def _take(self, rows: list[Row]) -> str:
+        """Sort them, so that sorting a table changes nothing. Return the content's version."""
+
+    def _is_total(self, content: str) -> bool:
+        return False
+
+    def _content_check(self, table: Path, contents: list[str]) -> Callable[[Row], None]:
+        return lambda row: None
+
+    def _check_repeats(self, rows: list[Row]) -> None:
+        return
+
+    def _read(self, table: Path, role: Role) -> list[Row]:
+        sheet = self.sheet(table, self._required(self._columns))
         places = self._places(sheet, role)
         found = list(islice(sheet.rows(places), MAX_IMAGES + 1))
         if len(found) > MAX_IMAGES:
             raise FadeError(f"data-dir: {table} has over {MAX_IMAGES:,} rows.")
-        if found and TOTAL.fullmatch(found[-1][1]["file"]):
+        if found and self._is_total(found[-1][1]["content"]):
             self.notes.append(f"Skipped the total on line {found.pop()[0]} of {table}")
         # As competitions hand out. It sets nothing aside.
         if role != "train" and not any(cells.get("label") for _, cells in found):
             self.notes.append(f"Skipped {table}, which has no labels")
             return []
         has_roles = any(names.key(cells.get("role", "")) in ROLES for _, cells in found)
-        locator = Locator(table, [cells["file"] for _, cells in found])
+        check_content = self._content_check(table, [cells["content"] for _, cells in found])
         rows = []
         for line, cells in found:
             label, client = cells.get("label", ""), cells.get("client", "")
-            rows.append(row := _Row(table, line, role, cells["file"], label, client))
+            rows.append(row := Row(table, line, role, cells["content"], label, client))
             if has_roles:
                 self._take_role(row, cells["role"])
             self._check_values(row)
-            self._locate(row, locator)
+            check_content(row)
         return rows
 
     def _places(self, sheet: Sheet, role: Role) -> dict[str, int]:
-        file, label = _required(self._columns)
+        content, label = self._required(self._columns)
         client = Column("client-column", CLIENT, self._columns.client)
         is_train = role == "train"
         wanted = [
-            ("file", file, True),
+            ("content", content, True),
             ("label", label, is_train and (bool(label.chosen) or not self._takes_unlabelled)),
             *[("client", client, is_train)] * self._by_client,
             *[("role", ROLE, False)] * is_train,
@@ -184,12 +197,12 @@ class Table(ImageFiles):
             )
         return places
 
-    def _take_role(self, row: _Row, written: str) -> None:
+    def _take_role(self, row: Row, written: str) -> None:
         if names.key(written) not in ROLES:
             self._problems.append(f"{row}: {written!r} is not train, validation or test")
         row.role = ROLES.get(names.key(written), row.role)
 
-    def _check_values(self, row: _Row) -> None:
+    def _check_values(self, row: Row) -> None:
         is_train = row.role == "train"
         for kind, may_lack in (
             ("label", is_train and self._takes_unlabelled),
@@ -199,27 +212,11 @@ class Table(ImageFiles):
                 setattr(row, kind, UNLABELLED if kind == "label" else "")
                 if not may_lack:
                     hint = f", only {value!r}. If that is a name, spell it out" if value else ""
-                    self._problems.append(f"{row}: {row.file!r} has no {kind}{hint}")
+                    self._problems.append(f"{row}: {row.content[:200]!r} has no {kind}{hint}")
 
-    def _locate(self, row: _Row, locator: Locator) -> None:
-        found = locator.find(row.file) if row.file else []
-        if len(found) > 1:
-            self._problems.append(f"{row}: {row.file!r} could be {' or '.join(found)}. Say which")
-        elif not found:
-            reason = f"there is no file {row.file!r} in {locator.folder}"
-            self._problems.append(f"{row}: {reason if row.file else 'it names no file'}")
-        row.file = os.path.normpath(found[0]) if len(found) == 1 else ""
-
-    def _check_repeats(self, rows: list[_Row]) -> None:
-        """A repeat would weigh double, contradict its label, or be both trained and tested on."""
-        first: dict[str, _Row] = {}
-        for row in rows:
-            if row.file and (other := first.setdefault(row.file, row)) is not row:
-                self._problems.append(f"{row}: {row.file} is also on {other}")
-
-    def _agree(self, rows: list[_Row], kind: str) -> None:
+    def _agree(self, rows: list[Row], kind: str) -> None:
         """Gives each label, or each client, one spelling."""
-        first: dict[str, _Row] = {}
+        first: dict[str, Row] = {}
         for row in rows:
             first.setdefault(getattr(row, kind), row)
         first.pop("", None)
@@ -235,8 +232,8 @@ class Table(ImageFiles):
         for row in rows:
             setattr(row, kind, agreed.get(getattr(row, kind), ""))
 
-    def _note_lone_images(self, rows: list[_Row]) -> None:
+    def _note_lone_samples(self, rows: list[Row]) -> None:
         """Most often a slip in typing."""
         counts = Counter(row.label for row in rows)
         if lone := [f"{row.label!r} on {row}" for row in rows if counts[row.label] == 1]:
-            self.notes.append(f"These classes have only one image: {names.listed(lone)}")
+            self.notes.append(f"These classes have only one {self.NOUN}: {names.listed(lone)}")

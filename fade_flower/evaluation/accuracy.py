@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fade_flower.data import splits
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.evaluation.batches import Batches, SeededAttack, with_few_shapes
 from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.seeds import draw_seed, rng
 from fade_flower.settings import Settings
 from fade_flower.training.attacks import (
+    UNBOUNDED,
     AttackSpec,
     eval_mode,
     input_gradient,
@@ -49,7 +50,8 @@ def standard_attack(radius: float, steps: int = STEPS, *, norm: str = "linf") ->
 
 def attack_of(settings: Settings, steps: int = STEPS) -> AttackSpec:
     """The one that a run is tested under."""
-    return standard_attack(settings.radius, steps, norm=settings.threat)
+    attack = standard_attack(settings.radius, steps, norm=settings.threat)
+    return replace(attack, bounds=UNBOUNDED, padded=True) if settings.task.is_padded else attack
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,7 @@ def _outcomes(attack: SeededAttack, model: nn.Module, pixels: Tensor, labels: Te
 
 def judge(
     tested: ModelUnderTest,
-    images: Images,
+    images: Samples,
     attacker: Attacker,
     device: torch.device,
     batch_size: int,
@@ -205,7 +207,7 @@ def judge(
 
 def evaluate(
     model: nn.Module,
-    images: Images,
+    images: Samples,
     attack: AttackSpec,
     device: torch.device,
     batch_size: int = BATCH,

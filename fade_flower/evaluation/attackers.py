@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +15,13 @@ from fade_flower.evaluation.accuracy import (
     STEPS,
     Attacker,
     Pgd,
+    attack_of,
     is_right,
     margins,
-    standard_attack,
     verdicts_of,
 )
 from fade_flower.evaluation.batches import Batches
+from fade_flower.settings import Settings
 
 # Targeted APGD's loss compares the four highest logits.
 CLASSES_FOR_TARGETED_APGD = 4
@@ -78,7 +78,7 @@ class AutoAttack:
 
     def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
         """It draws for all its images at once, so their number follows from their size alone."""
-        at_once = max(1, NUMBERS_FOR_AUTOATTACK // math.prod(batches.images.store.shape[1:]))
+        at_once = max(1, NUMBERS_FOR_AUTOATTACK // math.prod(batches.samples.store.shape[1:]))
         attack = partial(self._verdicts, _InChunks(model, batches.size), seed)
         return replace(batches, size=at_once).map(attack)
 
@@ -152,15 +152,16 @@ class RandomSearch:
 class AttackChoice:
     """An attack on the whole model. It can travel."""
 
-    name: Literal["pgd", "autoattack", "search"]
+    name: str
+    """`pgd`, `search`, or the task's strong attack."""
     radius: float
     steps: int = STEPS
     restarts: int = 1
 
-    def attacker(self, classes: int, norm: str) -> Attacker:
-        if self.name == "autoattack":
-            require_autoattack()
-            return AutoAttack(self.radius, classes, norm)
+    def attacker(self, classes: int, settings: Settings) -> Attacker:
+        settings = settings.model_copy(update={"epsilon": self.radius})
+        if self.name == "pgd":
+            return Pgd(attack_of(settings, self.steps), self.restarts)
         if self.name == "search":
             return RandomSearch(self.radius)
-        return Pgd(standard_attack(self.radius, self.steps, norm=norm), self.restarts)
+        return settings.task.strong_attacker(settings, classes)

@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fade_flower.data.images import Images, as_tensor
-from fade_flower.training.attacks import AttackSpec, Loss, pgd, summed_cross_entropy
+from fade_flower.data.samples import Samples
+from fade_flower.training.attacks import AttackSpec, Loss, is_padding, pgd, summed_cross_entropy
 
 PADDED_SIZES = 4
 
@@ -18,21 +18,21 @@ PADDED_SIZES = 4
 class Batches:
     """Pixels and labels. Only one batch is ever held as floats."""
 
-    images: Images
+    samples: Samples
     size: int
     device: torch.device
 
     def __len__(self) -> int:
         """In images."""
-        return len(self.images)
+        return len(self.samples)
 
     def __getitem__(self, chosen: Tensor) -> Self:
-        return replace(self, images=self.images[chosen.numpy()])
+        return replace(self, samples=self.samples[chosen.numpy()])
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(self), self.size):
-            batch = self.images[start : start + self.size]
-            yield as_tensor(batch.pixels(), self.device), torch.tensor(batch.labels).to(self.device)
+            batch = self.samples[start : start + self.size]
+            yield batch.inputs(self.device), torch.tensor(batch.labels).to(self.device)
 
     def map(self, work: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """A row for each image, on the CPU."""
@@ -50,8 +50,15 @@ class SeededAttack:
     def __call__(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         if self.attack.radius == 0:
             return inputs
-        noise = torch.empty_like(inputs).copy_(torch.rand(inputs.shape, generator=self._generator))
-        return pgd(model, inputs, targets, self.attack, seed=noise, loss=self.loss)
+        return pgd(model, inputs, targets, self.attack, seed=self._noise(inputs), loss=self.loss)
+
+    def _noise(self, inputs: Tensor) -> Tensor:
+        noise = torch.empty_like(inputs)
+        if not self.attack.padded:
+            return noise.copy_(torch.rand(inputs.shape, generator=self._generator))
+        present = ~is_padding(inputs)[..., 0]
+        drawn = torch.rand(int(present.sum()), inputs.shape[-1], generator=self._generator)
+        return noise.zero_().index_put_((present,), drawn.to(noise))
 
 
 class _Padded(nn.Module):

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.evaluation.accuracy import Score, attack_of, evaluate, standard_attack
 from fade_flower.evaluation.batches import Batches, SeededAttack
 from fade_flower.evaluation.sizing import BATCH, shrinking, whole
@@ -23,7 +23,7 @@ STEPS = 10
 def cascade_score(
     parts: Sequence[Part],
     tensors: Tensors,
-    images: Images,
+    images: Samples,
     settings: Settings,
     device: torch.device,
     batch: int = BATCH,
@@ -37,7 +37,7 @@ def displacement(
     layers: Sequence[Part],
     module: Span,
     tensors: Tensors,
-    images: Images,
+    images: Samples,
     attack: AttackSpec,
     device: torch.device,
     batch: int = BATCH,
@@ -46,7 +46,7 @@ def displacement(
 
     It is PGD-10, however cheap the attack in training.
     """
-    attack = replace(standard_attack(attack.radius, STEPS, norm=attack.norm), bounds=attack.bounds)
+    attack = replace(attack, steps=STEPS, step_size=standard_attack(attack.radius, STEPS).step_size)
     prefix = frozen_model(layers[: module.start], tensors, device, sliced=False)
     model = frozen_model(layers[module.start : module.stop], tensors, device, sliced=False)
 

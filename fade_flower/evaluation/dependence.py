@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fade_flower.data.images import Images, as_tensor
+from fade_flower.data.samples import Samples
 from fade_flower.evaluation.causes import Cause
 from fade_flower.evaluation.sizing import shrinking
 from fade_flower.seeds import seeded_torch
@@ -17,7 +17,9 @@ IMAGES, REPEATS = 4, 8
 REPEAT_TOLERANCE, BATCH_TOLERANCE = 1e-6, 1e-4
 
 
-def dependence(model: nn.Module, shape: Sequence[int], images: Images | None = None) -> list[Cause]:
+def dependence(
+    model: nn.Module, shape: Sequence[int], images: Samples | None = None
+) -> list[Cause]:
     """For a model in eval mode and on the CPU, which rounds too finely to raise a false alarm.
 
     It is shown made-up images, so it needs none of the run's. Chance hides any other cause.
@@ -25,7 +27,7 @@ def dependence(model: nn.Module, shape: Sequence[int], images: Images | None = N
     with seeded_torch(0), torch.no_grad():
         pixels = _made_up(shape)
         if images:
-            real = as_tensor(images.sample(IMAGES).pixels(), torch.device("cpu"))
+            real = images.sample(IMAGES).inputs(torch.device("cpu"))
             pixels = torch.cat([pixels, real])
         return shrinking(partial(_causes, model, pixels), IMAGES)
 

@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 import torch
 
-from fade_flower.data.images import Images, Rows
+from fade_flower.data.samples import Rows, Samples
 from fade_flower.evaluation.accuracy import COLUMNS, Attacker, ModelUnderTest, Verdicts, judge
 from fade_flower.evaluation.sizing import BATCH
 
-ModelsUnderTest = Callable[[Images], Iterable[tuple[ModelUnderTest, Rows]]]
+ModelsUnderTest = Callable[[Samples], Iterable[tuple[ModelUnderTest, Rows]]]
 """The models that share out some images, and the places of each one's."""
 
 
@@ -22,7 +22,7 @@ def one_model(tested: ModelUnderTest) -> ModelsUnderTest:
 @dataclass(frozen=True)
 class EvalSet:
     models_under_test: ModelsUnderTest
-    images: Images
+    images: Samples
     device: torch.device
     batch: int = BATCH
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fade_flower.data import splits
 from fade_flower.data.federated import FederatedData
-from fade_flower.data.images import Images, Rows
+from fade_flower.data.samples import Rows, Samples
 from fade_flower.evaluation.accuracy import ModelUnderTest
 from fade_flower.evaluation.sizing import shrinking
 from fade_flower.models.architecture import Tensors
@@ -41,7 +41,7 @@ def last_round(rounds: Tensor | None, client: int) -> int:
 
 
 def own_norms(
-    trainer: Trainer, client: int, shard: Images, tensors: Tensors, memory_plan: MemoryPlan
+    trainer: Trainer, client: int, shard: Samples, tensors: Tensors, memory_plan: MemoryPlan
 ) -> Tensors:
     """All of BatchNorm, as this client would use it against an attack."""
     _, attacked = trainer.test_statistics(client, shard, tensors, memory_plan)
@@ -54,7 +54,7 @@ def own_norms(
 def personal_models(
     trainer: Trainer,
     data: FederatedData,
-    images: Images,
+    images: Samples,
     shared: Tensors,
     *,
     kept: Callable[[int], Tensors],

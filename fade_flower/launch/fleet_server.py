@@ -25,6 +25,7 @@ from fade_flower.launch.superlink import SuperLink, flowers_environment, tempora
 from fade_flower.runs.assessment import Request
 from fade_flower.server import assessment
 from fade_flower.settings import Settings
+from fade_flower.settings.tasks import OWN_KEYS
 from fade_flower.wire.registry import keys_registered
 
 NGINX_CONFIG = Path("docker", "nginx.conf")
@@ -32,6 +33,7 @@ OF_A_TEST = (
     *("model", "model-options", "pretrained", "trainable", "lora-rank", "merge-frozen-layers"),
     *("norm", "norm-sharing", "threat", "epsilon", "train-epsilon", "test-samples", "output-dir"),
     *("seed", "validation-share", "batch-size", "augment", "withdrawn", "client-timeout"),
+    *OWN_KEYS,
 )
 OF_OWN_DATA = ("dataset", "file-column", "label-column")
 

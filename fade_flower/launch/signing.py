@@ -33,7 +33,8 @@ def digest_of_app(folder: Path) -> str:
 
 def digest_for(given: Mapping[str, object]) -> str:
     """Of what `fade run --fleet` would send. Only the settings that name code have a part in it."""
-    settings = Settings.read({key: given[key] for key in NAMING if key in given})
+    named = {key: given[key] for key in NAMING if key in given}
+    settings = Settings.read(named | {"dataset": "table"})  # Any task can read one.
     with tempfile.TemporaryDirectory(prefix="fade-") as scratch:
         lay_out_for_fleet(Path(scratch), settings)
         return digest_of_app(Path(scratch))

@@ -3,7 +3,7 @@
 import threading
 from itertools import islice, takewhile
 
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.mkd import byol
 from fade_flower.mkd.views import view_pairs
 from fade_flower.models.architecture import Tensors, under
@@ -15,7 +15,7 @@ ONLINE = "online/"
 
 
 class ByolTrainer(Trainer):
-    def train(self, job: Job, shard: Images, tensors: Tensors, stop: threading.Event) -> Trained:
+    def train(self, job: Job, shard: Samples, tensors: Tensors, stop: threading.Event) -> Trained:
         """What was sent is the target. The online network is the client's, and starts as that."""
         settings, device, parts = self.settings, self.device, job.parts(self.architecture)
         draws = rng(settings.seed, "views", job.server_round, job.client)

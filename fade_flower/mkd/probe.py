@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from flwr.app import ArrayRecord
 from torch import Tensor, nn
 
-from fade_flower.data.images import Images, as_tensor
+from fade_flower.data.samples import Samples
 from fade_flower.evaluation.causes import with_dependence
 from fade_flower.evaluation.sizing import fitting_batch, shrinking
 from fade_flower.mkd.byol import network
@@ -43,16 +43,16 @@ def fitted(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
 
 def probe_hits(
     encoder: nn.Module,
-    known: Images,
-    tested: Images,
+    known: Samples,
+    tested: Samples,
     classes: int,
     device: torch.device,
     batch: int = BATCH,
 ) -> int:
     @torch.no_grad()
-    def features(images: Images) -> Tensor:
-        chunks = (images[at : at + batch].pixels() for at in range(0, len(images), batch))
-        return torch.cat([MeanOverPlaces()(encoder(as_tensor(each, device))) for each in chunks])
+    def features(images: Samples) -> Tensor:
+        chunks = (images[at : at + batch].inputs(device) for at in range(0, len(images), batch))
+        return torch.cat([MeanOverPlaces()(encoder(each)) for each in chunks])
 
     seen = features(known)
     mean, scale = seen.mean(dim=0), seen.std(dim=0).clamp(min=1e-8)
@@ -85,11 +85,11 @@ class ProbeEvaluator(Evaluator):
         }
         return with_dependence(report, self.dependence(arrays, stop=-1))
 
-    def _labelled(self, images: Images) -> Images:
+    def _labelled(self, images: Samples) -> Samples:
         classes = len(self.experiment.architecture.spec.classes)
         return images[np.flatnonzero((images.labels < classes) & (classes > 1))]
 
-    def _known(self) -> Images:
+    def _known(self) -> Samples:
         """The clients' images and the public ones, which lie in one store."""
         data = self.experiment.data
         assert data
@@ -100,7 +100,7 @@ class ProbeEvaluator(Evaluator):
         )
         return self._labelled(replace(data.train, rows=rows, labels=labels)).sample(MOST_LABELS)
 
-    def _probe(self, tensors: Mapping[str, Tensor], images: Images, most: int) -> tuple[int, int]:
+    def _probe(self, tensors: Mapping[str, Tensor], images: Samples, most: int) -> tuple[int, int]:
         architecture, device = self.experiment.architecture, self.experiment.device
         known, tested = self._known(), self._labelled(images).sample(most)
         if len(known) < 2 or not len(tested):

@@ -9,14 +9,14 @@ from numpy.random import Generator
 from torch import Tensor
 
 from fade_flower.data.batches import batches
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 
 LEAST_AREA, MOST_STRETCH = 0.4, 4 / 3
 JITTER, CHANCE_OF_JITTER, CHANCE_OF_GREY = 0.4, 0.8, 0.2
 
 
 def view_pairs(
-    images: Images, size: int, rng: Generator, device: torch.device
+    images: Samples, size: int, rng: Generator, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Two views of each batch, without end."""
     for batch in batches(images, size, rng, augment=False, device=device):

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import PLAIN, Backbone, Choices
 from fade_flower.models.cloning import clone, is_clonable
@@ -190,10 +190,14 @@ def head_name(cut: str) -> str:
 
 
 class Architecture:
+    backbone_kind = Backbone
+    has_plain_inputs = True
+    """Its layers take what a user would give the model, and not a form of this package's own."""
+
     def __init__(
         self,
         model: str,
-        spec: ImageSpec,
+        spec: DataSpec,
         norm: str,
         width: Width = WHOLE,
         *,
@@ -203,7 +207,7 @@ class Architecture:
     ) -> None:
         self.model, self.spec, self.norm, self.width = model, spec, norm, width
         self.merge_frozen, self.choices = merge_frozen, choices
-        self.backbone = Backbone(model, spec, norm, choices, blueprint)
+        self.backbone = self.backbone_kind(model, spec, norm, choices, blueprint)
         self.blueprint = self.backbone.blueprint.written() if self.backbone.blueprint else ""
         """What others need to make these layers. A plain nn.Sequential has none."""
         self._narrowed = {width: self}
@@ -217,6 +221,11 @@ class Architecture:
                 f"model: {model} has {len(self.layers)} layers, over the limit of {MAX_LAYERS}. "
                 "Put neighbours together in an nn.Sequential, which counts as one."
             )
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of the largest sample."""
+        return self.spec.shape
 
     @cached_property
     def has_batch_norm(self) -> bool:
@@ -255,8 +264,10 @@ class Architecture:
 
     def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:
         """The head for modules that end at `stop`, with fresh weights."""
-        head = build_head(features, len(self.spec.classes), self.choices.head)
-        return nn.Sequential(OrderedDict({head_name(self.cut_name(stop)): head}))
+        return nn.Sequential(OrderedDict({head_name(self.cut_name(stop)): self.head_for(features)}))
+
+    def head_for(self, features: tuple[int, ...]) -> nn.Module:
+        return build_head(features, len(self.spec.classes), self.choices.head)
 
     def cut_name(self, place: int) -> str:
         """A cut is named for the layer before it."""
@@ -280,7 +291,7 @@ class Architecture:
         return first if first == last else f"{first}..{last}"
 
 
-def architecture_of(settings: Settings, spec: ImageSpec, blueprint: str = "") -> Architecture:
+def architecture_of(settings: Settings, spec: DataSpec, blueprint: str = "") -> Architecture:
     """Given the `blueprint` of a run or a message, it asks no hub and does not trace the model."""
     return settings.task.architecture()(
         *(settings.model, spec, settings.norm),

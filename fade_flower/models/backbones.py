@@ -10,7 +10,7 @@ from typing import Self, cast
 import torch
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.blueprint import Blueprint, Whole, blueprint_in
 from fade_flower.models.convnets import convnet
@@ -23,7 +23,7 @@ from fade_flower.models.vit import vit
 from fade_flower.seeds import seeded_torch
 from fade_flower.settings import Settings, values
 
-Builder = Callable[[ImageSpec, str], nn.Sequential]
+Builder = Callable[[DataSpec, str], nn.Sequential]
 
 SHIPPED: dict[str, Builder] = {
     "cnn7-small": partial(convnet, widths=(8, 16, 16, 32, 64), pool_after={1, 3, 5}, hidden=64),
@@ -91,7 +91,7 @@ class Backbone:
     """A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says."""
 
     def __init__(
-        self, model: str, spec: ImageSpec, norm: str, choices: Choices, written: str
+        self, model: str, spec: DataSpec, norm: str, choices: Choices, written: str
     ) -> None:
         """Without a `written` blueprint, this makes any that is needed. That may ask a hub."""
         blueprint = Blueprint.read(written) if written else None

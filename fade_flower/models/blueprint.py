@@ -11,7 +11,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.comparing import compare
 from fade_flower.models.cutting import cut
@@ -32,7 +32,7 @@ class Blueprint:
     """All that is needed to make the layers again, without a hub and without running the model."""
 
     description: Description
-    size: tuple[int, int]
+    size: tuple[int, ...]
     """The height and width of the images. The steps may hold it."""
     layers: tuple[Layer, ...]
     unused: tuple[str, ...]
@@ -68,7 +68,7 @@ class Whole:
     """A model as its library, or a user's function, makes it."""
 
     name: str
-    spec: ImageSpec
+    spec: DataSpec
     description: Description
     create: Callable[[], nn.Module]
 

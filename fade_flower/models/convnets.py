@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.models.blocks import Standardise, chain, conv, norm_layer
 
 # Larger feature maps are averaged down to this side, or the first linear layer would grow with
@@ -14,7 +14,7 @@ LARGEST_GRID = 4
 
 
 def convnet(
-    spec: ImageSpec,
+    spec: DataSpec,
     norm: str,
     *,
     widths: Sequence[int],

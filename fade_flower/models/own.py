@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.own_code import import_own, with_place
 
@@ -32,13 +32,13 @@ def cannot_cut(model: str, reason: str) -> FadeError:
     return FadeError(f"model: {model} cannot be cut into modules: {reason}.\n{HOW_TO_WRITE}")
 
 
-def own_function(model: str, options: dict[str, Any]) -> Callable[[ImageSpec, str], nn.Module]:
+def own_function(model: str, options: dict[str, Any]) -> Callable[[DataSpec, str], nn.Module]:
     """It makes any module. A plain nn.Sequential, which a list becomes, has been checked."""
     function = import_own("model", model, "function")
     if isinstance(function, nn.Module):
         raise cannot_cut(model, "it is a model, not a function that makes one")
 
-    def build(spec: ImageSpec, norm: str) -> nn.Module:
+    def build(spec: DataSpec, norm: str) -> nn.Module:
         offered, given = _offered(spec, norm), arguments_for(function, spec, norm)
         for name in given.keys() & options.keys():
             raise FadeError(f"model-options: the data or another setting decides {name}.")
@@ -56,13 +56,13 @@ def own_function(model: str, options: dict[str, Any]) -> Callable[[ImageSpec, st
     return build
 
 
-def _offered(spec: ImageSpec, norm: str) -> dict[str, object]:
+def _offered(spec: DataSpec, norm: str) -> dict[str, object]:
     count = len(spec.classes)
     offered = {"channels": spec.shape[0], "image_size": spec.shape[1:], "norm": norm}
     return offered | {"classes": count, "num_classes": count, "in_channels": spec.shape[0]}
 
 
-def arguments_for(function: Callable[..., object], spec: ImageSpec, norm: str) -> dict[str, object]:
+def arguments_for(function: Callable[..., object], spec: DataSpec, norm: str) -> dict[str, object]:
     wanted = {*inspect.signature(function).parameters}
     if function.__module__.startswith(("torchvision.", "timm.")):
         wanted.add("num_classes")  # Theirs take it among their other keywords.
@@ -83,7 +83,7 @@ def _as_module(model: str, built: object) -> nn.Module:
     return built
 
 
-def _checked(model: str, built: nn.Sequential, spec: ImageSpec) -> nn.Sequential:
+def _checked(model: str, built: nn.Sequential, spec: DataSpec) -> nn.Sequential:
     if not any(weights.requires_grad for weights in built.parameters()):
         raise cannot_cut(model, "it has no weights to train")
     if isinstance(list(built.modules())[-1], nn.Softmax):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.models.blocks import Residual, Standardise, chain, conv, norm_layer
 
 WIDTHS = (64, 128, 256, 512)
@@ -13,7 +13,7 @@ WIDTHS = (64, 128, 256, 512)
 LARGE_IMAGE = 64
 
 
-def resnet(spec: ImageSpec, norm: str, *, blocks: Sequence[int]) -> nn.Sequential:
+def resnet(spec: DataSpec, norm: str, *, blocks: Sequence[int]) -> nn.Sequential:
     channels, is_large = spec.shape[0], min(spec.shape[1:]) >= LARGE_IMAGE
     inputs = WIDTHS[0]
     kernel, stride = (7, 2) if is_large else (3, 1)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.models.blocks import MeanOverTokens, Residual, Standardise, chain
 
 WIDTH, DEPTH, HEADS, HIDDEN = 192, 6, 3, 384
@@ -38,7 +38,7 @@ class Attention(nn.Module):
         return mixed
 
 
-def vit(spec: ImageSpec, norm: str) -> nn.Sequential:
+def vit(spec: DataSpec, norm: str) -> nn.Sequential:
     """It always uses LayerNorm, whatever `norm` says."""
     channels, height, width = spec.shape
     patch = math.ceil(height / PATCHES_A_SIDE), math.ceil(width / PATCHES_A_SIDE)

@@ -3,7 +3,7 @@
 import time
 from threading import Event
 
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.evaluation.personal import own_norms
 from fade_flower.memory import peak_bytes
 from fade_flower.models.architecture import Tensors, blanks_of
@@ -20,7 +20,7 @@ Result = tuple[Report, Sums]
 
 def run_job(
     job: Job,
-    shard: Images,
+    shard: Samples,
     tensors: Tensors,
     stop: Event,
     *,
@@ -33,6 +33,7 @@ def run_job(
     An update that `is_alone` in its reply stays packed. Any other has to be added up.
     """
     began, settings = time.monotonic(), trainer.settings
+    shard = shard.for_model(tensors)
     kept = store.load(job.client, job.last_round) if store else {}
     tensors |= kept
     transforms, architecture = transforms_for(settings), trainer.architecture

@@ -11,7 +11,7 @@ from flwr.app import RecordDict
 from torch import nn
 
 from fade_flower import memory
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.evaluation.accuracy import ModelUnderTest, Pgd, Score, attack_of, judge, scores_by
 from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
@@ -67,11 +67,11 @@ def _room(request: EvalRequest, device: torch.device) -> int:
 
 
 def score_batches(
-    request: EvalRequest, architecture: Architecture, tensors: Tensors, images: Images
+    request: EvalRequest, architecture: Architecture, tensors: Tensors, images: Samples
 ) -> Score:
     """A share of the run's own images, a block to a core."""
     settings, device = request.settings, pick_device(request.settings.device)
-    tested = model_under_test(architecture, tensors, device)
+    tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
     attacker, starts = Pgd(attack_of(settings)), request.starts or []
     room, (workers, threads) = _room(request, device), workers_on(device, settings)
     workers = max(1, min(workers, len(starts), room))
@@ -100,10 +100,11 @@ def _score_clients(
     request: EvalRequest,
     architecture: Architecture,
     tensors: Tensors,
-    images: Images,
+    images: Samples,
 ) -> EvalReply:
     """Within a budget: the model is read in place, from the message or from the disk."""
     settings, data = request.settings, host.data(request.settings, request.spec)
+    data, images = data.for_model(tensors), images.for_model(tensors)
     device, plan = pick_device(settings.device), request.memory_plan
     batch = halved_to(_room(request, device), request.batch)
     models_under_test: ModelsUnderTest
@@ -128,7 +129,7 @@ def _score_clients(
         models_under_test = one_model(ModelUnderTest(model))
     del tensors
     attack = request.attack or AttackChoice("pgd", settings.radius)
-    attacker = attack.attacker(len(request.spec.classes), settings.threat)
+    attacker = attack.attacker(len(request.spec.classes), settings)
     verdicts, labels = (
         EvalSet(models_under_test, images, device, batch).judge(attacker),
         images.labels,

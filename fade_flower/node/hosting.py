@@ -1,7 +1,8 @@
 """What a node knows of itself: whom it hosts, on which images, and in how much memory."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -10,10 +11,8 @@ import torch
 from flwr.app import Context
 
 from fade_flower import memory
-from fade_flower.data import names, own
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
-from fade_flower.data.images import ImageSpec
-from fade_flower.data.table import Columns
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import state_home
 from fade_flower.hardware import gpu_of, has_gpu_files, pick_device
@@ -25,7 +24,7 @@ from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings, values
 from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
-from fade_flower.settings.presets import task_of
+from fade_flower.settings.tasks import task_in
 from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace
 
 FLOOR = "least-group"
@@ -51,10 +50,8 @@ class Host:
     state_dir: str
     memory_budget: str
     cache_size: str
-    takes_unlabelled: bool
     keeps_to_cpu: bool
-    dataset: str
-    columns: Columns
+    run_config: Mapping[str, object]
     least_group: int
     credentials: str
     """The file of the key with which it proves that it is of the fleet."""
@@ -77,15 +74,8 @@ class Host:
             state_dir=values.path(config.get("state-dir", "")),
             memory_budget=str(config.get("memory-budget", "")),
             cache_size=str(config.get("cache-size", CACHE_SIZE)),
-            takes_unlabelled=not task_of(
-                values.plain_name(context.run_config.get("strategy"))
-            ).reads_labels,
             keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
-            dataset=values.plain_name(context.run_config.get("dataset")),
-            columns=Columns._make(
-                str(context.run_config.get(f"{name}-column", "")).strip()
-                for name in Columns._fields
-            ),
+            run_config=context.run_config,
             least_group=values.whole_number(config.get(FLOOR, 0)),
             credentials=values.path(config.get("credentials", "")),
             approved=Approved(str(config.get("approved", ""))),
@@ -114,11 +104,11 @@ class Host:
         if self.least_group:
             raise FadeError(f"{FLOOR}: this device sends only masked or encrypted updates.")
 
-    def data(self, settings: Settings, spec: ImageSpec) -> FederatedData:
+    def data(self, settings: Settings, spec: DataSpec) -> FederatedData:
         data_dir, client = self.data_dir, self.partition_id
         return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
 
-    def architecture(self, settings: Settings, spec: ImageSpec, blueprint: str) -> Architecture:
+    def architecture(self, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture:
         with nullcontext() if self.simulated_nodes else without_extras(settings.model):
             return _architecture(self.run_id, settings, spec, blueprint)
 
@@ -151,24 +141,19 @@ class Host:
             raise FadeError(f"memory-budget: {error}, or auto.") from None
 
     def _holdings(self) -> Holdings:
-        source = own.open_on_device(
-            self.data_dir, self.dataset, self.columns, unlabelled=self.takes_unlabelled
-        )
-        return Holdings(
-            shape=own.natural_shape(source),
-            classes=names.agreed_classes((item.label for item in source.items), source.path),
-        )
+        held = task_in(self.run_config).reader().holdings(self.data_dir, self.run_config)
+        return Holdings.model_validate(asdict(held))
 
 
 @lru_cache(maxsize=1)
 def _data(
-    run_id: int, settings: Settings, spec: ImageSpec, device: tuple[str, int] | None
+    run_id: int, settings: Settings, spec: DataSpec, device: tuple[str, int] | None
 ) -> FederatedData:
     """Kept between messages, and shared by all the simulated nodes that one process serves."""
     return load_device_data(*device, settings, spec) if device else load_data(settings, spec)
 
 
 @lru_cache(maxsize=1)
-def _architecture(run_id: int, settings: Settings, spec: ImageSpec, blueprint: str) -> Architecture:
+def _architecture(run_id: int, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture:
     """Kept between a run's messages."""
     return architecture_of(settings, spec, blueprint)

@@ -8,7 +8,6 @@ from fade_flower.data.federated import load_spec
 from fade_flower.errors import FadeError
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Span, architecture_of
-from fade_flower.models.backbones import with_image_size
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import edited
@@ -28,7 +27,7 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
     host.approved.check(settings, reads_files=True)
     if settings.sends_changes:
         raise FadeError("Under privacy settings, a node serves only fade-flower's own ServerApp.")
-    spec = load_spec(with_image_size(settings))
+    spec = load_spec(settings.task.sized(settings))
     architecture = architecture_of(settings, spec)
     server_round = whole_number(content["config"]["server-round"])
     job = Job(

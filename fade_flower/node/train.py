@@ -56,7 +56,8 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
         limit = memory.held_to(job.limit, runtime.device, message=job.message_bytes(architecture))
         with runtime.turn(), limit:
             shard = runtime.data.shard(job.client)
-            is_alone = not host.simulated_nodes
+            if (is_alone := not host.simulated_nodes) and not settings.is_private:
+                runtime.notes.update(shard.for_model(tensors).notes())
             return run_job(
                 job, shard, tensors, stop, trainer=trainer, store=store, is_alone=is_alone
             )

@@ -12,7 +12,7 @@ from fade_flower.models.architecture import META, Architecture, Part
 from fade_flower.models.own import cannot_cut
 from fade_flower.partition.shapes import described
 from fade_flower.partition.tracing import Trace
-from fade_flower.training.attacks import PIXELS, Bounds
+from fade_flower.training.attacks import PIXELS, UNBOUNDED, Bounds
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class _Listing(Trace):  # type: ignore[no-untyped-call]
 def trace_features(architecture: Architecture) -> list[Features]:
     """What enters each layer, and last the logits. Refuses a model that is no plain chain."""
     model, spec = architecture.model, architecture.spec
-    found = [Features(spec.shape, PIXELS)]
+    found = [
+        Features(architecture.input_shape, PIXELS if architecture.has_plain_inputs else UNBOUNDED)
+    ]
     for layer in architecture.layers:
         try:
             _after(layer, found[-1], batch=1)

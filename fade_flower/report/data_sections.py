@@ -25,18 +25,19 @@ SMALL_SIDE = 96
 
 
 def data_sections(folder: RunFolder, whose: str) -> list[Section]:
-    if (settings := folder.read_settings()).data_is_on_devices:
-        return [Section("Data", "The images stay on the devices, so none are shown.")]
+    task = (settings := folder.read_settings()).task
+    if settings.data_is_on_devices:
+        return [Section("Data", f"The {task.noun} stay on the devices, so none are shown.")]
     try:
         data = load_data(settings, read_spec(folder))
         # Under differential privacy, the split would give away each client's label shares.
-        split = [] if settings.is_private else [_split(data, whose)]
-        return [*split, _examples(folder, data, whose)] if settings.task.is_classifier else split
+        split = [] if settings.is_private else [_split(data, whose, task.noun)]
+        return [*split, task.examples(folder, data, whose)] if task.is_classifier else split
     except FadeError as error:
-        return [Section("Data", f"The split and the images cannot be shown. {error}")]
+        return [Section("Data", f"The split and the {task.noun} cannot be shown. {error}")]
 
 
-def _split(data: FederatedData, whose: str) -> Section:
+def _split(data: FederatedData, whose: str, noun: str) -> Section:
     classes, clients = data.spec.classes, len(data.shard_rows)
     if data.train.labels.max() == len(classes):
         classes += (UNLABELLED,)
@@ -45,12 +46,12 @@ def _split(data: FederatedData, whose: str) -> Section:
     some = f"the first {len(shown)} of " if len(shown) < clients else ""
     return Section(
         "The data split",
-        f"Training images of each class, on {some}the {clients:,} clients of {whose}.",
+        f"Training {noun} of each class, on {some}the {clients:,} clients of {whose}.",
         chart=charts.data_split(np.stack(counts, axis=1), classes),
     )
 
 
-def _examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
+def image_examples(folder: RunFolder, data: FederatedData, whose: str) -> Section:
     images, classes, settings = data.test.sample(PAIRS), data.spec.classes, folder.read_settings()
     model, attack = load_model(folder.path).requires_grad_(False), attack_of(settings)
     costs, cpu = (

@@ -65,14 +65,15 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 def _data(summary: Facts, settings: Settings) -> str:
     images, fingerprint = summary["images"], summary["data_fingerprint"]
+    noun = settings.task.noun
     alpha = f" with alpha {settings.dirichlet_alpha:g}" * (settings.split == "dirichlet")
     split = f"The split is {settings.split}{alpha}, over {settings.num_clients:,} clients."
     return _items(
-        f"{settings.dataset}: images of {'x'.join(map(str, images['shape']))}."
+        f"{settings.dataset}: {noun} of {settings.task.shape_in_words(images['shape'])}."
         + (fingerprint and f" Their fingerprint is {fingerprint}."),
         f"Classes: {', '.join(images['classes'])}.",
-        "Each device has its own images." if settings.data_is_on_devices else split,
-        f"{settings.validation_share:.0%} of the training images were held out for validation.",
+        f"Each device has its own {noun}." if settings.data_is_on_devices else split,
+        f"{settings.validation_share:.0%} of the training {noun} were held out for validation.",
     )
 
 
@@ -80,10 +81,9 @@ def _robustness(summary: Facts, settings: Settings) -> str:
     result = settings.task.result_lines(summary) if "samples" in summary else ["It was not tested."]
     if not settings.task.is_classifier:
         return _items("None: it is no classifier, and its last layer is untrained.", *result)
-    moved = "each pixel" if settings.threat == "linf" else "an image, in L2,"
     return _items(
-        f"The attacker knows the model, and may move {moved} by {settings.radius:.4g}, where "
-        "pixels have a range of 1. No other attack was considered, nor poisoned data.",
+        f"{settings.task.threat_model(settings)} "
+        "No other attack was considered, nor poisoned data.",
         *result,
         "An attack bounds robust accuracy from above: a stronger one may find less.",
     )

@@ -10,7 +10,13 @@ from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import Section, write_page
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.result_lines import attack_text, privacy_lines, warning_lines
+from fade_flower.runs.result_lines import (
+    attack_name,
+    attack_text,
+    noun_of,
+    privacy_lines,
+    warning_lines,
+)
 
 LAYERS_TITLE = "Which layers were trained in which round"
 EXPECTED = "Under differential privacy, only the expected numbers are known."
@@ -27,7 +33,9 @@ def write_run_report(folder: RunFolder) -> Path:
         f"{settings.seed}: {len(lines):,} of {settings.num_server_rounds:,} rounds, "
         f"{summary['status']}. {summary.get('error', '')}"
     )
-    sections = [_result(summary)] if "robust_accuracy" in summary else []
+    sections = [_result(summary, "Test accuracy")] if "robust_accuracy" in summary else []
+    if strong := summary.get("strong_attack"):
+        sections.append(_result(strong, f"Test accuracy under {attack_name(strong)}"))
     if "samples" in summary and not settings.task.is_classifier:
         text, *notes = settings.task.result_lines(summary)
         sections.append(Section(settings.task.result_title, text, notes=notes))
@@ -46,17 +54,18 @@ def write_run_report(folder: RunFolder) -> Path:
     return write_page(folder.report, folder.path.name, lead, sections)
 
 
-def _result(summary: Mapping[str, Any]) -> Section:
+def _result(summary: Mapping[str, Any], title: str) -> Section:
     def row(kind: str) -> list[str]:
         low, high = summary[f"{kind}_interval"]
         return [kind, f"{summary[f'{kind}_accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
 
     notes = [*warning_lines(summary), *privacy_lines(summary)]
-    if not summary["comparable"]:
+    if not summary.get("comparable", True):
         notes += [f"Not comparable with a global test: {summary['caveat']}.", summary["model_note"]]
     return Section(
-        "Test accuracy",
-        f"Measured on {summary['samples']:,} test images, under {attack_text(summary)}.",
+        title,
+        f"Measured on {summary['samples']:,} test {noun_of(summary)}, "
+        f"under {attack_text(summary)}.",
         table=[["", "accuracy", "95% interval"], row("clean"), row("robust")],
         notes=notes,
     )

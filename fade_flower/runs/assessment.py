@@ -14,7 +14,7 @@ from fade_flower.evaluation.accuracy import (
     attack_of,
     scores_by,
 )
-from fade_flower.evaluation.attackers import AttackChoice, autoattack_parts
+from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
@@ -26,7 +26,7 @@ from fade_flower.models.architecture import SERVER_STATE
 from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import architecture_in, load_model, read_spec
+from fade_flower.runs.trained import assembled, read_spec, read_trained
 from fade_flower.settings import Settings
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
@@ -57,8 +57,7 @@ class BaseAssessment(ABC):
         """On at most so many of the test images. 0: on all."""
 
     def report(self, request: Request) -> dict[str, Any]:
-        name: Any = request.attack
-        attack = AttackChoice(name, self.settings.radius, request.steps, request.restarts)
+        attack = AttackChoice(request.attack, self.settings.radius, request.steps, request.restarts)
         score, by_class, by_client = self.scores(attack, self.settings.test_samples)
         report: dict[str, Any] = {"dataset": self.settings.dataset}
         report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
@@ -78,7 +77,7 @@ class BaseAssessment(ABC):
 
         checks = (
             check_masking(sampled, self.spec.shape, radius, request.steps, self.settings.threat)
-            if request.checks and radius
+            if request.checks and radius and self.settings.task.checks_model
             else []
         )
         warnings = [*self.oddities(), *score.warnings()]
@@ -101,10 +100,10 @@ class BaseAssessment(ABC):
         return with_dependence(found, self.depends_on)
 
     def _named(self, request: Request) -> dict[str, Any]:
+        named = self.settings.task.wording(self.settings, request.attack)
         if request.attack == "pgd":
-            return {"restarts": request.restarts}
-        parts = autoattack_parts(len(self.spec.classes))
-        return {"attack": "autoattack", "attack_step_size": None, "attack_parts": parts}
+            return named | {"restarts": request.restarts}
+        return self.settings.task.strong_facts(len(self.spec.classes)) | named
 
     def _curve(
         self, attack: AttackChoice, radii: Sequence[float], known: Score
@@ -128,11 +127,13 @@ class Assessment(BaseAssessment):
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         super().__init__(folder, settings)
         self.device = pick_device(settings.device)
-        model = load_model(folder.path)
-        self.data: FederatedData = load_data(settings, self.spec, warn=True)
-        self.depends_on = dependence(model, self.spec.shape, self.data.test)
+        self.architecture, tensors = read_trained(folder.path)
+        model = assembled(self.architecture, tensors)
+        self.data: FederatedData = load_data(settings, self.spec, warn=True).for_model(tensors)
+        del tensors
+        is_checked = settings.task.checks_model
+        self.depends_on = dependence(model, self.spec.shape, self.data.test) if is_checked else []
         attacked = whole(lambda: ready_to_attack(model.to(self.device)))
-        self.architecture = architecture_in(folder, settings)
         batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.keeps_norms and not any(folder.clients.glob("*/*"))
@@ -162,7 +163,7 @@ class Assessment(BaseAssessment):
 
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
         eval_set = self.eval_set.sample(samples)
-        verdicts = eval_set.judge(attack.attacker(len(self.spec.classes), self.settings.threat))
+        verdicts = eval_set.judge(attack.attacker(len(self.spec.classes), self.settings))
         groups = eval_set.images.labels, self.data.owners_of(eval_set.images)
         return Scores(Score.of(verdicts), *(scores_by(each, verdicts) for each in groups))
 

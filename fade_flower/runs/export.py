@@ -12,15 +12,14 @@ from fade_flower.errors import FadeError, missing_extra
 from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.runs.export_graphs import as_onnx, as_program, as_torchscript
 from fade_flower.runs.export_weights import as_folder, as_safetensors
-from fade_flower.runs.exportable import Exportable, Exported
+from fade_flower.runs.exportable import FOLDER, Exportable, Exported
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.preprocessing import Preprocessing
-from fade_flower.runs.trained import _assembled, read_trained
+from fade_flower.runs.trained import assembled, read_trained
 
 log = logging.getLogger(__name__)
 
 MAX_REASON = 300
-FOLDER = "a folder"
 FORMATS = {
     ".pt2": as_program,
     ".pt": as_torchscript,
@@ -43,18 +42,22 @@ def export(folder: RunFolder, target: str | Path) -> Exported:
         raise missing_extra("ONNX", "onnx")
     _check_free(path, kind)
 
+    exported = folder.read_settings().task.exported(folder, kind, str(path))
+    _check_free(path, kind)  # Converting can take minutes.
+    _write_all({path / name: content for name, content in exported.files.items()})
+    return exported
+
+
+def image_model(folder: RunFolder, kind: str, target: str) -> Exported:
     run = _exportable(folder)
     try:
         with warnings.catch_warnings(action="ignore"):  # The exporters', of their own internals.
-            exported = FORMATS[kind](run, str(path))
+            return FORMATS[kind](run, target)
     except Exception as error:
         others = " or ".join(other for other in FORMATS if other not in (kind, FOLDER))
         raise FadeError(
             f"The model cannot be exported as {kind}: {_reason(error)}\nTry {others}."
         ) from None
-    _check_free(path, kind)  # Converting can take minutes.
-    _write_all({path / name: content for name, content in exported.files.items()})
-    return exported
 
 
 def _check_free(path: Path, kind: str) -> None:
@@ -66,7 +69,7 @@ def _check_free(path: Path, kind: str) -> None:
 
 def _exportable(folder: RunFolder) -> Exportable:
     architecture, tensors = read_trained(folder.path)
-    model = _assembled(architecture, tensors).requires_grad_(False)
+    model = assembled(architecture, tensors).requires_grad_(False)
     classes = architecture.spec.classes
     if not folder.read_settings().task.is_classifier:
         log.warning("The model is an encoder. Its last layer is untrained, and names no classes")

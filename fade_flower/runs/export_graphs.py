@@ -17,7 +17,9 @@ def as_torchscript(run: Exportable, target: str) -> Exported:
     traced = torch.jit.trace(run.model.requires_grad_(), run.example())  # type: ignore[no-untyped-call]
     run.check(traced)
     torch.jit.save(traced, file := io.BytesIO(), run.metadata())
-    return Exported({"": file.getvalue()}, f"torch.jit.load({target!r})", run.preprocessing)
+    return Exported(
+        {"": file.getvalue()}, f"torch.jit.load({target!r})", run.preprocessing.in_words()
+    )
 
 
 def _program(run: Exportable) -> ExportedProgram:
@@ -28,7 +30,7 @@ def _program(run: Exportable) -> ExportedProgram:
 def as_program(run: Exportable, target: str) -> Exported:
     torch.export.save(_program(run), file := io.BytesIO(), extra_files=run.metadata())
     code = f"torch.export.load({target!r}).module()"
-    return Exported({"": file.getvalue()}, code, run.preprocessing)
+    return Exported({"": file.getvalue()}, code, run.preprocessing.in_words())
 
 
 def as_onnx(run: Exportable, target: str) -> Exported:
@@ -42,7 +44,7 @@ def as_onnx(run: Exportable, target: str) -> Exported:
     assert onnx is not None
     onnx.model.metadata_props.update(run.metadata())
     code = f"onnxruntime.InferenceSession({target!r})"
-    return Exported({"": onnx.model_proto.SerializeToString()}, code, run.preprocessing)
+    return Exported({"": onnx.model_proto.SerializeToString()}, code, run.preprocessing.in_words())
 
 
 def _adaptive_max_pool(maps: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:

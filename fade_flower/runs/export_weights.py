@@ -46,7 +46,7 @@ def as_safetensors(run: Exportable, target: str) -> Exported:
         case _:
             made = "" if run.architecture.model in SHIPPED else _own(run)[1]
     code = f"model = {made}.eval()\nmodel.load_state_dict({tensors})" if made else tensors
-    return Exported({"": _saved(run, model, more)}, code, run.preprocessing)
+    return Exported({"": _saved(run, model, more)}, code, run.preprocessing.in_words())
 
 
 def as_folder(run: Exportable, target: str) -> Exported:
@@ -63,7 +63,7 @@ def as_folder(run: Exportable, target: str) -> Exported:
         log.warning(
             "The model learnt from grey images. Make others grey before its library's steps"
         )
-    return Exported(files, code, run.preprocessing)
+    return Exported(files, code, run.preprocessing.in_words())
 
 
 def _for_timm(run: Exportable, model: Any, folder: Path, target: str) -> str:

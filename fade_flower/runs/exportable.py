@@ -15,6 +15,7 @@ from fade_flower.seeds import seeded_torch
 
 # As a share of the largest logit. Merging adapters changes the order of sums.
 TOLERANCE = 1e-3
+FOLDER = "a folder"
 
 
 class Exported(NamedTuple):
@@ -22,7 +23,8 @@ class Exported(NamedTuple):
     """By their names in a folder. A lone file has the empty name."""
     code: str
     """Python that loads it."""
-    preprocessing: Preprocessing
+    takes: str
+    """Its inputs, in words."""
 
 
 @dataclass(frozen=True)

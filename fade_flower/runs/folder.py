@@ -35,7 +35,7 @@ NOT_STORED = ("output-dir", "resume")
 # Every version writes this setting last. Without it, config.toml has been cut short.
 LAST_STORED = "tensorboard"
 # What runs did before these settings were, where that is no longer the default.
-AS_BEFORE = {"merge-frozen-layers": True, "gradient-clip": 0}
+AS_BEFORE = {"merge-frozen-layers": True, "gradient-clip": 0, "modality": "images"}
 SECONDS_FOR_LOCK = 3
 _ONE_UPDATE_AT_A_TIME = threading.Lock()
 

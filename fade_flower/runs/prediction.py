@@ -2,6 +2,7 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from os import PathLike, fspath
@@ -13,12 +14,12 @@ from torch import Tensor, nn
 
 from fade_flower.data.images import as_tensor
 from fade_flower.data.inputs import Inputs
-from fade_flower.data.source import Decoded
+from fade_flower.data.source import Shape
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.file_names import printable
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import load_model, read_spec
+from fade_flower.runs.trained import assembled, read_trained
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,31 @@ class Prediction(NamedTuple):
     probability: float
 
 
+class Given(ABC):
+    """The inputs that a user names."""
+
+    problems: list[str]
+    """With those that cannot be read."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[tuple[list[str], Tensor]]:
+        """The names of some, and those as the model takes them."""
+
+
+class GivenImages(Given):
+    def __init__(self, given: Sequence[str], shape: Shape) -> None:
+        self._inputs = Inputs(given, shape)
+        self.problems = self._inputs.problems
+
+    def batches(self) -> Iterator[tuple[list[str], Tensor]]:
+        images, pixels = iter(self._inputs), math.prod(self._inputs.shape[1:])
+        while batch := list(islice(images, min(BATCH, max(1, BATCH_PIXELS // pixels)))):
+            stacked = np.stack([image.pixels for image in batch])
+            yield [image.name for image in batch], as_tensor(stacked, torch.device("cpu"))
+
+
 def predict(run_dir: Name, *inputs: Name | Iterable[Name]) -> list[Prediction]:
-    """The likeliest class of each image in these files and folders. Raises FadeError."""
+    """The likeliest class of each input, such as each image in a folder. Raises FadeError."""
     groups = ([each] if isinstance(each, str | PathLike) else each for each in inputs)
     given = [fspath(name) for group in groups for name in group]
     return list(predictions(RunFolder(fspath(run_dir)), given))
@@ -49,25 +73,24 @@ def predictions(folder: RunFolder, given: Sequence[str]) -> Iterator[Prediction]
         )
     if note := folder.read_summary().get("model_note"):
         log.warning("%s", note)
-    spec = read_spec(folder)
-    return _classified(Inputs(given, spec.shape), load_model(folder.path), spec.classes)
+    architecture, tensors = read_trained(folder.path)
+    inputs = settings.task.given(given, settings, architecture, tensors)
+    return _classified(inputs, assembled(architecture, tensors), architecture.spec.classes)
 
 
-def _classified(inputs: Inputs, model: nn.Module, classes: Sequence[str]) -> Iterator[Prediction]:
-    images, size = iter(inputs), min(BATCH, max(1, BATCH_PIXELS // math.prod(inputs.shape[1:])))
-    while batch := list(islice(images, size)):
+def _classified(inputs: Given, model: nn.Module, classes: Sequence[str]) -> Iterator[Prediction]:
+    for names, batch in inputs.batches():
         best = _logits(model, batch).softmax(dim=1).max(dim=1)
-        for image, probability, place in zip(batch, *map(Tensor.tolist, best), strict=True):
+        for name, probability, place in zip(names, *map(Tensor.tolist, best), strict=True):
             if math.isnan(probability):
-                inputs.problems.append(f"{image.name}: the model's logits for it are not finite")
+                inputs.problems.append(f"{name}: the model's logits for it are not finite")
             else:
-                yield Prediction(image.name, classes[place], probability)
+                yield Prediction(name, classes[place], probability)
     if inputs.problems:
         lines = "".join(f"\n  {printable(problem)}" for problem in inputs.problems)
         raise FadeError(f"Cannot classify {len(inputs.problems):,} of the inputs:{lines}")
 
 
 @torch.no_grad()
-def _logits(model: nn.Module, batch: list[Decoded]) -> Tensor:
-    pixels = as_tensor(np.stack([image.pixels for image in batch]), torch.device("cpu"))
-    return shrinking(lambda size: torch.cat([*map(model, torch.split(pixels, size))]), len(batch))
+def _logits(model: nn.Module, batch: Tensor) -> Tensor:
+    return shrinking(lambda size: torch.cat([*map(model, torch.split(batch, size))]), len(batch))

@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def attack_title(name: str) -> str:
+    return {"autoattack": "AutoAttack"}.get(name, name.replace("pgd", "PGD"))
+
+
 def attack_name(report: Mapping[str, Any]) -> str:
-    name: str = "AutoAttack" if report["attack"] == "autoattack" else report["attack"].upper()
+    name = attack_title(report["attack"])
     return name + (f" with {report['restarts']} restarts" if report.get("restarts", 1) > 1 else "")
 
 
@@ -16,7 +20,13 @@ def threat_text(radius: float, threat: str) -> str:
 
 def attack_text(report: Mapping[str, Any]) -> str:
     """A result that names no norm is from a version that had only L-inf."""
-    return f"{attack_name(report)} {threat_text(report['epsilon'], report.get('threat', 'linf'))}"
+    threat = threat_text(report["epsilon"], report.get("threat", "linf"))
+    usual = " ".join(filter(None, [attack_name(report), report.get("attacked"), threat]))
+    return report.get("attack_in_words") or usual
+
+
+def noun_of(report: Mapping[str, Any]) -> str:
+    return str(report.get("noun", "images"))
 
 
 def warning_lines(report: Mapping[str, Any]) -> list[str]:
@@ -28,13 +38,15 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
         low, high = report[f"{kind}_interval"]
         return f"{report[f'{kind}_accuracy']:.1%}  (95% interval {low:.1%} to {high:.1%})"
 
+    strong = report.get("strong_attack")
     return [
-        f"Tested on {report['samples']:,} images of {report['dataset']}, "
+        f"Tested on {report['samples']:,} {noun_of(report)} of {report['dataset']}, "
         f"under {attack_text(report)}",
         f"  clean accuracy   {figure('clean')}",
         f"  robust accuracy  {figure('robust')}",
         *(f"Not comparable with a global test: {c}." for c in filter(None, [report.get("caveat")])),
         *warning_lines(report),
+        *(accuracy_lines({"dataset": report["dataset"], **strong}) if strong else ()),
     ]
 
 

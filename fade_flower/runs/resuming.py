@@ -7,12 +7,13 @@ from pathlib import Path
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
 from fade_flower.settings import Settings, values
-from fade_flower.settings.presets import task_of
 from fade_flower.settings.schema import DEFAULTS, GIVEN_SPLITS, OWN_DATASETS
+from fade_flower.settings.tasks import IN_A_TEST, task_in
 
 # These say where and how patiently to train, not what, so a resumed run may change them.
 FREE_ON_RESUME = {
     *NOT_STORED,
+    *IN_A_TEST,
     *("num-server-rounds", "data-dir", "device", "client-timeout"),
     *("round-deadline", "min-replies", "max-samples"),
     *("secure-range", "withdrawn", "keep-every"),
@@ -57,15 +58,15 @@ def new_settings(given: Mapping[str, object]) -> Settings:
 
 
 def _with_counted_clients(given: Mapping[str, object]) -> Mapping[str, object]:
-    from fade_flower.data import table, tree
+    from fade_flower.data import tree
 
     settings = Settings.read({k: given[k] for k in given.keys() & CLIENTS_PLACE} | ONE_A_ROUND)
-    path, columns, split = Path(settings.data_dir), table.Columns.of(settings), settings.split
+    path, task, split = Path(settings.data_dir), task_in(given), settings.split
     if settings.dataset == "table":
+        columns = (table := task.reader().table).columns_in(given)
         if "split" not in given and not table.client_column(path, columns):
             return given
-        unlabelled = not task_of(values.plain_name(given.get("strategy"))).reads_labels
-        items = table.Table(path, columns, by_client=True, unlabelled=unlabelled).items
+        items = table(path, columns, by_client=True, unlabelled=not task.reads_labels).items
         found, split = len({item.client for item in items if item.role == "train"}), "by-column"
         what = "clients in its client column"
     else:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from fade_flower.code_digests import digests_of_named, forget_edited
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.architecture import (
     Architecture,
@@ -34,8 +34,8 @@ PROBE_IMAGES, PROBE_LOGITS = 4, 16
 TOLERANCE = 2e-4
 
 
-def read_spec(folder: RunFolder) -> ImageSpec:
-    return TypeAdapter(ImageSpec).validate_python(folder.read_summary()["images"])
+def read_spec(folder: RunFolder) -> DataSpec:
+    return TypeAdapter(DataSpec).validate_python(folder.read_summary()["images"])
 
 
 def architecture_in(folder: RunFolder, settings: Settings) -> Architecture:
@@ -90,7 +90,7 @@ def _outputs(architecture: Architecture, tensors: Tensors, seed: int = 0) -> NDA
     pixels = noise / np.arange(1, PROBE_IMAGES + 1).reshape(-1, 1, 1, 1)
     # This runs in every round, so frozen weights are read in place.
     frozen = {name for layer in architecture.layers for name in layer.frozen}
-    model = _assembled(architecture, tensors, shared=frozen)
+    model = assembled(architecture, tensors, shared=frozen)
     with suppress(Exception), seeded_torch(seed), torch.no_grad():
         logits = model(torch.tensor(pixels, dtype=next(model.parameters()).dtype))
         return np.array(logits[:, :PROBE_LOGITS].flatten().tolist())
@@ -102,7 +102,7 @@ def _agree(found: NDArray[np.float64], known: ArrayLike) -> bool:
     return bool(np.isfinite(largest)) and np.allclose(found, known, 0, TOLERANCE * largest)
 
 
-def _assembled(
+def assembled(
     architecture: Architecture, tensors: Tensors, shared: Container[str] = ()
 ) -> nn.Module:
     layers = architecture.layers
@@ -112,8 +112,14 @@ def _assembled(
 
 
 def load_model(run_dir: str | PathLike[str]) -> nn.Module:
-    """The run's backbone, on the CPU and in eval mode: pixels in [0, 1] to logits."""
-    return _assembled(*read_trained(run_dir))
+    """The run's model, on the CPU and in eval mode. One for images takes pixels in [0, 1].
+
+    Any other is of its library's own class.
+    """
+    architecture, tensors = read_trained(run_dir)
+    if architecture.has_plain_inputs:
+        return assembled(architecture, tensors)
+    return architecture.backbone.original(tensors)
 
 
 def load_original(run_dir: str | PathLike[str]) -> nn.Module:

@@ -1,13 +1,9 @@
 """Agreeing with the devices on what the images are, and checking that each can take part."""
 
-from statistics import median_low
-
 from fade_flower.data import names
-from fade_flower.data.images import ImageSpec
-from fade_flower.data.own import chosen_shape
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
-from fade_flower.models.backbones import with_image_size
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_spec
 from fade_flower.server.roster import Roster
@@ -18,7 +14,7 @@ from fade_flower.wire.messages import NodeInfo
 NO_IMAGES = "it has no images: give it a data-dir in --node-config, or set data-dir for the run"
 
 
-def agree_on_images(roster: Roster) -> ImageSpec:
+def agree_on_images(roster: Roster) -> DataSpec:
     """Every class that any device has, and a typical size. A resumed run keeps what it had."""
     settings = roster.settings
     if settings.resume and (folder := RunFolder(settings.output_dir)).checkpoint.exists():
@@ -33,9 +29,8 @@ def agree_on_images(roster: Roster) -> ImageSpec:
     classes = names.agreed_classes((name for h in held for name in h.classes), "The federation")
     if len(classes) < 2:
         raise FadeError(f"The devices have only the class {classes[0]!r}.")
-    channels, heights, widths = zip(*(holdings.shape for holdings in held), strict=True)
-    typical = max(channels), median_low(heights), median_low(widths)
-    return ImageSpec(chosen_shape(typical, with_image_size(settings)), classes)
+    task, shapes = settings.task, [holdings.shape for holdings in held]
+    return DataSpec(task.reader().agreed_shape(shapes, task.sized(settings)), classes)
 
 
 def check_node(experiment: Experiment, node_info: NodeInfo) -> None:

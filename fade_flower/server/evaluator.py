@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType
 
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import Pgd, Score, Scores, attack_of, judge
+from fade_flower.evaluation.accuracy import Attacker, Pgd, Score, Scores, attack_of, judge
 from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
@@ -62,11 +62,28 @@ class Evaluator:
 
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the summary."""
-        report = self._score(arrays, "test").report(attack_of(self.experiment.settings))
+        settings = self.experiment.settings
+        report = self._score(arrays, "test").report(attack_of(settings))
+        report |= settings.task.wording(settings, "pgd")
+        if samples := settings.task.strong_samples(settings):
+            report["strong_attack"] = self._under_strong_attack(arrays, samples)
         return with_dependence(report, self.dependence(arrays))
+
+    def _under_strong_attack(self, arrays: ArrayRecord, samples: int) -> dict[str, Any]:
+        settings, data = self.experiment.settings, self.experiment.data
+        attack = AttackChoice(settings.task.strong_attack, settings.radius)
+        if data is None or settings.is_personal:
+            score = self.ask_nodes(arrays, "test", samples, attack).total
+        else:
+            attacker = attack.attacker(len(data.spec.classes), settings)
+            backbone = self._backbone(released(arrays))
+            score = self._score_alone(backbone, data.test.sample(samples), attacker)
+        return score.report(attack_of(settings)) | settings.task.wording(settings, attack.name)
 
     def dependence(self, arrays: ArrayRecord, stop: int | None = None) -> list[Cause]:
         """Of the layers up to `stop`."""
+        if not self.experiment.settings.task.checks_model:
+            return []
         layers = self.experiment.architecture.layers[:stop]
         data, shape = self.experiment.data, self.experiment.architecture.spec.shape
         tensors = self._backbone(released(arrays))
@@ -81,14 +98,13 @@ class Evaluator:
         images = (data.test if part == "test" else data.validation).sample(samples)
         backbone = self._backbone(released(arrays))
         if part == "validation" and settings.evaluate_beside:
-            return self._score_alone(backbone, images)
+            return self._score_alone(backbone, images, Pgd(attack_of(settings)))
         return self._share_out(backbone, images, self._request(part, samples))
 
-    def _score_alone(self, backbone: Tensors, images: Images) -> Score:
-        """On this thread, since the nodes and their workers are at the next round."""
+    def _score_alone(self, backbone: Tensors, images: Samples, attacker: Attacker) -> Score:
+        """On this thread, while the nodes and their workers may be at the next round."""
         experiment, device = self.experiment, self.experiment.device
         tested = model_under_test(experiment.architecture, backbone, device)
-        attacker = Pgd(attack_of(experiment.settings))
         batch = fitting_batch(self.image_bytes, device)
         return Score.of(judge(tested, images, attacker, device, batch))
 
@@ -132,7 +148,7 @@ class Evaluator:
         replies = exchange(self.roster, messages, None if is_final else Message.has_content)
         return {reply.metadata.src_node_id: reply for reply in replies}
 
-    def _share_out(self, backbone: Tensors, images: Images, request: EvalRequest) -> Score:
+    def _share_out(self, backbone: Tensors, images: Samples, request: EvalRequest) -> Score:
         """Simulated nodes take the blocks in turn. The server scores those that none has."""
         starts = range(0, len(images), BATCH)
         most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))

@@ -92,8 +92,12 @@ class Roster:
         return self.own_budget(client), None if node is None else self.nodes[node].gpu
 
     def pass_on(self, node: int, notes: list[str]) -> None:
-        """Log what a simulated node has to say, once. Its own log does not reach the user."""
-        for note in notes if node in self.simulated else ():
+        """Log what a node has to say, once. A device is heard only the first time."""
+        if node not in self.simulated and notes:
+            who = f"Client {self.nodes[node].partition_id}"
+            notes = [] if who in self._passed_on else [f"{who}: {tidy(notes[0])}"]
+            self._passed_on.add(who)
+        for note in notes:
             if note not in self._passed_on:
                 self._passed_on.add(note)
                 log.warning("%s", note)

@@ -57,6 +57,7 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
     settings, hook = experiment.settings, evaluator.roster.hook
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
+    experiment.survey(start)
     if not done and (origin := experiment.architecture.backbone.origin):
         folder.update_summary(**{ORIGIN: asdict(origin)})
     arrays = ArrayRecord(encode(start))

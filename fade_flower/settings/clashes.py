@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from fade_flower.errors import FadeError
+from fade_flower.settings.tasks import idle_settings
 from fade_flower.settings.values import AUTO
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ LEAST_GROUP, MOST_LEAST_GROUP = 3, 16
 def clashes(settings: "Settings") -> Iterator[str]:
     """Those that hold for any strategy. A strategy's own are in its `prepare`."""
     yield from _count_clashes(settings)
+    yield from idle_settings(settings)
+    yield from settings.task.clashes(settings)
     yield from _source_clashes(settings)
     sharing = settings.norm_sharing
     if settings.is_personal and settings.norm != "batch":
@@ -45,7 +48,6 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from _data_clashes(settings)
     yield from _update_clashes(settings)
     yield from _attack_clashes(settings)
-    yield from settings.task.clashes(settings)
     yield from _energy_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
     if settings.half_transfer and settings.quantised_bits:

@@ -14,6 +14,7 @@ Scalar = bool | int | float | str
 Count = Annotated[int, BeforeValidator(values.whole_number)]
 Number = Annotated[float, BeforeValidator(values.number)]
 PathText = Annotated[str, BeforeValidator(values.path)]
+ColumnName = Annotated[str, BeforeValidator(lambda value: str(value).strip())]
 NoneIsAuto = PlainSerializer(lambda value: AUTO if value is None else value)
 Radius = Annotated[
     Annotated[float, Field(ge=0, le=1e4)] | None, BeforeValidator(values.number_or_auto), NoneIsAuto

@@ -1,12 +1,6 @@
 """The parts that each strategy comes with."""
 
 from collections.abc import Container
-from functools import cache
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from fade_flower.task import Task
 
 Parts = dict[str, str | float]
 
@@ -55,16 +49,9 @@ AUTHORS: dict[str, Parts] = {
     "fedprophet": {"epsilon-delay": 0.2, "epsilon-ramp": 0.0},
 }
 ATTACK_STEPS = {"n-fgsm": 1}
-TASKS = {"fedmkd": "fade_flower.mkd.task:Byol"}
 
 
 def left_alone(strategy: str, given: Container[str]) -> Parts:
     """They belong together, so a user who sets one of them gets none."""
     parts = AUTHORS.get(strategy, {})
     return {} if any(key in given for key in parts) else parts
-
-
-@cache
-def task_of(strategy: str) -> "Task":
-    task: Task = resolve_name(TASKS.get(strategy, "fade_flower.task:Task"))()
-    return task

@@ -3,16 +3,15 @@
 They were tuned on validation data. `docs/pretrained.md` has the method.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from fade_flower.settings import presets, values
 from fade_flower.settings.fields import Scalar
+from fade_flower.settings.tasks import architecture_name, task_recipe
 
 CONVOLUTIONAL: dict[str, Scalar] = {
     "strategy": "fade-auto",
@@ -46,16 +45,17 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     if library.strip().lower() not in values.LIBRARIES or _is_off(given.get("pretrained")):
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
-    recipe = TRANSFORMER if _is_transformer(name.strip()) else CONVOLUTIONAL
+    recipe = task_recipe(given) or (TRANSFORMER if _is_transformer(name.strip()) else CONVOLUTIONAL)
     recipe = recipe | ADAPTERS if chosen.get("trainable") == "lora" else recipe
-    usual = presets.PRESETS.get(chosen.get("strategy", ""), {}).get("aggregation")
-    usual = "fednova" if chosen.get("allocation") == "per-device" else usual
+    preset = presets.PRESETS.get(chosen.get("strategy", ""), {})
+    usual = "fednova" if chosen.get("allocation") == "per-device" else preset.get("aggregation")
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
     optimizer = chosen.get("optimizer", "sgd" if needs_sgd else recipe["optimizer"])
     clashing = {
         ("optimizer", "learning-rate"): optimizer != recipe["optimizer"],
         ("learning-rate-schedule",): "learning-rate-decay" in chosen,
         ("epsilon-delay",): "epsilon-ramp" in chosen,
+        ("objective",): "objective" in preset,
         ("augment",): chosen.get("dataset") not in PHOTOGRAPHS,
         ("strategy",): chosen.get("attack-on") == "features" or bool(NEED_HEADS & chosen.keys()),
     }
@@ -65,7 +65,8 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
 
 def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
     """The settings of a run that have the recipe's value."""
-    about_the_model = {key: written[key] for key in ("model", "pretrained", "trainable", "dataset")}
+    keys = "model", "modality", "pretrained", "trainable", "dataset"
+    about_the_model = {key: written[key] for key in keys}
     return {k: v for k, v in pretrained_recipe(about_the_model).items() if written[k] == v}
 
 
@@ -76,9 +77,5 @@ def _is_off(switch: object) -> bool:
 
 
 def _is_transformer(name: str) -> bool:
-    """By its name or, for a folder, by the kind that its config names."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        name = json.loads(Path(name, "config.json").expanduser().read_bytes())["model_type"]
-    # Neither the owner nor the weights' tag says what the model is.
-    architecture = str(name).lower().rpartition("/")[2].partition(".")[0]
+    architecture = architecture_name(name)
     return "convnext" not in architecture and bool(TRANSFORMER_NAMES.search(architecture))

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     ValidationError,
@@ -14,12 +13,13 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.settings import presets, values
+from fade_flower.settings import presets, tasks, values
 from fade_flower.settings.clashes import clashes
 from fade_flower.settings.fields import (
     BudgetShares,
     ByCut,
     Channels,
+    ColumnName,
     Count,
     Number,
     PathText,
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from fade_flower.task import Task
 
 STRATEGIES = tuple(presets.PRESETS)
-OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart"), ("pgd", "n-fgsm")
+OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart", "freelb"), ("pgd", "n-fgsm")
 THREATS = ("linf", "l2")
 # The guard raises the attack's steps to no more than this.
 GUARD_STEPS = 10
@@ -67,12 +67,11 @@ model_name = values.model_name(
 split_name = values.shipped_or_own(
     SPLITS, "a partitioner. Write it like 'flwr_datasets.partitioner:IidPartitioner'"
 )
-ColumnName = Annotated[str, BeforeValidator(lambda value: str(value).strip())]
 A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
 Options = Annotated[str, BeforeValidator(values.options_text)]
 
 
-class Settings(BaseModel):
+class Settings(tasks.TaskSettings):
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"), extra="forbid", frozen=True
     )
@@ -370,7 +369,7 @@ class Settings(BaseModel):
     def _take_preset(cls, given: Mapping[str, object]) -> Mapping[str, object]:
         if steps := presets.ATTACK_STEPS.get(values.plain_name(given.get("attack"))):
             given = {"attack-steps": steps, **given}
-        recipe = pretrained_recipe(given)
+        recipe = tasks.task_defaults(given) | pretrained_recipe(given)
         given = {**given, **{k: v for k, v in recipe.items() if values.is_auto(given.get(k))}}
         name = values.plain_name(given.get("strategy"))
         given = {**presets.left_alone(name, given), **given}
@@ -475,7 +474,7 @@ class Settings(BaseModel):
 
     @property
     def task(self) -> "Task":
-        return presets.task_of(self.strategy)
+        return tasks.task_of(self.strategy, self.modality)
 
     @property
     def keeps_state(self) -> bool:

@@ -157,7 +157,8 @@ class FedProphet(ModularStrategy):
         costs, device = self.experiment.costs, self.experiment.device
         module, batch = self.modules[stage.number], fitting_batch(bytes_per_image(costs), device)
         parts = costs.parts(Span(0, module.stop))
-        score = cascade_score(parts, tensors, self.images, self.settings, device, batch)
+        images = self.images.for_model(tensors)
+        score = cascade_score(parts, tensors, images, self.settings, device, batch)
         if not (stage := stage.scored(score.clean, score.robust)).stale_rounds:
             self.state |= {BEST + name: t for name, t in self._changing(tensors, module).items()}
         ratio, tenth = self._mean_ratio(score), max(1, rounds // 10)
@@ -172,7 +173,7 @@ class FedProphet(ModularStrategy):
         elif not is_last and (own_round >= rounds or has_stalled):
             tensors = tensors | (best := self._take_best())
             attack, layers = self.recipe(server_round, module).attack, costs.architecture.layers
-            shift = displacement(layers, module, tensors, self.images, attack, device, batch)
+            shift = displacement(layers, module, tensors, images, attack, device, batch)
             stage = Stage(stage.number + 1, server_round + 1, self.alpha, shift, stage.best_ratio)
         self.state["stage"] = torch.tensor(astuple(stage), dtype=torch.float64)
         return best

@@ -330,7 +330,7 @@ class ModularStrategy(Strategy):
         log.info(
             "%s trains %s on %s (%d classes, %s): %d clients, %d a round",
             *(settings.strategy, settings.model, settings.dataset),
-            *(len(spec.classes), "x".join(map(str, spec.shape))),
+            *(len(spec.classes), settings.task.shape_in_words(spec.shape)),
             *(settings.num_clients, settings.clients_per_round),
         )
         plans = list(map(self.plan_of, self.roster.clients()))

@@ -35,6 +35,8 @@ class AttackSpec:
     """The range of valid inputs: pixels by default, `(0, inf)` after a ReLU."""
     norm: str = "linf"
     method: Choice = PGD
+    padded: bool = False
+    """Inputs are sequences, and a place that is all zeros is padding, which stays so."""
 
 
 def add_scaled(tensor: Tensor, addend: Tensor, factor: Number) -> Tensor:
@@ -49,8 +51,14 @@ def lengths(batch: Tensor, order: float = 2) -> Tensor:
     return norms
 
 
+def is_padding(sequences: Tensor) -> Tensor:
+    return (sequences == 0).all(dim=-1, keepdim=True)
+
+
 class Ball(ABC):
     """The valid inputs within `radius` of each sample of `centre`, in the threat's norm."""
+
+    _padding: Tensor | None = None
 
     def __init__(self, centre: Tensor, radius: Number, bounds: Bounds, *noise: Tensor) -> None:
         self.centre, self.radius, self._bounds, self._noise = centre, radius, bounds, list(noise)
@@ -62,10 +70,15 @@ class Ball(ABC):
     def moved(self, reach: float) -> "Ball":
         """A ball of the same radius, around a valid input drawn from within `reach` radii."""
         centre = self._drawn_offset().mul_(reach).add_(self.centre).clamp_(*self._bounds)
-        return type(self)(centre, self.radius, self._bounds)
+        moved = type(self)(centre, self.radius, self._bounds)
+        moved._padding = self._padding
+        return moved
 
     def _drawn_offset(self) -> Tensor:
-        return self._offset(self._noise.pop() if self._noise else torch.rand_like(self.centre))
+        noise = self._noise.pop() if self._noise else torch.rand_like(self.centre)
+        return self._offset(
+            noise if self._padding is None else noise.masked_fill_(self._padding, 0.5)
+        )
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that goes furthest along this gradient."""
@@ -112,12 +125,21 @@ class L2Ball(Ball):
     def _offset(self, noise: Tensor) -> Tensor:
         # A normal vector has a uniform direction, and the quantile of its length is uniform too.
         normal = noise.clamp_(min=2**-25).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
-        length, size = lengths(normal).clamp_(min=1e-30), math.prod(noise.shape[1:])
-        quantile = torch.special.gammainc(torch.full_like(length, size / 2), length.square() / 2)
+        length = lengths(normal).clamp_(min=1e-30)
+        size: Number = math.prod(noise.shape[1:])
+        if self._padding is not None:
+            size = size - noise.shape[-1] * self._padding.sum(dim=1, keepdim=True)
+        quantile = torch.special.gammainc(torch.zeros_like(length) + size / 2, length.square() / 2)
         return normal.mul_(self.radius * quantile ** (1 / size) / length)
 
 
 BALLS: dict[str, type[Ball]] = {"linf": LinfBall, "l2": L2Ball}
+
+
+def ball_around(centre: Tensor, radius: Number, attack: AttackSpec, noise: Tensor) -> Ball:
+    ball = BALLS[attack.norm](centre, radius, attack.bounds, noise)
+    ball._padding = is_padding(centre) if attack.padded else None
+    return ball
 
 
 class Attack(ABC):
@@ -223,7 +245,7 @@ def pgd(
     with eval_mode(model):
         split = (in_chunks(tensor, chunks) for tensor in (noise, inputs, labels))
         for own, clean, truth in zip(*split, strict=True):
-            ball = BALLS[attack.norm](clean, attack.radius, attack.bounds, own)
+            ball = ball_around(clean, attack.radius, attack, own)
             gradient = partial(input_gradient, model, labels=truth, loss=loss)
             ProjectedGradient().perturb(ball, gradient, attack.steps, attack.step_size)
             del ball

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fade_flower.data.batches import Batch, batches
-from fade_flower.data.images import Images
+from fade_flower.data.samples import Samples
 from fade_flower.memory import trim_heap
 from fade_flower.models.architecture import Architecture, Part, Tensors, names_of
 from fade_flower.seeds import rng
@@ -74,7 +74,7 @@ class Trainer:
     prefix_values: int = 0
     """The prefix takes batches together, up to so many values. 0: one at a time."""
 
-    def train(self, job: Job, shard: Images, tensors: Tensors, stop: threading.Event) -> Trained:
+    def train(self, job: Job, shard: Samples, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
         sharing, parts = self.settings.norm_sharing, job.parts(self.architecture)
         trainable = job.trainable(self.architecture)
@@ -99,7 +99,7 @@ class Trainer:
         )
 
     def test_statistics(
-        self, client: int, shard: Images, tensors: Tensors, memory_plan: MemoryPlan
+        self, client: int, shard: Samples, tensors: Tensors, memory_plan: MemoryPlan
     ) -> tuple[Tensors, Tensors]:
         """A client's BatchNorm statistics for the whole model: for clean images, and attacked."""
         layers, radius = self.architecture.layers, self.settings.training_radius
@@ -113,13 +113,13 @@ class Trainer:
         pixels = pgd(model, *batch[:2], attack, seed=batch.seed, chunks=memory_plan.chunks)
         return clean, norms.measure(layers, tensors, pixels, sliced=memory_plan.sliced)
 
-    def batches(self, shard: Images, purpose: str, *numbers: int, **how: int) -> Iterator[Batch]:
+    def batches(self, shard: Samples, purpose: str, *numbers: int, **how: int) -> Iterator[Batch]:
         size, augment = self.settings.batch_size, self.settings.augments
         randomness = rng(self.settings.seed, purpose, *numbers)
         return batches(shard, size, randomness, augment=augment, device=self.device, **how)
 
     def _fit_in_stages(
-        self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
+        self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
         """With heads, each stage runs through the layers that those before it have trained.
 
@@ -135,7 +135,7 @@ class Trainer:
         return {n: tensors.pop(n) for n in names_of(job.parts(self.architecture))}, fmean(losses)
 
     def fit(
-        self, job: Job, shard: Images, tensors: Tensors, steps: int, stop: threading.Event
+        self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
         """The module's tensors after these steps, and the mean loss."""
         settings, architecture, memory_plan = self.settings, self.architecture, job.memory_plan

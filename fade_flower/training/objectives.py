@@ -25,6 +25,12 @@ class Trainee(Protocol):
     def attack(self, inputs: Tensor, targets: Tensor, loss: Loss = summed_cross_entropy) -> Tensor:
         """Inputs near these, at which the run's attack has raised `loss(logits, targets)`."""
 
+    def ascend(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+        """The run's attack on cross-entropy, in training mode, where each pass also trains.
+
+        Returns the attacked inputs, and the weight of a pass, such that one more makes it 1.
+        """
+
 
 class Objective(ABC):
     @abstractmethod
@@ -42,6 +48,15 @@ class Adversarial(Objective):
 
     def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(model(model.attack(inputs, labels)), labels)
+
+
+class FreeLb(Objective):
+    """FreeLB (Zhu et al., 2020): the mean cross-entropy over every point of the attack's path."""
+
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        attacked, weight = model.ascend(inputs, labels)
+        last = F.cross_entropy(model(attacked), labels)
+        return last.detach().lerp(last, weight)  # Its value is what the run reports.
 
 
 def divergences(attacked: Tensor, clean: Tensor) -> Tensor:
@@ -83,6 +98,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "adversarial": Adversarial,
     "trades": Trades,
     "mart": Mart,
+    "freelb": FreeLb,
 }
 
 

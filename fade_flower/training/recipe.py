@@ -11,7 +11,6 @@ from fade_flower.settings.values import AUTO, MAX_STEPS, options
 from fade_flower.training.attacks import PIXELS, AttackSpec, Bounds
 
 FINAL_RATE_SHARE = 0.1
-FEATURE_RADIUS_SHARE = 0.4
 HEAD_DECAY = 0.003
 FEDRBN_CLEAN_SHARE = 0.5
 ADVERSARIAL = Choice("adversarial")
@@ -132,7 +131,7 @@ def recipe(
         radius, given = settings.training_radius, settings.attack_step_size
         step_size = step_share * radius if given is None else given
     else:
-        usual = FEATURE_RADIUS_SHARE * settings.training_radius
+        usual = settings.task.feature_radius_share * settings.training_radius
         usual *= math.sqrt(size_ratio) if settings.threat == "l2" else 1  # The same for each value.
         radius = settings.feature_epsilon.at(input_cut, usual)
         step_size = settings.feature_step_size.at(input_cut, step_share * radius)
@@ -140,7 +139,13 @@ def recipe(
     method = Choice(settings.attack).with_options(options(settings.attack_options))
     return Recipe(
         attack=AttackSpec(
-            share * radius, share * step_size, steps, bounds, settings.threat, method
+            share * radius,
+            share * step_size,
+            steps,
+            bounds,
+            settings.threat,
+            method,
+            settings.task.is_padded,
         ),
         learning_rate=learning_rate(settings, server_round),
         momentum=settings.momentum,

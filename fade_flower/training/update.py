@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fade_flower.data.batches import ALL, Batch, Piece
@@ -90,13 +91,10 @@ class Update:
             self.decay.mu = (share := share * piece.share) * self.recipe.output_decay
             seeded = None if seed is None else seeded_torch(seed + offset, inputs.device)
             with seeded or nullcontext(nullcontext) as pause:
-                loss = objective.loss(_Trainee(self, rates, noise, pause), inputs, labels)
+                loss = objective.loss(_Trainee(self, rates, noise, pause, share), inputs, labels)
             if loss.numel() != 1:
                 raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
-            # oneDNN may keep a copy of a weight's gradient for each thread. Budgets allow for two.
-            with threads_limited_to(min(2, torch.get_num_threads())):
-                if loss.requires_grad:  # A module may be all frozen.
-                    torch.autograd.backward(share * loss)
+            _backward(share * loss)
             return loss.detach()
 
         with norms_in_pieces(self.module, piece.share, self.memory_plan.norm_batch):
@@ -123,13 +121,20 @@ class Update:
                     with each():
                         return attacks.input_gradient(model, point, truth, loss)
 
-                ball = attacks.BALLS[spec.norm](clean, rates.radius, spec.bounds, own)
+                ball = attacks.ball_around(clean, rates.radius, spec, own)
                 own.copy_(self.method.perturb(ball, gradient, spec.steps, rates.step_size))
                 del ball
         return noise
 
     def chunks(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
         return zip(*(in_chunks(batch, self.memory_plan.chunks) for batch in batches), strict=True)
+
+
+def _backward(loss: Tensor) -> None:
+    # oneDNN may keep a copy of a weight's gradient for each thread. Budgets allow for two.
+    with threads_limited_to(min(2, torch.get_num_threads())):
+        if loss.requires_grad:  # A module may be all frozen.
+            torch.autograd.backward(loss)
 
 
 @dataclass
@@ -140,6 +145,8 @@ class _Trainee:
     rates: Rates
     noise: list[Tensor]
     pause: Pause
+    share: float
+    """Of the step's gradient, that this loss gives."""
 
     def __call__(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.update.trainee(inputs)
@@ -153,7 +160,32 @@ class _Trainee:
     def attack(self, inputs: Tensor, targets: Tensor, loss: Loss = summed_cross_entropy) -> Tensor:
         if not self.update.recipe.attack.radius:
             return inputs
-        is_drawn = self.noise and self.noise[0].shape == inputs.shape
-        noise = self.noise.pop() if is_drawn else torch.rand_like(inputs)
         clean, targets = inputs.detach(), targets.detach()
-        return self.update.attack(clean, targets, loss, noise, self.rates, self.pause)
+        return self.update.attack(
+            clean, targets, loss, self._noise_for(inputs), self.rates, self.pause
+        )
+
+    def ascend(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+        if not (spec := self.update.recipe.attack).radius:
+            return inputs, 1
+        weight = 1 / (spec.steps + 1)
+
+        def gradient(point: Tensor) -> Tensor:
+            with torch.enable_grad():
+                loss = F.cross_entropy(self(point := point.detach().requires_grad_()), labels)
+                with self.pause():
+                    _backward(self.share * weight * loss)
+            assert point.grad is not None
+            return point.grad
+
+        ball = attacks.ball_around(
+            inputs.detach(), self.rates.radius, spec, self._noise_for(inputs)
+        )
+        with torch.no_grad():
+            return self.update.method.perturb(
+                ball, gradient, spec.steps, self.rates.step_size
+            ), weight
+
+    def _noise_for(self, inputs: Tensor) -> Tensor:
+        is_drawn = self.noise and self.noise[0].shape == inputs.shape
+        return self.noise.pop() if is_drawn else torch.rand_like(inputs)

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self, TypeVar
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from fade_flower.data.images import ImageSpec
 from fade_flower.data.names import MAX_CLASSES
 from fade_flower.data.pictures import MAX_PIXELS
+from fade_flower.data.samples import DataSpec
 from fade_flower.data.source import MAX_IMAGES
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.evaluation.attackers import AttackChoice
@@ -98,7 +98,7 @@ class TrainRequest(Header):
     """A node's work in one round."""
 
     settings: Settings
-    spec: ImageSpec
+    spec: DataSpec
     blueprint: str = ""
     jobs: list[Job]
     store: StorePlace | None = None
@@ -149,7 +149,7 @@ class EvalRequest(Header):
     """Asks a node to score the model on its clients' held-out images."""
 
     settings: Settings
-    spec: ImageSpec
+    spec: DataSpec
     blueprint: str = ""
     part: HeldOut
     samples: int

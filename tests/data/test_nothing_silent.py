@@ -14,7 +14,7 @@ from PIL import Image
 from fade_flower import FadeError
 from fade_flower.data import own, pictures
 from fade_flower.data.federated import load_data, load_device_data
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.runs.resuming import new_settings
 
 OWN = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "split": "iid"}
@@ -27,7 +27,7 @@ def load(path, **changes):
 
 
 def on_device(path):
-    spec = ImageSpec((3, 12, 12), ("ant", "bee", "cat"))
+    spec = DataSpec((3, 12, 12), ("ant", "bee", "cat"))
     return load_device_data(str(Path(path).resolve()), 0, new_settings(OWN), spec)
 
 

@@ -10,7 +10,7 @@ from helpers import TINY, as_pairs, checkpoint, summary, train, write_tree
 from fade_flower import FadeError
 from fade_flower.data import sheets, table
 from fade_flower.data.federated import load_data, load_device_data
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.runs.resuming import new_settings
 
 CLASSES, SITES = ("1", "2", "10"), ("Bonn", "Köln")
@@ -211,7 +211,7 @@ def test_fade_split_gives_each_client_its_own_images_only(fade):
 
 @pytest.mark.parametrize("place", ["data", "data/train.csv"])
 def test_a_device_reads_its_table_as_one_client_s(place):
-    settings, spec = new_settings({"dataset": "folder"}), ImageSpec((3, 12, 12), CLASSES)
+    settings, spec = new_settings({"dataset": "folder"}), DataSpec((3, 12, 12), CLASSES)
     folders = load_device_data("data/photos", 0, settings, spec)
     assert contents(load_device_data(place, 0, settings, spec)) == contents(folders)
 
@@ -219,7 +219,7 @@ def test_a_device_reads_its_table_as_one_client_s(place):
 def test_a_device_s_class_folders_win_over_a_table_unless_the_run_asks_for_one(log):
     write(text(ROWS[:20]).replace("photos/", ""), "photos/train.csv")
     for dataset, count in (("table", 20), ("folder", 30)):
-        settings, spec = new_settings({"dataset": dataset}), ImageSpec((3, 12, 12), CLASSES)
+        settings, spec = new_settings({"dataset": dataset}), DataSpec((3, 12, 12), CLASSES)
         assert len(load_device_data("data/photos", 0, settings, spec).train.store) == count
     assert "train.csv. To read it, set dataset = 'table'" in log.text
 

@@ -172,6 +172,6 @@ def test_foolbox_agrees_with_the_reported_accuracy(learnt_run):
 
 def checked(eval_set):
     def score_under(attack):
-        return Score.of(eval_set.judge(attack.attacker(classes=2, norm="linf")))
+        return Score.of(eval_set.judge(attack.attacker(2, Settings.read({}))))
 
     return check_masking(score_under, eval_set.images.store.shape[1:], 0.1)

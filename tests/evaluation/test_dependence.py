@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import TINY, all_in, as_pairs, summary, train, write_tree
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.models.architecture import Architecture
 from fade_flower.models.backbones import SHIPPED
@@ -52,7 +52,7 @@ def test_a_model_is_judged_by_what_it_does(layer, causes):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_no_shipped_model_raises_an_alarm(name):
-    spec = ImageSpec((3, 32, 32), ("a", "b", "c"))
+    spec = DataSpec((3, 32, 32), ("a", "b", "c"))
     assert dependence(Architecture(name, spec, "batch").build().eval(), spec.shape) == []
 
 

@@ -21,7 +21,7 @@ from scipy.optimize import brentq
 from torch import nn
 
 from fade_flower.data.federated import load_data
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.mkd import byol, distillation
 from fade_flower.mkd.probe import fitted
@@ -71,7 +71,7 @@ def test_a_step_of_byol_by_hand():
     ("model", "norm"), [("cnn7-small", "batch"), ("cnn7-small", "group"), ("resnet18", "batch")]
 )
 def test_grown_weights_return_to_a_fresh_size_and_the_features_stay(model, norm):
-    encoder = Architecture(model, ImageSpec((3, 16, 16), ("a", "b")), norm).build()[:-1]
+    encoder = Architecture(model, DataSpec((3, 16, 16), ("a", "b")), norm).build()[:-1]
     mixers = [each.weight for each in encoder.modules() if isinstance(each, nn.Conv2d | nn.Linear)]
     fresh, pixels = [weight.norm().item() for weight in mixers], torch.rand(8, 3, 16, 16)
     for weight in mixers:

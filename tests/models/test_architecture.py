@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.models.architecture import Architecture, Part, Span, assemble
 from fade_flower.models.cloning import is_clonable
 from fade_flower.models.heads import HEAD_WEIGHTS, build_head
@@ -14,14 +14,14 @@ from fade_flower.partition.features import trace_features
 from fade_flower.settings.schema import MODELS, NORMS
 
 CLASSES = tuple("0123456789")
-CIFAR = ImageSpec((3, 32, 32), CLASSES)
+CIFAR = DataSpec((3, 32, 32), CLASSES)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("model", MODELS)
 def test_layers_built_alone_compute_the_whole_model(model, norm):
-    architecture = Architecture(model, ImageSpec((2, 19, 27), CLASSES), norm)
+    architecture = Architecture(model, DataSpec((2, 19, 27), CLASSES), norm)
     torch.manual_seed(0)
     whole, pixels = architecture.build().eval(), torch.rand(2, 2, 19, 27)
     features = pixels

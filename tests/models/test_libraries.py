@@ -15,7 +15,7 @@ from helpers import checkpoint, metrics, summary, tiny, train, write_tree
 from safetensors.torch import load_file, save_file
 
 from fade_flower import FadeError, load_model
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.experiment import Experiment
 from fade_flower.models import libraries
 from fade_flower.models.architecture import architecture_of, assemble
@@ -26,7 +26,7 @@ from fade_flower.training.slices import SlicedConv, in_slices
 
 pytestmark = pytest.mark.slow
 
-SPEC = ImageSpec((3, 32, 32), ("ant", "bee", "cat"))
+SPEC = DataSpec((3, 32, 32), ("ant", "bee", "cat"))
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HALVES = (0.5,) * 3, (0.5,) * 3
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
@@ -181,7 +181,7 @@ def test_a_folders_model_sets_the_image_size_and_may_go_once_the_run_has_begun()
 @pytest.mark.parametrize("kind", ["vit", "dinov2"])
 def test_a_transformer_takes_grey_images_of_another_size(kind):
     theirs = save_hf(kind).base_model
-    grey = ImageSpec((1, 16, 24), SPEC.classes)
+    grey = DataSpec((1, 16, 24), SPEC.classes)
     architecture = architecture_of(tiny({"model": "hf:theirs"}), grey)
     pixels = torch.rand(2, *grey.shape)
     colour = 2 * pixels.repeat(1, 3, 1, 1) - 1
@@ -271,7 +271,7 @@ def test_real_weights_give_the_features_that_their_library_does(model, size):
         huggingface_hub.hf_hub_download(repository, "model.safetensors")
     except Exception as error:
         pytest.skip(f"the hub cannot be reached: {error}")
-    ours = architecture_of(tiny({"model": model}), ImageSpec((3, size, size), SPEC.classes))
+    ours = architecture_of(tiny({"model": model}), DataSpec((3, size, size), SPEC.classes))
     assert ours.backbone.library.image_size() == (size, size)
     pixels = torch.rand(1, 3, size, size)
     inputs = standardised(pixels, HALVES if "vit" in name else IMAGENET)

@@ -6,7 +6,7 @@ from helpers import random_images, tiny, weights
 from safetensors.torch import save_file
 
 from fade_flower import FadeError
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture
 from fade_flower.models.start_weights import read_start_weights
@@ -31,7 +31,7 @@ def fine_tuning(size, **changes):
 @pytest.mark.parametrize("name", ["resnet18", "resnet34"])
 def test_our_resnet_computes_what_torchvisions_does(tmp_path, name):
     theirs = published(name, num_classes=3)
-    architecture = Architecture(name, ImageSpec((3, 64, 64), ("a", "b", "c")), "batch")
+    architecture = Architecture(name, DataSpec((3, 64, 64), ("a", "b", "c")), "batch")
     given = read_start_weights(tmp_path / "start.safetensors", architecture, [], [])
     ours = architecture.build().eval()
     ours.load_state_dict(ours.state_dict() | given.tensors)

@@ -3,7 +3,8 @@ import pytest
 import torch
 from helpers import CPU, all_in, assert_all, metrics, start_of, tiny, train, weights
 
-from fade_flower.data.images import Images, ImageSpec
+from fade_flower.data.images import Images
+from fade_flower.data.samples import DataSpec
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.evaluation.cascade import displacement
 from fade_flower.experiment import Experiment
@@ -113,7 +114,7 @@ def test_displacement_of_a_linear_layer(tmp_path):
         "from torch import nn\n"
         "def build(): return [nn.Sequential(nn.Flatten(), nn.Linear(2, 2)), nn.Linear(2, 2)]"
     )
-    architecture = Architecture("mine:build", ImageSpec((1, 1, 2), ("a", "b")), "batch")
+    architecture = Architecture("mine:build", DataSpec((1, 1, 2), ("a", "b")), "batch")
     tensors = {
         name: torch.diag(torch.tensor([3.0, 4.0])) if tensor.ndim == 2 else tensor
         for name, tensor in architecture.build().state_dict().items()

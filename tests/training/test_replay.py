@@ -9,7 +9,7 @@ from torch import nn
 
 from fade_flower.choices import Choice
 from fade_flower.data.batches import Batch
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.training.attacks import AttackSpec
 from fade_flower.training.fast import cuda
@@ -37,7 +37,7 @@ def graphs(device):
 
 def backbone(name="cnn7-small"):
     """Of a transformer's blocks, which are all alike, one is enough."""
-    model = Architecture(name, ImageSpec((3, 8, 8), tuple("abc")), "batch").build()
+    model = Architecture(name, DataSpec((3, 8, 8), tuple("abc")), "batch").build()
     return nn.Sequential(*model[:2], model[-1]) if name == "vit-small" else model
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from fade_flower.choices import Choice
 from fade_flower.data.batches import Batch
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Part, Span, assemble, names_of
 from fade_flower.partition.features import trace_features
@@ -76,7 +76,7 @@ def test_one_step_by_hand(update):
 )
 def test_fast_paths_give_the_reference_update(model, norm, span, memory_plan, device, parts):
     """In float64, where rounding cannot flip the sign of a gradient."""
-    architecture = Architecture(model, ImageSpec((3, 12, 12), tuple("abc")), norm)
+    architecture = Architecture(model, DataSpec((3, 12, 12), tuple("abc")), norm)
     features = trace_features(architecture)
     torch.manual_seed(0)
     shape = features[span.stop].shape
@@ -125,7 +125,7 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
 @pytest.mark.parametrize("sliced", [False, True])
 @pytest.mark.parametrize("model", ["cnn7-small", "resnet18", "vit-small"])
 def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced, device):
-    module = Architecture(model, ImageSpec((3, 8, 8), tuple("abc")), "batch").build().to(device)
+    module = Architecture(model, DataSpec((3, 8, 8), tuple("abc")), "batch").build().to(device)
     pixels, labels = torch.rand(12, 3, 8, 8, device=device), torch.arange(12, device=device) % 3
     with torch.no_grad(), norm_momentum(module, 1):
         module(pixels)
@@ -144,7 +144,7 @@ def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced,
 
 
 def test_n_fgsm_in_bfloat16_takes_nearly_the_same_step():
-    module = Architecture("cnn7-small", ImageSpec((3, 8, 8), tuple("abc")), "batch").build()
+    module = Architecture("cnn7-small", DataSpec((3, 8, 8), tuple("abc")), "batch").build()
     pixels, labels = torch.rand(12, 3, 8, 8), torch.arange(12) % 3
     recipe = Recipe(AttackSpec(0.03, 0.04, 1, method=Choice("n-fgsm")), 0.05, 0.9, 0, None)
     lowered = FastUpdate(module, recipe, MemoryPlan(), bfloat16=True).attack(

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import JsonValue
 from torch import Tensor, nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean, missing_extra
 
 Config = dict[str, Any]
@@ -53,7 +53,7 @@ class Library(ABC):
         """The height and width that the model was trained on."""
 
     @abstractmethod
-    def describe(self, spec: ImageSpec) -> Description: ...
+    def describe(self, spec: DataSpec) -> Description: ...
 
     @abstractmethod
     def create(self, config: Config) -> nn.Module:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.libraries.base import (
     Config,
@@ -39,7 +39,7 @@ class Timm(Library):
         _, height, width = self._defaults().input_size
         return height, width
 
-    def describe(self, spec: ImageSpec) -> Description:
+    def describe(self, spec: DataSpec) -> Description:
         defaults = self._defaults()
         config = self.options | {"num_classes": len(spec.classes)}
         if defaults.fixed_input_size and spec.shape[1:] != self.image_size():

@@ -7,7 +7,7 @@ from urllib.parse import urlparse
 import torch
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.models.libraries.base import Config, Description, Library, Weights, downloading
 
 
@@ -29,7 +29,7 @@ class Torchvision(Library):
         [side] = self._default_weights().transforms().crop_size
         return side, side
 
-    def describe(self, spec: ImageSpec) -> Description:
+    def describe(self, spec: DataSpec) -> Description:
         transform = self._default_weights().transforms()
         config = self.options | {"num_classes": len(spec.classes)}
         if self.name.startswith("vit_"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fade_flower.data.images import ImageSpec
+from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.models.blocks import COLOUR_MEAN, COLOUR_STD
 from fade_flower.models.libraries.base import (
@@ -66,17 +66,21 @@ class Transformers(Library):
                 return side, side
         return USUAL_SIZE, USUAL_SIZE
 
-    def describe(self, spec: ImageSpec) -> Description:
+    def describe(self, spec: DataSpec) -> Description:
         config = self._own_config()
         own, (_, height, width) = self._parsed(config), spec.shape
         # The others fit their positions to each image themselves, or have none.
         takes = inspect.signature(self._class_of(own).forward).parameters
         if "interpolate_pos_encoding" in takes:
             config["image_size"] = height if height == width else [height, width]
-        config |= {"id2label": {str(number): name for number, name in enumerate(spec.classes)}}
-        config |= {"label2id": {name: number for number, name in enumerate(spec.classes)}}
-        config.pop("num_labels", None)
-        return Description(config, *self._statistics(getattr(own, "num_channels", 3)))
+        statistics = self._statistics(getattr(own, "num_channels", 3))
+        return Description(self._with_classes(config, spec), *statistics)
+
+    def _with_classes(self, config: Config, spec: DataSpec) -> Config:
+        return {key: value for key, value in config.items() if key != "num_labels"} | {
+            "id2label": {str(number): name for number, name in enumerate(spec.classes)},
+            "label2id": {name: number for number, name in enumerate(spec.classes)},
+        }
 
     def _own_config(self) -> Config:
         if not (config := self._read("config.json")):

@@ -1,0 +1,101 @@
+"""From a user's files to samples, and back. This reader is for images. A task may have its own."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from statistics import median_low
+from typing import cast
+
+import numpy as np
+
+from fade_flower.data import names, own
+from fade_flower.data.image_folders import write_images
+from fade_flower.data.image_table import ImageTable
+from fade_flower.data.images import Images
+from fade_flower.data.samples import Dataset, DataSpec, Samples
+from fade_flower.data.source import Listing, Source
+from fade_flower.data.table import LabelledRows
+from fade_flower.settings import Settings, values
+from fade_flower.settings.tasks import task_in
+
+log = logging.getLogger(__name__)
+
+
+class Reader:
+    table: type[LabelledRows] = ImageTable
+
+    def spec(self, settings: Settings) -> DataSpec:
+        """Of the run's own `data-dir`."""
+        return own.read_spec(self._source(settings), settings)
+
+    def dataset(self, settings: Settings, spec: DataSpec | None, *, warn: bool) -> Dataset:
+        source = self._source(settings)
+        source.notes += own.untested_classes(source)
+        with warning_of(source) if warn else nullcontext():
+            spec = spec or own.read_spec(source, settings)
+            return own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
+
+    def holdings(self, data_dir: str, config: Mapping[str, object]) -> DataSpec:
+        """A device's classes, and its samples' typical shape. Nothing has checked the `config`."""
+        source = self._on_device(data_dir, config)
+        classes = names.agreed_classes((item.label for item in source.items), source.path)
+        return DataSpec(own.natural_shape(source), classes)
+
+    def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
+        """For devices that hold samples of these."""
+        channels, heights, widths = zip(*shapes, strict=True)
+        return own.chosen_shape((max(channels), median_low(heights), median_low(widths)), settings)
+
+    def on_device(self, data_dir: str, settings: Settings, spec: DataSpec) -> Dataset:
+        with warning_of(source := self._on_device(data_dir, settings.written())):
+            return own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
+
+    def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
+        """A device's samples as if there were no other device, and the notes on them."""
+        source = self._on_device(data_dir, settings.written())
+        classes = names.agreed_classes((item.label for item in source.items), source.path)
+        shape = self.agreed_shape([own.natural_shape(source)], settings)
+        return own.load_own(source, DataSpec(shape, classes)), source.notes
+
+    def dataset_at(self, path: Path, expected: str) -> str:
+        """The setting `dataset` for what lies there."""
+        return own.dataset_at(path, expected)
+
+    def write(self, parts: Mapping[str, Samples], spec: DataSpec, folder: Path) -> None:
+        """By their roles, as a device would hold them."""
+        write_images(cast(Mapping[str, Images], parts), spec, folder)
+
+    def fitted(self, spec: DataSpec, settings: Settings) -> DataSpec:
+        """That of published images, to stand in for data that is not at hand."""
+        return spec
+
+    def made_up(self, spec: DataSpec, count: int) -> Samples:
+        random, (channels, *sides) = np.random.default_rng(0), spec.shape
+        pixels = random.integers(256, size=(count, *sides, channels), dtype=np.uint8)
+        return Images.of(pixels, random.integers(len(spec.classes), size=count))
+
+    def _source(self, settings: Settings) -> Source:
+        return own.open_source(
+            settings.data_dir,
+            by_folder=settings.reads_clients,
+            unlabelled=not settings.task.reads_labels,
+            columns=ImageTable.columns_in(settings.written())
+            if settings.dataset == "table"
+            else None,
+        )
+
+    def _on_device(self, data_dir: str, config: Mapping[str, object]) -> Source:
+        dataset, columns = values.plain_name(config.get("dataset")), ImageTable.columns_in(config)
+        unlabelled = not task_in(config).reads_labels
+        return own.open_on_device(data_dir, dataset, columns, unlabelled=unlabelled)
+
+
+@contextmanager
+def warning_of(source: Listing) -> Iterator[None]:
+    """Also if reading fails, since a note may tell why."""
+    try:
+        yield
+    finally:
+        for note in source.notes:
+            log.warning("%s", note)

@@ -1,0 +1,42 @@
+"""For the report: texts beside their edited versions."""
+
+from typing import cast
+
+import torch
+
+from fade_flower.data.federated import FederatedData
+from fade_flower.evaluation.batches import Batches
+from fade_flower.report.data_sections import PAIRS
+from fade_flower.report.page import Section
+from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.trained import assembled, read_trained
+from fade_flower.text.edits import Edits
+from fade_flower.text.samples import Texts
+
+CPU, MOST_CHARACTERS = torch.device("cpu"), 300
+
+
+@torch.no_grad()
+def edited_examples(folder: RunFolder, data: FederatedData, whose: str, edits: str) -> Section:
+    (architecture, tensors), settings = read_trained(folder.path), folder.read_settings()
+    model, classes = assembled(architecture, tensors), data.spec.classes
+    clean = cast(Texts, data.test.sample(PAIRS).for_model(tensors))
+    attack = Edits(settings.edit_count, settings.edit_queries)
+    edited = clean.like(attack.edited(model, Batches(clean, PAIRS, CPU)), clean.labels)
+
+    def lines(texts: Texts) -> list[str]:
+        guesses = model(texts.inputs(CPU)).argmax(dim=1).tolist()
+        return [
+            f"“{text[:MOST_CHARACTERS]}” {'✓' if guess == label else '✗'} {classes[guess]}"
+            for text, guess, label in zip(texts.texts(), guesses, texts.labels, strict=True)
+        ]
+
+    return Section(
+        "Texts beside their edited versions",
+        f"Random test texts, before and after {edits}. After each is the answer of the saved "
+        f"model of {whose}.",
+        notes=[
+            before if before == after else f"{before} → {after}"
+            for before, after in zip(lines(clean), lines(edited), strict=True)
+        ],
+    )

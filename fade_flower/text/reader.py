@@ -1,0 +1,114 @@
+"""Tables that give each text, its label, and perhaps its client: CSV files, or JSON Lines."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from fade_flower.data import names, own, table
+from fade_flower.data.cache import digest
+from fade_flower.data.reader import Reader, warning_of
+from fade_flower.data.samples import Dataset, DataSpec, Samples
+from fade_flower.data.sheets import Column, Sheet
+from fade_flower.data.source import ANY_SHAPE
+from fade_flower.errors import FadeError
+from fade_flower.settings import Settings
+from fade_flower.text import json_lines
+from fade_flower.text.samples import Texts
+
+TEXT = (
+    "text",
+    "(sentence|utterance|question|query|message|review|comment|content|body|tweet|document)(text)?s?",
+)
+
+
+class TextTable(table.LabelledRows):
+    CONTENT, NOUN = Column("text-column", TEXT), "text"
+    SUFFIXES = table.SUFFIXES | json_lines.SUFFIXES
+
+    @staticmethod
+    def sheet(path: Path, expected: Sequence[Column]) -> Sheet:
+        is_json = path.suffix.lower() in json_lines.SUFFIXES
+        return json_lines.JsonLines(path) if is_json else Sheet(path, expected)
+
+    def _take(self, rows: list[table.Row]) -> str:
+        for row in rows:  # So that saving it on another system changes nothing.
+            row.content = row.content.replace("\r\n", "\n")
+        rows.sort(key=lambda row: (row.content, names.key(row.label), row.client, row.role))
+        self.texts = [row.content for row in rows]
+        trained = {row.content for row in rows if row.role == "train"}
+        if seen := sum(row.role == "test" and row.content in trained for row in rows):
+            self.notes.append(f"{seen:,} of the test texts are also in {self.path}")
+        return digest(self.texts)
+
+
+class TextReader(Reader):
+    table = TextTable
+
+    def spec(self, settings: Settings) -> DataSpec:
+        return _spec_of(_own_table(settings), settings)
+
+    def dataset(self, settings: Settings, spec: DataSpec | None, *, warn: bool) -> Dataset:
+        rows = _own_table(settings)
+        rows.notes += own.untested_classes(rows, TextTable.NOUN)
+        with warning_of(rows) if warn else nullcontext():
+            return _dataset(rows, spec or _spec_of(rows, settings))
+
+    def holdings(self, data_dir: str, config: Mapping[str, object]) -> DataSpec:
+        return DataSpec(ANY_SHAPE, _classes(_on_device(data_dir, config)))
+
+    def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
+        return (settings.text_length,)
+
+    def on_device(self, data_dir: str, settings: Settings, spec: DataSpec) -> Dataset:
+        with warning_of(rows := _on_device(data_dir, settings.written())):
+            return _dataset(rows, spec)
+
+    def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
+        rows = _on_device(data_dir, settings.written())
+        return _dataset(rows, DataSpec((settings.text_length,), _classes(rows))), rows.notes
+
+    def dataset_at(self, path: Path, expected: str) -> str:
+        return "table"
+
+    def write(self, parts: Mapping[str, Samples], spec: DataSpec, folder: Path) -> None:
+        """As JSON Lines, in which no spreadsheet takes a text for a formula."""
+        for role, samples in parts.items():
+            pairs = zip(samples.store[samples.rows], samples.labels, strict=True)
+            objects = ({"text": text, "label": spec.classes[label]} for text, label in pairs)
+            if lines := "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in objects):
+                (folder / f"{role}.jsonl").write_text(lines, "utf-8")
+
+    def fitted(self, spec: DataSpec, settings: Settings) -> DataSpec:
+        return DataSpec((settings.text_length,), spec.classes)
+
+    def made_up(self, spec: DataSpec, count: int) -> Samples:
+        [length] = spec.shape
+        return Texts.of(["a " * length] * count, np.arange(count) % len(spec.classes), length)
+
+
+def _on_device(data_dir: str, config: Mapping[str, object]) -> TextTable:
+    return TextTable(Path(data_dir), TextTable.columns_in(config), by_client=False)
+
+
+def _classes(rows: TextTable) -> tuple[str, ...]:
+    return names.agreed_classes((item.label for item in rows.items), rows.path)
+
+
+def _own_table(settings: Settings) -> TextTable:
+    columns = TextTable.columns_in(settings.written())
+    return TextTable(Path(settings.data_dir), columns, by_client=settings.reads_clients)
+
+
+def _spec_of(rows: TextTable, settings: Settings) -> DataSpec:
+    trained = {item.label for item in rows.items if item.role == "train"}
+    if len(classes := names.agreed_classes(trained, rows.path)) < 2:
+        raise FadeError(f"label-column: {rows.path} has only the class {classes[0]!r}.")
+    return DataSpec((settings.text_length,), classes)
+
+
+def _dataset(rows: TextTable, spec: DataSpec) -> Dataset:
+    labels = own.label_numbers(rows, spec.classes, noun=TextTable.NOUN)
+    return own.by_role(rows, spec, Texts.of(rows.texts, labels, *spec.shape), rows.version)

@@ -1,0 +1,79 @@
+"""Labelled texts, and the tokenizer that the model brings along."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fade_flower.data.samples import Samples
+from fade_flower.text.inputs import PADDING, as_inputs
+
+# It is a frozen tensor of the first layer, so that it travels and is saved once, as weights are.
+TOKENIZER, FIRST_WORDS = "embeddings.tokenizer", "embeddings.words.0"
+# No token is longer. So what is cut off beforehand would have been cut off anyway.
+MOST_CHARACTERS_IN_A_TOKEN = 128
+
+
+@lru_cache(maxsize=1)
+def tokenizer_from(written: bytes, length: int) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_buffer(written)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(length)
+    tokenizer.encode_special_tokens = True  # A text that says [SEP] is only a text.
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class Texts(Samples):
+    length: int = 0
+    """The most tokens."""
+    tokenizer: Any = None
+    width: int = 0
+    """Of an embedding."""
+
+    @classmethod
+    def of(cls, texts: Sequence[str], labels: NDArray[np.integer], length: int) -> Self:
+        return cls(np.array(texts, object), np.arange(len(texts)), labels.astype(np.int64), length)
+
+    def texts(self) -> list[str]:
+        return list(self.store[self.rows])
+
+    def like(self, texts: Sequence[str], labels: NDArray[np.int64]) -> Self:
+        """Others, for the same model."""
+        return replace(
+            self, store=np.array(texts, object), rows=np.arange(len(texts)), labels=labels
+        )
+
+    def for_model(self, tensors: Mapping[str, Tensor]) -> Self:
+        tokenizer = tokenizer_from(tensors[TOKENIZER].cpu().numpy().tobytes(), self.length)
+        return replace(self, tokenizer=tokenizer, width=tensors[FIRST_WORDS].shape[1])
+
+    def _encodings(self) -> list[Any]:
+        most = self.length * MOST_CHARACTERS_IN_A_TOKEN
+        return [self.tokenizer.encode(text[:most]) for text in self.texts()]
+
+    def compact(self, device: torch.device) -> Tensor:
+        numbers = [torch.tensor(encoding.ids) for encoding in self._encodings()]
+        return torch.nn.utils.rnn.pad_sequence(numbers, True, PADDING).to(device)
+
+    def as_inputs(self, compact: Tensor) -> Tensor:
+        return as_inputs(compact, self.width)
+
+    def fill(self) -> float:
+        return fmean(map(len, self.sample(1000)._encodings())) / self.length
+
+    def count_cut(self) -> int:
+        blocks = (self[at : at + 1000]._encodings() for at in range(0, len(self), 1000))
+        return sum(bool(encoding.overflowing) for block in blocks for encoding in block)
+
+    def notes(self) -> list[str]:
+        text = f"of {len(self):,} training texts are cut after {self.length} tokens"
+        return [f"{count:,} {text} (text-length)"] if (count := self.count_cut()) else []

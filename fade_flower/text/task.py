@@ -1,0 +1,111 @@
+"""Classifying text, as a task. Settings name it, so it imports its parts only when asked."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fade_flower.task import Task
+
+if TYPE_CHECKING:
+    from fade_flower.data.federated import FederatedData
+    from fade_flower.data.reader import Reader
+    from fade_flower.evaluation.accuracy import Attacker
+    from fade_flower.models.architecture import Architecture, Tensors
+    from fade_flower.report.page import Section
+    from fade_flower.runs.exportable import Exported
+    from fade_flower.runs.folder import RunFolder
+    from fade_flower.runs.prediction import Given
+    from fade_flower.settings import Settings
+
+EDITS = "edits"
+# No random start, even N-FGSM's widest, then moves a token's number in `inputs.py`.
+MOST_RADII = {"l2": 4, "linf": 0.5}
+OF_IMAGES = ("image-size", "channels", "file-column")
+
+
+class Text(Task):
+    noun, is_padded = "texts", True
+    strong_attack, strong_attack_has_radius = EDITS, False
+    checks_model = False
+    # The norm after the embeddings stretches a shift about tenfold. Pixels' features get 0.4.
+    feature_radius_share = 4
+
+    def clashes(self, settings: "Settings") -> Iterator[str]:
+        if not settings.model.startswith("hf:"):
+            yield "model: text needs an encoder, such as hf:distilbert/distilbert-base-uncased"
+        if not (settings.dataset == "table" or settings.data_is_on_devices):
+            yield "dataset: text comes from a table. Set dataset to 'table', and data-dir"
+        for key in (key for key in OF_IMAGES if settings.written()[key] not in ("auto", "")):
+            yield f"{key}: it has no meaning for text"
+        if settings.augments or settings.cuda_graphs:
+            yield f"{'augment' if settings.augments else 'cuda-graphs'}: for text it must be false"
+        if settings.strategy == "fedmkd":
+            yield "strategy: fedmkd learns from images"
+        if max(settings.radius, settings.training_radius) > (most := MOST_RADII[settings.threat]):
+            yield f"epsilon: on embeddings, in {settings.threat}, it can be at most {most}"
+
+    def reader(self) -> "Reader":
+        from fade_flower.text.reader import TextReader
+
+        return TextReader()
+
+    def sized(self, settings: "Settings") -> "Settings":
+        return settings
+
+    def architecture(self) -> type["Architecture"]:
+        from fade_flower.text.encoders import TextArchitecture
+
+        return TextArchitecture
+
+    def shape_in_words(self, shape: Sequence[int]) -> str:
+        return f"at most {shape[0]} tokens"
+
+    def samples_in_words(self, shape: Sequence[int]) -> str:
+        return f"texts of {self.shape_in_words(shape)}"
+
+    def strong_attacker(self, settings: "Settings", classes: int) -> "Attacker":
+        from fade_flower.text.edits import Edits
+
+        return Edits(settings.edit_count, settings.edit_queries)
+
+    def strong_facts(self, classes: int) -> dict[str, Any]:
+        return {"attack": EDITS, "attack_step_size": None}
+
+    def strong_samples(self, settings: "Settings") -> int:
+        return settings.edit_samples
+
+    def wording(self, settings: "Settings", attack: str) -> dict[str, Any]:
+        usual = {"noun": self.noun, "attacked": "on the embeddings"}
+        if attack != EDITS:
+            return usual
+        return usual | self.strong_facts(0) | {"attack_in_words": _edits_in_words(settings)}
+
+    def threat_model(self, settings: "Settings") -> str:
+        return (
+            "One attacker knows the model, and may move a text's word embeddings by "
+            f"{settings.radius:.4g} in {settings.threat}, which nobody can type. Another sees only "
+            f"its logits, and makes {_edits_in_words(settings)}."
+        )
+
+    def examples(self, folder: "RunFolder", data: "FederatedData", whose: str) -> "Section":
+        from fade_flower.text.examples import edited_examples
+
+        return edited_examples(folder, data, whose, _edits_in_words(folder.read_settings()))
+
+    def given(
+        self, words: Sequence[str], settings: "Settings", model: "Architecture", tensors: "Tensors"
+    ) -> "Given":
+        from fade_flower.text.prediction import GivenTexts
+
+        return GivenTexts(words, settings, model, tensors)
+
+    def exported(self, folder: "RunFolder", kind: str, target: str) -> "Exported":
+        from fade_flower.text.export import exported
+
+        return exported(folder, kind, target)
+
+
+def _edits_in_words(settings: "Settings") -> str:
+    return (
+        f"up to {settings.edit_count} typed edits (typos, dropped or swapped words), chosen "
+        f"greedily in {settings.edit_queries} queries"
+    )
