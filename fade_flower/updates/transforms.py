@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fade_flower.models.architecture import SERVER_STATE, Part, Tensors
-from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 from fade_flower.training.stored import Stored
@@ -144,11 +143,10 @@ class Quantised(Delta):
     """Weights go down as their change from a base, and come back as their change in the round.
 
     The server keeps the exact weights, so what a download rounds off is in the next one again.
-    Uploads are rounded without bias. Neither side has a residual to keep.
+    Rounding has no bias in either direction, so neither side has a residual to keep.
     """
 
     bits: int
-    seed: int
     has_bases: bool
     loading = 3
 
@@ -174,12 +172,11 @@ class Quantised(Delta):
             tensors[name] = Stored.made_by(load, blank) if isinstance(packed, Stored) else load()
 
     def encode(self, upload: Upload) -> None:
-        draws = rng(self.seed, "rounding", upload.job.server_round, upload.job.client)
         for name in sorted(upload.starts.keys() & upload.tensors.keys()):
             tensor = upload.tensors[name]
             self.unpack(upload.starts, {name: tensor})
             change = tensor.sub_(upload.starts.pop(name).to(tensor.device))
-            upload.tensors[name] = quantised(change, self.bits, draws)
+            upload.tensors[name] = quantised(change, self.bits)
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
         return math.prod(packed_shape(blank, self.bits)) if _is_matrix(blank) else size
@@ -257,7 +254,7 @@ def transforms_for(settings: Settings) -> list[Transform]:
     bits = settings.quantised_bits
     wanted = (
         (Float16(), settings.wire_format == "float16"),
-        (Quantised(bits, settings.seed, has_bases(settings)), bits),
+        (Quantised(bits, has_bases(settings)), bits),
         (Delta(), settings.sends_changes),
         (Clip(), settings.is_private),
         (MASKED, settings.secure_aggregation),

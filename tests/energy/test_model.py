@@ -48,10 +48,11 @@ def test_without_limits_it_is_the_closed_form():
 
 
 def test_theta_is_the_closed_form():
-    # A step costs 0.2 (1 + 2) = 0.6, and the rest (1 + 57) * 2 + 2 * 2 = 120, as much as K steps.
+    # A step costs 0.2 (1 + 2) = 0.6. The network takes 10 * 21.8016 + 5 * 122.9936 = 832.984, and
+    # the rest (1 + 180.508) * 2 + 2 * 2 = 367.016. Together that is 1,200, as much as K steps.
     # So x = log(1/theta) minimises (x + 1) / (1 - exp(-x)): exp(x) = x + 2, or x = 1.1462.
-    device = kind(watts=8, idle_watts=0, radio_watts=None, start_seconds=57)
-    assert alone(device, Aim(200, time_weight=2)).steps == 229
+    device = kind(watts=8, idle_watts=0, radio_watts=None, start_seconds=180.508)
+    assert alone(device, Aim(2000, time_weight=2)).steps == 2292
 
 
 def grid_costs(device, demand, aim):
@@ -63,7 +64,7 @@ def grid_costs(device, demand, aim):
     upload = 8 * demand.bytes_up / (20e6 * np.sqrt(power / device.radio_watts))
     seconds = computing + upload + 8 * demand.bytes_down / 80e6 + 0.5
     joules = 5 * seconds + (device.watts - 5) * pace**3 * computing + power * upload
-    cost = (joules + aim.time_weight * seconds) / (1 - np.exp(-steps / aim.usual_steps))
+    cost = (joules + 832.984 + aim.time_weight * seconds) / (1 - np.exp(-steps / aim.usual_steps))
     allowed = (seconds <= aim.deadline) & (joules <= aim.energy_cap)
     return np.where(allowed, cost, np.inf).min(axis=(1, 2))
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from helpers import all_in, checkpoint, metrics, start_of, tiny, train, weights
@@ -23,11 +22,11 @@ def devices(count):
 
 
 def test_four_bits_by_hand():
-    # The largest, 0.875 / (1 + 2^-7), makes a step of 0.125.
-    tensor = torch.tensor([[0.875 / (1 + 2**-7), -0.3], [0.06, 0.07]])
-    packed = quantised(tensor, 4)
+    # The largest, 7.5 * 0.125 / (1 + 2^-7), makes a step of 0.125.
+    packed = quantised(torch.tensor([[0.9375 / (1 + 2**-7), -0.3], [0.06, 0.07]]), 4)
     assert (packed.shape, packed.dtype) == ((1, 2 + 64), torch.uint8)
-    assert restored(packed, tensor).tolist() == [[0.875, -0.25], [0, 0.125]]
+    assert packed[0, :2].clone().view(torch.bfloat16).item() == 0.125
+    assert (packed[0, 3] >> 4).item() in (5, 6)  # -0.3 is 5.1 steps above the least.
 
 
 @each_width
@@ -40,13 +39,12 @@ def test_a_value_moves_by_at_most_half_a_step_of_its_block(bits, size, exponent)
 
 
 @each_width
-def test_uploads_are_rounded_without_bias(bits):
+def test_rounding_has_no_bias_and_the_variance_of_rounding_to_the_nearest(bits):
     row = torch.cat([torch.ones(1), torch.linspace(-1, 1, 127) / 2**bits])
-    many = row.repeat(10_000, 1)
-    mean = restored(quantised(many, bits, np.random.default_rng(0)), many).mean(0)
-    step = 1 / (2 ** (bits - 1) - 1)
-    assert (mean - row).abs().max() < 0.02 * step  # Four standard errors.
-    assert (restored(quantised(row, bits), row) - row).abs().max() > 0.4 * step
+    many, step = row.repeat(10_000, 1), 2 / (2**bits - 1)
+    errors = restored(quantised(many, bits), many) - row
+    assert errors.mean(0).abs().max() < 0.015 * step  # Five standard errors.
+    assert errors.var().item() == pytest.approx(step**2 / 12, rel=0.03)
 
 
 def test_zeros_stay_zeros_and_a_nan_stays_one():
@@ -97,14 +95,14 @@ def test_from_trained_weights_only_their_change_is_rounded(script):
     train("run", given | {"start-weights": str(first)})
     for number in (1, 2):
         error = calls[number, 0].start["fc1.linear.weight"] - start - 0.001 * (number - 1)
-        assert error.abs().max() < start.abs().max() / 200  # Without a base, up to a 14th.
+        assert error.abs().max() < start.abs().max() / 200  # Without a base, up to a 15th.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
-        {"strategy": "fade-plus"},
+        {"strategy": "fade-plus", "budgets": "25%:full, 75%:3MiB"},
         {"strategy": "fedrolex", "evaluate-every": 1},
         {"strategy": "flwr.serverapp.strategy:FedAdam", "budgets": "full"},
     ],
