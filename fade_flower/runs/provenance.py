@@ -23,6 +23,7 @@ SHIPPED = {
     "c59fa5d099e5cc72c928",
     "409cb2fd2ec393e22c40",
     "5ffcc2338d2842a9de3e",
+    "340ef3aa8112090f23f0",
 }
 
 

@@ -98,7 +98,9 @@ def test_nginx_gets_only_options_that_version_1_18_has(tmp_path, monkeypatch):
     kit.create(tmp_path / "fleet", ["localhost"], 8443, devices=1)
     monkeypatch.setattr(fleet_server, "_find_nginx", lambda: "nginx")
     link = SimpleNamespace(workspace=tmp_path, address="127.0.0.1:1")
-    command = fleet_server._nginx_command(ServerFolder.find(tmp_path / "fleet"), link)
+    command = fleet_server._nginx_command(
+        ServerFolder.find(tmp_path / "fleet"), link, "127.0.0.1:2"
+    )
     assert {word for word in command if word.startswith("-")} <= {"-c", "-g", "-p", "-q"}
 
 

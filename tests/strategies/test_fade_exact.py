@@ -82,7 +82,9 @@ def test_it_works_under_privacy(part):
 )
 def test_the_modules_take_turns(given, modules, jobs):
     strategy = prepared(experiment := Experiment(tiny(given | EXACT)))
-    strategy.roster = SimpleNamespace(clients=lambda: list(range(given["num-clients"])))
+    strategy.roster = SimpleNamespace(
+        clients=lambda: list(range(given["num-clients"])), least_group=3
+    )
     strategy.plan_of = experiment.plan_of
     dealt = Counter(job.module for at in range(1, 13) for job in strategy.jobs(at))
     del dealt[experiment.costs.whole]
