@@ -106,7 +106,7 @@ def energy_row(name: str, record: Record) -> list[str]:
 
 
 def validation_rows(record: Record) -> list[list[str]]:
-    """Until the target. While the server validates, the cohort waits, unless it trains beside it."""
+    """Until the target. The cohort waits for a validation, unless it trains beside it."""
     one, rounds, every = record["validation"], record["rounds"], record["every"]
     [kind] = read_fleet(str(FLEET)).kinds.values()
     waiting = record["cohort"] * (kind.idle_watts or 0) * one["simulated_seconds"]

@@ -26,7 +26,7 @@ STRONG_ATTACKS = ("autoattack", "edits")
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}
-# Tuned on validation data. `docs/text.md` has the method.
+# The rate is that for image transformers, and has not been tuned for text.
 PRETRAINED_TEXT: dict[str, Scalar] = {
     "strategy": "fade-auto",
     "server-momentum": 0.0,

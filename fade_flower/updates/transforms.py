@@ -23,6 +23,7 @@ from fade_flower.updates.sums import BadUpdate, Sums, is_variance
 JUST_UNDER = 1 - 1e-6
 # An array ends soon after this size, since Flower holds three copies of one while it receives it.
 ARRAY_BYTES = 8 * 2**20
+SMALL_TENSOR = 4096
 BASE, BASE_BITS = f"{SERVER_STATE}base/", 8
 """A weight's base is its value at the start of the run. It travels once, under this prefix."""
 
@@ -156,7 +157,7 @@ class Quantised(Delta):
     def download(self, tensors: Tensors, bases: Tensors) -> Tensors:
         def packed(name: str, tensor: Tensor) -> Tensor:
             change = tensor - restored(bases[name], tensor) if name in bases else tensor
-            return quantised(change, self.bits)
+            return quantised(change, self._bits_for(tensor))
 
         return {n: packed(n, t) if _is_matrix(t) else t for n, t in tensors.items()}
 
@@ -165,8 +166,8 @@ class Quantised(Delta):
             blank, packed = blanks[name], tensors[name]
             if not (_is_matrix(blank) and packed.dtype == torch.uint8):
                 continue
-            if packed.shape != packed_shape(blank, self.bits):
-                raise BadUpdate(f"{name} has not the size that {self.bits} bits a value take")
+            if packed.shape != packed_shape(blank, bits := self._bits_for(blank)):
+                raise BadUpdate(f"{name} has not the size that {bits} bits a value take")
             terms = [packed, *([tensors.pop(BASE + name)] if BASE + name in tensors else [])]
             load = partial(_restored_sum, terms, blank)
             tensors[name] = Stored.made_by(load, blank) if isinstance(packed, Stored) else load()
@@ -176,10 +177,14 @@ class Quantised(Delta):
             tensor = upload.tensors[name]
             self.unpack(upload.starts, {name: tensor})
             change = tensor.sub_(upload.starts.pop(name).to(tensor.device))
-            upload.tensors[name] = quantised(change, self.bits)
+            upload.tensors[name] = quantised(change, self._bits_for(change))
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
-        return math.prod(packed_shape(blank, self.bits)) if _is_matrix(blank) else size
+        return math.prod(packed_shape(blank, self._bits_for(blank))) if _is_matrix(blank) else size
+
+    def _bits_for(self, blank: Tensor) -> int:
+        """A small tensor, such as the first layer's, has few values to average its errors over."""
+        return self.bits if blank.numel() >= SMALL_TENSOR else 8
 
     def memory(self, peak: int, sizes: Sizes) -> int:
         """What arrived is restored beside its codes and bases, and those of the start are kept."""
