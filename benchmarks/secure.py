@@ -55,7 +55,7 @@ class Counted:
         down, began = size_of(message), time.process_time_ns()
         reply = self.app(message, context)
         if trains:
-            ended, is_first = time.process_time_ns(), message.metadata.group_id == "1"
+            ended, is_first = time.process_time_ns(), not self.rested_at
             self.spent.update(down=down, up=size_of(reply), training=ended - began)
             # All between two messages is the server's work.
             self.spent["server"] += 0 if is_first else began - self.rested_at

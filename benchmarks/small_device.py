@@ -45,7 +45,7 @@ def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Ev
 def name_of(process: psutil.Process, root: psutil.Process) -> str:
     if "fade_flower.device.fork_server" in process.cmdline():
         return "the fork server" if process.parent() == root else "a job"
-    return "fade join" if process == root else process.name()
+    return "fade join" if process == root else "the SuperNode"
 
 
 def taken_by(family: list[psutil.Process]) -> int:

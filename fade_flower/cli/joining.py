@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -73,7 +74,8 @@ def _await_server(device: DeviceFolder) -> None:
 def _run_supernode(device: DeviceFolder) -> int:
     config = device.state / "node.toml"
     write_whole(config, tomli_w.dumps(device.node_config()).encode())
-    command = ["flower-supernode", "--superlink", device.address, "--node-config", str(config)]
+    command = [sys.executable, "-P", "-u", "-m", "fade_flower.device.supernode"]
+    command += ["--superlink", device.address, "--node-config", str(config)]
     command += ["--root-certificates", str(device.authority), "--port", str(port := free_port())]
     command += ["--auth-supernode-private-key", str(device.key), "--isolation", "process"]
     environment = ALLOCATOR | flowers_environment(device.state / "flwr")
