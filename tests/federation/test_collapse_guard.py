@@ -160,6 +160,7 @@ COLLAPSING |= {"learning-rate-decay": 0, "evaluate-every": 1, "evaluate-samples"
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_that_really_collapses_recovers():
     # Whether and when a seed collapses turns on the processor's rounding. Most seeds do.
     for seed in (1, 0, 3, 2, 4, 5, 6, 7):

@@ -161,6 +161,7 @@ def test_no_process_outlives_its_job(story):
     assert set(story.alive.values()) <= {3, 4}
 
 
+@pytest.mark.lengthy
 def test_a_device_refuses_an_altered_bundle_before_it_imports_any_of_it(fleet_of, monkeypatch):
     fleet, mark = fleet_of(1), Path("imported").resolve()
     lay_out(app := Path("app").resolve(), shipped_app())
