@@ -3,7 +3,7 @@
     python experiments/text/study.py cpu|paper TABLES OUT [KEY=VALUE ...]
 
 It repeats the study of Woisetschläger et al. (2024, arXiv:2402.05968). Accuracies and bytes are
-measured. All energy is modelled, for Jetson AGX Orins. `docs/text.md` has the method.
+measured. All energy is modelled, for Jetson AGX Orins.
 """
 
 import argparse
