@@ -39,8 +39,7 @@ class Reader:
     def holdings(self, data_dir: str, config: Mapping[str, object]) -> DataSpec:
         """A device's classes, and its samples' typical shape. Nothing has checked the `config`."""
         source = self._on_device(data_dir, config)
-        classes = names.agreed_classes((item.label for item in source.items), source.path)
-        return DataSpec(own.natural_shape(source), classes)
+        return DataSpec(own.natural_shape(source), classes_in(source))
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
         """For devices that hold samples of these."""
@@ -54,9 +53,8 @@ class Reader:
     def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
         """A device's samples as if there were no other device, and the notes on them."""
         source = self._on_device(data_dir, settings.written())
-        classes = names.agreed_classes((item.label for item in source.items), source.path)
         shape = self.agreed_shape([own.natural_shape(source)], settings)
-        return own.load_own(source, DataSpec(shape, classes)), source.notes
+        return own.load_own(source, DataSpec(shape, classes_in(source))), source.notes
 
     def dataset_at(self, path: Path, expected: str) -> str:
         """The setting `dataset` for what lies there."""
@@ -89,6 +87,10 @@ class Reader:
         dataset, columns = values.plain_name(config.get("dataset")), ImageTable.columns_in(config)
         unlabelled = not task_in(config).reads_labels
         return own.open_on_device(data_dir, dataset, columns, unlabelled=unlabelled)
+
+
+def classes_in(source: Listing) -> tuple[str, ...]:
+    return names.agreed_classes((item.label for item in source.items), source.path)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fade_flower.training.attacks import is_padding
+
 PADDING = -1
 # The number is written in digits that lie so far apart that an attack's random start rounds away.
 DIGITS, BASE, SPACING = 5, 16, 16
@@ -31,7 +33,7 @@ def shifts_in(inputs: Tensor) -> Tensor:
 
 def is_token(features: Tensor) -> Tensor:
     """For each place of each text: whether it is more than padding."""
-    return (features != 0).any(dim=-1)
+    return ~is_padding(features)[..., 0]
 
 
 def _places(like: Tensor) -> Tensor:

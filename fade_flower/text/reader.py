@@ -9,7 +9,7 @@ import numpy as np
 
 from fade_flower.data import names, own, table
 from fade_flower.data.cache import digest
-from fade_flower.data.reader import Reader, warning_of
+from fade_flower.data.reader import Reader, classes_in, warning_of
 from fade_flower.data.samples import Dataset, DataSpec, Samples
 from fade_flower.data.sheets import Column, Sheet
 from fade_flower.data.source import ANY_SHAPE
@@ -57,7 +57,7 @@ class TextReader(Reader):
             return _dataset(rows, spec or _spec_of(rows, settings))
 
     def holdings(self, data_dir: str, config: Mapping[str, object]) -> DataSpec:
-        return DataSpec(ANY_SHAPE, _classes(_on_device(data_dir, config)))
+        return DataSpec(ANY_SHAPE, classes_in(_on_device(data_dir, config)))
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
         return (settings.text_length,)
@@ -68,7 +68,7 @@ class TextReader(Reader):
 
     def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
         rows = _on_device(data_dir, settings.written())
-        return _dataset(rows, DataSpec((settings.text_length,), _classes(rows))), rows.notes
+        return _dataset(rows, DataSpec((settings.text_length,), classes_in(rows))), rows.notes
 
     def dataset_at(self, path: Path, expected: str) -> str:
         return "table"
@@ -91,10 +91,6 @@ class TextReader(Reader):
 
 def _on_device(data_dir: str, config: Mapping[str, object]) -> TextTable:
     return TextTable(Path(data_dir), TextTable.columns_in(config), by_client=False)
-
-
-def _classes(rows: TextTable) -> tuple[str, ...]:
-    return names.agreed_classes((item.label for item in rows.items), rows.path)
 
 
 def _own_table(settings: Settings) -> TextTable:
