@@ -23,6 +23,7 @@ from fade_flower.node.frozen_cache import Take
 from fade_flower.node.hosting import Host
 from fade_flower.node.runtime import workers_on
 from fade_flower.node.workers import run_parallel
+from fade_flower.training.fast.products import with_quick_products
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
 from fade_flower.training.prefix import frozen_model
@@ -72,6 +73,7 @@ def score_batches(
     """A share of the run's own images, a block to a core."""
     settings, device = request.settings, pick_device(request.settings.device)
     tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
+    tested = ModelUnderTest(with_quick_products(tested.model))
     attacker, starts = Pgd(attack_of(settings)), request.starts or []
     room, (workers, threads) = _room(request, device), workers_on(device, settings)
     workers = max(1, min(workers, len(starts), room))

@@ -28,6 +28,7 @@ from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import assembled, read_spec, read_trained
 from fade_flower.settings import Settings
+from fade_flower.training.fast.products import with_quick_products
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
 
@@ -133,7 +134,7 @@ class Assessment(BaseAssessment):
         del tensors
         is_checked = settings.task.checks_model
         self.depends_on = dependence(model, self.spec.shape, self.data.test) if is_checked else []
-        attacked = whole(lambda: ready_to_attack(model.to(self.device)))
+        attacked = whole(lambda: with_quick_products(ready_to_attack(model.to(self.device))))
         batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.keeps_norms and not any(folder.clients.glob("*/*"))

@@ -37,8 +37,11 @@ def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bo
 
 def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
     """The quickest eager engine, for clients that are not held to their planned memory."""
-    mixed = device.type == "cpu" and not bfloat16
-    return partial(eager, bfloat16=bfloat16, mixed_layout=mixed, copies_frozen=True)
+    on_cpu = device.type == "cpu"
+    mixed = on_cpu and not bfloat16
+    return partial(
+        eager, bfloat16=bfloat16, mixed_layout=mixed, copies_frozen=True, quick_products=on_cpu
+    )
 
 
 @dataclass(frozen=True)

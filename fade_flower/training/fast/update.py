@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fade_flower.training.fast import rewrites
+from fade_flower.training.fast.products import with_quick_products
 from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.training.recipe import Recipe
 from fade_flower.training.update import Update
@@ -19,24 +20,28 @@ class FastUpdate(Update):
         bfloat16: bool = False,
         mixed_layout: bool = False,
         copies_frozen: bool = False,
+        quick_products: bool = False,
     ) -> None:
         self.bfloat16 = bfloat16 or memory_plan.bfloat16
         copies_frozen &= not memory_plan.stores
         self.relayout = rewrites.to_channels_last(module, frozen_too=copies_frozen)
         self.mixed_layout = mixed_layout and memory_plan.folds
+        self.quick_products = quick_products and memory_plan.folds
         super().__init__(module, recipe, memory_plan)
         if self.mixed_layout:
             self.module = rewrites.in_mixed_layout(module, tiled=self.relayout)
 
     def for_training(self, model: nn.Module) -> nn.Module:
         if self.mixed_layout:
-            return rewrites.in_mixed_layout(model, tiled=self.relayout)
-        return super().for_training(model)
+            model = rewrites.in_mixed_layout(model, tiled=self.relayout)
+        return with_quick_products(model) if self.quick_products else super().for_training(model)
 
     def for_attack(self) -> nn.Module:
         dtype = torch.bfloat16 if self.bfloat16 else None
         model = rewrites.folded_within(self.module, self.memory_plan, dtype)
-        return rewrites.Lowered(model) if self.bfloat16 else model
+        if self.bfloat16:
+            return rewrites.Lowered(model)
+        return with_quick_products(model) if self.quick_products else model
 
     def laid_out(self, inputs: Tensor) -> Tensor:
         return rewrites.channels_last(inputs) if self.relayout else inputs.contiguous()
