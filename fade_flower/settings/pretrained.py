@@ -52,7 +52,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
     optimizer = chosen.get("optimizer", "sgd" if needs_sgd else recipe["optimizer"])
     clashing = {
-        ("optimizer", "learning-rate"): optimizer != recipe["optimizer"],
+        ("optimizer", "learning-rate", "classifier-rate"): optimizer != recipe["optimizer"],
         ("learning-rate-schedule",): "learning-rate-decay" in chosen,
         ("epsilon-delay",): "epsilon-ramp" in chosen,
         ("objective",): "objective" in preset,

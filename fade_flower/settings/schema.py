@@ -187,6 +187,9 @@ class Settings(tasks.TaskSettings):
     learning_rate: Number = setting(
         0.07, "The highest rate. Left alone, 0.001 for `adamw` and 0.03 for `relative-adamw`.", gt=0
     )
+    classifier_rate: Number = setting(
+        1, "A factor on that rate for the linear layer that gives the logits.", gt=0, le=1000
+    )
     momentum: Number = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
     weight_decay: Number = setting(0.0001, "Weight decay on the backbone.", ge=0)
     gradient_clip: Number = setting(

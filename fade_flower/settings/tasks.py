@@ -26,12 +26,13 @@ STRONG_ATTACKS = ("autoattack", "edits")
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}
-# The rate is that for image transformers, and has not been tuned for text.
+# With unequal labels, SGD learns far sooner than an AdamW that starts afresh in each round.
 PRETRAINED_TEXT: dict[str, Scalar] = {
     "strategy": "fade-auto",
     "server-momentum": 0.0,
-    "optimizer": "adamw",
-    "learning-rate": 0.0003,
+    "optimizer": "sgd",
+    "learning-rate": 0.03,
+    "classifier-rate": 30,
     "learning-rate-schedule": "cosine",
     "learning-rate-warmup": 0.05,
     "objective": "freelb",

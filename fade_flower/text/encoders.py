@@ -122,6 +122,7 @@ class Encoder(Backbone):
             weights = self.library.read_weights(self.config["model"])
             self.origin = Origin.of(weights)
             load_into(model, weights, _fresh_modules(model, weights.tensors), ())
+            _restart_pooler(model)
         layers = self._layers(model)
         layers.state_dict()[TOKENIZER].copy_(self.library.written_tokenizer)
         return layers
@@ -156,6 +157,13 @@ def _fresh_modules(model: Any, pretrained: Mapping[str, Tensor]) -> list[str]:
         if isinstance(module, nn.Linear) and ".layer." not in path
     )
     return [last, *(path for path in others if f"{path}.weight" not in pretrained)]
+
+
+def _restart_pooler(model: Any) -> None:
+    """As the identity. BERT's was trained for another task, and MiniLM's shrinks all sixfold."""
+    if model.config.model_type == "bert":
+        nn.init.eye_(model.bert.pooler.dense.weight)
+        nn.init.zeros_(model.bert.pooler.dense.bias)
 
 
 class TextArchitecture(Architecture):

@@ -18,6 +18,8 @@ class Optimiser(ABC):
         """Unless `head_decay` is None, the module's last child is its head."""
         self.recipe = recipe
         self.head = set() if recipe.head_decay is None else set(module[-1].parameters())
+        linear = [each for each in module[-1].modules() if isinstance(each, nn.Linear)]
+        self.classifier = set(linear[-1].parameters()) if linear else set()
         self.state = {p: self._new_state(p) for p in module.parameters() if p.requires_grad}
         self.anchors = {p: p.detach().clone() for p in self.state if recipe.proximal_mu}
 
@@ -36,7 +38,8 @@ class Optimiser(ABC):
         if self.recipe.gradient_clip and gradients:
             nn.utils.clip_grad_norm_(list(gradients), self.recipe.gradient_clip)
         for weights, gradient in gradients.items():
-            self._move(weights, gradient, rate)
+            factor = self.recipe.classifier_rate if weights in self.classifier else 1
+            self._move(weights, gradient, rate if factor == 1 else factor * rate)
             weights.grad = None
 
     def _add_penalties(self, total: Tensor, weights: nn.Parameter, decay: float) -> Tensor:

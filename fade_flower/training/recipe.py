@@ -31,6 +31,8 @@ class Recipe:
     objective: Choice = ADVERSARIAL
     optimiser: str = "sgd"
     gradient_clip: float = 0
+    classifier_rate: float = 1
+    """A factor on the rate of the linear layer that gives the logits."""
 
     def without_attack(self) -> Self:
         return replace(self, attack=replace(self.attack, radius=0, step_size=0), clean_share=0)
@@ -157,4 +159,5 @@ def recipe(
         objective=Choice(settings.objective).with_options(options(settings.objective_options)),
         optimiser="sgd" if settings.optimizer == AUTO else settings.optimizer,
         gradient_clip=settings.gradient_clip,
+        classifier_rate=settings.classifier_rate,
     )

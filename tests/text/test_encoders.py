@@ -50,6 +50,13 @@ def test_padded_batches_give_what_transformers_gives_each_text_alone(kind, monke
         torch.testing.assert_close(answer, classifier(tokens).logits[0])
 
 
+def test_berts_pooler_starts_by_passing_the_first_token_on():
+    experiment, tensors, _ = built()
+    pooler = assemble(experiment.architecture.layers, tensors).classifier.pooler
+    features = torch.randn(2, 3, 16)
+    torch.testing.assert_close(pooler(features), features[:, 0].tanh())
+
+
 def test_a_head_averages_over_tokens_and_not_over_padding():
     features = torch.tensor([[[1.0, 2], [3, 6], [0, 0]]])
     assert layers.MeanOfTokens()(features).tolist() == [[2, 4]]

@@ -96,6 +96,18 @@ def test_the_update_equals_torchs_own_optimisers_on_the_written_out_loss(
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-6, atol=1e-8)
 
 
+def test_the_classifiers_rate_lengthens_its_step_and_no_other():
+    start = nn.Sequential(nn.Linear(4, 5), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3))).double()
+    step = [Batch(torch.rand(6, 4).double(), torch.arange(6) % 3, 0)]
+    recipe = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
+    usual, quicker = copy.deepcopy(start), copy.deepcopy(start)
+    plain_update(usual, step, recipe)
+    Update(quicker, replace(recipe, classifier_rate=7), MemoryPlan()).run(step)
+    for name, before in start.state_dict().items():
+        expected = (7 if name.startswith("1.1.") else 1) * (usual.state_dict()[name] - before)
+        torch.testing.assert_close(quicker.state_dict()[name] - before, expected)
+
+
 OWN = """
 from dataclasses import dataclass
 import torch
