@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-all quick lint gpu gpu-pack gpu-quick
+.PHONY: run test test-all quick lint docs gpu gpu-pack gpu-quick
 
 run: .venv/.run
 	$(BIN)/fade run $(ARGS)
@@ -38,6 +38,11 @@ gpu-pack:
 gpu-quick:
 	$(PYTHON) scripts/gpu_quick.py $(ARGS)
 
+# The manual as a site, in build/site/.
+docs: .venv/.dev
+	$(BIN)/python scripts/reference.py
+	$(BIN)/mkdocs build
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,5 +57,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[onnx,autoattack,privacy,encryption,tensorboard,timm,transformers,dev]"
+	$(INSTALL) ".[onnx,autoattack,privacy,encryption,tensorboard,timm,transformers,docs,dev]"
 	touch $@ .venv/.run

@@ -38,7 +38,7 @@ from fade_flower.partition.costs import Costs, fixed_cost
 from fade_flower.partition.planner import least_size, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules, parse_budget
-from fade_flower.settings.schema import MODELS
+from fade_flower.settings.choices import MODELS
 from fade_flower.settings.sources import read_pairs
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.wire.local_grid import LocalGrid

@@ -1,7 +1,6 @@
 """What a release has offered stays. `public-surface.txt` lists it, and only ever gains lines."""
 
 import inspect
-import re
 from operator import attrgetter
 
 import typer
@@ -10,34 +9,34 @@ from helpers import ROOT
 import fade_flower
 from fade_flower import parts, strategies
 from fade_flower.cli.main import app
-from fade_flower.settings import schema
+from fade_flower.settings import choices, schema
 from fade_flower.strategies.choice import SHIPPED
 from fade_flower.training.objectives import OBJECTIVES
 
 METHODS = ("prepare", "candidates", "cohort", "choose_module", "combine", "conclude", "random")
 METHODS += ("choose_steps", "choose_objective_options", "choose_weight", "log_round")
-PART_METHODS = "Objective.loss Attack.perturb Trainee.predict Trainee.attack"
+PART_METHODS = "Objective.loss Attack.perturb Trainee.predict Trainee.attack Trainee.ascend"
 PART_METHODS += " Ball.start Ball.direction Ball.project"
 CHOICES = {
-    "strategy": schema.STRATEGIES,
-    "aggregation": schema.AGGREGATIONS,
-    "norm-sharing": schema.NORM_SHARINGS,
-    "attack-on": schema.ATTACKED,
-    "module-loss": schema.MODULE_LOSSES,
-    "dataset": schema.DATASETS,
-    "split": schema.SPLITS,
-    "model": schema.MODELS,
-    "norm": schema.NORMS,
-    "device": schema.DEVICES,
-    "fleet-file": schema.FLEETS,
-    "allocation": schema.ALLOCATIONS,
-    "objective": schema.OBJECTIVES,
-    "attack": schema.ATTACKS,
-    "compression": schema.COMPRESSIONS,
-    "encryption": schema.ENCRYPTIONS,
-    "threat": schema.THREATS,
-    "optimizer": schema.OPTIMIZERS,
-    "learning-rate-schedule": schema.SCHEDULES,
+    "strategy": choices.STRATEGIES,
+    "aggregation": choices.AGGREGATIONS,
+    "norm-sharing": choices.NORM_SHARINGS,
+    "attack-on": choices.ATTACKED,
+    "module-loss": choices.MODULE_LOSSES,
+    "dataset": choices.DATASETS,
+    "split": choices.SPLITS,
+    "model": choices.MODELS,
+    "norm": choices.NORMS,
+    "device": choices.DEVICES,
+    "fleet-file": choices.FLEETS,
+    "allocation": choices.ALLOCATIONS,
+    "objective": choices.OBJECTIVES,
+    "attack": choices.ATTACKS,
+    "compression": choices.COMPRESSIONS,
+    "encryption": choices.ENCRYPTIONS,
+    "threat": choices.THREATS,
+    "optimizer": choices.OPTIMIZERS,
+    "learning-rate-schedule": choices.SCHEDULES,
 }
 
 
@@ -72,26 +71,3 @@ def offered():
 
 def test_nothing_is_taken_away_and_nothing_is_added_unlisted():
     assert set(offered()) == set((ROOT / "tests/public-surface.txt").read_text().splitlines())
-
-
-def test_the_manual_names_every_command_and_flag():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    for line in commands("fade", typer.main.get_command(app)):
-        command, _, word = line.rpartition(" ")
-        assert command in manual
-        assert not word.startswith("--") or re.search(
-            f"--(no-)?{word[2:].removeprefix('no-')}", manual
-        )
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                slugs = [
-                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
-                ]
-                assert anchor in slugs, (page.name, path, anchor)

@@ -45,7 +45,7 @@ CacheSize = Annotated[
 def init(
     directory: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     names: Names,
-    devices: Annotated[int, Option(min=1, max=MAX_DEVICES, help="How many.")],
+    devices: Annotated[int, Option(min=1, max=MAX_DEVICES, help="How many devices the fleet has.")],
     port: Annotated[int, Option(min=1, max=65_535, help="The port that devices call.")] = 8443,
 ) -> None:
     """Make a certificate authority, the server's folder, and a folder for each device."""
@@ -62,7 +62,9 @@ def init(
 @app.command()
 def add(
     directory: Fleet,
-    client: Annotated[int | None, Option(min=0, help="Its number. Default: a new one.")] = None,
+    client: Annotated[
+        int | None, Option(min=0, help="The device's number. Default: a new one.")
+    ] = None,
 ) -> None:
     """Make a key and a folder for one more device. A running server lets it in."""
     device = DeviceFolder.read(kit.add(directory, client))
@@ -90,7 +92,9 @@ def sign(
     directory: Fleet,
     configs: Configs = None,
     pairs: Pairs = None,
-    key: Annotated[Path | None, Option(help="Default: authority/signing.key.")] = None,
+    key: Annotated[
+        Path | None, Option(help="The signing key. Default: authority/signing.key.")
+    ] = None,
     app_folder: App = None,
 ) -> None:
     """Approve the code that a run with these settings would send to the devices.

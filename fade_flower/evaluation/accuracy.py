@@ -1,7 +1,8 @@
 """Accuracy on clean images, and under PGD on the pixels through the whole model."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import NormalDist
@@ -108,16 +109,43 @@ class Score:
         }
 
 
+ByGroup = dict[int, Score]
+"""By the number of a class or of a client."""
+
+
 class Scores(NamedTuple):
     total: Score
-    by_class: dict[int, Score]
-    by_client: dict[int, Score]
+    by_class: ByGroup
+    by_client: ByGroup
 
 
-def scores_by(groups: NDArray[np.int64], verdicts: Verdicts) -> dict[int, Score]:
+def added(parts: Iterable[ByGroup]) -> ByGroup:
+    totals = defaultdict[int, Score](Score)
+    for number, score in (item for part in parts for item in part.items()):
+        totals[number] += score
+    return dict(totals)
+
+
+def rows_of(
+    scores: Mapping[int, Score], key: str, names: Sequence[str] = ()
+) -> list[dict[str, Any]]:
+    """For a summary. Each has its name, or else its number, under `key`."""
+    return [
+        {
+            key: names[number] if names else number,
+            "samples": score.samples,
+            "clean_accuracy": score.clean / score.samples,
+            "robust_accuracy": score.robust / score.samples,
+        }
+        for number, score in sorted(scores.items())
+        if score.samples
+    ]
+
+
+def scores_by(groups: NDArray[np.int64], verdicts: Verdicts) -> ByGroup:
     """Of each group that has images."""
-    rows_of = enumerate(splits.grouped(groups)) if len(groups) else ()
-    return {number: Score.of(verdicts[rows]) for number, rows in rows_of if len(rows)}
+    grouped = enumerate(splits.grouped(groups)) if len(groups) else ()
+    return {number: Score.of(verdicts[rows]) for number, rows in grouped if len(rows)}
 
 
 def wilson_interval(right: int, samples: int) -> list[float]:

@@ -12,7 +12,16 @@ from torch import nn
 
 from fade_flower import memory
 from fade_flower.data.samples import Samples
-from fade_flower.evaluation.accuracy import ModelUnderTest, Pgd, Score, attack_of, judge, scores_by
+from fade_flower.evaluation.accuracy import (
+    ByGroup,
+    ModelUnderTest,
+    Pgd,
+    Score,
+    added,
+    attack_of,
+    judge,
+    scores_by,
+)
 from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
 from fade_flower.evaluation.personal import personal_models
@@ -46,7 +55,8 @@ def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:
     data = host.data(request.settings, request.spec)
     images = (data.test if request.part == "test" else data.validation).sample(request.samples)
     if request.starts is not None:
-        return pack(EvalReply(score=score_batches(request, architecture, take(), images)))
+        by_class = score_batches(request, architecture, take(), images)
+        return pack(EvalReply(score=sum(by_class.values(), Score()), by_class=by_class))
     stores = request.memory_plan.stores
     size = sum(layer.bytes - stores * layer.matrix_bytes for layer in architecture.layers)
     with memory.held_to(request.limit, pick_device(request.settings.device), message=size):
@@ -69,8 +79,8 @@ def _room(request: EvalRequest, device: torch.device) -> int:
 
 def score_batches(
     request: EvalRequest, architecture: Architecture, tensors: Tensors, images: Samples
-) -> Score:
-    """A share of the run's own images, a block to a core."""
+) -> ByGroup:
+    """A share of the run's own images by class, a block to a core."""
     settings, device = request.settings, pick_device(request.settings.device)
     tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
     tested = ModelUnderTest(with_quick_products(tested.model))
@@ -79,13 +89,13 @@ def score_batches(
     workers = max(1, min(workers, len(starts), room))
     batch = halved_to(room // workers, request.batch)
 
-    def score(start: int, stop: Event | None = None) -> Score:
+    def score(start: int, stop: Event | None = None) -> ByGroup:
         block = images[start : start + BATCH]
-        return Score.of(judge(tested, block, attacker, device, batch, first=start))
+        return scores_by(block.labels, judge(tested, block, attacker, device, batch, first=start))
 
     tasks = [partial(score, start) for start in starts]
     results = run_parallel(tasks, workers=workers, timeout=SECONDS_FOR_A_BATCH, keep_threads=True)
-    total, crowded_out = Score(), []
+    parts, crowded_out = [], []
     with threads_limited_to(threads), closing(results):
         for start, result in zip(starts, results, strict=True):
             if isinstance(result, TooLittleMemory) and workers > 1:
@@ -93,8 +103,8 @@ def score_batches(
             elif isinstance(result, Exception):
                 raise result
             else:
-                total += result
-        return sum(map(score, crowded_out), total)
+                parts.append(result)
+        return added([*parts, *map(score, crowded_out)])
 
 
 def _score_clients(

@@ -128,13 +128,27 @@ def layers_trained(runs: Mapping[str, tuple[Sequence[str], Metrics]]) -> Figure:
 
 
 @chart
-def data_split(counts: NDArray[np.int64], classes: Sequence[str]) -> Figure:
+def accuracy_of_classes(rows: Metrics) -> Figure:
+    figure = Figure(figsize=(WIDTH, 0.9 + 0.22 * len(rows)))
+    axes, places = figure.add_subplot(xlim=(0, 1), ylim=(-0.6, len(rows) - 0.4)), range(len(rows))
+    # What is robust is also right when clean, so its bar lies over the other.
+    for kind, colour in (("clean", ORANGE), ("robust", BLUE)):
+        axes.barh(places, [row[f"{kind}_accuracy"] for row in rows], 0.7, color=colour, label=kind)
+    axes.set_yticks(places, [f"{_label(row['class'])} ({row['samples']:,})" for row in rows])
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x", alpha=0.3)
+    figure.legend(loc="outside upper right", ncols=2)
+    return figure
+
+
+@chart
+def data_split(counts: NDArray[np.int64], classes: Sequence[str], noun: str) -> Figure:
     figure = Figure(figsize=(WIDTH, 1.2 + 0.18 * min(MOST_TICKS, len(classes))))
     axes = figure.add_subplot(xlabel="client")
     image = axes.imshow(counts, aspect="auto", interpolation="nearest", cmap="Blues", vmin=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _name_rows(axes, classes)
-    figure.colorbar(image, label="images", ticks=MaxNLocator(integer=True))
+    figure.colorbar(image, label=noun, ticks=MaxNLocator(integer=True))
     return figure
 
 

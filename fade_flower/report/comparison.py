@@ -58,10 +58,12 @@ def _from_run_folders(out: Path, rows: list[RowRecord], some: str) -> list[Secti
     metrics = {name: [run.read_metrics() for run in seeds] for name, seeds in runs.items()}
     layers = {name: (runs[name][0].read_summary()["layers"], metrics[name][0]) for name in runs}
     name, (first, *_) = next(iter(runs.items()))
+    examples, split = data_sections(first, f"{name}, seed {first.read_summary()['seed']}")
     return [
+        *examples,
         Section(LAYERS_TITLE, f"With the first seed.{some}", charts.layers_trained(layers)),
+        *split,
         *energy.comparison_sections(metrics),
-        *data_sections(first, f"{name}, seed {first.read_summary()['seed']}"),
     ]
 
 

@@ -24,17 +24,18 @@ PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
 SMALL_SIDE = 96
 
 
-def data_sections(folder: RunFolder, whose: str) -> list[Section]:
+def data_sections(folder: RunFolder, whose: str) -> tuple[list[Section], list[Section]]:
+    """The attacked examples, and the split."""
     task = (settings := folder.read_settings()).task
     if settings.data_is_on_devices:
-        return [Section("Data", f"The {task.noun} stay on the devices, so none are shown.")]
+        return [], [Section("", f"The {task.noun} stay on the devices, so none are shown.")]
     try:
         data = load_data(settings, read_spec(folder))
-        # Under differential privacy, the split would give away each client's label shares.
-        split = [] if settings.is_private else [_split(data, whose, task.noun)]
-        return [*split, task.examples(folder, data, whose)] if task.is_classifier else split
+        examples = [task.examples(folder, data, whose)] if task.is_classifier else []
     except FadeError as error:
-        return [Section("Data", f"The split and the {task.noun} cannot be shown. {error}")]
+        return [], [Section("", f"The split and the {task.noun} cannot be shown. {error}")]
+    # Under differential privacy, the split would give away each client's label shares.
+    return examples, [] if settings.is_private else [_split(data, whose, task.noun)]
 
 
 def _split(data: FederatedData, whose: str, noun: str) -> Section:
@@ -47,7 +48,7 @@ def _split(data: FederatedData, whose: str, noun: str) -> Section:
     return Section(
         "The data split",
         f"Training {noun} of each class, on {some}the {clients:,} clients of {whose}.",
-        chart=charts.data_split(np.stack(counts, axis=1), classes),
+        chart=charts.data_split(np.stack(counts, axis=1), classes, noun),
     )
 
 

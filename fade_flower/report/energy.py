@@ -12,10 +12,15 @@ from fade_flower.report.page import Section
 from fade_flower.report.wording import energy_rows, quantity
 from fade_flower.settings import Settings
 
+UNKNOWN = "The clients' energy was not measured, and no fleet-file models it."
+
 
 def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
     totals = _totals(lines)
     energy = totals.summary(settings)
+    if not _is_known(totals):
+        network = quantity(energy["communication_joules"], "J")
+        return [Section("", f"{UNKNOWN} The network's is modelled at {network}.")]
     seconds = energy["simulated_seconds"]
     text = f"On the simulated clock, the run took {quantity(seconds, 's')}." if seconds else ""
     sections = [Section("Energy", text, table=energy_rows(energy))]
@@ -26,6 +31,8 @@ def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
 
 
 def comparison_sections(rows: Mapping[str, Sequence[Metrics]]) -> list[Section]:
+    if not any(_is_known(_totals(lines)) for seeds in rows.values() for lines in seeds):
+        return [Section("", UNKNOWN)]
     in_all, by_part = [["run", "in all", "simulated time", "sources"]], [["run", *PARTS]]
     for name, seeds in rows.items():
         totals = list(map(_totals, seeds))
@@ -48,6 +55,11 @@ def _totals(lines: Metrics) -> Totals:
     for line in lines:
         totals.add(line)
     return totals
+
+
+def _is_known(totals: Totals) -> bool:
+    """More than the network's part, which follows from the bytes alone."""
+    return bool(totals.simulated_seconds or totals.account.joules.keys() - {"communication"})
 
 
 def _mean(values: Sequence[float | None], unit: str) -> str:

@@ -28,6 +28,7 @@ class Pair:
 @dataclass(frozen=True)
 class Section:
     title: str
+    """Empty for one line that says what cannot be shown."""
     text: str = ""
     chart: str = ""
     table: Sequence[Sequence[object]] = ()

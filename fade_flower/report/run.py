@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fade_flower.runs.result_lines import (
 )
 
 LAYERS_TITLE = "Which layers were trained in which round"
+MOST_CLASSES = 30
 EXPECTED = "Under differential privacy, only the expected numbers are known."
 
 
@@ -39,15 +41,18 @@ def write_run_report(folder: RunFolder) -> Path:
     if "samples" in summary and not settings.task.is_classifier:
         text, *notes = settings.task.result_lines(summary)
         sections.append(Section(settings.task.result_title, text, notes=notes))
+    sections += [_by_class(summary)] if summary.get("by_class") else []
     if lines:
         layers = {"": (summary["layers"], lines)}
         unsaid = [] if sections else warning_lines(summary)
+        examples, split = data_sections(folder, "this run")
         sections += [
+            *examples,
             Section("Learning curves", chart=charts.learning(lines), notes=unsaid),
-            _memory(summary, lines),
+            _memory(lines),
             Section(LAYERS_TITLE, EXPECTED * settings.is_private, charts.layers_trained(layers)),
+            *split,
             *energy.run_sections(lines, settings),
-            *data_sections(folder, "this run"),
         ]
     table = [("setting", "value"), *((k, v) for k, v in settings.written().items() if v != "")]
     sections.append(Section("Settings", table=table, folded=True))
@@ -65,21 +70,31 @@ def _result(summary: Mapping[str, Any], title: str) -> Section:
     return Section(
         title,
         f"Measured on {summary['samples']:,} test {noun_of(summary)}, "
-        f"under {attack_text(summary)}.",
+        f"under {attack_text(summary)}. Clean accuracy is the share that the model gets right as "
+        "they are, and robust accuracy the share that it still gets right after the attack.",
         table=[["", "accuracy", "95% interval"], row("clean"), row("robust")],
         notes=notes,
     )
 
 
-def _memory(summary: Mapping[str, Any], lines: Sequence[Mapping[str, Any]]) -> Section:
+def _by_class(summary: Mapping[str, Any]) -> Section:
+    rows = sorted(summary["by_class"], key=itemgetter("robust_accuracy", "clean_accuracy"))
+    some = f"These are the {MOST_CLASSES} least robust of {len(rows):,} classes. "
+    return Section(
+        "Accuracy of each class",
+        f"{some * (len(rows) > MOST_CLASSES)}After each name is its number of test "
+        f"{noun_of(summary)}.",
+        chart=charts.accuracy_of_classes(rows[:MOST_CLASSES]),
+    )
+
+
+def _memory(lines: Sequence[Mapping[str, Any]]) -> Section:
     needs = defaultdict[int, int](int)
     for line in lines:
         for budget, memory in zip(line["budget_bytes"], line["memory_bytes"], strict=True):
             needs[budget] = max(needs[budget], memory)
-    robust = summary.get("robust_accuracy")
-    bought = "" if robust is None else f", for {robust:.1%} robust accuracy"
     return Section(
-        "Memory" if robust is None else "Robustness against memory",
-        f"The most that a client on each budget needed{bought}. Memory is modelled.",
+        "Memory",
+        "The most that a client on each budget needed, as modelled by the planner.",
         chart=charts.memory_of_budgets(dict(sorted(needs.items()))),
     )

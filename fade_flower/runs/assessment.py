@@ -12,6 +12,7 @@ from fade_flower.evaluation.accuracy import (
     Score,
     Scores,
     attack_of,
+    rows_of,
     scores_by,
 )
 from fade_flower.evaluation.attackers import AttackChoice
@@ -64,8 +65,8 @@ class BaseAssessment(ABC):
         report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
         report |= {**self.protocol, **self.trust(request, score)}
         return report | {
-            "by_class": [{"class": self.spec.classes[n], **row} for n, row in _rows(by_class)],
-            "by_client": [{"client": n, **row} for n, row in _rows(by_client)],
+            "by_class": rows_of(by_class, "class", self.spec.classes),
+            "by_client": rows_of(by_client, "client"),
             "curve": self._curve(attack, request.curve, score),
         }
 
@@ -181,18 +182,3 @@ class Assessment(BaseAssessment):
         if self.settings.is_personal and not self.is_personal:
             found.append("The clients' own BatchNorm is on their devices. This tests its average.")
         return found + super().oddities()
-
-
-def _rows(scores: Mapping[int, Score]) -> list[tuple[int, dict[str, float]]]:
-    return [
-        (
-            number,
-            {
-                "samples": score.samples,
-                "clean_accuracy": score.clean / score.samples,
-                "robust_accuracy": score.robust / score.samples,
-            },
-        )
-        for number, score in sorted(scores.items())
-        if score.samples
-    ]

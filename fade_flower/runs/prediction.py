@@ -57,7 +57,10 @@ class GivenImages(Given):
 
 
 def predict(run_dir: Name, *inputs: Name | Iterable[Name]) -> list[Prediction]:
-    """The likeliest class of each input, such as each image in a folder. Raises FadeError."""
+    """Classify each input, such as each image in a folder. Raises FadeError.
+
+    Each prediction has the `input`, its likeliest class as `label`, and that class's `probability`.
+    """
     groups = ([each] if isinstance(each, str | PathLike) else each for each in inputs)
     given = [fspath(name) for group in groups for name in group]
     return list(predictions(RunFolder(fspath(run_dir)), given))

@@ -7,7 +7,8 @@ from pathlib import Path
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
 from fade_flower.settings import Settings, values
-from fade_flower.settings.schema import DEFAULTS, GIVEN_SPLITS, OWN_DATASETS
+from fade_flower.settings.choices import GIVEN_SPLITS, OWN_DATASETS
+from fade_flower.settings.schema import DEFAULTS
 from fade_flower.settings.tasks import IN_A_TEST, task_in
 
 # These say where and how patiently to train, not what, so a resumed run may change them.

@@ -18,7 +18,7 @@ from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, under
 from fade_flower.runs.outcome_warnings import COLLAPSE, collapse_text
 from fade_flower.server.failures import LOWERED
 from fade_flower.server.round_hook import Line
-from fade_flower.settings.schema import GUARD_STEPS
+from fade_flower.settings.choices import GUARD_STEPS
 from fade_flower.training.recipe import attack_steps, radius_share
 from fade_flower.wire.arrays import decode, encode
 

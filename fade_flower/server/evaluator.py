@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,17 @@ from flwr.app import Array, ArrayRecord, Message, MessageType
 
 from fade_flower.data.samples import Samples
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import Attacker, Pgd, Score, Scores, attack_of, judge
+from fade_flower.evaluation.accuracy import (
+    Attacker,
+    ByGroup,
+    Pgd,
+    Score,
+    Scores,
+    added,
+    attack_of,
+    judge,
+    rows_of,
+)
 from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
@@ -52,7 +61,7 @@ class Evaluator:
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the round's line of metrics."""
-        if not (score := self._score(arrays, "validation")).samples:
+        if not (score := self._scores(arrays, "validation").total).samples:
             return {}
         return {
             "validation_clean_accuracy": score.clean / score.samples,
@@ -62,9 +71,11 @@ class Evaluator:
 
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the summary."""
-        settings = self.experiment.settings
-        report = self._score(arrays, "test").report(attack_of(settings))
-        report |= settings.task.wording(settings, "pgd")
+        settings, scores = self.experiment.settings, self._scores(arrays, "test")
+        report = scores.total.report(attack_of(settings)) | settings.task.wording(settings, "pgd")
+        if not (settings.is_private and settings.data_is_on_devices):  # It would tell their labels.
+            classes = self.experiment.architecture.spec.classes
+            report["by_class"] = rows_of(scores.by_class, "class", classes)
         if samples := settings.task.strong_samples(settings):
             report["strong_attack"] = self._under_strong_attack(arrays, samples)
         return with_dependence(report, self.dependence(arrays))
@@ -90,16 +101,17 @@ class Evaluator:
         model = frozen_model(layers, tensors, torch.device("cpu"), sliced=False)
         return dependence(model, shape, data.test if data else None)
 
-    def _score(self, arrays: ArrayRecord, part: HeldOut) -> Score:
+    def _scores(self, arrays: ArrayRecord, part: HeldOut) -> Scores:
         experiment, settings = self.experiment, self.experiment.settings
         samples = settings.test_samples if part == "test" else settings.evaluate_samples
         if (data := experiment.data) is None or settings.is_personal:
-            return self.ask_nodes(arrays, part, samples).total
+            return self.ask_nodes(arrays, part, samples)
         images = (data.test if part == "test" else data.validation).sample(samples)
         backbone = self._backbone(released(arrays))
         if part == "validation" and settings.evaluate_beside:
-            return self._score_alone(backbone, images, Pgd(attack_of(settings)))
-        return self._share_out(backbone, images, self._request(part, samples))
+            return Scores(self._score_alone(backbone, images, Pgd(attack_of(settings))), {}, {})
+        by_class = self._share_out(backbone, images, self._request(part, samples))
+        return Scores(sum(by_class.values(), Score()), by_class, {})
 
     def _score_alone(self, backbone: Tensors, images: Samples, attacker: Attacker) -> Score:
         """On this thread, while the nodes and their workers may be at the next round."""
@@ -148,7 +160,7 @@ class Evaluator:
         replies = exchange(self.roster, messages, None if is_final else Message.has_content)
         return {reply.metadata.src_node_id: reply for reply in replies}
 
-    def _share_out(self, backbone: Tensors, images: Samples, request: EvalRequest) -> Score:
+    def _share_out(self, backbone: Tensors, images: Samples, request: EvalRequest) -> ByGroup:
         """Simulated nodes take the blocks in turn. The server scores those that none has."""
         starts = range(0, len(images), BATCH)
         most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))
@@ -156,16 +168,18 @@ class Evaluator:
         shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
         shared = request.model_copy(update={"nodes_at_once": len(nodes)})
         requests = {node: shared.model_copy(update={"starts": own}) for node, own in shares.items()}
-        replies, total, left = self._send(requests, backbone), Score(), set(starts)
+        replies, parts, left = self._send(requests, backbone), [], set(starts)
         for node, share in shares.items():
             with suppress(BadUpdate):
-                score = read_reply(replies.get(node), EvalReply).score
-                if score.samples == sum(min(BATCH, len(images) - start) for start in share):
-                    total, left = total + score, left.difference(share)
+                by_class = self._checked(replies.get(node), len(images)).by_class
+                scored = sum(score.samples for score in by_class.values())
+                if scored == sum(min(BATCH, len(images) - start) for start in share):
+                    parts.append(by_class)
+                    left.difference_update(share)
         if left:
             rest = request.model_copy(update={"starts": sorted(left)})
-            total += score_batches(rest, self.experiment.architecture, backbone, images)
-        return total
+            parts.append(score_batches(rest, self.experiment.architecture, backbone, images))
+        return added(parts)
 
     def ask_nodes(
         self, arrays: ArrayRecord, part: HeldOut, samples: int, attack: AttackChoice | None = None
@@ -188,7 +202,7 @@ class Evaluator:
             )
         sent = arrays if settings.is_personal else released(arrays)
         by_node = self._send(requests, self._backbone(sent))
-        by_class, by_client = defaultdict[int, Score](Score), dict[int, Score]()
+        parts, by_client = [], dict[int, Score]()
         absent = settings.num_clients - len(settings.withdrawn_clients)
         for node, clients in hosts.items():
             try:
@@ -197,13 +211,12 @@ class Evaluator:
                 self._note_absence(part, node, clients, tidy(str(error)))
                 continue
             by_client[clients[0]], absent = reply.score, absent - len(clients)
-            for number, score in reply.by_class.items():
-                by_class[number] += score
+            parts.append(reply.by_class)
         total = sum(by_client.values(), Score())
         if part == "test" and not total.samples:
             advice = "The warnings say why" if attack else "Resume the run to ask them again"
             raise FadeError(f"No device has tested the model. {advice}.")
-        return Scores(replace(total, absent_clients=max(0, absent)), by_class, by_client)
+        return Scores(replace(total, absent_clients=max(0, absent)), added(parts), by_client)
 
     def _checked(self, message: Message | None, samples: int) -> EvalReply:
         reply = read_reply(message, EvalReply)

@@ -43,16 +43,26 @@ PRETRAINED_TEXT: dict[str, Scalar] = {
 
 
 class TaskSettings(BaseModel):
+    """[Text](text.md)"""
+
     modality: Annotated[str, BeforeValidator(values.one_of(MODALITIES))] = setting(
-        values.AUTO, f"What is classified: {listed(MODALITIES)}. `auto`: by the model's name."
+        values.AUTO,
+        f"What the model classifies: {listed(MODALITIES)}. `auto` goes by the model's name.",
     )
-    text_column: ColumnName = setting("", "For text: the column that has it. Empty: by its name.")
-    text_length: Count = setting(128, "A text is cut after so many tokens.", ge=3, le=8192)
-    edit_count: Count = setting(2, "In the test under edits: the most in a text.", ge=1, le=100)
+    text_column: ColumnName = setting(
+        "",
+        "The column of a table that holds the texts. If it is empty, a usual name is looked for.",
+    )
+    text_length: Count = setting(128, "How many tokens of a text are kept.", ge=3, le=8192)
+    edit_count: Count = setting(
+        2, "The most edits that the attacker may make to a text.", ge=1, le=100
+    )
     edit_queries: Count = setting(
         50, "How many edited versions of a text the attacker may try.", ge=1, le=10_000
     )
-    edit_samples: Count = setting(200, "Most texts in that test, when a run ends. 0: none.", ge=0)
+    edit_samples: Count = setting(
+        200, "The most texts that are attacked by edits when a run ends. 0 skips that test.", ge=0
+    )
 
 
 OWN_KEYS = tuple(name.replace("_", "-") for name in TaskSettings.model_fields)

@@ -10,9 +10,12 @@ from fade_flower.training.job import Job
 
 
 class Fade(ModularStrategy):
+    """A `ModularStrategy` in which each client trains one module of its own partition."""
+
     uses_partitions = supports_privacy = True
 
     def choose_module(self, server_round: int, client: int, modules: tuple[Span, ...]) -> Span:
+        """Return the one of its `modules` that the client trains. By default it is drawn."""
         return modules[self.random("module", server_round, client).integers(len(modules))]
 
     def assign(self, server_round: int, client: int) -> Job:

@@ -14,7 +14,10 @@ from fade_flower.training.job import Job
 
 
 class FedAvg(ModularStrategy):
-    """Ignores `budgets`. But a device that says that it lacks the memory is never sampled."""
+    """A `ModularStrategy` in which each client trains the whole model, whatever its budget.
+
+    A real device that says that it lacks the memory is never sampled.
+    """
 
     supports_privacy = True
 

@@ -52,6 +52,8 @@ def _is_state(name: str) -> bool:
 
 
 class ClientReport(NamedTuple):
+    """What a client did in a round. `self.client_reports` has one for each that trained."""
+
     module: Span
     samples: int
     steps: int
@@ -60,8 +62,11 @@ class ClientReport(NamedTuple):
 
 
 class ModularStrategy(Strategy):
-    """A subclass says who trains what. The settings choose the other parts, and this class does
-    the rest. `docs/strategies.md` lists the methods that a subclass may override."""
+    """The base of all strategies here, and a Flower `Strategy`. A subclass says who trains what.
+
+    Extend `Fade` or `FedAvg`, and override any of the methods below but `random`. Tensors that you
+    put in the dict `self.state` are saved with each checkpoint, and are back after a resume.
+    """
 
     state: Tensors
     """Saved with each checkpoint, and back in place after a resume."""
@@ -77,7 +82,7 @@ class ModularStrategy(Strategy):
     """Of the round that is being combined. Empty under differential privacy."""
 
     def prepare(self, experiment: Experiment) -> None:
-        """Before anything is written. Raises FadeError for settings that make no sense."""
+        """Check the settings before anything is written. Call `super()`, then raise FadeError."""
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
         self.rule, self._warnings = rule_for(self.settings), failures.Warnings()
         self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
@@ -107,17 +112,18 @@ class ModularStrategy(Strategy):
             self._privacy.open(folder)
 
     def random(self, purpose: str, *numbers: int) -> Generator:
-        """The same draws for the same seed, purpose and numbers, such as round and client."""
+        """Return a NumPy generator that depends only on the seed, the purpose and these numbers."""
         return rng(self.settings.seed, purpose, *numbers)
 
     def plan_of(self, client: int) -> Plan:
         return self.experiment.plan_of(client, *self.roster.means(client))
 
     def candidates(self) -> Sequence[int]:
-        """The clients that may be sampled."""
+        """Return the clients that may be sampled."""
         return self.roster.clients()
 
     def cohort(self, server_round: int) -> list[int]:
+        """Return the clients that train in this round. The first round is number 1."""
         if not (clients := self.candidates()):
             raise FadeError(f"budgets: no client here can train under {self.settings.strategy}.")
         joined = max(0, len(clients) - self.settings.num_clients) * self.settings.growing_cohort
@@ -137,19 +143,19 @@ class ModularStrategy(Strategy):
         """What a sampled client trains."""
 
     def choose_steps(self, server_round: int, client: int) -> int | None:
-        """A client's local steps. None leaves them to the settings."""
+        """Return the client's local steps, or None to leave them to the settings."""
         return None
 
     def choose_objective_options(self, server_round: int, client: int) -> Mapping[str, object]:
-        """For this client, over `objective-options`."""
+        """Return options of the objective for this client, which win over `objective-options`."""
         return {}
 
     def choose_weight(self, server_round: int, client: int) -> float:
-        """Of its update in each layer's mean."""
+        """Return the weight of its update in each layer's mean: by default its sample count."""
         return self.client_reports[client].samples
 
     def log_round(self, metrics: Mapping[str, Any]) -> None:
-        """Given each round's line of `metrics.jsonl`, once it is saved."""
+        """Receive each round's line of `metrics.jsonl` on another thread, once it is saved."""
 
     def jobs(self, server_round: int) -> list[Job]:
         experiment, privacy = self.experiment, self._privacy
@@ -196,11 +202,11 @@ class ModularStrategy(Strategy):
         return arrays
 
     def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
-        """The tensors that change."""
+        """Return the tensors that change, by name. `super()` gives those of `aggregation`."""
         return self.rule.combine(current, updates)
 
     def conclude(self, server_round: int, tensors: Tensors) -> Mapping[str, float]:
-        """Given the round's new model. What it returns joins the round's metrics."""
+        """Receive the round's new model, and return numbers to add to the round's metrics."""
         return {}
 
     def configure_train(

@@ -64,7 +64,7 @@ class Ball(ABC):
         self.centre, self.radius, self._bounds, self._noise = centre, radius, bounds, list(noise)
 
     def start(self) -> Tensor:
-        """A point drawn uniformly from the ball, and clipped to the valid inputs."""
+        """Return a point drawn uniformly from the ball, and clipped to the valid inputs."""
         return self.project(self._drawn_offset().add_(self.centre))
 
     def moved(self, reach: float) -> "Ball":
@@ -81,12 +81,12 @@ class Ball(ABC):
         )
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The step of length 1 that goes furthest along this gradient."""
+        """Return the step of length 1 that goes furthest along this gradient."""
         return self._direction(gradient.clone())
 
     @abstractmethod
     def project(self, point: Tensor) -> Tensor:
-        """Move it into the ball, in place, and return it."""
+        """Move the point into the ball, in place, and return it."""
 
     @abstractmethod
     def _direction(self, gradient: Tensor) -> Tensor:
@@ -143,9 +143,11 @@ def ball_around(centre: Tensor, radius: Number, attack: AttackSpec, noise: Tenso
 
 
 class Attack(ABC):
+    """The base of an attack for training. Its constructor is given the `attack-options`."""
+
     @abstractmethod
     def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
-        """A point with a high loss. `gradient` gives that of the loss at any point."""
+        """Return a point of the ball with a high loss. `gradient` gives the loss's at any point."""
 
 
 def _ascend(point: Tensor, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:

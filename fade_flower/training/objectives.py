@@ -17,25 +17,27 @@ class Trainee(Protocol):
     """The module that a client trains, as an objective sees it."""
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """Logits in training mode, through which the weights get their gradient."""
+        """Return logits in training mode, through which the weights get their gradient."""
 
     def predict(self, inputs: Tensor) -> Tensor:
-        """Logits in eval mode, without a gradient."""
+        """Return logits in eval mode, without a gradient."""
 
     def attack(self, inputs: Tensor, targets: Tensor, loss: Loss = summed_cross_entropy) -> Tensor:
-        """Inputs near these, at which the run's attack has raised `loss(logits, targets)`."""
+        """Return nearby inputs at which the run's attack has raised `loss(logits, targets)`."""
 
     def ascend(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-        """The run's attack on cross-entropy, in training mode, where each pass also trains.
+        """Attack the cross-entropy in training mode, where each pass also trains.
 
         Returns the attacked inputs, and the weight of a pass, such that one more makes it 1.
         """
 
 
 class Objective(ABC):
+    """The base of a training loss. Its constructor is given the `objective-options`."""
+
     @abstractmethod
     def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
-        """One number to be minimised, usually a mean over the batch."""
+        """Return one number to minimise. The inputs are pixels, or a module's input features."""
 
 
 class Clean(Objective):

@@ -11,7 +11,7 @@ from fade_flower.models.architecture import Architecture, Part, Span, assemble
 from fade_flower.models.cloning import is_clonable
 from fade_flower.models.heads import HEAD_WEIGHTS, build_head
 from fade_flower.partition.features import trace_features
-from fade_flower.settings.schema import MODELS, NORMS
+from fade_flower.settings.choices import MODELS, NORMS
 
 CLASSES = tuple("0123456789")
 CIFAR = DataSpec((3, 32, 32), CLASSES)

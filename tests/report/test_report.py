@@ -1,6 +1,7 @@
 """The reports, in Chromium."""
 
 import base64
+import json
 import os
 import shutil
 import subprocess
@@ -65,6 +66,10 @@ def test_a_run_writes_its_report(opened, own_images):
         in page.locator("tr", has_text="robust").inner_text()
     )
     assert page.locator("img.chart").count() == 5
+    titles = page.locator("h2").all_inner_texts()
+    assert [title.split()[0] for title in titles[:3]] == ["Test", "Accuracy", "Images"]
+    assert page.get_by_text("energy").all_inner_texts()[0].startswith("The clients' energy was not")
+    assert not any("energy" in title.lower() for title in titles)
     assert set(page.locator("figcaption").all_inner_texts()) == set(CLASSES)
     clean, attacked = (page.get_by_alt_text(kind).first for kind in ("Clean", "Attacked"))
     assert clean.get_attribute("src") != attacked.get_attribute("src")
@@ -77,7 +82,7 @@ def test_photographs_are_shown_smooth_and_large_with_the_models_answers(
     script(lambda call, name, tensor: tensor)
     monkeypatch.setattr("fade_flower.report.data_sections.PAIRS", 2)
     run = train("a", own_images | {"image-size": 100, "num-server-rounds": 1, "budgets": "full"})
-    write_page(Path("a.html"), "", "", data_sections(RunFolder(run), "this run")[1:])
+    write_page(Path("a.html"), "", "", data_sections(RunFolder(run), "this run")[0])
     page = opened("a.html")
     images = page.locator("figure img").all()
     assert images[0].evaluate("image => getComputedStyle(image).imageRendering") == "auto"
@@ -97,10 +102,17 @@ def test_a_comparison_writes_its_report_and_may_move(fade, opened, own_images):
     (moved / "report.html").unlink()
     assert fade("report", moved)[0] == 0
     page = opened(moved / "report.html")
-    # The accuracies, and the two tables of energy.
-    assert page.locator("td:first-child").all_inner_texts() == ["fade", MARKUP] * 3
-    assert page.locator("img.chart").count() == 5
+    assert page.locator("td:first-child").all_inner_texts() == ["fade", MARKUP]
+    assert page.locator("img.chart").count() == 4
     assert page.get_by_text("Not comparable: each client is tested").count() == 1
+
+
+@pytest.mark.slow
+def test_a_run_and_a_later_test_agree_on_each_class(fade, own_images):
+    run = train("a", own_images)
+    later = json.loads(fade("evaluate", run, "--json", "--no-checks")[1])
+    assert summary(run)["by_class"] == later["by_class"]
+    assert {row["class"] for row in later["by_class"]} == set(CLASSES)
 
 
 @pytest.mark.slow

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from fade_flower.settings import Settings
+from fade_flower.settings.choices import STRATEGIES
 from fade_flower.settings.pretrained import CONVOLUTIONAL, TRANSFORMER, recipe_in_use
-from fade_flower.settings.schema import DEFAULTS, STRATEGIES, edited
+from fade_flower.settings.schema import DEFAULTS, edited
 
 RESNET = {"model": "timm:resnet18.a1_in1k", "dataset": "cifar10"}
 

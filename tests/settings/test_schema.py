@@ -1,4 +1,3 @@
-import re
 import tomllib
 
 import pytest
@@ -9,9 +8,9 @@ from hypothesis import strategies as st
 from fade_flower import FadeError
 from fade_flower.data.published import CATALOGUE, SAMPLE
 from fade_flower.models.backbones import SHIPPED
-from fade_flower.settings import Settings, schema
+from fade_flower.settings import Settings, choices
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size, size_text
-from fade_flower.settings.schema import DEFAULTS, FIELDS
+from fade_flower.settings.schema import DEFAULTS
 from fade_flower.strategies import choice
 
 
@@ -116,18 +115,11 @@ def test_the_radius_follows_the_dataset():
 
 
 def test_every_choice_has_its_code():
-    assert set(schema.MODELS) == set(SHIPPED)
-    assert set(schema.STRATEGIES) == set(choice.SHIPPED)
-    assert set(schema.DATASETS) == {*CATALOGUE, SAMPLE, "folder", "table"}
+    assert set(choices.MODELS) == set(SHIPPED)
+    assert set(choices.STRATEGIES) == set(choice.SHIPPED)
+    assert set(choices.DATASETS) == {*CATALOGUE, SAMPLE, "folder", "table"}
 
 
 def test_pyproject_lists_every_default():
     pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert pyproject["tool"]["flwr"]["app"]["config"] == DEFAULTS
-
-
-def test_the_docs_list_every_setting():
-    text = (ROOT / "docs/settings.md").read_text()
-    rows = re.findall(r"^\| `([a-z0-9-]+)` \| `(.*?)` \| (.*) \|$", text, re.MULTILINE)
-    documented = {key: (tomllib.loads(f"v = {value}")["v"], said) for key, value, said in rows}
-    assert documented == {key: (field.default, field.description) for key, field in FIELDS.items()}

@@ -1,0 +1,152 @@
+"""The commands that test and use what a run has trained."""
+
+import json
+import math
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fade_flower.cli.options import AsJson, RunDir, chosen
+from fade_flower.comparison.design import ATTACKS
+from fade_flower.comparison.record import is_comparison
+from fade_flower.errors import FadeError
+from fade_flower.fleet.folders import ServerFolder
+from fade_flower.launch.display import displayed
+from fade_flower.runs.folder import RunFolder
+from fade_flower.settings import Settings
+
+CURVE = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
+
+AttackName = Annotated[
+    str, Option(help=f"One of {', '.join(ATTACKS)}. AutoAttack needs its extra.")
+]
+
+
+def evaluate(
+    run_dir: RunDir,
+    attack: AttackName = "pgd",
+    samples: Annotated[
+        int | None, Option(min=0, help="Most test images. 0: all. Default: as in the run.")
+    ] = None,
+    steps: Annotated[int, Option(min=1, max=10_000, help="Steps of PGD.")] = 20,
+    restarts: Annotated[int, Option(min=1, max=1000, help="Random starts of PGD.")] = 1,
+    epsilon: Annotated[str | None, Option(help="The radius. Default: the run's.")] = None,
+    threat: Annotated[str | None, Option(help="linf or l2. Default: the run's.")] = None,
+    curve: Annotated[
+        bool, Option("--curve", help="Also at radii from 0 to twice that radius.")
+    ] = False,
+    checks: Annotated[bool, Option(help="Check for masked gradients.")] = True,
+    data_dir: Annotated[Path | None, Option(help="Where the data lies now.")] = None,
+    fleet: Annotated[
+        Path | None, Option(help="Test on this fleet's devices, each on its own images.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a run's clean and robust accuracy on the test set."""
+    attack = chosen("--attack", attack, ATTACKS)
+    if attack != "pgd" and (restarts, steps) != (1, 20):
+        raise FadeError("--steps and --restarts are PGD's, and no other attack has them.")
+    if fleet and data_dir:
+        raise FadeError("--data-dir: with --fleet, each device has its own images.")
+    folder = RunFolder(run_dir)
+    changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
+    given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
+    given["collapse-guard"] = False  # It would refuse a radius of 0.
+    stored = folder.read_settings()
+    if data_dir and stored.has_own_images and not stored.reads_clients:
+        given["dataset"] = stored.task.reader().dataset_at(data_dir.expanduser(), stored.dataset)
+    if threat and (other := Settings.read({"threat": threat}).threat) != stored.threat:
+        # The run's radii mean nothing in another norm.
+        given = dict.fromkeys(("epsilon", "train-epsilon", "attack-step-size"), "auto") | given
+        given["threat"] = other
+    settings = Settings.read({**stored.written(), **given})
+    if not settings.task.is_classifier:
+        raise FadeError(settings.task.why_no_attack)
+    settings.task.check_attack(attack)
+    if curve and attack != "pgd" and not settings.task.strong_attack_has_radius:
+        raise FadeError(f"--curve: {attack} has no radius.")
+    if curve and not settings.radius:
+        raise FadeError("--curve: the run's radius is 0. Give one with --epsilon.")
+
+    from fade_flower.cli.results_view import show_evaluation
+    from fade_flower.runs.assessment import Assessment, Request
+    from fade_flower.runs.completeness import check_client_states
+
+    most = 1 if settings.threat == "linf" else math.inf
+    radii = [min(most, share * settings.radius) for share in CURVE] if curve else []
+    request = Request(attack, steps, restarts, radii, checks)
+    if fleet:
+        from fade_flower.launch.fleet_server import evaluate_on_fleet
+
+        server = ServerFolder.find(fleet)
+        folder.read_model()
+        settings = settings.model_copy(update={"output_dir": str(folder.path)})
+        with displayed(to_stderr=as_json) as display:
+            report = evaluate_on_fleet(settings, request, server, display)
+    else:
+        if any(folder.clients.glob("*/*")):  # With none, the result says that it is their average.
+            check_client_states(folder, settings)
+        report = Assessment(folder, settings).report(request)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        show_evaluation(report)
+
+
+def report(
+    directory: Annotated[Path, Argument(metavar="DIR", help="A run's or a comparison's folder.")],
+) -> None:
+    """Write report.html, one file which needs no network, and a run's model card."""
+    from fade_flower.report.comparison import write_comparison_report
+    from fade_flower.report.model_card import write_model_card
+    from fade_flower.report.run import write_run_report
+
+    with displayed():
+        if is_comparison(directory):
+            print(f"Wrote {write_comparison_report(directory.resolve())}")
+        else:
+            folder = RunFolder(directory)
+            if has_card := bool(folder.read_metrics()) and "energy" in folder.read_summary():
+                folder.read_model()  # The card has its digest.
+            print(f"Wrote {write_run_report(folder)}")
+            if has_card:
+                print(f"Wrote {write_model_card(folder)}")
+
+
+def predict(
+    run_dir: RunDir,
+    inputs: Annotated[
+        list[str],
+        Argument(
+            metavar="INPUT...",
+            help="Images, folders of them, .npz files, or what else the model reads.",
+        ),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Classify inputs with a run's model: a line of input, label and probability for each."""
+    from fade_flower.cli.predictions_view import show_json, show_lines
+    from fade_flower.runs.prediction import predictions
+
+    (show_json if as_json else show_lines)(predictions(RunFolder(run_dir), inputs))
+
+
+def export(
+    run_dir: RunDir,
+    out: Annotated[
+        str,  # A Path would lose the slash.
+        Argument(
+            help="NAME.pt2 (torch.export), NAME.pt (TorchScript), NAME.onnx, NAME.safetensors, "
+            "or NAME/ for a folder that timm or transformers loads."
+        ),
+    ],
+) -> None:
+    """Write a run's model, with its classes and preprocessing, for use without this package."""
+    from fade_flower.runs import export
+
+    _, code, takes = export.export(RunFolder(run_dir), out)
+    print(f"Wrote {out}. It gives logits, and takes {takes}")
+    print("The classes and the preprocessing are in its metadata. To load it:")
+    print(textwrap.indent(code, "  "))

@@ -1,0 +1,586 @@
+"""Every setting, by topic. A class is a section of `docs/settings.md`, named by its docstring."""
+
+from typing import Annotated
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+)
+
+from fade_flower.settings import values
+from fade_flower.settings.choices import (
+    AGGREGATIONS,
+    ALLOCATIONS,
+    ATTACKED,
+    ATTACKS,
+    COMPRESSIONS,
+    DATASETS,
+    DEVICES,
+    ENCRYPTIONS,
+    FLEETS,
+    HEADS,
+    MODELS,
+    MODULE_LOSSES,
+    NORM_SHARINGS,
+    NORMS,
+    OBJECTIVES,
+    OPTIMIZERS,
+    SCHEDULES,
+    SPLITS,
+    STRATEGIES,
+)
+from fade_flower.settings.fields import (
+    BudgetShares,
+    ByCut,
+    Channels,
+    ColumnName,
+    Count,
+    Number,
+    PathText,
+    Radius,
+    Size,
+    StepRange,
+    Switch,
+    listed,
+    setting,
+)
+from fade_flower.settings.values import AUTO, one_of
+
+strategy_name = values.shipped_or_own(
+    STRATEGIES, "a class. For Mine in strategies/mine.py, write 'strategies.mine:Mine'"
+)
+model_name = values.model_name(
+    MODELS, "a function. For build() in my_model.py in the app folder, write 'my_model:build'"
+)
+split_name = values.shipped_or_own(
+    SPLITS, "a partitioner. Write it like 'flwr_datasets.partitioner:IidPartitioner'"
+)
+A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
+Options = Annotated[str, BeforeValidator(values.options_text)]
+
+
+class Federation(BaseModel):
+    """The federation"""
+
+    strategy: Annotated[str, BeforeValidator(strategy_name)] = setting(
+        "fade", f"Who trains what: {listed(STRATEGIES)}, or your own as `package.module:Class`."
+    )
+    strategy_options: Options = setting(
+        "", "The strategy's own arguments, as inline TOML such as `eta = 0.01, tau = 0.001`."
+    )
+    budgets: BudgetShares = setting(
+        "20%:full, 80%:2-modules",
+        "How much memory the clients have for training, such as `128MiB` for all, or "
+        "`20%:1GiB, 80%:128MiB`. `full` is enough for the whole model, and `2-modules` for one "
+        "of its two halves.",
+    )
+    round_time: Number = setting(
+        0,
+        "Under `fade-auto`, the most seconds that a client's round may take on the devices of "
+        "the `fleet-file`. 0 sets no limit.",
+        ge=0,
+    )
+    num_clients: Count = setting(100, "How many clients the federation has.", ge=1, le=1_000_000)
+    clients_per_round: Count = setting(
+        10, "How many of the clients are sampled to train in each round.", ge=1
+    )
+    growing_cohort: bool = setting(
+        False,
+        "Sample one more client for each device that joins beyond `num-clients`. On a fleet "
+        "this is on, unless you set `num-clients` or `clients-per-round`.",
+    )
+    num_server_rounds: Count = setting(
+        60, "How many rounds the run takes in all.", ge=1, le=1_000_000
+    )
+    seed: Count = setting(
+        0, "The seed of the split, the starting weights and every random draw.", ge=0, lt=2**32
+    )
+
+
+class Averaging(BaseModel):
+    """[Averaging](strategies.md#parts)"""
+
+    aggregation: Annotated[str, BeforeValidator(one_of(AGGREGATIONS))] = setting(
+        AUTO,
+        f"How the server combines updates: {listed(AGGREGATIONS)}. `auto` leaves it to the "
+        "strategy.",
+    )
+    trim_share: Number = setting(
+        0.2, "The share of the values that `trimmed-mean` drops at each end.", gt=0, lt=0.5
+    )
+    server_momentum: Number = setting(
+        AUTO,
+        "The momentum of the server's step. `auto` is 0, unless the strategy has its own.",
+        ge=0,
+        lt=1,
+    )
+    norm_sharing: Annotated[str, BeforeValidator(one_of(NORM_SHARINGS))] = setting(
+        AUTO,
+        f"How clients share BatchNorm: {listed(NORM_SHARINGS)}. `auto` leaves it to the strategy.",
+    )
+
+
+class Data(BaseModel):
+    """[Data](own-data.md)"""
+
+    dataset: Annotated[str, BeforeValidator(one_of(DATASETS))] = setting(
+        "fashion-mnist-sample",
+        "A published dataset, or your own data as a `folder` or a `table`. The choices are "
+        f"{listed(DATASETS)}.",
+    )
+    data_dir: PathText = setting(
+        "",
+        "Where the data lies. If it is empty, a published dataset is downloaded to your cache, "
+        "and your own data is taken to be on the devices.",
+    )
+    file_column: ColumnName = setting(
+        "",
+        "The column of a table that names each image's file. If it is empty, a usual name is "
+        "looked for.",
+    )
+    label_column: ColumnName = setting(
+        "",
+        "The column of a table that holds the labels. If it is empty, a usual name is looked for.",
+    )
+    client_column: ColumnName = setting(
+        "", "The column of a table that says which client holds each row."
+    )
+    image_size: Size = setting(
+        AUTO,
+        "The size to which your own images are scaled, such as `32`, or `48x64` for height and "
+        "width.",
+    )
+    channels: Channels = setting(
+        AUTO, "Whether your own images are read as grey (1) or in colour (3)."
+    )
+    augment: Switch = setting(
+        AUTO,
+        "Crop and flip training images at random. `auto` does so for `cifar10` and `cifar100`.",
+    )
+    split: Annotated[str, BeforeValidator(split_name)] = setting(
+        "skew",
+        f"How the data is dealt to clients: {listed(SPLITS)}, or a partitioner as "
+        "`package.module:Class`. A table with a client column takes `by-column` unless you set "
+        "this.",
+    )
+    split_options: Options = setting(
+        "", "A partitioner's arguments, as inline TOML such as `alpha = 1`."
+    )
+    dirichlet_alpha: Number = setting(
+        0.5,
+        "The concentration of the `dirichlet` split. A smaller one makes the clients' labels "
+        "more unequal.",
+        ge=0.001,
+        le=1_000_000,
+    )
+    validation_share: Number = setting(
+        0.1, "The share of the training data that is held out for validation.", gt=0, le=0.5
+    )
+    public_share: Number = setting(
+        0.2,
+        "Under `fedmkd`, the share of the training images that the server holds as its public set.",
+        gt=0,
+        le=0.9,
+    )
+
+
+class Model(BaseModel):
+    """[The model](own-model.md)"""
+
+    model: Annotated[str, BeforeValidator(model_name)] = setting(
+        "cnn7-small",
+        "A pretrained model as `timm:NAME`, `torchvision:NAME`, `hf:NAME` or `hf:FOLDER`, your "
+        f"own as `package.module:function`, or one of {listed(MODELS)}.",
+    )
+    model_options: Options = setting(
+        "",
+        "More arguments for the model's library or function, as inline TOML such as `drop_rate "
+        "= 0.1`.",
+    )
+    pretrained: Switch = setting(
+        AUTO, "Start from the model's published weights. `auto` does so if there are any."
+    )
+    trainable: Annotated[str, BeforeValidator(values.trainable)] = setting(
+        "all",
+        "Which weights train: `all`, adapters with `lora`, or a layer and all after it with "
+        "`from=LAYER`.",
+    )
+    lora_rank: Count = setting(8, "The rank of each LoRA adapter.", ge=1, le=4096)
+    norm: Annotated[str, BeforeValidator(one_of(NORMS))] = setting(
+        "batch", f"The normalisation after each convolution of a shipped model: {listed(NORMS)}."
+    )
+    start_weights: PathText = setting(
+        "", "A run folder or a safetensors file whose weights the run starts from."
+    )
+    fresh_layers: Annotated[str, BeforeValidator(values.names)] = setting(
+        "", "The layers that do not take `start-weights`, such as `stem, fc`."
+    )
+    merge_frozen_layers: bool = setting(
+        False, "Join each frozen layer to the one before it, so that no cut falls between them."
+    )
+
+
+class Training(BaseModel):
+    """[Training](parts.md)"""
+
+    objective: Annotated[str, BeforeValidator(values.shipped_or_own(OBJECTIVES, A_CLASS))] = (
+        setting(
+            AUTO,
+            f"The training loss: {listed(OBJECTIVES)}, or your own as `package.module:Class`. "
+            "`auto` is `adversarial`, unless the strategy has its own.",
+        )
+    )
+    objective_options: Options = setting(
+        "", "The objective's arguments, as inline TOML such as `beta = 3`."
+    )
+    module_loss: Annotated[str, BeforeValidator(one_of(MODULE_LOSSES))] = setting(
+        AUTO,
+        "Whether a module trains by the loss of its `head`, by that of the whole `model`, or by "
+        "the `best` that its budget allows. `auto` leaves it to the strategy.",
+    )
+    optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
+        AUTO,
+        "`sgd`, `adamw` or `relative-adamw`, where `auto` is `sgd`. Its state starts afresh in "
+        "each round.",
+    )
+    local_steps: StepRange = setting(
+        4,
+        "How many steps a client takes in a round. With a range such as `2..8`, each client "
+        "draws its own number.",
+    )
+    local_epochs: Count = setting(
+        0,
+        "How many passes a client makes over its data in a round. With 0, `local-steps` decides.",
+        ge=0,
+        le=1000,
+    )
+    batch_size: Count = setting(50, "How many examples go into a step.", ge=2, le=65_536)
+    learning_rate: Number = setting(
+        0.07,
+        "The highest learning rate of the schedule. Unless you set it, `adamw` takes 0.001 and "
+        "`relative-adamw` takes 0.03.",
+        gt=0,
+    )
+    classifier_rate: Number = setting(
+        1, "A factor on the learning rate of the linear layer that gives the logits.", gt=0, le=1000
+    )
+    momentum: Number = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
+    weight_decay: Number = setting(0.0001, "The weight decay of all layers but the heads.", ge=0)
+    gradient_clip: Number = setting(
+        0,
+        "The greatest L2 length of a step's gradient, where 0 sets no limit. Unless you set it, "
+        "`heterofl` and `fedrolex` take 1.",
+        ge=0,
+    )
+    proximal_mu: Number = setting(
+        AUTO,
+        "The strength of FedProx's pull towards the server's weights. `auto` is 0, unless the "
+        "strategy has its own.",
+        ge=0,
+    )
+    output_decay: Number = setting(
+        AUTO,
+        "The strength of FedProphet's penalty on a module's output. `auto` is 0, unless the "
+        "strategy has its own.",
+        ge=0,
+    )
+    logit_adjustment: Number = setting(
+        AUTO,
+        "How strongly training corrects for a client's mix of labels, where 1 is fully. `auto` "
+        "is 0, unless the strategy has its own.",
+        ge=0,
+        le=10,
+    )
+
+
+class Schedule(BaseModel):
+    """[Schedules](parts.md#optimisers-and-schedules)"""
+
+    schedule_rounds: Count = setting(
+        0,
+        "How many rounds the schedule spans. 0 takes `num-server-rounds` as it is when the run "
+        "starts.",
+        ge=0,
+    )
+    learning_rate_schedule: Annotated[str, BeforeValidator(one_of(SCHEDULES))] = setting(
+        "linear", f"How the learning rate falls: {listed(SCHEDULES)}."
+    )
+    learning_rate_warmup: Number = setting(
+        0, "The first share of the schedule, over which the learning rate rises from 0.", ge=0, lt=1
+    )
+    learning_rate_decay: Number = setting(
+        0.4,
+        "The last share of a `linear` schedule, over which the learning rate falls to a tenth.",
+        ge=0,
+        le=1,
+    )
+    epsilon_delay: Number = setting(
+        0, "The first share of the schedule, in which clients train without an attack.", ge=0, lt=1
+    )
+    epsilon_ramp: Number = setting(
+        0.15,
+        "The share of the schedule after `epsilon-delay`, over which the attack's radius grows "
+        "to its full size.",
+        ge=0,
+        le=1,
+    )
+    local_steps_decay: Number = setting(
+        AUTO,
+        "The factor by which local steps fall in each `decay-period`. `auto` is 1, unless the "
+        "strategy has its own.",
+        gt=0,
+        le=1,
+    )
+    attack_steps_decay: Number = setting(
+        1, "The factor by which the attack's steps fall in each `decay-period`.", gt=0, le=1
+    )
+    decay_period: Count = setting(
+        0, "The period of those two decays, in rounds. 0 is the whole schedule.", ge=0
+    )
+
+
+class Attacks(BaseModel):
+    """[Attacks](parts.md#attacks)"""
+
+    threat: Annotated[str, BeforeValidator(values.threat)] = setting(
+        "linf", "The norm of all attacks, in training and in evaluation: `linf` or `l2`."
+    )
+    epsilon: Radius = setting(
+        AUTO,
+        "The radius: how far an attack may move an input, with pixels in [0, 1]. `auto` is "
+        "8/255 in `linf` and 0.5 in `l2`, or 0.15 and 1 for the MNIST family.",
+    )
+    train_epsilon: Radius = setting(AUTO, "Another radius for training alone. `auto` is `epsilon`.")
+    attack_on: Annotated[str, BeforeValidator(one_of(ATTACKED))] = setting(
+        AUTO,
+        "Whether training attacks a module's input `features`, or the `pixels` through the "
+        "layers before it. `auto` leaves it to the strategy.",
+    )
+    attack: Annotated[str, BeforeValidator(values.shipped_or_own(ATTACKS, A_CLASS))] = setting(
+        "pgd", f"The attack in training: {listed(ATTACKS)}, or your own as `package.module:Class`."
+    )
+    attack_options: Options = setting("", "The attack's own arguments, as inline TOML.")
+    attack_steps: Count = setting(
+        10,
+        "How many steps the attack takes in training. Unless you set it, `n-fgsm` takes 1.",
+        ge=1,
+        le=10_000,
+    )
+    final_attack_steps: Count = setting(
+        0,
+        "How many steps the attack takes towards the end of the run. 0 keeps `attack-steps`.",
+        ge=0,
+        le=10_000,
+    )
+    final_attack_share: Number = setting(
+        0.2, "The last share of the schedule, in which `final-attack-steps` holds.", gt=0, le=1
+    )
+    collapse_guard: bool = setting(
+        False,
+        "If robustness collapses, go back to the last good validation and give the attack more "
+        "steps.",
+    )
+    attack_step_share: Radius = setting(
+        AUTO,
+        "The length of an attack's step, in radii. `auto` spreads 2.5 radii over the steps, "
+        "with at most 1.25 for one.",
+    )
+    attack_step_size: Radius = setting(
+        AUTO,
+        "The length of an attack's step on pixels, as a plain number. `auto` goes by "
+        "`attack-step-share`.",
+    )
+    feature_epsilon: ByCut = setting(
+        AUTO, "The radius of attacks on features, per cut. `auto` is 0.4 of the radius on pixels."
+    )
+    feature_step_size: ByCut = setting(
+        AUTO,
+        "The length of an attack's step on features, per cut. `auto` goes by `attack-step-share`.",
+    )
+    head: Annotated[str, BeforeValidator(one_of(HEADS))] = setting(
+        "grid",
+        "Whether a head averages a feature map down to a small `grid`, or to one `global` cell.",
+    )
+    head_decay: ByCut = setting(
+        AUTO,
+        "The penalty on a head's weights, per cut. It is the paper's lambda, and `auto` is 0.003.",
+    )
+
+
+class Evaluation(BaseModel):
+    """[Evaluation](evaluation.md)"""
+
+    evaluate_every: Count = setting(
+        10,
+        "How many rounds lie between validations. With 0, only the last round is validated.",
+        ge=0,
+    )
+    evaluate_samples: Count = setting(500, "The most examples in a validation. 0 takes all.", ge=0)
+    evaluate_beside: bool = setting(False, "Let the server validate while the next round trains.")
+    test_samples: Count = setting(0, "The most examples in the final test. 0 takes all.", ge=0)
+
+
+class Energy(BaseModel):
+    """[Energy](energy.md)"""
+
+    fleet_file: Annotated[str, BeforeValidator(values.shipped_or_path(FLEETS))] = setting(
+        "",
+        f"The devices whose time and energy are modelled: a TOML file, or one of {listed(FLEETS)}.",
+    )
+    allocation: Annotated[str, BeforeValidator(one_of(ALLOCATIONS))] = setting(
+        "none",
+        f"How each device's frequency, transmit power and steps are chosen: {listed(ALLOCATIONS)}.",
+    )
+    time_weight: Number = setting(
+        10, "How many joules a second is worth to the `allocation`.", ge=0.001, le=1e6
+    )
+    energy_cap: Number = setting(
+        0,
+        "The most joules that the `allocation` lets a device spend in a round. 0 sets no cap.",
+        ge=0,
+    )
+    energy_price: Number = setting(0.29, "The cost of a kWh, by default in euros.", ge=0, le=1e9)
+    carbon_intensity: Number = setting(252, "How many grams of CO2e a kWh causes.", ge=0, le=1e9)
+
+
+class Privacy(BaseModel):
+    """[Privacy](privacy.md)"""
+
+    dp_noise_multiplier: Number = setting(
+        0,
+        "The noise of differential privacy, in clipping norms. Any value above 0 turns it on.",
+        ge=0,
+        le=1e6,
+    )
+    dp_epsilon: Number = setting(
+        0,
+        "The privacy budget, before which the run stops. Without `dp-noise-multiplier`, it also "
+        "chooses the noise.",
+        ge=0,
+        le=1e6,
+    )
+    dp_delta: Number = setting(
+        0,
+        "The delta of differential privacy. 0 takes 0.00001, or `num-clients` to the power -1.1 "
+        "if that is less.",
+        ge=0,
+        lt=1,
+    )
+    dp_clipping_norm: Number = setting(
+        0.3,
+        "The greatest L2 length of a client's whole update under differential privacy.",
+        ge=1e-6,
+        le=1e6,
+    )
+    dp_clipping_quantile: Number = setting(
+        0,
+        "Adapt the clipping norm until this share of the updates lies within it. With 0, the "
+        "norm is fixed.",
+        ge=0,
+        lt=1,
+    )
+    secure_aggregation: bool = setting(
+        False, "Mask the updates, so that the server sees only sums of three or more."
+    )
+    encryption: Annotated[str, BeforeValidator(one_of(ENCRYPTIONS))] = setting(
+        "none", "With `ckks`, the server adds encrypted updates, and a key holder opens their sums."
+    )
+    secure_range: Number = setting(
+        64,
+        "How far a value may move in a round under masking or encryption. A larger range rounds "
+        "more coarsely.",
+        ge=1,
+        le=1e6,
+    )
+    withdrawn: Annotated[str, BeforeValidator(values.client_numbers)] = setting(
+        "", "The clients that take no part, such as `3, 17`."
+    )
+    keep_every: Count = setting(
+        0,
+        "How many rounds lie between the checkpoints that are kept for `fade withdraw`. 0 keeps "
+        "none.",
+        ge=0,
+    )
+
+
+class Speed(BaseModel):
+    """[Speed](performance.md#fast-paths)"""
+
+    device: Annotated[str, BeforeValidator(one_of(DEVICES))] = setting(
+        "auto", f"Where to train: {listed(DEVICES)}. `auto` takes a GPU if there is one."
+    )
+    fast_path: bool = setting(
+        True, "Use the quick forms of the update. Without them, the plain reference update trains."
+    )
+    bfloat16_attack: bool = setting(
+        True,
+        "Let simulated clients and devices' GPUs attack in bfloat16, where the hardware has it.",
+    )
+    skip_tactics: bool = setting(
+        True,
+        "Let simulated clients skip the slow steps by which a device keeps to its budget, where "
+        "those change no result.",
+    )
+    cuda_graphs: bool = setting(
+        True, "Let simulated clients on a GPU replay their step as one CUDA graph."
+    )
+    compile: Switch = setting(
+        AUTO,
+        "Compile the attack inside a CUDA graph. `auto` does so if the run is long enough to "
+        "repay it.",
+    )
+    clients_at_once: Count = setting(
+        0,
+        "How many clients a simulated node trains at once. 0 takes one for each core, or up to "
+        "8 on a GPU.",
+        ge=0,
+        le=256,
+    )
+
+
+class Devices(BaseModel):
+    """[Slow and failing clients](deployment.md#when-things-go-wrong)"""
+
+    client_timeout: Number = setting(
+        1800,
+        "How many seconds a client may take before the round goes on without it.",
+        gt=0,
+        le=86_400,
+    )
+    round_deadline: Number = setting(
+        300, "How many seconds a round of devices lasts at most, once it has `min-replies`.", gt=0
+    )
+    min_replies: Count = setting(
+        0,
+        "How many updates a round needs in order to count. With 0, it waits for half of the "
+        "cohort and needs one.",
+        ge=0,
+    )
+    max_samples: Count = setting(
+        0,
+        "The most examples that one device counts for in the mean. 0 allows 2 to 10 times the "
+        "round's median.",
+        ge=0,
+    )
+
+
+class Traffic(BaseModel):
+    """[Compression](deployment.md#compression)"""
+
+    compression: Annotated[str, BeforeValidator(one_of(COMPRESSIONS))] = setting(
+        "none", f"How weights and their changes travel in training: {listed(COMPRESSIONS)}."
+    )
+    half_transfer: bool = setting(False, "Another way to write `compression = 'float16'`.")
+
+
+class Output(BaseModel):
+    """[Output](run-folder.md)"""
+
+    report: bool = setting(True, "Write `report.html` when the run ends.")
+    tensorboard: bool = setting(
+        False, "Log to `tensorboard/` in the run folder. It needs the extra of that name."
+    )
+    output_dir: PathText = setting(
+        "", "The run folder. If it is empty, a new one is made under `runs/`."
+    )
+    resume: bool = setting(False, "Carry on the run in `output-dir`.")

@@ -1,0 +1,56 @@
+site_name: fade-flower
+strict: true
+site_dir: build/site
+use_directory_urls: false # So that the site also opens from a disk.
+
+theme:
+  name: material
+  font: false # Fonts would be fetched from another host.
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/photographs.md
+      - tutorials/method.md
+      - tutorials/devices.md
+  - How-to guides:
+      - running.md
+      - own-data.md
+      - pretrained.md
+      - own-model.md
+      - text.md
+      - parts.md
+      - cheap-attacks.md
+      - evaluation.md
+      - comparing.md
+      - using-a-model.md
+      - deployment.md
+      - privacy.md
+      - energy.md
+      - fedmkd.md
+      - gpu.md
+  - Explanation:
+      - method.md
+      - budgets.md
+      - frontier.md
+      - results.md
+      - performance.md
+      - text-energy.md
+      - architecture.md
+  - Reference:
+      - commands.md
+      - settings.md
+      - api.md
+      - strategies.md
+      - run-folder.md
+      - glossary.md
