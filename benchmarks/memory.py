@@ -40,6 +40,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.settings.choices import MODELS
 from fade_flower.settings.sources import read_pairs
+from fade_flower.settings.tasks import modality_of
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.wire.local_grid import LocalGrid
 from fade_flower.wire.messages import (
@@ -59,16 +60,31 @@ TOLERANCE = 1.2
 def experiment_for(
     model: str, folder: Path, changes: dict[str, object], shape: list[int] | None = None
 ) -> Experiment:
-    """On random images, by default of the usual size. Memory does not depend on their content."""
-    channels, *sides = shape or ([1, 28, 28] if model.startswith("cnn7") else [3, 32, 32])
+    """On made-up data. Memory depends on its size, and not on its content."""
+    if modality_of(given := {"model": model, **changes}) == "text":
+        data = long_texts(folder)
+    else:
+        data = random_images(folder, shape or ([1, 28, 28] if "cnn7" in model else [3, 32, 32]))
+    usual = {"split": "iid", "num-clients": 1, "clients-per-round": 1, "budgets": "full"}
+    # Every step has the same peak, so two stand for any number.
+    return Experiment(Settings.read(data | usual | {"local-steps": 2, "attack-steps": 1} | given))
+
+
+def random_images(folder: Path, shape: list[int]) -> dict[str, object]:
+    channels, *sides = shape
     pixels = np.random.default_rng(0).integers(256, size=(200, *sides, channels), dtype=np.uint8)
     labels = np.arange(len(pixels)) % 10
-    np.savez(folder / "images.npz", x=pixels, y=labels, x_test=pixels, y_test=0 * labels)
-    given = {"model": model, "dataset": "folder", "data-dir": folder / "images.npz", "split": "iid"}
-    given |= {"num-clients": 1, "clients-per-round": 1, "budgets": "full", "augment": True}
-    given |= {"image-size": "x".join(map(str, sides))}
-    # Every step has the same peak, so two stand for any number.
-    return Experiment(Settings.read(given | {"local-steps": 2, "attack-steps": 1} | changes))
+    np.savez(file := folder / "images.npz", x=pixels, y=labels, x_test=pixels, y_test=0 * labels)
+    size = "x".join(map(str, sides))
+    return {"dataset": "folder", "data-dir": file, "augment": True, "image-size": size}
+
+
+def long_texts(folder: Path) -> dict[str, object]:
+    """Each fills `text-length`, as the plan assumes."""
+    for name, classes in (("train", 10), ("test", 1)):
+        rows = (f"{name} {n} {'word ' * 512},{n % classes}\n" for n in range(200))
+        (folder / f"{name}.csv").write_text("text,label\n" + "".join(rows))
+    return {"dataset": "table", "data-dir": folder}
 
 
 def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, Request, int]]:

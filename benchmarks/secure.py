@@ -30,6 +30,7 @@ from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 from finishing import SMALL, print_table
 
 SHARED = {"budgets": "full", "norm": "group", "report": False, "server-momentum": 0}
+SHARED |= {"num-server-rounds": 20}
 PRIVATE = "differential privacy"
 METHODS: dict[str, dict[str, object]] = {
     "none": {},

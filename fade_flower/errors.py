@@ -25,5 +25,6 @@ def unknown_choice(word: str, choices: Iterable[str]) -> str:
 
 def missing_extra(feature: str, extra: str) -> FadeError:
     return FadeError(
-        f'{feature} needs an extra. In a clone of fade-flower, run: pip install ".[{extra}]"'
+        f'{feature} needs an extra. In a clone of fade-flower, run: pip install ".[{extra}]". '
+        f"For a wheel or a git URL, add [{extra}] to the name that you installed."
     )

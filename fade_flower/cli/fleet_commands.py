@@ -33,7 +33,7 @@ Names = Annotated[
 App = Annotated[
     Path | None, Option("--app", metavar="FOLDER", help="The code that `flwr run FOLDER` sends.")
 ]
-DataDir = Annotated[Path | None, Option(help="The device's images. Default: as in device.toml.")]
+DataDir = Annotated[Path | None, Option(help="The device's data. Default: as in device.toml.")]
 StateDir = Annotated[Path | None, Option(help="Where it may write. Default: as in device.toml.")]
 Budget = Annotated[str | None, Option(help="A size, or auto. Default: as in device.toml.")]
 CacheSize = Annotated[

@@ -34,7 +34,7 @@ def join(device: DeviceFolder) -> None:
     device.check_floor()
     if not device.data.exists():
         raise FadeError(
-            f"data-dir: {device.data} does not exist. Put this device's images there, or give "
+            f"data-dir: {device.data} does not exist. Put this device's data there, or give "
             "--data-dir."
         )
     for setting, folder in (("data-dir", device.data), ("state-dir", device.state)):

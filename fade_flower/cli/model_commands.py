@@ -28,7 +28,7 @@ def evaluate(
     run_dir: RunDir,
     attack: AttackName = "pgd",
     samples: Annotated[
-        int | None, Option(min=0, help="Most test images. 0: all. Default: as in the run.")
+        int | None, Option(min=0, help="Most test examples. 0: all. Default: as in the run.")
     ] = None,
     steps: Annotated[int, Option(min=1, max=10_000, help="Steps of PGD.")] = 20,
     restarts: Annotated[int, Option(min=1, max=1000, help="Random starts of PGD.")] = 1,
@@ -40,7 +40,7 @@ def evaluate(
     checks: Annotated[bool, Option(help="Check for masked gradients.")] = True,
     data_dir: Annotated[Path | None, Option(help="Where the data lies now.")] = None,
     fleet: Annotated[
-        Path | None, Option(help="Test on this fleet's devices, each on its own images.")
+        Path | None, Option(help="Test on this fleet's devices, each on its own data.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -49,7 +49,7 @@ def evaluate(
     if attack != "pgd" and (restarts, steps) != (1, 20):
         raise FadeError("--steps and --restarts are PGD's, and no other attack has them.")
     if fleet and data_dir:
-        raise FadeError("--data-dir: with --fleet, each device has its own images.")
+        raise FadeError("--data-dir: with --fleet, each device has its own data.")
     folder = RunFolder(run_dir)
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
     given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}

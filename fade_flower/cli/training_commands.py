@@ -160,7 +160,7 @@ def split(
     configs: Configs = None,
     pairs: Pairs = None,
 ) -> None:
-    """Write a folder of images for each device, as the simulation would deal them."""
+    """Write a folder of data for each device, as the simulation would deal it."""
     settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
     check_unused(out)
     if settings.split == "by-folder" and settings.dataset != "table":

@@ -68,8 +68,9 @@ def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> Non
     stored = read_spec(folder), folder.read_summary()["data_fingerprint"]
     if stored != (experiment.architecture.spec, fingerprint_of(experiment)):
         raise FadeError(
-            f"data-dir: the images have changed since the run in {folder.path} began. "
-            "Restore them, or begin a new run with that folder as its start-weights."
+            f"data-dir: the {experiment.settings.task.noun} have changed since the run in "
+            f"{folder.path} began. Restore them, or begin a new run with that folder as its "
+            "start-weights."
         )
     if folder.read_summary()["fleet"] != _fleet(experiment):
         raise FadeError(

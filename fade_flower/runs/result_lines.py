@@ -54,7 +54,7 @@ def privacy_lines(summary: Mapping[str, Any]) -> list[str]:
     lines = [f"Stopped early: {reason}." for reason in filter(None, [summary.get("stopped_early")])]
     if privacy := summary.get("privacy"):
         lines.append(
-            "Each client's images are differentially private, with epsilon "
+            "Each client's data is differentially private, with epsilon "
             f"{math.ceil(100 * privacy['epsilon']) / 100:g} at delta {privacy['delta']:.2g}."
         )
     return lines

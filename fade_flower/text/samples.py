@@ -1,6 +1,6 @@
 """Labelled texts, and the tokenizer that the model brings along."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import fmean
@@ -56,9 +56,10 @@ class Texts(Samples):
         tokenizer = tokenizer_from(tensors[TOKENIZER].cpu().numpy().tobytes(), self.length)
         return replace(self, tokenizer=tokenizer, width=tensors[FIRST_WORDS].shape[1])
 
-    def _encodings(self) -> list[Any]:
+    def _encodings(self) -> Iterator[Any]:
+        """One at a time, since each also holds all that was cut off."""
         most = self.length * MOST_CHARACTERS_IN_A_TOKEN
-        return [self.tokenizer.encode(text[:most]) for text in self.texts()]
+        return (self.tokenizer.encode(text[:most]) for text in self.texts())
 
     def compact(self, device: torch.device) -> Tensor:
         numbers = [torch.tensor(encoding.ids) for encoding in self._encodings()]
@@ -71,8 +72,7 @@ class Texts(Samples):
         return fmean(map(len, self.sample(1000)._encodings())) / self.length
 
     def count_cut(self) -> int:
-        blocks = (self[at : at + 1000]._encodings() for at in range(0, len(self), 1000))
-        return sum(bool(encoding.overflowing) for block in blocks for encoding in block)
+        return sum(bool(encoding.overflowing) for encoding in self._encodings())
 
     def notes(self) -> list[str]:
         text = f"of {len(self):,} training texts are cut after {self.length} tokens"
