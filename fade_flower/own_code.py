@@ -33,6 +33,12 @@ def outside_settings(written: Mapping[str, object]) -> dict[str, str]:
     )
 
 
+def chosen_columns(config: Mapping[str, object]) -> dict[str, str]:
+    """Those of a device's table. Their cells can reach the server, as classes or in an error."""
+    keys = (key for key in config if key.endswith("-column") and key != "client-column")
+    return {key: name for key in keys if (name := str(config[key]).strip())}
+
+
 def look_in_working_directory() -> None:
     """Flower puts its bundle on the path; `fade` and a user's script have only the app folder."""
     if (here := str(Path.cwd())) not in sys.path:
@@ -40,7 +46,9 @@ def look_in_working_directory() -> None:
 
 
 def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
-    module_name, _, name = path.partition(":")
+    module_name, colon, name = path.partition(":")
+    if not colon:  # It would not have needed a device's approval.
+        raise FadeError(f"{setting}: there is no {path!r}.")
     look_in_working_directory()
     try:
         module = import_module(module_name)

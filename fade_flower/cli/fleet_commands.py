@@ -99,8 +99,8 @@ def sign(
 ) -> None:
     """Approve the code that a run with these settings would send to the devices.
 
-    That is this version of fade-flower, the app folder, and any model, objective or attack that the
-    settings name. Other settings may change without a new signature.
+    That is this version of fade-flower, the app folder, and any model, objective, attack or column
+    that the settings name. Other settings may change without a new signature.
     """
     server, digest = ServerFolder.find(directory), _digest(configs or (), pairs or (), app_folder)
     signer = kit.sign(directory, digest, key and key.expanduser())

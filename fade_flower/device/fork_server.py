@@ -76,9 +76,18 @@ def _serve(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -
     except Exception as error:
         is_ours = type(error).__name__ == "FadeError"  # Its class is the bundle's.
         print(f"Error: {error}" if is_ours else traceback.format_exc(), flush=True)
-        reason = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        has_floor = "least-group" in task.context.node_config
+        reason = reason_for(error, is_ours=is_ours, has_floor=has_floor)
         return task.fail(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)
     return task.answer(reply)
+
+
+def reason_for(error: Exception, *, is_ours: bool, has_floor: bool) -> str:
+    """What the server is told. A crafted model can make torch's errors quote the device's data."""
+    if is_ours:
+        return str(error)
+    name = type(error).__name__
+    return f"{name} (the device's log has the rest)" if has_floor else f"{name}: {error}"
 
 
 if __name__ == "__main__":

@@ -12,14 +12,18 @@ from fade_flower.errors import FadeError
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.app_folder import current_app, lay_out, pack_code
-from fade_flower.own_code import outside_settings, own_settings
+from fade_flower.own_code import chosen_columns, outside_settings, own_settings
 from fade_flower.settings import Settings
 
 NAMING = ("strategy", "model", "model-options", "objective", "attack", "split")
 
 
+def _to_approve(settings: Settings) -> dict[str, str]:
+    return outside_settings(settings.written()) | chosen_columns(settings.written())
+
+
 def lay_out_for_fleet(target: Path, settings: Settings) -> None:
-    lay_out(target, current_app(), **outside_settings(settings.written()))
+    lay_out(target, current_app(), **_to_approve(settings))
     pack_code(target, settings)
 
 
@@ -32,8 +36,8 @@ def digest_of_app(folder: Path) -> str:
 
 
 def digest_for(given: Mapping[str, object]) -> str:
-    """Of what `fade run --fleet` would send. Only the settings that name code have a part in it."""
-    named = {key: given[key] for key in NAMING if key in given}
+    """Of what `fade run --fleet` would send. Only settings that need approval count in it."""
+    named = {key: given[key] for key in NAMING if key in given} | chosen_columns(given)
     settings = Settings.read(named | {"dataset": "table"})  # Any task can read one.
     with tempfile.TemporaryDirectory(prefix="fade-") as scratch:
         lay_out_for_fleet(Path(scratch), settings)
@@ -44,7 +48,7 @@ def check_signed(server: ServerFolder, settings: Settings) -> None:
     """Before the run waits for devices that would all refuse it."""
     written = settings.written()
     if server.signers and not server.signatures(digest := digest_for(written)).exists():
-        named = own_settings(written) | outside_settings(written)
+        named = own_settings(written) | _to_approve(settings)
         pairs = [word for key, name in named.items() if name for word in ("--set", f"{key}={name}")]
         fleet = server.path.parent if server.path.name == "server" else Path("FLEET")
         raise FadeError(

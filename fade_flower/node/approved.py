@@ -1,11 +1,11 @@
-"""Settings that name code, a model or a file count as code: an approved bundle has to list them."""
+"""An approved bundle has to list each setting that names code, a model, a file or a column."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from fade_flower.errors import FadeError
-from fade_flower.own_code import is_outside, outside_settings
+from fade_flower.own_code import chosen_columns, is_outside, outside_settings
 from fade_flower.settings import Settings
 from fade_flower.training.job import Job
 
@@ -24,16 +24,28 @@ class Approved:
         asked += [("data-dir", settings.data_dir)] if reads_files and settings.data_dir else []
         for key, value in asked:
             if value != self._listed(key):
-                raise FadeError(
-                    f"{key}: the bundle that this device's owner approved does not list {value!r}. "
-                    "Sign the code with this setting: see `fade fleet sign --help`."
-                )
+                raise _refusal(key, value)
+        self.check_columns(settings.written())
+
+    def check_columns(self, config: Mapping[str, object]) -> None:
+        """Before the device reads its table."""
+        if self.config:
+            listed = chosen_columns(json.loads(self.config))
+            for key, name in chosen_columns(config).items() - listed.items():
+                raise _refusal(key, name)
 
     def _listed(self, key: str) -> object:
         """As the setting would read it."""
         config = json.loads(self.config)
         own = {name: config[name] for name in (key, "model") if name in config}
         return Settings.read(own | {"dataset": "folder"}).written()[key]
+
+
+def _refusal(key: str, value: object) -> FadeError:
+    return FadeError(
+        f"{key}: the bundle that this device's owner approved does not list {value!r}. "
+        "Sign the code with this setting: see `fade fleet sign --help`."
+    )
 
 
 def _named_in(jobs: Iterable[Job]) -> Iterator[tuple[str, str]]:

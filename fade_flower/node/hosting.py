@@ -141,6 +141,7 @@ class Host:
             raise FadeError(f"memory-budget: {error}, or auto.") from None
 
     def _holdings(self) -> Holdings:
+        self.approved.check_columns(self.run_config)
         held = task_in(self.run_config).reader().holdings(self.data_dir, self.run_config)
         return Holdings.model_validate(asdict(held))
 

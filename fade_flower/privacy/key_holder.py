@@ -50,6 +50,9 @@ class KeyHolder:
     def open(self, asked: Opening, texts: list[bytes]) -> Words:
         """Raises FadeError or ValueError."""
         group = asked.group
+        # Under masking, a dropout's key is handed to the server, which could then pose as it.
+        if any(member.box_key for member in group.members):
+            raise FadeError("A member's keys were made for masking, and not for encryption.")
         if group.floor:
             group.check(self.credentials)
             if len(set(asked.works)) > 1:

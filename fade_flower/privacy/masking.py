@@ -1,5 +1,7 @@
 """A node's answers under secure aggregation or encryption. No update leaves here in the clear."""
 
+import hashlib
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -41,6 +43,8 @@ from fade_flower.wire.messages import (
     read_header,
     take_tensors,
 )
+
+log = logging.getLogger(__name__)
 
 Train = Callable[[Context, RecordDict], RecordDict]
 Hide = Callable[[Iterator[Words], str], Tensors]
@@ -112,7 +116,10 @@ class _Stages:
             return plain
         reply = read_header(plain, TrainReply)
         if reply.failed:
-            return pack(reply)
+            return pack(self._with_failure(reply, *reply.failed.values()))
+        if reply.work:  # The group's size scales the update, so all must have been told the same.
+            work = hashlib.sha256(f"{reply.work} {members}".encode()).hexdigest()
+            reply = reply.model_copy(update={"work": work})
         [(client, report)] = reply.trained.items()
         scales = {name: scale for name, (scale, _) in reply.factors.items()}
         extras = [getattr(report, key) for key in EXTRAS]
@@ -128,6 +135,14 @@ class _Stages:
         if CACHED in plain:
             content[CACHED] = plain[CACHED]
         return content
+
+    def _with_failure(self, reply: TrainReply, reason: str) -> TrainReply:
+        """Under a floor, only its kind leaves: a crafted model can make an error quote the data."""
+        if not self.floor:
+            return reply
+        log.error("The job failed: %s", reason)
+        kind = f"{reason.partition(':')[0]} (the device's log has the rest)"
+        return reply.model_copy(update={"failed": dict.fromkeys(reply.failed, kind)})
 
     def _keep(self, secrets: Secrets) -> None:
         self.state[SECURE] = ConfigRecord({"json": secrets.model_dump_json()})

@@ -122,7 +122,8 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
             arrays = guard.review(line, arrays)
             checkpoint = ArrayRecord({**arrays, **guard.state()})
             saver.start(partial(save, line, checkpoint, time.monotonic() - began, failure))
-            if failure or evaluator.store:  # A client keeps its state for only one round behind.
+            # A client keeps its state for only one round behind, and so does the record of sums.
+            if failure or evaluator.store or settings.hidden_by:
                 saver.wait()
 
     if frozen.tensors and (done := folder.rounds_done()):

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import all_in, tiny, train
+from flwr.app import Context, RecordDict
+from helpers import all_in, tiny, train, write_tree
 
 from fade_flower import FadeError
 from fade_flower.choices import Choice
@@ -24,6 +25,7 @@ from fade_flower.models.architecture import Span
 from fade_flower.models.program import functions
 from fade_flower.node import hosting
 from fade_flower.node.approved import Approved
+from fade_flower.training.objectives import objective_for
 
 APP = """
 [tool.flwr.app.components]
@@ -148,6 +150,7 @@ def test_a_slip_in_the_owners_rules_is_an_error(fleet, old, new, said):
         {"model": "mine:build", "model-options": "file = '/etc/passwd'"},
         {"objective": "theirs:Loss"},
         {"attack": "fade_flower.files:write_whole"},
+        {"dataset": "table", "label-column": "notes"},
     ],
 )
 def test_a_setting_that_names_something_else_is_refused(changes):
@@ -165,6 +168,28 @@ def test_so_is_a_job_whose_recipe_does():
     Approved("{}").check(settings, [job])
     with pytest.raises(FadeError, match="objective: the bundle"):
         Approved("{}").check(settings, [replace(job, stages=(stage,))])
+
+
+def test_a_job_cannot_import_a_module_by_its_bare_name():
+    Path("planted.py").write_text("raise SystemExit")
+    with pytest.raises(FadeError, match="there is no 'planted'"):
+        objective_for(Choice("planted"))
+
+
+def test_a_device_tells_its_classes_only_from_a_column_that_was_signed():
+    write_tree("images", classes=["a"], count=3)
+    rows = "".join(f"images/a/{n}.png,kind {n % 2},secret {n}\n" for n in range(3))
+    Path("train.csv").write_text(f"file,kind,notes\n{rows}")
+    own = {"partition-id": 0, "data-dir": "train.csv", "approved": '{"label-column": "kind"}'}
+
+    def classes(column):
+        context = Context(0, 0, own, RecordDict(), {"dataset": "table", "label-column": column})
+        return hosting.Host.of(context).node_info().holdings.classes
+
+    assert list(classes("kind")) == ["kind 0", "kind 1"]
+    with pytest.raises(FadeError, match="does not list 'notes'"):
+        classes("notes")
+    assert digest_for({"label-column": "kind"}) != digest_for({})
 
 
 def test_a_models_program_can_call_nothing_that_takes_a_function():
@@ -186,7 +211,7 @@ def test_a_device_that_trains_beside_its_gpu_is_pointed_out(fleet, fade, monkeyp
     assert printed.count("never") == 2
 
 
-def test_a_private_run_leaves_no_trace_of_who_trained_in_the_status(fleet, fade, monkeypatch):
+def test_a_private_run_leaves_no_trace_of_who_trained_in_the_status(fleet, fade, monkeypatch, log):
     monkeypatch.setenv("FADE_FLEET_STATUS", str(fleet / "server/status"))
     given = all_in(2, num_server_rounds=1, norm="group", dp_noise_multiplier=1)
     train("run", given, nodes=[{"partition-id": n} for n in range(2)])

@@ -12,6 +12,7 @@ from flwr.app import RecordDict
 from helpers import all_in, checkpoint, metrics, train
 
 from fade_flower import FadeError
+from fade_flower.device.fork_server import reason_for
 from fade_flower.fleet import kit
 from fade_flower.fleet.credentials import Credentials
 from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
@@ -203,6 +204,25 @@ def test_under_a_floor_a_device_encrypts_only_for_the_fleets_key_holder(keys, mo
     monkeypatch.delenv(KEY_HOLDER_VARIABLE, raising=False)
     with pytest.raises(FadeError, match="the key to encrypt for is not this fleet's"):
         train("run", THREE | {"encryption": "ckks"}, nodes=devices(3, 3, 3))
+
+
+def test_the_key_holder_takes_no_member_whose_key_masking_may_have_revealed(keys):
+    holder = KeyHolder(Credentials.read(Path("fleet") / kit.KEY_HOLDER_KEY))
+    clients = Clients(holder, keys, floor=3)
+    clients.members[1] = Secrets.fresh(3, keys[1]).own
+    with pytest.raises(FadeError, match="made for masking"):
+        clients.opened([0, 1, 2])
+
+
+def test_under_a_floor_an_error_does_not_quote_what_it_met(keys, monkeypatch):
+    def failing(*arguments):
+        raise IndexError("pixel 217")
+
+    monkeypatch.setattr("fade_flower.training.local.Trainer.train", failing)
+    with pytest.raises(FadeError, match="IndexError") as ending:
+        train("run", THREE | {"secure-aggregation": True}, nodes=devices(3, 3, 3))
+    told = reason_for(IndexError("pixel 217"), is_ours=False, has_floor=True)
+    assert "217" not in str(ending.value) + told
 
 
 def test_a_key_holder_that_cannot_be_started_is_named(monkeypatch):
