@@ -8,6 +8,7 @@ measured. All energy is modelled, for Jetson AGX Orins.
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ FLEET, TARGET, ACCURACY = HERE / "orins.toml", 0.5, "validation_clean_accuracy"
 SHARED = {"dataset": "table", "split": "dirichlet", "dirichlet-alpha": 1, "epsilon": 0}
 SHARED |= {"strategy": "fedavg", "budgets": "full", "fleet-file": str(FLEET)}
 SHARED |= {"edit-samples": 0, "report": False}
+SOMETIMES = 5
 NOISES = 0.03, 0.1, 0.3, 0.4, 0.5, 0.6
+CLIPPING = {"dp-delta": 1 / 16000, "dp-clipping-norm": 3, "dp-clipping-quantile": 0.5}
 # Rank 1 is the nearest to the paper's 52,000 weights.
 LORA_RANKS, SMALL_BUDGETS = {"cpu": 8, "paper": 1}, {"cpu": "96MiB", "paper": "768MiB"}
 
@@ -38,8 +41,7 @@ def rows_of(size: str, changes: Given) -> dict[str, Given]:
     central: Given = {"num-clients": 1, "clients-per-round": 1, "split": "iid", "batch-size": 20}
     central |= {"local-steps": max(1, examples // 20), "momentum": 0.9, "server-momentum": 0}
     private = {
-        f"federated, LoRA, z = {noise}": lora
-        | {"dp-noise-multiplier": noise, "dp-delta": 1 / 16000}
+        f"federated, LoRA, z = {noise}": lora | CLIPPING | {"dp-noise-multiplier": noise}
         for noise in NOISES
     }
     rows = {
@@ -72,7 +74,6 @@ def record_of(folder: RunFolder) -> Record:
         "memory_bytes": summary["costs"]["peak_memory_bytes"],
         "is_central": settings.num_clients == 1,
         "cohort": settings.clients_per_round,
-        "every": settings.evaluate_every,
         "validation": {
             key: validation.get(key) for key in ("validation_joules", "simulated_seconds")
         },
@@ -107,18 +108,21 @@ def energy_row(name: str, record: Record) -> list[str]:
 
 def validation_rows(record: Record) -> list[list[str]]:
     """Until the target. The cohort waits for a validation, unless it trains beside it."""
-    one, rounds, every = record["validation"], record["rounds"], record["every"]
+    one, rounds, every = record["validation"], record["rounds"], SOMETIMES
     [kind] = read_fleet(str(FLEET)).kinds.values()
     waiting = record["cohort"] * (kind.idle_watts or 0) * one["simulated_seconds"]
+    count = math.ceil(rounds / every)
     ways = {
         "only at the end": (1, 1),
         "every round": (rounds, rounds),
-        f"every {every} rounds": (rounds // every, rounds // every),
-        f"every {every} rounds, beside the next": (rounds // every, 1),
+        f"every {every} rounds": (count, count),
+        f"every {every} rounds, beside the next": (count, 1),
     }
+    spent = {way: (n * one["validation_joules"], w * waiting) for way, (n, w) in ways.items()}
+    training = sum(parts_of(record))
     return [
-        [way, f"{count * one['validation_joules']:,.0f}", f"{waits * waiting:,.0f}"]
-        for way, (count, waits) in ways.items()
+        [way, f"{own:,.0f}", f"{idle:,.0f}", f"{idle / (training + own + idle):.1%}"]
+        for way, (own, idle) in spent.items()
     ]
 
 
@@ -153,7 +157,10 @@ def main() -> None:
             for name, r in private.items()
         ],
     )
-    show(["", "validating, J", "waiting, J"], validation_rows(records["federated, LoRA"]))
+    show(
+        ["", "validating, J", "waiting, J", "the waiting's share"],
+        validation_rows(records["federated, LoRA"]),
+    )
 
 
 if __name__ == "__main__":

@@ -45,8 +45,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     if library.strip().lower() not in values.LIBRARIES or _is_off(given.get("pretrained")):
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
-    recipe = task_recipe(given) or (TRANSFORMER if _is_transformer(name.strip()) else CONVOLUTIONAL)
-    recipe = recipe | ADAPTERS if chosen.get("trainable") == "lora" else recipe
+    recipe = task_recipe(given) or _for_images(name.strip(), chosen.get("trainable") == "lora")
     preset = presets.PRESETS.get(chosen.get("strategy", ""), {})
     usual = "fednova" if chosen.get("allocation") == "per-device" else preset.get("aggregation")
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
@@ -68,6 +67,11 @@ def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
     keys = "model", "modality", "pretrained", "trainable", "dataset"
     about_the_model = {key: written[key] for key in keys}
     return {k: v for k, v in pretrained_recipe(about_the_model).items() if written[k] == v}
+
+
+def _for_images(name: str, has_adapters: bool) -> dict[str, Scalar]:
+    recipe = TRANSFORMER if _is_transformer(name) else CONVOLUTIONAL
+    return recipe | ADAPTERS if has_adapters else recipe
 
 
 def _is_off(switch: object) -> bool:

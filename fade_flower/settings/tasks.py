@@ -26,20 +26,24 @@ STRONG_ATTACKS = ("autoattack", "edits")
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}
-# With unequal labels, SGD learns far sooner than an AdamW that starts afresh in each round.
 PRETRAINED_TEXT: dict[str, Scalar] = {
     "strategy": "fade-auto",
     "server-momentum": 0.0,
-    "optimizer": "sgd",
-    "learning-rate": 0.03,
-    "classifier-rate": 30,
+    "optimizer": "adamw",
+    "learning-rate": 0.0001,
+    "classifier-rate": 100,
     "learning-rate-schedule": "cosine",
     "learning-rate-warmup": 0.05,
     "objective": "freelb",
     "attack-steps": 2,
-    "local-steps": 4,
+    "local-steps": 12,
     "batch-size": 16,
 }
+WITH_ADAPTERS: dict[str, Scalar] = {"learning-rate": 0.001, "classifier-rate": 10}
+# Its features already tell texts apart, so SGD learns far sooner. BERT diverges at these rates.
+MINILM: dict[str, Scalar] = {"optimizer": "sgd", "learning-rate": 0.03, "classifier-rate": 30}
+MINILM |= {"local-steps": 4}
+MINILM_WITH_ADAPTERS = MINILM | {"learning-rate": 0.1}
 
 
 class TaskSettings(BaseModel):
@@ -99,7 +103,12 @@ def task_defaults(given: Mapping[str, object]) -> dict[str, Scalar]:
 
 def task_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     """For a pretrained model. Empty if the task goes by the model."""
-    return PRETRAINED_TEXT if modality_of(given) == "text" else {}
+    if modality_of(given) != "text":
+        return {}
+    has_adapters = values.plain_name(given.get("trainable")) == "lora"
+    if "minilm" in architecture_name(str(given.get("model", "")).partition(":")[2]):
+        return PRETRAINED_TEXT | (MINILM_WITH_ADAPTERS if has_adapters else MINILM)
+    return PRETRAINED_TEXT | (WITH_ADAPTERS if has_adapters else {})
 
 
 def task_in(given: Mapping[str, object]) -> "Task":

@@ -90,3 +90,17 @@ def test_plain_adamw_is_not_given_a_relative_rate(change, rate):
 def test_the_recipe_clashes_with_no_choice_and_survives_being_stored(change):
     made = written(**change)
     assert Settings.read(made).written() == made
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("google-bert/bert-base-uncased", {}, ("adamw", 0.0001, 100)),
+        ("distilbert/distilbert-base-uncased", {"trainable": "lora"}, ("adamw", 0.001, 10)),
+        ("sentence-transformers/all-MiniLM-L6-v2", {}, ("sgd", 0.03, 30)),
+        ("sentence-transformers/all-MiniLM-L6-v2", {"optimizer": "adamw"}, ("adamw", 0.001, 1)),
+    ],
+)
+def test_an_encoder_takes_the_rates_of_its_kind_only_with_their_optimiser(name, given, expected):
+    settings = Settings.read({"model": f"hf:{name}", "dataset": "table"} | given)
+    assert (settings.optimizer, settings.learning_rate, settings.classifier_rate) == expected
