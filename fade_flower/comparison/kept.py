@@ -9,7 +9,7 @@ from fade_flower.comparison.record import Result
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.files import write_whole, writing
-from fade_flower.runs.folder import NOT_STORED
+from fade_flower.runs.folder import AS_BEFORE, NOT_STORED
 from fade_flower.runs.provenance import Code
 from fade_flower.settings import Settings
 from fade_flower.settings.fields import Scalar
@@ -34,7 +34,7 @@ class Origin(BaseModel):
 
     def difference(self, wanted: "Origin") -> str:
         """In words. Empty if there is none. A setting that it lacks had its default."""
-        then = DEFAULTS | self.settings
+        then = DEFAULTS | AS_BEFORE | self.settings
         for key, value in wanted.settings.items():
             if then[key] != value:
                 return f"{key} was {then[key]!r}, not {value!r}"

@@ -1,6 +1,7 @@
 """`fade compare` from one file, side by side, and with a small file kept of each run."""
 
 import csv
+import json
 import signal
 import time
 from pathlib import Path
@@ -163,6 +164,9 @@ def test_result_files_stand_in_for_run_folders_on_another_machine(fade, monkeypa
     files = sorted(Path("kept").rglob("*.json"))
     assert len(files) == 2 * 3
     assert str(Path.cwd()) not in files[0].read_text()
+    early = json.loads(files[0].read_text())
+    del early["origin"]["settings"]["modality"]  # As from before that setting.
+    files[0].write_text(json.dumps(early))
 
     with monkeypatch.context() as patch:
         patch.setattr(api, "run", None)
