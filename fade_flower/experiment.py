@@ -119,6 +119,10 @@ class Experiment:
         flops = sum(costs.flops(each.module, each.memory_plan, each.recipe) for each in stages)
         return int(flops * self._fill) * min(batch, samples) // batch
 
+    def evaluation_flops(self, attack_steps: int) -> float:
+        """For one sample, at most. At a radius of 0 nothing is attacked."""
+        return self._fill * self.costs.evaluation_flops(attack_steps if self.settings.radius else 0)
+
     def survey(self, tensors: Tensors) -> None:
         """Some data can be read only with the model's tensors."""
         if self.data:

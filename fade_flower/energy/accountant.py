@@ -31,7 +31,6 @@ class Accountant(RoundHook):
     def __init__(self, experiment: Experiment, roster: Roster) -> None:
         self.experiment, self.settings, self.roster = experiment, experiment.settings, roster
         self.totals, self.server = Totals(), experiment.fleet.server if experiment.fleet else None
-        self.image_flops = experiment.costs.evaluation_flops(STEPS) if self.server else 0
         self.downloads = Downloads(experiment)
         self._heard: list[tuple[int, Reading | None]] = []
         self._nodes_sensors: set[str] = set()
@@ -162,7 +161,7 @@ class Accountant(RoundHook):
             figure = Figure()
             is_elsewhere = self.settings.data_is_on_devices or self.settings.is_personal
             if self.server and "validation_robust_accuracy" in line and not is_elsewhere:
-                flops = line.get("validation_samples", 0) * self.image_flops
+                flops = line.get("validation_samples", 0) * self.experiment.evaluation_flops(STEPS)
                 simulated = model.computing_seconds(self.server, flops)
                 figure = Figure.modelled(model.computing_watts(self.server), simulated)
         times = {"seconds": round(seconds, 3), "simulated_seconds": simulated, "beside": beside}

@@ -318,4 +318,4 @@ class Costs:
         batch = self.settings.batch_size
         forward = self.passes.prefix(self.whole.stop, batch, PLAIN).flops
         attack = self.passes.attack(self.whole, batch, PLAIN).flops
-        return (2 * forward + attack_steps * attack) / batch
+        return (forward + (attack_steps and forward + attack_steps * attack)) / batch

@@ -36,6 +36,7 @@ TRANSFORMER: dict[str, Scalar] = {
 ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
 PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
+OF_THE_OPTIMISER = ("optimizer", "learning-rate", "classifier-rate", "gradient-clip")
 NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
 
 
@@ -51,7 +52,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
     optimizer = chosen.get("optimizer", "sgd" if needs_sgd else recipe["optimizer"])
     clashing = {
-        ("optimizer", "learning-rate", "classifier-rate"): optimizer != recipe["optimizer"],
+        OF_THE_OPTIMISER: optimizer != recipe["optimizer"],
         ("learning-rate-schedule",): "learning-rate-decay" in chosen,
         ("epsilon-delay",): "epsilon-ramp" in chosen,
         ("objective",): "objective" in preset,

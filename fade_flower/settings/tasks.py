@@ -43,7 +43,7 @@ WITH_ADAPTERS: dict[str, Scalar] = {"learning-rate": 0.001, "classifier-rate": 1
 # Its features already tell texts apart, so SGD learns far sooner. BERT diverges at these rates.
 MINILM: dict[str, Scalar] = {"optimizer": "sgd", "learning-rate": 0.03, "classifier-rate": 30}
 MINILM |= {"local-steps": 4}
-MINILM_WITH_ADAPTERS = MINILM | {"learning-rate": 0.1}
+MINILM_WITH_ADAPTERS = MINILM | {"learning-rate": 0.1, "gradient-clip": 1}
 
 
 class TaskSettings(BaseModel):

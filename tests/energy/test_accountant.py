@@ -5,8 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from flwr.app import ConfigRecord
 from helpers import TINY, all_in, as_pairs, checkpoint, metrics, summary, tiny, train, write_tree
+from torch.utils.flop_counter import FlopCounterMode
 
 from fade_flower.cli import profiling
 from fade_flower.energy import sensors
@@ -14,6 +16,8 @@ from fade_flower.energy.clock import simulate
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.energy.totals import Totals
 from fade_flower.errors import FadeError
+from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import assemble
 from fade_flower.settings.fleet_file import Kind, read_fleet
 
 FLEET = """
@@ -113,6 +117,14 @@ def test_a_device_is_measured_or_else_modelled_and_only_advised(unmoved, sensor,
     assert sources == ["measured (RAPL)"] * 2 + ["modelled", "measured (RAPL)"]
     assert summary(run)["energy"]["simulated_seconds"] is None
     assert "steps  advice: 568 MHz, transmit at 1 W" in log.text  # 625 (15 / 20)^(1/3).
+
+
+def test_a_validation_without_an_attack_costs_one_pass():
+    experiment = Experiment(tiny({"epsilon": 0}))
+    model = assemble(experiment.architecture.layers, experiment.start_tensors()).eval()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.rand(1, 1, 28, 28))
+    assert experiment.evaluation_flops(20) == counter.get_total_flops()
 
 
 def test_a_round_on_a_fleet_by_hand(unmoved, sensor):
