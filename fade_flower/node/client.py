@@ -63,7 +63,7 @@ def run_job(
 
     report = Report(
         samples=trained.samples,
-        loss=trained.loss,
+        loss=0 if settings.is_private else trained.loss,
         seconds=round(time.monotonic() - began, 3),
         peak_bytes=peak_bytes(trainer.device),
         unclipped=upload.unclipped,

@@ -221,8 +221,11 @@ def lacking_bases(parts: Iterable[Part], settings: Settings, tensors: Tensors) -
     return {BASE + n: quantised(tensors[n], BASE_BITS) for n in names if BASE + n not in tensors}
 
 
+@dataclass
 class Clip(Transform):
     """Shortens all changes together to the job's `clipping_norm`, in L2."""
+
+    is_in_group: bool = False
 
     def encode(self, upload: Upload) -> None:
         changes, norm = upload.tensors, upload.job.clipping_norm
@@ -231,6 +234,9 @@ class Clip(Transform):
         upload.unclipped = (length := float(torch.stack(lengths).norm())) <= norm
         for name in () if upload.unclipped else floats:
             changes[name] = changes[name].float() * (JUST_UNDER * norm / length)
+            # As a dropout it could end its whole group, which moves the sum by more than the norm.
+            if self.is_in_group and not math.isfinite(length):
+                changes[name].zero_()
 
     enforce = encode
 
@@ -261,7 +267,7 @@ def transforms_for(settings: Settings) -> list[Transform]:
         (Float16(), settings.wire_format == "float16"),
         (Quantised(bits, has_bases(settings)), bits),
         (Delta(), settings.sends_changes),
-        (Clip(), settings.is_private),
+        (Clip(bool(settings.hidden_by)), settings.is_private),
         (MASKED, settings.secure_aggregation),
         (ENCRYPTED, settings.is_encrypted),
     )

@@ -256,6 +256,17 @@ def test_together_with_differential_privacy(script, monkeypatch):
     assert summary(run)["privacy"]["sampling_rate"] is None
 
 
+@pytest.mark.slow
+@both_ways
+def test_under_privacy_a_diverged_client_does_not_end_its_group(script, monkeypatch, hidden):
+    bias = "fc2.linear.bias"
+    script(lambda call, name, t: (t + 0.03 * (name == bias)) / (call.job.client > 0))
+    monkeypatch.setattr(mechanism, "gaussian", lambda shape, _: torch.zeros(shape).double())
+    three = all_in(3, budgets="full", num_server_rounds=1) | hidden
+    run = train("run", three := three | {"norm": "group", "dp-noise-multiplier": 2}, nodes=3)
+    torch.testing.assert_close(weights(run)[bias] - start_of(three)[bias], torch.full((10,), 0.02))
+
+
 def test_too_few_nodes_are_refused_with_the_flag(fade):
     assert "--nodes 4" in fade("run", *as_pairs(TINY | SECURE), "--nodes", 2)[0]
     with pytest.raises(FadeError, match="num-supernodes=4"):
