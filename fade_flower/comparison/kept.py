@@ -9,15 +9,12 @@ from fade_flower.comparison.record import Result
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.files import write_whole, writing
-from fade_flower.runs.folder import AS_BEFORE, NOT_STORED
+from fade_flower.runs.folder import AS_BEFORE
 from fade_flower.runs.provenance import Code
+from fade_flower.runs.resuming import OF_THE_MACHINE
 from fade_flower.settings import Settings
 from fade_flower.settings.fields import Scalar
 from fade_flower.settings.schema import DEFAULTS
-
-# Another machine may run with others of these, and mean the same run.
-OF_THE_MACHINE = {*NOT_STORED, "data-dir", "device", "report", "tensorboard"}
-OF_THE_MACHINE |= {"client-timeout", "cuda-graphs", "compile", "clients-at-once"}
 
 
 class Origin(BaseModel):
@@ -39,7 +36,7 @@ class Origin(BaseModel):
             if then[key] != value:
                 return f"{key} was {then[key]!r}, not {value!r}"
         if self.data_fingerprint != wanted.data_fingerprint:
-            return "the images were others"
+            return "it had other data"
         return "your own code was another" * (self.own_code != wanted.own_code)
 
 

@@ -80,15 +80,15 @@ class Score:
     def warnings(self) -> list[str]:
         found = []
         if self.absent_clients:
-            found.append(f"These figures lack the images of {self.absent_clients} of the clients.")
+            found.append(f"These figures lack the data of {self.absent_clients} of the clients.")
         if self.saturated:
             found.append(
-                f"Gradients vanished for {self.saturated} of {self.samples} images. "
+                f"Gradients vanished for {self.saturated} of {self.samples} inputs. "
                 "They were attacked again on the margin between the logits."
             )
         if self.masked:
             found.append(
-                f"The model gives no gradient at all for {self.masked} images. PGD cannot test "
+                f"The model gives no gradient at all for {self.masked} inputs. PGD cannot test "
                 "them, so they count as not robust, and robust accuracy cannot be trusted."
             )
         return found

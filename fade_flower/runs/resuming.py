@@ -11,16 +11,16 @@ from fade_flower.settings.choices import GIVEN_SPLITS, OWN_DATASETS
 from fade_flower.settings.schema import DEFAULTS
 from fade_flower.settings.tasks import IN_A_TEST, task_in
 
+# Another machine may run with others of these, and mean the same run.
+OF_THE_MACHINE = {*NOT_STORED, "data-dir", "device", "report", "tensorboard"}
+OF_THE_MACHINE |= {"client-timeout", "cuda-graphs", "compile", "clients-at-once"}
 # These say where and how patiently to train, not what, so a resumed run may change them.
 FREE_ON_RESUME = {
-    *NOT_STORED,
+    *OF_THE_MACHINE,
     *IN_A_TEST,
-    *("num-server-rounds", "data-dir", "device", "client-timeout"),
-    *("round-deadline", "min-replies", "max-samples"),
+    *("num-server-rounds", "round-deadline", "min-replies", "max-samples"),
     *("secure-range", "withdrawn", "keep-every"),
-    *("cuda-graphs", "compile", "clients-at-once"),
-    *("evaluate-every", "evaluate-samples", "evaluate-beside"),
-    *("test-samples", "report", "tensorboard"),
+    *("evaluate-every", "evaluate-samples", "evaluate-beside", "test-samples"),
 }
 CLIENTS_PLACE = {"dataset", "data-dir", "split", "num-clients"}
 CLIENTS_PLACE |= {"file-column", "label-column", "client-column"}

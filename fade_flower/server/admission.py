@@ -11,7 +11,7 @@ from fade_flower.settings.cache_size import too_little_room
 from fade_flower.training.memory_plan import PLAIN
 from fade_flower.wire.messages import NodeInfo
 
-NO_IMAGES = "it has no images: give it a data-dir in --node-config, or set data-dir for the run"
+NO_IMAGES = "it has no data: give it a data-dir in --node-config, or set data-dir for the run"
 
 
 def agree_on_images(roster: Roster) -> DataSpec:
@@ -23,8 +23,7 @@ def agree_on_images(roster: Roster) -> DataSpec:
     held = [node_info.holdings for node_info in roster.nodes.values() if node_info.holdings]
     if not held:
         raise FadeError(
-            f"data-dir: dataset = {settings.dataset!r} needs it, since no node has images of its "
-            "own."
+            f"data-dir: dataset = {settings.dataset!r} needs it, since no node has data of its own."
         )
     classes = names.agreed_classes((name for h in held for name in h.classes), "The federation")
     if len(classes) < 2:

@@ -221,7 +221,7 @@ class Evaluator:
     def _checked(self, message: Message | None, samples: int) -> EvalReply:
         reply = read_reply(message, EvalReply)
         if 0 < samples < reply.score.samples:
-            raise BadUpdate(f"it scored {reply.score.samples:,} images, not {samples:,}")
+            raise BadUpdate(f"it scored {reply.score.samples:,} samples, not {samples:,}")
         if max(reply.by_class, default=0) >= len(self.experiment.architecture.spec.classes):
             raise BadUpdate("it scored a class that the model does not have")
         return reply

@@ -95,7 +95,7 @@ def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
     line += f"{report.seconds:.1f} s  {size_text(planned)} planned, "
     line += f"{size_text(report.peak_bytes)} with the runtime"
     if claimed := outcome.claimed.get(job.client):
-        line += f"  its {claimed:,} images count as {report.samples:,} (max-samples)"
+        line += f"  its {claimed:,} samples count as {report.samples:,} (max-samples)"
     log.info("%s", line)
 
 

@@ -55,7 +55,8 @@ class Settings(
 
     @model_validator(mode="before")
     @classmethod
-    def _take_preset(cls, given: Mapping[str, object]) -> Mapping[str, object]:
+    def _with_defaults(cls, given: Mapping[str, object]) -> Mapping[str, object]:
+        """Those that depend on the attack, the task, the model, the strategy or the optimiser."""
         if steps := presets.ATTACK_STEPS.get(values.plain_name(given.get("attack"))):
             given = {"attack-steps": steps, **given}
         recipe = tasks.task_defaults(given) | pretrained_recipe(given)

@@ -3,7 +3,6 @@
 import logging
 import math
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -28,8 +27,8 @@ from fade_flower.server.collector import Collector, Outcome
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_metrics import planned_cost, round_metrics
-from fade_flower.settings.pretrained import recipe_in_use
 from fade_flower.settings.values import MAX_STEPS
+from fade_flower.strategies.announcing import announce
 from fade_flower.strategies.hooks import collector_for, privacy_for
 from fade_flower.strategies.norm_calibration import calibrate_norms, check_calibration
 from fade_flower.strategies.statistics import check_measurable
@@ -332,28 +331,7 @@ class ModularStrategy(Strategy):
         return " | ".join(map(self.experiment.architecture.label, plan.modules))
 
     def summary(self) -> None:
-        settings, spec = self.settings, self.experiment.architecture.spec
-        log.info(
-            "%s trains %s on %s (%d classes, %s): %d clients, %d a round",
-            *(settings.strategy, settings.model, settings.dataset),
-            *(len(spec.classes), settings.task.shape_in_words(spec.shape)),
-            *(settings.num_clients, settings.clients_per_round),
-        )
-        plans = list(map(self.plan_of, self.roster.clients()))
-        by_label = {plan.label: plan for plan in plans}
-        for label, count in Counter(plan.label for plan in plans).most_common():
-            log.info("  %d on %s: %s", count, label, self.describe(by_label[label]))
-        most = max((len(plan.modules) for plan in by_label.values()), default=1)
-        groups = settings.clients_per_round // self.roster.least_group
-        if settings.hidden_by and self.uses_partitions and groups < most:
-            log.warning(
-                "Under %s a module needs %d clients, so a round trains at most %d of %d modules. "
-                "Raise clients-per-round or num-server-rounds",
-                *(settings.hidden_by, self.roster.least_group, groups, most),
-            )
-        if recipe := recipe_in_use(settings.written()):
-            listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
-            log.info("  by the recipe for pretrained models: %s", listed)
+        announce(self)
         if self._privacy:
             log.info(
                 "  with differential privacy, at noise %g", self._privacy.accountant.multiplier

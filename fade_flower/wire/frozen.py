@@ -20,7 +20,7 @@ CACHED, LACKING = "cached", "lacking"
 """In a reply: what a device's cache holds, and the mark of a node that could not do the work."""
 PIECES = "frozen-pieces"
 """With this record, they come so many bytes at a time, and stay on the device's disk."""
-# Flower's copies of a larger piece would take more than importing torch does afterwards.
+# Flower holds several copies of a message, so larger pieces would set a device's peak.
 MOST_IN_A_PIECE = 128 * 2**20
 MOST_CACHED = 2048
 NAME = r"^[0-9a-f]{64}-[0-9]{1,12}$"

@@ -92,7 +92,7 @@ def test_a_devices_own_budget_overrides_the_servers_guess():
         ({"memory-budget": 64}, "memory-budget: '64' is not a size"),
         ({"memory-budgett": "1g"}, "has no 'memory-budgett'. Did you mean 'memory-budget'"),
         ({"partition-id": 4}, "partition-id, 4, is not below num-clients"),
-        ({"data-dir": ""}, "no node has images of its own"),
+        ({"data-dir": ""}, "no node has data of its own"),
     ],
 )
 def test_an_unfit_device_is_refused_before_training(config, said):
@@ -128,7 +128,7 @@ def test_impossible_marks_are_left_out(log):
     nodes = [device(0, ["ant", "bee"]), device(1, ["ant", "bee"])]
     result = summary(train("a", TWO, nodes=nodes, through=boast))
     assert result["samples"] == 2
-    assert result["warnings"] == ["These figures lack the images of 1 of the clients."]
+    assert result["warnings"] == ["These figures lack the data of 1 of the clients."]
     assert "The test set lacks client 1" in log.text
 
 

@@ -1,0 +1,38 @@
+"""What a run prints before its first round."""
+
+import logging
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from fade_flower.settings.pretrained import recipe_in_use
+
+if TYPE_CHECKING:
+    from fade_flower.strategies.modular import ModularStrategy
+
+log = logging.getLogger(__name__)
+
+
+def announce(strategy: "ModularStrategy") -> None:
+    settings, roster = strategy.settings, strategy.roster
+    spec = strategy.experiment.architecture.spec
+    log.info(
+        "%s trains %s on %s (%d classes, %s): %d clients, %d a round",
+        *(settings.strategy, settings.model, settings.dataset),
+        *(len(spec.classes), settings.task.shape_in_words(spec.shape)),
+        *(settings.num_clients, settings.clients_per_round),
+    )
+    plans = list(map(strategy.plan_of, roster.clients()))
+    by_label = {plan.label: plan for plan in plans}
+    for label, count in Counter(plan.label for plan in plans).most_common():
+        log.info("  %d on %s: %s", count, label, strategy.describe(by_label[label]))
+    most = max((len(plan.modules) for plan in by_label.values()), default=1)
+    groups = settings.clients_per_round // roster.least_group
+    if settings.hidden_by and strategy.uses_partitions and groups < most:
+        log.warning(
+            "Under %s a module needs %d clients, so a round trains at most %d of %d modules. "
+            "Raise clients-per-round or num-server-rounds",
+            *(settings.hidden_by, roster.least_group, groups, most),
+        )
+    if recipe := recipe_in_use(settings.written()):
+        listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
+        log.info("  by the recipe for pretrained models: %s", listed)
