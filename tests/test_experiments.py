@@ -40,6 +40,32 @@ def test_every_row_of_the_long_table_is_valid_and_makes_15_passes():
         assert steps * cohort * settings.batch_size >= 15 * 540 * (20 if cohort == 20 else 100)
 
 
+@pytest.mark.parametrize("size", ["cpu", "paper"])
+def test_every_row_of_the_energy_study_is_valid_and_sees_the_same_examples(size):
+    from text.study import rows_of
+
+    rows = map(Settings.read, rows_of(size, {"data-dir": "."}).values())
+    assert len({s.clients_per_round * s.batch_size * s.local_steps.most for s in rows}) == 1
+
+
+def test_the_energy_studys_shares_by_hand():
+    from text import study
+
+    joules = {"computing": 10, "idle": 25, "radio": 5, "communication": 60}
+    record = {"joules": joules, "frozen_joules": 20, "is_central": False, "memory_bytes": 2**21}
+    record |= {"reached": 6, "rounds": 6, "accuracy": 0.5, "cohort": 2}
+    assert study.energy_row("", record)[1:] == ["2", "6", "10", "30", "60", "20", "60%", "50.0%"]
+
+    [kind] = study.read_fleet(str(study.FLEET)).kinds.values()
+    one = {"validation_joules": 5, "simulated_seconds": 10 / kind.idle_watts}  # Two wait: 20 J.
+    assert [row[1:] for row in study.validation_rows(record | {"validation": one})] == [
+        ["5", "20", "16.0%"],
+        ["30", "120", "48.0%"],
+        ["10", "40", "26.7%"],
+        ["10", "20", "15.4%"],
+    ]
+
+
 def test_the_gradient_gap_by_hand():
     from gradient_gap import gap_between
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import fade_flower
+from fade_flower.cli.plan_data import describe_plans
+from fade_flower.energy.model import network_joules
 from fade_flower.energy.totals import Account
 from fade_flower.launch.app_folder import merged
 from fade_flower.runs.folder import RunFolder
@@ -26,12 +28,19 @@ SHARED |= {"strategy": "fedavg", "budgets": "full", "fleet-file": str(FLEET)}
 SHARED |= {"edit-samples": 0, "report": False}
 SOMETIMES = 5
 NOISES = 0.03, 0.1, 0.3, 0.4, 0.5, 0.6
-CLIPPING = {"dp-delta": 1 / 16000, "dp-clipping-norm": 3, "dp-clipping-quantile": 0.5}
 # Rank 1 is the nearest to the paper's 52,000 weights.
 LORA_RANKS, SMALL_BUDGETS = {"cpu": 8, "paper": 1}, {"cpu": "96MiB", "paper": "768MiB"}
 
 Given = dict[str, Any]
 Record = dict[str, Any]
+
+
+def privacy(size: str, noise: float) -> Given:
+    given = {"dp-noise-multiplier": noise, "dp-delta": 1 / 16000}
+    if size == "paper":
+        return given | {"dp-clipping-norm": 3, "dp-clipping-quantile": 0.5}
+    # Chosen on validation data at z = 0.1. Under an adaptive norm, the noise swamps the adapters.
+    return given | {"dp-clipping-norm": 0.03 / noise}
 
 
 def rows_of(size: str, changes: Given) -> dict[str, Given]:
@@ -40,14 +49,12 @@ def rows_of(size: str, changes: Given) -> dict[str, Given]:
     examples = base["clients-per-round"] * base["batch-size"] * base["local-steps"]
     central: Given = {"num-clients": 1, "clients-per-round": 1, "split": "iid", "batch-size": 20}
     central |= {"local-steps": max(1, examples // 20), "momentum": 0.9, "server-momentum": 0}
-    private = {
-        f"federated, LoRA, z = {noise}": lora | CLIPPING | {"dp-noise-multiplier": noise}
-        for noise in NOISES
-    }
-    rows = {
+    private = {f"federated, LoRA, z = {z}": lora | privacy(size, z) for z in NOISES}
+    rows: dict[str, Given] = {
         "central, LoRA": central | lora,
         "federated, LoRA": lora,
-        "central, all weights": central,
+        # The paper's rate. With so many steps in a round, it validates better than the recipe's.
+        "central, all weights": central | {"learning-rate": 0.01},
         "federated, all weights": {},
         "FADE, all weights": {"strategy": "fade-auto", "budgets": SMALL_BUDGETS[size]},
         **private,
@@ -61,7 +68,8 @@ def record_of(folder: RunFolder) -> Record:
     reached = next((line["round"] for line in lines if line.get(ACCURACY, 0) >= TARGET), None)
     spent = Account(entry for line in lines[:reached] for entry in line["energy"]["clients"])
     rounds = len(lines[:reached])
-    first = Account(lines[0]["energy"]["clients"])
+    clients = {client for line in lines[:reached] for client in line.get("clients", ())}
+    frozen_bytes = len(clients) * describe_plans(settings)["whole_model"]["frozen_bytes"]
     validation = next(e for line in lines if (e := line["energy"].get("validation")))
     return {
         "accuracy": summary["clean_accuracy"],
@@ -70,7 +78,7 @@ def record_of(folder: RunFolder) -> Record:
         "reached": reached,
         "rounds": rounds,
         "joules": spent.joules,
-        "first_round_network": first.joules.get("communication", 0),
+        "frozen_joules": network_joules(frozen_bytes, 0),
         "memory_bytes": summary["costs"]["peak_memory_bytes"],
         "is_central": settings.num_clients == 1,
         "cohort": settings.clients_per_round,
@@ -88,21 +96,20 @@ def measured(out: Path, name: str, given: Given) -> Record:
     return dict(json.loads(file.read_text()))
 
 
-def parts_of(record: Record) -> tuple[float, float]:
-    """The joules of the devices, and of the network. Central training sends nothing."""
+def parts_of(record: Record) -> tuple[float, float, float]:
+    """The joules of computing, of waiting and sending, and of the network."""
     joules = record["joules"]
-    if record["is_central"]:
-        return joules["computing"], 0
-    return sum(joules.values()) - joules["communication"], joules["communication"]
+    if record["is_central"]:  # It sends nothing.
+        return joules["computing"], 0, 0
+    return joules["computing"], joules["idle"] + joules["radio"], joules["communication"]
 
 
 def energy_row(name: str, record: Record) -> list[str]:
-    devices, network = parts_of(record)
-    later = network and network - record["first_round_network"]
+    *_, network = parts = parts_of(record)
     return [
         *(name, f"{record['memory_bytes'] / 2**20:,.0f}", str(record["reached"] or "not reached")),
-        *(f"{each / 1e3:,.2f}" for each in (devices, network, later)),
-        *(f"{network / (devices + network):.0%}", f"{record['accuracy']:.1%}"),
+        *(f"{each:,.0f}" for each in (*parts, network and record["frozen_joules"])),
+        *(f"{network / sum(parts):.0%}", f"{record['accuracy']:.1%}"),
     ]
 
 
@@ -142,8 +149,8 @@ def main() -> None:
     rows = rows_of(asked.size, {"data-dir": str(asked.tables.resolve()), **read_pairs(asked.pairs)})
     records = {name: measured(asked.out.resolve(), name, given) for name, given in rows.items()}
     private = {name: record for name, record in records.items() if record["epsilon"]}
-    header = ["", "MiB", f"rounds to {TARGET:.0%}", "devices, kJ", "network, kJ"]
-    header += ["of that after round 1, kJ", "the network's share", "test accuracy"]
+    header = ["", "MiB", f"rounds to {TARGET:.0%}", "computing, J", "waiting, J", "network, J"]
+    header += ["of that for frozen weights, J", "the network's share", "test accuracy"]
     show(header, [energy_row(name, r) for name, r in records.items() if name not in private])
     show(
         ["", "epsilon", f"rounds to {TARGET:.0%}", "test accuracy"],
