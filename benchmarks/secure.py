@@ -66,7 +66,7 @@ class Counted:
 
 @dataclass
 class Weighed:
-    """A ClientApp that notes how far this process grows while it serves a round's messages."""
+    """A ClientApp that notes how far this process grows while it trains in a round."""
 
     app: ClientApp
     peak: int = 0
@@ -75,7 +75,8 @@ class Weighed:
         memory.trim_heap()
         Path("/proc/self/clear_refs").write_text("5")
         before, reply = high_water_mark(), self.app(message, context)
-        if message.metadata.group_id == "2":  # The first round loads libraries.
+        trains = message.metadata.message_type == MessageType.TRAIN
+        if trains and message.metadata.group_id == "2":  # The first round loads libraries.
             self.peak = max(self.peak, high_water_mark() - before)
         return reply
 

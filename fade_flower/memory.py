@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 
 from fade_flower.hardware import has_bfloat16, shares_memory
 from fade_flower.limits import CGROUP, left_by_rlimits, left_in_cgroups
@@ -127,12 +130,18 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def release_pages(array: object) -> None:
-    """On a device, unmap what has been read of an array that is a mapped file."""
-    while array is not None and not isinstance(array, mmap.mmap):
-        array = getattr(array, "base", None)
-    if array is not None and _Allocator.returns_memory:
-        array.madvise(mmap.MADV_DONTNEED)
+def read_rows(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """On a device, one at a time from a mapped file: the kernel may map 2 MiB for each."""
+    file: object = array
+    while file is not None and not isinstance(file, mmap.mmap):
+        file = getattr(file, "base", None)
+    if file is None or not _Allocator.returns_memory:
+        return np.asarray(array[rows])
+    found = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    for at, row in enumerate(rows):
+        found[at] = array[row]
+        file.madvise(mmap.MADV_DONTNEED)
+    return found
 
 
 def _is_glibc() -> bool:

@@ -30,7 +30,7 @@ class Task:
     is_classifier = True
     result_title = why_no_attack = ""
     """For one that is no classifier."""
-    noun = "images"
+    noun, size_setting = "images", "image-size"
     is_padded = False
     """Inputs and features are sequences of any length, padded with zeros, and have no bounds."""
     feature_radius_share = 0.4

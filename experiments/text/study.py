@@ -97,7 +97,7 @@ def measured(out: Path, name: str, given: Given) -> Record:
 
 
 def parts_of(record: Record) -> tuple[float, float, float]:
-    """The joules of computing, of waiting and sending, and of the network."""
+    """The joules of computing, of the devices while they send and receive, and of the network."""
     joules = record["joules"]
     if record["is_central"]:  # It sends nothing.
         return joules["computing"], 0, 0
@@ -149,7 +149,7 @@ def main() -> None:
     rows = rows_of(asked.size, {"data-dir": str(asked.tables.resolve()), **read_pairs(asked.pairs)})
     records = {name: measured(asked.out.resolve(), name, given) for name, given in rows.items()}
     private = {name: record for name, record in records.items() if record["epsilon"]}
-    header = ["", "MiB", f"rounds to {TARGET:.0%}", "computing, J", "waiting, J", "network, J"]
+    header = ["", "MiB", f"rounds to {TARGET:.0%}", "computing, J", "transfers, J", "network, J"]
     header += ["of that for frozen weights, J", "the network's share", "test accuracy"]
     show(header, [energy_row(name, r) for name, r in records.items() if name not in private])
     show(

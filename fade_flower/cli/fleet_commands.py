@@ -172,11 +172,9 @@ def join(
     cache_size: CacheSize = None,
 ) -> None:
     """On a device: take part in the server's runs, until stopped."""
-    device = _device(directory, data_dir, state_dir, memory_budget, cache_size)
-
     from fade_flower.cli import joining
 
-    joining.join(device)
+    joining.join(lambda: _device(directory, data_dir, state_dir, memory_budget, cache_size))
 
 
 def doctor(

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import tomli_w
@@ -27,8 +28,25 @@ GPU_FILES = Path("/dev/dri")
 ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072:glibc.malloc.hugetlb=1"}
 
 
-def join(device: DeviceFolder) -> None:
+def join(read: Callable[[], DeviceFolder]) -> None:
     """Until it is stopped. A SuperNode ends when a new SuperLink does not know it."""
+    device = _checked(read())
+    _warn_of_closed_gpu()
+    print(_protection(device), flush=True)
+    while True:
+        _await_server(device)
+        if (now := read()) != device:  # Its owner may have asked for more protection.
+            print(
+                f"{now.FILE_NAME} has changed. {_protection(device := _checked(now))}", flush=True
+            )
+            continue
+        print(f"Joining {device.address} as client {device.client}", flush=True)
+        if _run_supernode(device):
+            print("Trying again. After a crash, the server takes a minute to free this key.")
+            time.sleep(SECONDS_AFTER_FAILURE)
+
+
+def _checked(device: DeviceFolder) -> DeviceFolder:
     certificates.read_key(device.key, ssh=True)
     certificates.read_certificate(device.authority)
     device.check_floor()
@@ -40,24 +58,25 @@ def join(device: DeviceFolder) -> None:
     for setting, folder in (("data-dir", device.data), ("state-dir", device.state)):
         check_utf8(folder.resolve(), f"{setting}:")
     device.state.mkdir(parents=True, exist_ok=True)
-    if JETSON_MARK.exists() and (closed := _closed_gpu_files()):
+    return device
+
+
+def _protection(device: DeviceFolder) -> str:
+    if device.runs_any_code:
+        return f"Warning: {ANY_CODE}"
+    hidden = f"only hidden updates, for sums of {device.least_group} or more"
+    sends = hidden if device.least_group else "plain updates if a run asks for them"
+    return f"This device runs only approved code, and sends {sends}."
+
+
+def _warn_of_closed_gpu() -> None:
+    files = sorted(GPU_FILES.glob("renderD*")) if JETSON_MARK.exists() else []
+    if closed := [file for file in files if not os.access(file, os.W_OK)]:
         print(
             f"Warning: this user cannot open {closed[0]}, so the Jetson will train on its CPU. "
             f"Give it the group render, number {closed[0].stat().st_gid} (docs/deployment.md).",
             flush=True,
         )
-    if device.runs_any_code:
-        print(f"Warning: {ANY_CODE}", flush=True)
-    while True:
-        _await_server(device)
-        print(f"Joining {device.address} as client {device.client}", flush=True)
-        if _run_supernode(device):
-            print("Trying again. After a crash, the server takes a minute to free this key.")
-            time.sleep(SECONDS_AFTER_FAILURE)
-
-
-def _closed_gpu_files() -> list[Path]:
-    return sorted(file for file in GPU_FILES.glob("renderD*") if not os.access(file, os.W_OK))
 
 
 def _await_server(device: DeviceFolder) -> None:

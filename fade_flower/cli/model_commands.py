@@ -148,5 +148,5 @@ def export(
 
     _, code, takes = export.export(RunFolder(run_dir), out)
     print(f"Wrote {out}. It gives logits, and takes {takes}")
-    print("The classes and the preprocessing are in its metadata. To load it:")
+    print("The classes and the preprocessing come with it. To load it:")
     print(textwrap.indent(code, "  "))

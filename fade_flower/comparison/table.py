@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fade_flower.comparison.record import Record, Result, RowRecord
 from fade_flower.evaluation.causes import dependence_warnings
-from fade_flower.runs.result_lines import attack_text, attack_title
+from fade_flower.runs.result_lines import attack_text, attack_title, data_name
 
 MIB = 2**20
 COST_TITLES = ("smallest MiB", "peak MiB", "TFLOP", "moved MiB")
@@ -173,7 +173,9 @@ def _test(result: Result) -> str:
     if result.pgd_accuracy is not None:
         pgd = attack_text(facts | {"attack": "pgd-20", "attack_in_words": ""})
         attacks = f"{pgd if result.attack_in_words else 'PGD-20'} and {attacks}"
-    return f"on {result.samples:,} test {result.noun} of {result.dataset}, under {attacks}"
+    return (
+        f"on {result.samples:,} test {result.noun} of {data_name(result.dataset)}, under {attacks}"
+    )
 
 
 def _mark(place: int) -> str:

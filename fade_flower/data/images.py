@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from fade_flower.data.samples import Samples
-from fade_flower.memory import release_pages
+from fade_flower.memory import read_rows
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,7 @@ class Images(Samples):
         return cls(with_channels, np.arange(len(store)), labels.astype(np.int64))
 
     def pixels(self) -> NDArray[np.uint8]:
-        pixels = np.asarray(self.store[self.rows])
-        release_pages(self.store)
-        return pixels
+        return read_rows(self.store, self.rows)
 
     def compact(self, device: torch.device) -> torch.Tensor:
         if self.resident is None:

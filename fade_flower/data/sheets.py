@@ -47,10 +47,12 @@ class Sheet:
     def __init__(self, path: Path, expected: Sequence[Column]) -> None:
         self.path, self._text = path, read_text(path)
 
-        def likeness(candidate: tuple[str, Row]) -> tuple[int, int]:
-            _, (_, cells) = candidate
+        def likeness(candidate: tuple[str, Row]) -> tuple[int, ...]:
+            _, (line, cells) = candidate
             named = sum(bool(column.places(cells)) for column in expected)
-            return named, sum(map(bool, cells))
+            width = sum(map(bool, cells))
+            # With no known name, the first row of several cells is the likeliest header.
+            return (named, width) if named else (0, width > 1, -line, width)
 
         candidates = [(each, row) for each in DELIMITERS for row in self._top(each)]
         if not candidates or not re.search(r"\w", self._text):

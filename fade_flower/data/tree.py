@@ -205,7 +205,7 @@ class Tree(ImageFiles):
         if any(map(_has_roles, classes)):
             raise FadeError(
                 f"data-dir: the folders in {classes[0].parent} each hold a train/. "
-                "If they are clients, set split = 'by-folder'."
+                "If they are clients, set split = 'by-folder'. On a device, name one of them."
             )
         inner = Counter(sub.name for folder in classes for sub in _subfolders(folder))
         if inner and (common := inner.most_common(1)[0])[1] > 1:

@@ -65,7 +65,8 @@ class Part:
 
     @cached_property
     def parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+        """Without data that only travels as a frozen weight."""
+        return sum(each.numel() for each in self.skeleton.parameters() if each.is_floating_point())
 
     @cached_property
     def trainable(self) -> frozenset[str]:

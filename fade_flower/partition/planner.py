@@ -137,7 +137,7 @@ def _too_small(budget: Budget, size: int, costs: Costs) -> str:
 
     remedy = "No batch-size would fit: the weights alone are too large. Choose a smaller model."
     if costs.is_exact:  # Its batch is in pieces already.
-        remedy = "A smaller image-size would take less"
+        remedy = f"A smaller {settings.task.size_setting} would take less"
         remedy += ", and so would trainable = 'lora'." if settings.trainable == "all" else "."
     elif (batch := _largest_batch(size, costs)) > 1:
         remedy = f"Or set batch-size to {batch}, which would fit."

@@ -32,9 +32,11 @@ def write_model_card(folder: RunFolder) -> Path:
     versions = [f"{name} {version}" for name, version in summary["versions"].items()]
     sections = {
         "Model": _items(
-            f"{settings.model}, trained by {settings.strategy} for {len(lines):,} rounds, with "
-            f"seed {settings.seed}. The run's status: {summary['status']}.",
-            f"It began from {settings.start_weights or 'random weights'}.",
+            f"{settings.model}, trained by {settings.strategy} for {len(lines):,} "
+            f"round{'s' * (len(lines) != 1)}, with seed {settings.seed}. The run's status: "
+            f"{summary['status']}.",
+            f"It began from {_start(summary, settings)}.",
+            _what_trained(settings),
             digest and f"SHA-256 of {folder.model.name}: {digest}",
             f"{', '.join(versions)}, on {summary['hardware']}.",
         ),
@@ -61,6 +63,20 @@ def _items(*texts: str) -> str:
 def _table(rows: Sequence[Sequence[str]]) -> str:
     header, *body = ([markdown_text(cell) for cell in row] for row in rows)
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
+
+
+def _start(summary: Facts, settings: Settings) -> str:
+    sources = [settings.start_weights]
+    if pretrained := summary.get("pretrained_weights"):
+        sources += [f"the weights of {pretrained['source']} (SHA-256 {pretrained['sha256']})"]
+    return ", laid over ".join(filter(None, sources)) or "random weights"
+
+
+def _what_trained(settings: Settings) -> str:
+    if settings.trainable == "lora":
+        return f"Only LoRA's adapters, of rank {settings.lora_rank}, and the classifier trained."
+    first = settings.trainable.partition("from=")[2]
+    return first and f"Only the layers from {first} on trained."
 
 
 def _data(summary: Facts, settings: Settings) -> str:

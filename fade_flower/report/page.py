@@ -37,6 +37,8 @@ class Section:
     notes: Sequence[str] = ()
     folded: bool = False
     large_pairs: bool = False
+    has_prose: bool = False
+    """Its table's cells are sentences, which may wrap."""
 
 
 def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -> Path:

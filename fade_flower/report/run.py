@@ -14,6 +14,7 @@ from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.result_lines import (
     attack_name,
     attack_text,
+    data_name,
     noun_of,
     privacy_lines,
     warning_lines,
@@ -31,7 +32,7 @@ def write_run_report(folder: RunFolder) -> Path:
         folder.read_metrics(),
     )
     lead = (
-        f"{settings.strategy} trains {settings.model} on {settings.dataset}, with seed "
+        f"{settings.strategy} trains {settings.model} on {data_name(settings.dataset)}, with seed "
         f"{settings.seed}: {len(lines):,} of {settings.num_server_rounds:,} rounds, "
         f"{summary['status']}. {summary.get('error', '')}"
     )
@@ -83,7 +84,7 @@ def _by_class(summary: Mapping[str, Any]) -> Section:
     return Section(
         "Accuracy of each class",
         f"{some * (len(rows) > MOST_CLASSES)}After each name is its number of test "
-        f"{noun_of(summary)}.",
+        f"{noun_of(summary)}. Robust accuracy is under {attack_name(summary)}.",
         chart=charts.accuracy_of_classes(rows[:MOST_CLASSES]),
     )
 

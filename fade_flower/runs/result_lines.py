@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from fade_flower.settings.choices import OWN_DATASETS
+
 
 def attack_title(name: str) -> str:
     return {"autoattack": "AutoAttack"}.get(name, name.replace("pgd", "PGD"))
@@ -12,6 +14,10 @@ def attack_title(name: str) -> str:
 def attack_name(report: Mapping[str, Any]) -> str:
     name = attack_title(report["attack"])
     return name + (f" with {report['restarts']} restarts" if report.get("restarts", 1) > 1 else "")
+
+
+def data_name(dataset: str) -> str:
+    return f"your {dataset}" if dataset in OWN_DATASETS else dataset
 
 
 def threat_text(radius: float, threat: str) -> str:
@@ -40,7 +46,7 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
 
     strong = report.get("strong_attack")
     return [
-        f"Tested on {report['samples']:,} {noun_of(report)} of {report['dataset']}, "
+        f"Tested on {report['samples']:,} {noun_of(report)} of {data_name(report['dataset'])}, "
         f"under {attack_text(report)}",
         f"  clean accuracy   {figure('clean')}",
         f"  robust accuracy  {figure('robust')}",

@@ -144,7 +144,7 @@ class Roster:
                 raise FadeError(
                     f"{setting}: only {here} of the {needed} devices that it takes are ready."
                     if here
-                    else f"No node can take part: {next(reasons, 'none has answered')}"
+                    else f"No client can take part: {next(reasons, 'none has answered')}"
                 )
             if not (has_said or self._asked):
                 log.info("Waiting for devices: %d ready, %d needed", here, needed)

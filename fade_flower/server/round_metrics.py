@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from flwr.app import MetricRecord
 
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Part
+from fade_flower.models.architecture import Architecture, Part
 from fade_flower.partition.plans import Plan
 from fade_flower.server.collector import Cost, Outcome
 from fade_flower.training.job import Job
@@ -21,6 +21,10 @@ def planned_cost(job: Job, experiment: Experiment) -> Cost:
     memory_plan = MemoryPlan() if settings.skip_tactics else job.memory_plan
     memory = experiment.costs_of(job).memory(job.module, memory_plan)
     return Cost(flops, memory, experiment.memory_of(job) if job.memory_plan.stores else memory)
+
+
+def _trains(job: Job, at: int, architecture: Architecture) -> bool:
+    return at in range(*job.module) and bool(architecture.layers[at].trainable)
 
 
 def round_metrics(
@@ -46,7 +50,7 @@ def round_metrics(
             "memory_bytes": [experiment.memory_of(job) for job in jobs],
             "budget_bytes": [experiment.budget_of(job, plan_of(job.client)) for job in jobs],
             "layer_clients": [
-                sum(at in range(*job.module) for job in jobs)
+                sum(_trains(job, at, architecture) for job in jobs)
                 for at in range(len(architecture.layers))
             ],
             "failed_clients": sorted(outcome.failed),
@@ -71,7 +75,7 @@ def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> Met
             "memory_bytes": [experiment.memory_of(job) for job in counts],
             "budget_bytes": [budgets.get(job.budget, min(budgets.values())) for job in counts],
             "layer_clients": [
-                float(sum(count for job, count in counts.items() if at in range(*job.module)))
+                float(sum(count for job, count in counts.items() if _trains(job, at, architecture)))
                 for at in range(len(architecture.layers))
             ],
             "failed_clients": [],

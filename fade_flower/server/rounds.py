@@ -128,6 +128,7 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
 
     if frozen.tensors and (done := folder.rounds_done()):
         folder.save_model(model_in(decode(arrays)), done)
+    log.info("Testing the model")
     report, history = evaluator.test(arrays), folder.read_metrics()
     if settings.task.is_classifier:
         report["warnings"] += collapse_warnings(history)

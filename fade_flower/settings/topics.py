@@ -343,12 +343,15 @@ class Attacks(BaseModel):
     """[Attacks](parts.md#attacks)"""
 
     threat: Annotated[str, BeforeValidator(values.threat)] = setting(
-        "linf", "The norm of all attacks, in training and in evaluation: `linf` or `l2`."
+        "linf",
+        "The norm of all attacks, in training and in evaluation: `linf` or `l2`. "
+        "Another `modality` has its own default.",
     )
     epsilon: Radius = setting(
         AUTO,
         "The radius: how far an attack may move an input, with pixels in [0, 1]. `auto` is "
-        "8/255 in `linf` and 0.5 in `l2`, or 0.15 and 1 for the MNIST family.",
+        "8/255 in `linf` and 0.5 in `l2`, or 0.15 and 1 for the MNIST family. Another `modality` "
+        "has its own default.",
     )
     train_epsilon: Radius = setting(AUTO, "Another radius for training alone. `auto` is `epsilon`.")
     attack_on: Annotated[str, BeforeValidator(one_of(ATTACKED))] = setting(

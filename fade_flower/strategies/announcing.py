@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from fade_flower.runs.result_lines import data_name
 from fade_flower.settings.pretrained import recipe_in_use
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def announce(strategy: "ModularStrategy") -> None:
     spec = strategy.experiment.architecture.spec
     log.info(
         "%s trains %s on %s (%d classes, %s): %d clients, %d a round",
-        *(settings.strategy, settings.model, settings.dataset),
+        *(settings.strategy, settings.model, data_name(settings.dataset)),
         *(len(spec.classes), settings.task.shape_in_words(spec.shape)),
         *(settings.num_clients, settings.clients_per_round),
     )
@@ -30,7 +31,7 @@ def announce(strategy: "ModularStrategy") -> None:
     if settings.hidden_by and strategy.uses_partitions and groups < most:
         log.warning(
             "Under %s a module needs %d clients, so a round trains at most %d of %d modules. "
-            "Raise clients-per-round or num-server-rounds",
+            "Raise clients-per-round or num-server-rounds, or try fade-auto",
             *(settings.hidden_by, roster.least_group, groups, most),
         )
     if recipe := recipe_in_use(settings.written()):

@@ -7,6 +7,7 @@ from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.partition.plans import Plan
 from fade_flower.strategies.fade_exact import FadeExact
+from fade_flower.training.memory_plan import PLAIN
 
 
 class FadeAuto(FadeExact):
@@ -22,6 +23,7 @@ class FadeAuto(FadeExact):
 
     def describe(self, plan: Plan) -> str:
         if plan.is_whole:
-            return "the whole model"
+            saves = set(plan.memory_plan.values()) != {PLAIN}
+            return "the whole model" + ", which fits with savings" * saves
         loss = "by the true loss" if plan.is_exact else "with heads"
         return f"{super().describe(plan)}, {'all in turn, ' * plan.in_turn}{loss}"

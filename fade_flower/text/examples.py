@@ -24,19 +24,21 @@ def edited_examples(folder: RunFolder, data: FederatedData, whose: str, edits: s
     attack = Edits(settings.edit_count, settings.edit_queries)
     edited = clean.like(attack.edited(model, Batches(clean, PAIRS, CPU)), clean.labels)
 
-    def lines(texts: Texts) -> list[str]:
+    def cells(texts: Texts) -> list[tuple[str, str]]:
         guesses = model(texts.inputs(CPU)).argmax(dim=1).tolist()
         return [
-            f"“{text[:MOST_CHARACTERS]}” {'✓' if guess == label else '✗'} {classes[guess]}"
+            (text[:MOST_CHARACTERS], f"{'✓' if guess == label else '✗'} {classes[guess]}")
             for text, guess, label in zip(texts.texts(), guesses, texts.labels, strict=True)
         ]
 
+    rows = [
+        (*before, *(("unchanged", "") if before == after else after))
+        for before, after in zip(cells(clean), cells(edited), strict=True)
+    ]
     return Section(
         "Texts beside their edited versions",
-        f"Random test texts, before and after {edits}. After each is the answer of the saved "
+        f"Random test texts, before and after {edits}. Beside each is the answer of the saved "
         f"model of {whose}.",
-        notes=[
-            before if before == after else f"{before} → {after}"
-            for before, after in zip(lines(clean), lines(edited), strict=True)
-        ],
+        table=[("text", "answer", "edited", "answer"), *rows],
+        has_prose=True,
     )

@@ -22,6 +22,7 @@ from fade_flower.text.samples import Texts
 log = logging.getLogger(__name__)
 
 LINES = ".txt"
+READABLE = LINES, *sorted(TextTable.SUFFIXES)
 
 
 class GivenTexts(Given):
@@ -49,14 +50,21 @@ def _texts_in(given: str, column: str) -> list[str]:
     if legible(given) != given:
         raise FadeError(f"{legible(given)} is not UTF-8.")
     suffix = "." + given.rpartition(".")[2].lower()
+    exists = os.path.exists(given)  # noqa: PTH110 - a text may be too long for Path.
+    is_readable = "." in given and suffix in READABLE
+    if exists and not is_readable:
+        raise FadeError(
+            f"{given} is a folder, or a file that ends in none of {', '.join(READABLE)}."
+        )
     # "I cannot open report.csv" is a text, and a misspelt "report.csv" is not.
-    is_file = os.path.isfile(given) or len(given.split()) == 1  # noqa: PTH113 - a text may be too long for Path.
-    if not (is_file and "." in given and suffix in {LINES, *TextTable.SUFFIXES}):
+    if not (is_readable and (exists or len(given.split()) == 1)):
         return [given]
     if suffix == LINES:
         return [line for line in read_text(Path(given)).splitlines() if line.strip()]
-    wanted = TextTable.CONTENT._replace(chosen=column)
-    sheet = TextTable.sheet(Path(given), [wanted])
-    if (place := sheet.find(wanted)) is None:
-        raise sheet.lacks(wanted)
+    columns = TextTable.CONTENT._replace(chosen=column), TextTable.CONTENT
+    sheet = TextTable.sheet(Path(given), columns)
+    places = next(filter(None, (each.places(sheet.header) for each in columns)), [])
+    if len(places) != 1:
+        raise FadeError(f"{given} needs exactly one column named {column or 'text'!r}.")
+    [place] = places
     return [cells["text"] for _, cells in sheet.rows({"text": place})]

@@ -20,10 +20,11 @@ EDITS = "edits"
 # No random start, even N-FGSM's widest, then moves a token's number in `inputs.py`.
 MOST_RADII = {"l2": 4, "linf": 0.5}
 OF_IMAGES = ("image-size", "channels", "file-column")
+FOR_IMAGES = ("fedmkd", "heterofl", "fedrolex")
 
 
 class Text(Task):
-    noun, is_padded = "texts", True
+    noun, size_setting, is_padded = "texts", "text-length", True
     strong_attack, strong_attack_has_radius = EDITS, False
     checks_model = False
     # The norm after the embeddings stretches a shift about tenfold. Pixels' features get 0.4.
@@ -38,8 +39,8 @@ class Text(Task):
             yield f"{key}: it has no meaning for text"
         if settings.augments or settings.cuda_graphs:
             yield f"{'augment' if settings.augments else 'cuda-graphs'}: for text it must be false"
-        if settings.strategy == "fedmkd":
-            yield "strategy: fedmkd learns from images"
+        if settings.strategy in FOR_IMAGES:
+            yield f"strategy: {settings.strategy} works only with images. Try fade-auto"
         if max(settings.radius, settings.training_radius) > (most := MOST_RADII[settings.threat]):
             yield f"epsilon: on embeddings, in {settings.threat}, it can be at most {most}"
 

@@ -90,7 +90,7 @@ def test_a_jetson_that_cannot_open_its_gpu_says_so(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(os, "access", lambda *_: may_open)
     monkeypatch.setattr(joining, "_await_server", sys.exit)
     with pytest.raises(SystemExit):
-        joining.join(DeviceFolder.read(Path("fleet/device-0"), {"data-dir": str(tmp_path)}))
+        joining.join(lambda: DeviceFolder.read(Path("fleet/device-0"), {"data-dir": str(tmp_path)}))
     assert ("the group render" in capsys.readouterr().out) != may_open
 
 

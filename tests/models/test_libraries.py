@@ -20,6 +20,8 @@ from fade_flower.experiment import Experiment
 from fade_flower.models import libraries
 from fade_flower.models.architecture import architecture_of, assemble
 from fade_flower.partition.features import trace_features
+from fade_flower.report.model_card import write_model_card
+from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import load_original
 from fade_flower.training.fast.rewrites import FoldedConv, folded, ready_to_attack
 from fade_flower.training.slices import SlicedConv, in_slices
@@ -155,6 +157,7 @@ def test_a_run_starts_from_the_hubs_weights_and_then_needs_no_hub(hub):
     train(run, settings | {"resume": True})
     assert checkpoint(run) == checkpoint(whole)
     assert summary(run)["pretrained_weights"] == origin
+    assert origin["sha256"] in write_model_card(RunFolder(run)).read_text()
     assert [line["failed_clients"] for line in metrics(run)] == [[], []]
     model = timm.create_model("resnet18", num_classes=3, channels=[8, 8, 16, 16]).eval()
     model.load_state_dict(load_file(run / "model.safetensors"))

@@ -32,6 +32,13 @@ def test_it_learns_and_predicts_and_exports(fade, log):
     Path("lines.txt").write_text("lost card\n\neuro fee\n")
     found = fade_flower.predict(run, "cash machine please", "lines.txt")
     assert [each.label for each in found] == ["cash", "card", "rate"]
+    Path("new.csv").write_text("id,Message\n1,lost card\n")
+    assert [each.input for each in fade_flower.predict(run, "new.csv")] == ["lost card"]
+    with pytest.raises(fade_flower.FadeError, match="texts is a folder"):
+        fade_flower.predict(run, "texts")
+    assert metrics(run)[0]["layer_clients"][0] == 0  # The embeddings are frozen.
+    card = (run / "model-card.md").read_text()
+    assert "adapters, of rank 8" in card
     assert fade("export", run, "exported/")[0] == 0
     pipeline = transformers.pipeline("text-classification", "exported")
     for each, theirs in zip(found, pipeline([each.input for each in found]), strict=True):
