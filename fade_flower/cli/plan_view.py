@@ -47,7 +47,8 @@ def show_plans(plans: dict[str, Any]) -> None:
             console.print(_ways_table(budget["ways"], budget["way"]))
     console.print(
         "\nAll figures are modelled; a full bar is the whole model's memory.\nBeside its budget, "
-        f"a device needs up to {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower."
+        f"a device needs up to {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower,"
+        "\nand more for the SuperNode that runs beside them (docs/deployment.md)."
         "\nThat is on a CPU. On a GPU both are larger: run `fade doctor` on the device."
     )
 

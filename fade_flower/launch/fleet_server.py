@@ -113,7 +113,7 @@ def _serving(server: ServerFolder, display: Display) -> Iterator[tuple[SuperLink
         environment = flowers_environment(workspace / "flwr") | _for_server_app(server, display)
         link = SuperLink(workspace, environment, options, server.authority)
         display.show(
-            f"Serving at {server.address}. Waiting for its {len(server.clients())} devices"
+            f"Serving at {server.address}. Waiting for devices ({len(server.clients())} known)"
         )
         with keys_registered(server, link.address), relaying(server, link.address) as relay:
             yield link, _nginx_command(server, link, relay)
