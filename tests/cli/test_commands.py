@@ -15,8 +15,8 @@ def test_a_log_gets_plain_lines(fade):
     lines, result = printed.splitlines(), summary("a b")
     assert status == 0
     assert "\x1b" not in printed
-    assert lines[-6].startswith("round 1/2  loss ")
-    assert "left  validation: clean" in lines[-5]
+    assert lines[-7].startswith("round 1/2  loss ")
+    assert "left  validation: clean" in lines[-6]
     assert lines[-3].startswith(f"  clean accuracy   {result['clean_accuracy']:.1%}  (95% interval")
     assert lines[-1] == f"Run folder: {Path('a b').resolve()}"
     assert (result["status"], result["rounds"], result["attack"]) == ("finished", 2, "pgd-20")

@@ -21,7 +21,7 @@ from fade_flower.comparison.scoring import validation_of
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.privacy import mechanism
 from fade_flower.runs.folder import RunFolder
-from fade_flower.server.evaluator import Evaluator
+from fade_flower.server.evaluator import Evaluator, Scores
 from fade_flower.wire.messages import EvalReply, EvalRequest, pack, read_header
 
 GUARDED = all_in(2, budgets="full", attack_steps=1, evaluate_every=1, epsilon_ramp=0)
@@ -36,9 +36,9 @@ def guarded(monkeypatch, script):
 
     def run(out, robust, changes=None):
         def score(evaluator, arrays, part):
-            return Score(1000, 800, robust[max(calls)[0] - 1])
+            return Scores(Score(1000, 800, robust[max(calls)[0] - 1]), {}, {})
 
-        monkeypatch.setattr(Evaluator, "_score", score)
+        monkeypatch.setattr(Evaluator, "_scores", score)
         calls.clear()
         run = train(out, GUARDED | {"num-server-rounds": len(robust)} | (changes or {}))
         steps = {number: call.job.recipe.attack.steps for (number, _), call in calls.items()}

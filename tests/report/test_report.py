@@ -109,7 +109,7 @@ def test_a_comparison_writes_its_report_and_may_move(fade, opened, own_images):
 
 @pytest.mark.slow
 def test_a_run_and_a_later_test_agree_on_each_class(fade, own_images):
-    run = train("a", own_images)
+    run = train("a", own_images | {"test-samples": 0})
     later = json.loads(fade("evaluate", run, "--json", "--no-checks")[1])
     assert summary(run)["by_class"] == later["by_class"]
     assert {row["class"] for row in later["by_class"]} == set(CLASSES)

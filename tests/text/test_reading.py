@@ -47,7 +47,7 @@ def test_a_client_column_gives_the_clients():
 @pytest.mark.parametrize(
     ("name", "content", "reason"),
     [
-        ("a.csv", "said;why\nx;y\na, b, c;y\n", "Line 1 has 'said', 'why'"),
+        ("a.csv", "said;why\nhi;card\na, b, c;card\n", "Line 1 has 'said', 'why'"),
         ("a.csv", "words,label\nx,y\n", "text-column: .* has no column 'text'"),
         ("a.csv", "text,label\nx,y\nz,\n", "line 3 of a.csv: 'z' has no label"),
         ("a.csv", "text,label\nx,y\nz,y\n", "has only the class 'y'"),
