@@ -8,6 +8,8 @@ theme:
   font: false # Fonts would be fetched from another host.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [tables.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -27,7 +27,10 @@ def edited_examples(folder: RunFolder, data: FederatedData, whose: str, edits: s
     def cells(texts: Texts) -> list[tuple[str, str]]:
         guesses = model(texts.inputs(CPU)).argmax(dim=1).tolist()
         return [
-            (text[:MOST_CHARACTERS], f"{'✓' if guess == label else '✗'} {classes[guess]}")
+            (
+                text[:MOST_CHARACTERS],
+                f"{'✓' if guess == label else '✗'}\N{NO-BREAK SPACE}{classes[guess]}",
+            )
             for text, guess, label in zip(texts.texts(), guesses, texts.labels, strict=True)
         ]
 
