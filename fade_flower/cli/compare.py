@@ -170,6 +170,7 @@ class Comparison:
 
     def _filled(self, row: Row) -> RowRecord:
         entry, choice = RowRecord(name=row.name, label=row.label), {}
+        entry.budgets = str(Settings.read(row.given).budgets)
         if as_begun := ", ".join(f"{k} = {value}" for k, value in self._as_begun[row.name].items()):
             entry.notes.append(f"Trained with {as_begun}, as its first run was.")
         if row.tuned:

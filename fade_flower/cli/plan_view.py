@@ -43,7 +43,7 @@ def show_plans(plans: dict[str, Any]) -> None:
         needs = max(module["memory_bytes"] for module in modules) + plans["fixed_cost_bytes"]
         console.print(f" With the runtime, a device's process takes up to {size_text(needs)}.")
         if "ways" in budget:
-            console.print(f"\n {budget['reason']} Each way is shown with its savings.")
+            console.print(f"\n {budget['reason']} Each way's memory is after its savings.")
             console.print(_ways_table(budget["ways"], budget["way"]))
     console.print(
         "\nAll figures are modelled; a full bar is the whole model's memory.\nBeside its budget, "

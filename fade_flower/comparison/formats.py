@@ -95,7 +95,9 @@ def as_latex(table: Table) -> str:
         return " & ".join(map(cell, cells)) + r" \\"
 
     # A word to a line, so that the table fits a page.
-    stacks = (r"\\".join(map(_latex, title.split())) for title in table.header)
+    stacks = (
+        r"\\".join(map(_latex, re.split(r" |(?<=-)(?=[a-z])", title))) for title in table.header
+    )
     header = " & ".join(rf"\shortstack[r]{{{stack}}}" for stack in stacks) + r" \\"
     lines = [
         r"% Needs \usepackage{booktabs}",

@@ -77,6 +77,8 @@ class Tuning(BaseModel):
 class RowRecord(BaseModel):
     name: str
     label: str = ""
+    budgets: str = ""
+    """The setting. In modules, it stands for more bytes under a hungrier objective."""
     tuning: Tuning | None = None
     results: list[Result] = []
     failures: list[str] = []

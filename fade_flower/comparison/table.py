@@ -117,6 +117,8 @@ class Table:
             notes.append("Robust accuracy cannot be trusted: a check for masked gradients failed.")
         if any(result.costs["jobs_over_budget"] for result in results):
             notes.append("Small clients go over their memory budget.")
+        if self._has_more_memory(row):
+            notes.append("The same budgets stand for more bytes here than in another row.")
         if any(result.collapses for result in results):
             notes.append(
                 "Robustness collapsed in training, and the guard raised the attack's steps."
@@ -128,6 +130,13 @@ class Table:
         if len(results) < self.record.seeds:
             notes.append(f"{len(results)} of {self.record.seeds} seeds have finished.")
         return list(dict.fromkeys([*notes, *row.notes, *row.failures]))
+
+    def _has_more_memory(self, row: RowRecord) -> bool:
+        """By over a tenth."""
+        alike = (each for each in self.record.rows if row.budgets and each.budgets == row.budgets)
+        sizes = [result.costs["least_budget_bytes"] for each in alike for result in each.results]
+        own = (result.costs["least_budget_bytes"] for result in row.results if sizes)
+        return any(size > 1.1 * min(sizes) for size in own)
 
     @property
     def header(self) -> list[str]:

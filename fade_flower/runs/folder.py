@@ -65,7 +65,7 @@ class RunFolder:
         """Or a new, empty one under `runs/`. Making it keeps it from runs that start with us."""
         if settings.output_dir:
             return cls(settings.output_dir)
-        stem = f"{settings.strategy}-{datetime.now():%Y%m%d-%H%M%S}"
+        stem = f"{settings.strategy.replace(':', '-')}-{datetime.now():%Y%m%d-%H%M%S}"
         for number in count(1):
             path = RUNS / (stem if number == 1 else f"{stem}-{number}")
             with suppress(FileExistsError):

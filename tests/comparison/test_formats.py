@@ -47,6 +47,16 @@ def test_cells_by_hand():
     assert "seeds 0, 1, 2" in table.caption
 
 
+def test_a_row_whose_budgets_stand_for_more_bytes_gets_a_note():
+    def row(budgets, size):
+        [made] = table_of("a", costs=COSTS | {"least_budget_bytes": size}).record.rows
+        return made.model_copy(update={"budgets": budgets})
+
+    rows = [row("2-modules", 100), row("2-modules", 105), row("2-modules", 160), row("full", 300)]
+    lines = Table(Record(seeds=3, rows=rows)).lines
+    assert [bool(line.notes) for line in lines] == [False, False, True, False]
+
+
 def paper_table():
     def row(name, clean, pgd, robust, **changes):
         given = {"clean_accuracy": clean, "pgd_accuracy": pgd, "attack": "autoattack"} | changes
