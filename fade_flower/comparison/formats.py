@@ -102,7 +102,7 @@ def as_latex(table: Table) -> str:
     lines = [
         r"% Needs \usepackage{booktabs}",
         r"\begin{table}",
-        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{2.5pt}",
         rf"\caption{{{_latex(' '.join([table.caption, *table.footnotes]))}}}",
         rf"\label{{{table.record.label or 'tab:comparison'}}}",
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 2)}l}}",
