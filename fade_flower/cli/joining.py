@@ -36,9 +36,8 @@ def join(read: Callable[[], DeviceFolder]) -> None:
     while True:
         _await_server(device)
         if (now := read()) != device:  # Its owner may have asked for more protection.
-            print(
-                f"{now.FILE_NAME} has changed. {_protection(device := _checked(now))}", flush=True
-            )
+            device = _checked(now)
+            print(f"{device.FILE_NAME} has changed. {_protection(device)}", flush=True)
             continue
         print(f"Joining {device.address} as client {device.client}", flush=True)
         if _run_supernode(device):

@@ -1,5 +1,6 @@
 """A comparison's figures, with their caption and notes, for any format to show."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from string import ascii_lowercase
@@ -132,11 +133,15 @@ class Table:
         return list(dict.fromkeys([*notes, *row.notes, *row.failures]))
 
     def _has_more_memory(self, row: RowRecord) -> bool:
-        """By over a tenth."""
-        alike = (each for each in self.record.rows if row.budgets and each.budgets == row.budgets)
-        sizes = [result.costs["least_budget_bytes"] for each in alike for result in each.results]
-        own = (result.costs["least_budget_bytes"] for result in row.results if sizes)
-        return any(size > 1.1 * min(sizes) for size in own)
+        """By over a tenth, than a row with the same `budgets`."""
+
+        def sizes(rows: Iterable[RowRecord]) -> list[int]:
+            return [result.costs["least_budget_bytes"] for each in rows for result in each.results]
+
+        if not (row.budgets and row.results):
+            return False
+        alike = (each for each in self.record.rows if each.budgets == row.budgets)
+        return max(sizes([row])) > 1.1 * min(sizes(alike))
 
     @property
     def header(self) -> list[str]:

@@ -15,6 +15,7 @@ from fade_flower.report.wording import energy_rows, quantity
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.result_lines import privacy_lines
+from fade_flower.runs.trained import ORIGIN
 from fade_flower.settings import Settings
 
 Facts = Mapping[str, Any]
@@ -67,7 +68,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 def _start(summary: Facts, settings: Settings) -> str:
     sources = [settings.start_weights]
-    if pretrained := summary.get("pretrained_weights"):
+    if pretrained := summary.get(ORIGIN):
         sources += [f"the weights of {pretrained['source']} (SHA-256 {pretrained['sha256']})"]
     return ", laid over ".join(filter(None, sources)) or "random weights"
 
