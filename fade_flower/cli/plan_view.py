@@ -12,6 +12,8 @@ from fade_flower.partition.choosing import IN_TURN
 from fade_flower.settings.budgets import size_text
 
 BAR = 20
+LONGEST_BESIDE_BAR = 18
+"""A module's name, in characters, on a line of 80."""
 PLACES = {"half": "float16", "disk": "disk"}
 
 
@@ -63,18 +65,21 @@ def _empty_table(first: str, *numbers: str) -> Table:
 def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int) -> Table:
     in_pieces = any(module["micro_batch"] < batch for module in modules)
     table = _empty_table("module", "parameters", "GFLOP", "memory", *["batch"] * in_pieces)
-    table.columns[0].no_wrap = True
-    if not in_pieces:  # There is no room for both.
+    table.columns[0].overflow = "fold"
+    labels = [_label(module["layers"]) for module in modules]
+    has_bar = not in_pieces and max(map(len, labels)) <= LONGEST_BESIDE_BAR
+    if has_bar:
         table.add_column(no_wrap=True)
-    table.add_column("saves by")
-    for module in modules:
+    table.add_column("saves by", min_width=len("recomputed,"))
+    for label, module in zip(labels, modules, strict=True):
         filled = max(1, round(BAR * module["memory_bytes"] / whole_bytes))
         table.add_row(
-            Text(_label(module["layers"])),
+            Text(label),
             f"{module['parameters']:,}",
             f"{module['flops'] / 1e9:,.1f}",
             size_text(module["memory_bytes"]),
-            str(module["micro_batch"]) if in_pieces else ("#" * filled).ljust(BAR, "."),
+            *[str(module["micro_batch"])] * in_pieces,
+            *[("#" * filled).ljust(BAR, ".")] * has_bar,
             ", ".join(_savings(module)),
         )
     return table

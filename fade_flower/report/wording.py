@@ -24,6 +24,6 @@ def energy_rows(energy: Mapping[str, Any]) -> list[list[str]]:
     return [
         *rows,
         ["in all", quantity(energy["total_joules"], "J"), note],
-        ["cost", quantity(energy["cost"]), "at energy-price"],
+        ["cost", quantity(energy["cost"]), "in the currency of energy-price, by default euros"],
         ["CO2e", quantity(energy["co2e_grams"], "g"), "at carbon-intensity"],
     ]

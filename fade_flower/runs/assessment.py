@@ -27,6 +27,7 @@ from fade_flower.models.architecture import SERVER_STATE
 from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.outcome_warnings import knows_one_class
 from fade_flower.runs.trained import assembled, read_spec, read_trained
 from fade_flower.settings import Settings
 from fade_flower.training.fast.products import with_quick_products
@@ -86,7 +87,12 @@ class BaseAssessment(ABC):
         failed = [check for check in checks if not check.passed]
         # AutoAttack has its own black-box part, and so stands where PGD's figure falls.
         is_doubtful = bool(score.masked) or (bool(failed) and request.attack == "pgd")
-        if failed and not self.depends_on:  # Then AutoAttack is no remedy.
+        if failed and knows_one_class(self.summary):
+            warnings.append(
+                "The model is right on one class alone. No attack can change an answer that "
+                "ignores the input, so its robust accuracy means nothing."
+            )
+        elif failed and not self.depends_on:  # Then AutoAttack is no remedy.
             findings = "; ".join(check.finding for check in failed)
             verdict = (
                 "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"

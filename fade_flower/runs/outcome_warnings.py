@@ -9,6 +9,7 @@ from fade_flower.settings import Settings
 # Both hold for the upper end of an accuracy's interval, so that a small test raises no alarm.
 TIMES_CHANCE, SHARE_OF_CLEAN = 1.3, 0.25
 COLLAPSE = "collapse"
+FEWEST_SAMPLES = 10
 
 
 def collapse_text(line: Mapping[str, Any]) -> str:
@@ -36,8 +37,14 @@ def untrained_warnings(layers: Sequence[Part], lines: Sequence[Mapping[str, Any]
     ]
 
 
+def knows_one_class(report: Mapping[str, Any]) -> bool:
+    """Whether the test was right on all of one class, and on nothing else."""
+    accuracies = sorted(row["clean_accuracy"] for row in report.get("by_class", ()))
+    return accuracies[-2:] == [0, 1] and report["samples"] >= FEWEST_SAMPLES
+
+
 def weakness_warnings(report: Mapping[str, Any], settings: Settings, classes: int) -> list[str]:
-    if report["clean_interval"][1] < TIMES_CHANCE / classes:
+    if knows_one_class(report) or report["clean_interval"][1] < TIMES_CHANCE / classes:
         return [
             "The model does little better than guessing. Try more rounds, a lower learning-rate, "
             "or a longer epsilon-delay and epsilon-ramp."

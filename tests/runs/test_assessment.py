@@ -67,6 +67,19 @@ def test_a_model_that_misleads_the_attack_is_called_out(fade):
     assert "The robust accuracy cannot be trusted" in printed
 
 
+def test_a_model_with_one_answer_is_not_said_to_mislead_the_attack(fade):
+    Path("mine.py").write_text(
+        "from torch import nn\n"
+        "class Blind(nn.Flatten):\n"
+        "    def forward(self, x): return super().forward(1e-9 * x)\n"
+        "def build(): return [Blind(), nn.Linear(784, 10)]\n"
+    )
+    run = train("a", all_in(1, model="mine:build", budgets="full", test_samples=100))
+    printed = fade("evaluate", run)[1]
+    assert "right on one class alone" in printed
+    assert "Use AutoAttack" not in printed
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedbn", "fedrbn"])
 def test_clients_own_norms_are_used_and_labelled(fade, strategy):

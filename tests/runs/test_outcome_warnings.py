@@ -21,3 +21,14 @@ def test_a_weak_result_says_what_to_try(score, epsilon, said):
     found = weakness_warnings(score.report(standard_attack(0.01)), settings, classes=5)
     assert len(found) == len(said)
     assert all(words in text and "Try" in text for words, text in zip(said, found, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "samples", "warns"),
+    [([0, 1, 0], 12, True), ([0, 1, 0.25], 12, False), ([0, 1, 0], 3, False), ([1], 12, False)],
+)
+def test_one_answer_for_all_is_guessing_even_on_a_small_test(accuracies, samples, warns):
+    right = round(samples * sum(accuracies) / len(accuracies))
+    report = Score(samples, right, right).report(standard_attack(0.01))
+    report["by_class"] = [{"clean_accuracy": each} for each in accuracies]
+    assert bool(weakness_warnings(report, tiny(), classes=3)) is warns
