@@ -56,22 +56,3 @@ def sweep(rows: Mapping[float, Figures], gaps: Mapping[float, Sequence[Gap]]) ->
         _line(axes, points, color=GREY)
         axes.set_ylabel(label)
     return figure
-
-
-def trade(curves: Mapping[str, Mapping[float, Figures]]) -> Figure:
-    figure = Figure(figsize=(6, 3.6))
-    axes = figure.add_subplot(xlabel="clean accuracy", ylabel="robust accuracy")
-    for (name, rows), colour in zip(curves.items(), (GREY, BLUE), strict=True):
-        clean, robust = ([getattr(each, kind) for each in rows.values()] for kind, _ in KINDS)
-        means = [[spread.mean for spread in each] for each in (clean, robust)]
-        bars = [[spread.deviation or 0 for spread in each] for each in (robust, clean)]
-        style: Any = {"marker": "o", "color": colour, "label": name, "elinewidth": 0.5}
-        axes.errorbar(means[0], means[1], bars[0], bars[1], **style)
-        for radius, *point in zip(rows, *means, strict=True):
-            offset: Any = {"xytext": (4, 4), "textcoords": "offset points", "color": colour}
-            axes.annotate(f"{radius:g}", (point[0], point[1]), **offset)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=2, title="points are values of train-epsilon")
-    return figure

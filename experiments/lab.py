@@ -55,8 +55,7 @@ class Lab:
     def _rate(self, row: Row) -> list[str]:
         return ["--set", f"learning-rate={self.rate(row)}"] if row.rate_of else ["--tune", SEARCH]
 
-    def fade(self, *words: object) -> str:
-        """Run the command, and return what it printed."""
+    def fade(self, *words: object) -> None:
         print(shlex.join(["fade", *map(str, words)]), flush=True)
         ended = subprocess.run(
             [sys.executable, "-m", "fade_flower", *map(str, words)],
@@ -68,4 +67,3 @@ class Lab:
         if ended.returncode:
             failures = [line for line in ended.stdout.splitlines() if " failed: " in line]
             raise FadeError("\n".join([*failures, ended.stderr.strip().removeprefix("Error: ")]))
-        return ended.stdout

@@ -32,9 +32,8 @@ def rows_in(folder: str) -> list[Row]:
 
 
 FADE, PLUS, FEDDYNAT, JOINT = (
-    Row(f"plus/{name}") for name in ("fade", "fade-plus", "feddynat", "fedavg")
+    Row(f"two-modules/{name}") for name in ("fade", "fade-plus", "feddynat", "fedavg")
 )
-HEADLINE = [FADE, PLUS, FEDDYNAT]
 
 SHARES = {
     0: FADE,
@@ -48,20 +47,9 @@ LAMBDAS = {
     value: FADE if value == 0.003 else FADE.but("head-decay", value)
     for value in (0.0001, 0.001, 0.003, 0.01, 0.1)
 }
-CURVES = {
-    row.name: {r: row if r == 0.15 else row.but("train-epsilon", r) for r in (0.1, 0.15, 0.2)}
-    for row in (FADE, PLUS)
-}
 
 ROWS = {
-    "plus": rows_in("plus"),
     "ablation": [PLUS, *rows_in("ablation"), FADE],
-    "transfer": [
-        *(row.but("split", "dirichlet") for row in HEADLINE),
-        *(row.but("budgets", "4-modules") for row in (FADE, PLUS)),
-        *(row.on_cifar() for row in HEADLINE),
-    ],
-    "curve": [row for curve in CURVES.values() for row in curve.values()],
     "lambda": list(LAMBDAS.values()),
     "share": [*SHARES.values(), FEDDYNAT],
     "main-fashion-mnist": rows_in("main"),

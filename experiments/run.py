@@ -1,8 +1,8 @@
-"""The paper's experiments, and those of fade-plus. The same command carries on after a stop.
+"""The paper's experiments, and fade-plus's ablation. The same command carries on after a stop.
 
     python experiments/run.py [NAME ...] [--size small|paper] [--jobs 2]
 
-Each writes its table, and any figure, to a folder of its name. `docs/results.md` reads them.
+Each writes its table, and any figure, to a folder of its name.
 """
 
 import json
@@ -19,7 +19,7 @@ from typer import Argument, Option
 
 import figures
 from fade_flower.comparison.formats import write_tables
-from fade_flower.comparison.record import Record, Result
+from fade_flower.comparison.record import Record
 from fade_flower.comparison.table import Figures, Spread, Table
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.report.charts import STYLE
@@ -27,17 +27,13 @@ from fade_flower.runs.folder import RunFolder
 from gradient_gap import Gap, gap_of
 from lab import Lab
 from partition_costs import HEADER, cost_rows
-from rows import CURVES, FEDDYNAT, HEADLINE, LAMBDAS, ROWS, SHARES, Row
+from rows import FEDDYNAT, LAMBDAS, ROWS, SHARES, Row
 
-AUTOATTACK_SAMPLES = {"small": 200, "paper": 10_000}
+SIZES = ["small", "paper"]
 
 
 def tabulate(lab: Lab, rows: Sequence[Row], out: Path) -> None:
-    def named(row: Row) -> str:
-        is_exception = row.dataset != rows[0].dataset
-        return f"{row.name} on {row.dataset}" if is_exception else row.name
-
-    entries = [lab.record(row).model_copy(update={"name": named(row)}) for row in rows]
+    entries = [lab.record(row).model_copy(update={"name": row.name}) for row in rows]
     write_tables(Table(Record(seeds=lab.seeds, rows=entries)), out)
 
 
@@ -66,10 +62,6 @@ def share(lab: Lab, out: Path) -> None:
     save(lambda: figures.share(figures_of(lab, SHARES), feddynat), out)
 
 
-def curve(lab: Lab, out: Path) -> None:
-    save(lambda: figures.trade({name: figures_of(lab, c) for name, c in CURVES.items()}), out)
-
-
 def sweep(lab: Lab, out: Path) -> None:
     def gap(run: Path) -> Gap:
         return Gap(*kept(run / "gradient-gap.json", lambda: gap_of(RunFolder(run))))
@@ -87,39 +79,17 @@ def sweep(lab: Lab, out: Path) -> None:
     write_markdown(out / "gradients.md", ["lambda", *Gap._fields], cells)
 
 
-def autoattack(lab: Lab, out: Path) -> None:
-    """Beside PGD on the same images."""
-    samples = AUTOATTACK_SAMPLES[lab.size]
-
-    def report(row: Row, result: Result, attack: str) -> Any:
-        run = lab.folder(row) / result.folder
-        flags = "--attack", attack, "--samples", samples, "--no-checks", "--json"
-        file = run / f"{attack}-on-{samples}.json"
-        return kept(file, lambda: json.loads(lab.fade("evaluate", run, *flags)))
-
-    def cells(row: Row) -> list[str]:
-        results = lab.record(row).results
-        pgd, auto = ([report(row, r, name) for r in results] for name in ("pgd", "autoattack"))
-        columns = (pgd, "clean_accuracy"), (pgd, "robust_accuracy"), (auto, "robust_accuracy")
-        return [row.name, *(str(Spread.of([r[key] for r in each])) for each, key in columns)]
-
-    header = [f"on {samples:,} test images", "clean %", "PGD-20 %", "AutoAttack %"]
-    with ThreadPoolExecutor(lab.jobs) as pool:
-        write_markdown(out / "table.md", header, pool.map(cells, HEADLINE))
-
-
 def costs(lab: Lab, out: Path) -> None:
     write_markdown(out / "table.md", HEADER, cost_rows(lab.size, out))
 
 
-BEYOND_A_TABLE = {"curve": curve, "lambda": sweep, "share": share}
-BEYOND_A_TABLE |= {"autoattack": autoattack, "costs": costs}
+BEYOND_A_TABLE = {"lambda": sweep, "share": share, "costs": costs}
 NAMES = list(ROWS | BEYOND_A_TABLE)
 
 
 def main(
     names: Annotated[list[str] | None, Argument(help=f"Default: {' '.join(NAMES)}")] = None,
-    size: Annotated[str, Option(help="small for a CPU, or paper for a GPU.")] = "small",
+    size: Annotated[str, Option(help="paper for a GPU, or small to try it on a CPU.")] = "small",
     out: Path = Path("runs/experiments"),
     seeds: Annotated[int, Option(min=1)] = 3,
     jobs: Annotated[int, Option(min=1, help="Rows at once. On a CPU, one for each core.")] = 1,
@@ -128,7 +98,7 @@ def main(
         Path | None, Option(help="Image files in train/ and test/, in place of the download.")
     ] = None,
 ) -> None:
-    for word, choices in [(size, list(AUTOATTACK_SAMPLES)), *((n, NAMES) for n in names or ())]:
+    for word, choices in [(size, SIZES), *((n, NAMES) for n in names or ())]:
         if word not in choices:
             raise FadeError(f"{unknown_choice(word, choices)}.")
     data: dict[str, dict[str, object]] = {"fashion-mnist": {}, "cifar10": {}}
