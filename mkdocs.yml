@@ -44,6 +44,7 @@ nav:
   - Explanation:
       - method.md
       - budgets.md
+      - memory.md
       - frontier.md
       - results.md
       - performance.md
