@@ -6,6 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from fade_flower.comparison.scoring import stored_evaluation
 from fade_flower.report import charts, energy
 from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import Section, write_page
@@ -36,9 +37,12 @@ def write_run_report(folder: RunFolder) -> Path:
         f"{settings.seed}: {len(lines):,} of {settings.num_server_rounds:,} rounds, "
         f"{summary['status']}. {summary.get('error', '')}"
     )
-    sections = [_result(summary, "Test accuracy")] if "robust_accuracy" in summary else []
-    if strong := summary.get("strong_attack"):
-        sections.append(_result(strong, f"Test accuracy under {attack_name(strong)}"))
+    sections = []
+    if "robust_accuracy" in summary:
+        sections.append(_result(summary, "Test accuracy"))
+        compared = stored_evaluation(folder, settings.task.strong_attack)
+        if strong := summary.get("strong_attack", compared):
+            sections.append(_result(strong, f"Test accuracy under {attack_name(strong)}"))
     if "samples" in summary and not settings.task.is_classifier:
         text, *notes = settings.task.result_lines(summary)
         sections.append(Section(settings.task.result_title, text, notes=notes))

@@ -14,6 +14,7 @@ from helpers import ROOT, TINY, as_pairs, random_images, summary, train
 from playwright.sync_api import sync_playwright
 
 from fade_flower import predict
+from fade_flower.comparison import scoring
 from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import write_page
 from fade_flower.runs.folder import RunFolder
@@ -105,6 +106,23 @@ def test_a_comparison_writes_its_report_and_may_move(fade, opened, own_images):
     assert page.locator("td:first-child").all_inner_texts() == ["fade", MARKUP]
     assert page.locator("img.chart").count() == 4
     assert page.get_by_text("Not comparable: each client is tested").count() == 1
+
+
+@pytest.mark.slow
+def test_a_runs_report_gives_a_comparisons_autoattack_until_the_run_goes_on(
+    fade, own_images, monkeypatch
+):
+    def shown():
+        assert fade("report", run)[0] == 0
+        return (run / "report.html").read_text().partition("under AutoAttack</h2>")[2]
+
+    run = train("a", own_images)
+    found = summary(run) | {"attack": "autoattack", "robust_accuracy": 0.123}
+    monkeypatch.setattr(scoring.Assessment, "report", lambda assessment, request: found)
+    scoring.evaluation_of(RunFolder(run), "autoattack")
+    assert "12.3%" in shown()
+    train("a", own_images | {"num-server-rounds": found["rounds"] + 1, "resume": True})
+    assert not shown()
 
 
 @pytest.mark.slow
