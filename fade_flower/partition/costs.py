@@ -25,7 +25,7 @@ from fade_flower.training.recipe import recipe as recipe_for
 from fade_flower.updates.transforms import ARRAY_BYTES, Sizes, transforms_for
 
 # A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
-FIXED_COST_BYTES = 700 * 2**20
+FIXED_COST_BYTES = 750 * 2**20
 # What importing a model's library adds to that.
 LIBRARY_BYTES = 100 * 2**20
 # An attack's further steps are taken to be like the last that was traced.
@@ -293,7 +293,9 @@ class Costs:
         if measuring := self._measuring(stop, memory_plan):
             peak = max(peak + 2 * self.passes.bytes(0, self.settings.batch_size), measuring)
         peak = max(peak, self._arriving(stop) * memory_plan.stores)
-        return with_margin(self._with_gpu(weights + peak, weights), stop)
+        # A sliced layer's small allocations leave gaps at each of the attack's many steps.
+        layers = stop * (3 if memory_plan.sliced else 1)
+        return with_margin(self._with_gpu(weights + peak, weights), layers)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
         """Of one local step, with its prefix. By default, one of the costliest round."""
