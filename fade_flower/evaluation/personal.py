@@ -16,7 +16,7 @@ from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
 from fade_flower.training.local import Trainer
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.prefix import frozen_model
+from fade_flower.training.prefix import model_to_evaluate
 
 LAST_ROUNDS = "last_rounds"
 """The server's state under this name holds each client's last accepted round."""
@@ -66,7 +66,7 @@ def personal_models(
 
     def model(tensors: Tensors) -> nn.Module:
         layers = trainer.architecture.layers
-        return frozen_model(layers, tensors, trainer.device, sliced=sliced)
+        return model_to_evaluate(layers, tensors, trainer.device, sliced=sliced)
 
     def tested(client: int, chunk: int) -> ModelUnderTest:
         own, memory_plan = shared | kept(client), MemoryPlan(math.ceil(batch / chunk), sliced)

@@ -35,7 +35,7 @@ from fade_flower.node.workers import run_parallel
 from fade_flower.training.fast.products import with_quick_products
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
-from fade_flower.training.prefix import frozen_model
+from fade_flower.training.prefix import model_to_evaluate
 from fade_flower.training.recomputing import recomputing
 from fade_flower.training.stored import store_frozen
 from fade_flower.wire.messages import EvalReply, EvalRequest, pack
@@ -135,7 +135,7 @@ def _score_clients(
     else:
         store_frozen(tensors, architecture.layers, frozenset(), plan, device)
         model = whole(
-            partial(frozen_model, architecture.layers, tensors, device, sliced=plan.sliced)
+            partial(model_to_evaluate, architecture.layers, tensors, device, sliced=plan.sliced)
         )
         model = nn.Sequential(*recomputing(model, plan))
         models_under_test = one_model(ModelUnderTest(model))

@@ -293,9 +293,7 @@ class Costs:
         if measuring := self._measuring(stop, memory_plan):
             peak = max(peak + 2 * self.passes.bytes(0, self.settings.batch_size), measuring)
         peak = max(peak, self._arriving(stop) * memory_plan.stores)
-        # A sliced layer's small allocations leave gaps at each of the attack's many steps.
-        layers = stop * (3 if memory_plan.sliced else 1)
-        return with_margin(self._with_gpu(weights + peak, weights), layers)
+        return with_margin(self._with_gpu(weights + peak, weights), stop)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: Recipe | None = None) -> int:
         """Of one local step, with its prefix. By default, one of the costliest round."""

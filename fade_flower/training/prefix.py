@@ -26,6 +26,16 @@ def frozen_model(
     return nn.Sequential(*(frozen(part, tensors, device, sliced=sliced) for part in parts))
 
 
+def model_to_evaluate(
+    parts: Sequence[Part], tensors: Tensors, device: torch.device, *, sliced: bool
+) -> nn.Sequential:
+    """It runs in the layout that its memory is planned for. The default one takes more."""
+    model = frozen_model(parts, tensors, device, sliced=sliced)
+    if all(takes_channels_last(part.skeleton) for part in parts):
+        model[0].register_forward_pre_hook(lambda _, inputs: channels_last(*inputs))
+    return model
+
+
 def through_prefix(
     parts: Sequence[Part],
     tensors: Tensors,

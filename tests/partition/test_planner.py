@@ -22,8 +22,10 @@ from fade_flower.partition.dealing import deal_budgets
 from fade_flower.partition.planner import least_memory, plan
 from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
+from fade_flower.training.attacks import input_gradient, summed_cross_entropy
 from fade_flower.training.local import Trainer
 from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.training.prefix import model_to_evaluate
 
 
 def costs_of(**given):
@@ -45,10 +47,9 @@ def test_flops_of_a_linear_layer_by_hand():
     assert costs.flops(Span(6, 7), MemoryPlan()) == 22 * one_pass + prefix
 
 
-def peak_of(trainer, job, experiment):
-    tensors = experiment.start_tensors()
+def peak_of(work, *arguments):
     with torch.profiler.profile(profile_memory=True) as profile:
-        trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
+        work(*arguments)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
 
@@ -86,8 +87,20 @@ def test_flops_and_tensor_memory_agree_with_a_real_update(changes, memory_plan):
         trainer.train(job, experiment.data.shard(0), dict(tensors), Event())
     assert counter.get_total_flops() == 2 * experiment.costs.flops(module, memory_plan)
 
-    allocated = peak_of(trainer, job, experiment)
+    tensors = experiment.start_tensors()
+    allocated = peak_of(trainer.train, job, experiment.data.shard(0), dict(tensors), Event())
     assert allocated <= experiment.costs.memory(module, memory_plan) <= 1.3 * allocated
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_an_evaluations_attack_allocates_no_more_than_its_plan(sliced):
+    experiment = Experiment(tiny({"model": "cnn7"}))
+    layers, tensors = experiment.architecture.layers, experiment.start_tensors()
+    model = model_to_evaluate(layers, tensors, CPU, sliced=sliced)
+    pixels, labels = torch.rand(100, 1, 28, 28), torch.zeros(100, dtype=torch.long)
+    allocated = peak_of(input_gradient, model, pixels, labels, summed_cross_entropy)
+    planned = experiment.costs.evaluation_memory(100, MemoryPlan(sliced=sliced))
+    assert allocated <= planned <= 1.4 * allocated
 
 
 @pytest.mark.slow
