@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-LARGE_WEIGHTS = 2**17
+LARGE_WEIGHTS = 2**15
 # With fewer large layers, looking at each of torch's calls costs more than it saves.
 LEAST_LAYERS = 4
 
