@@ -27,6 +27,7 @@ def measure(clients: int) -> Timing:
         given |= {"num-clients": clients, "clients-per-round": 100, "num-server-rounds": 2 * ROUNDS}
         given |= {"batch-size": 4, "local-steps": 1, "attack-steps": 1, "evaluate-every": 0}
         command = [sys.executable, "-m", "fade_flower", "run", "--out", str(folder / "run")]
+        command += ["--runtime", "ray"]
         command += [word for key, value in given.items() for word in ("--set", f"{key}={value}")]
         environment = os.environ | {"XDG_CACHE_HOME": scratch}
         return time_rounds(
