@@ -46,7 +46,7 @@ class Row(NamedTuple):
 ROWS = {
     "ours, `cheap-attack`": Row(({"evaluate-every": 10}, "cheap-attack")),
     "ours, PGD-10": Row(),
-    "ours, PGD-10, 60 rounds": Row(({"num-server-rounds": 60},)),
+    "ours, PGD-10, 60 rounds": Row(({"num-server-rounds": 60},), seeds=1),
     PLAIN: Row(seeds=1),
 }
 
