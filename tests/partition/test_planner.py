@@ -198,7 +198,8 @@ def test_a_gradient_of_a_gradient_is_planned_high_and_never_in_slices():
     )
     job = experiment.job(2, 0, experiment.plans[0], Span(1, 4), MemoryPlan())
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
-    allocated = peak_of(trainer, job, experiment)
+    tensors = experiment.start_tensors()
+    allocated = peak_of(trainer.train, job, experiment.data.shard(0), dict(tensors), Event())
     assert allocated <= experiment.memory_of(job) <= 2 * allocated
     least = least_budget(7, least_memory(experiment.costs))
     assert not any(each.sliced for each in experiment.plan_of(0, least).memory_plan.values())
