@@ -20,8 +20,9 @@ from fade_flower.partition.profile import Call
 from fade_flower.partition.tracing import Layout, Pass, Trace, trace_pass
 from fade_flower.settings import Settings
 from fade_flower.training.additions import OutputDecay
-from fade_flower.training.fast.rewrites import channels_last, folded_within, takes_channels_last
+from fade_flower.training.fast.rewrites import channels_last, folded_within
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.training.prefix import all_take_channels_last
 from fade_flower.training.slices import in_slices
 from fade_flower.updates.transforms import transforms_for
 
@@ -72,7 +73,7 @@ class Passes:
         traces = _traces_of(architecture)
         self.features = traces.features = traces.features or trace_features(architecture)
         self.whole, self._traces = Span(0, len(architecture.layers)), traces.passes
-        self._relayout = all(takes_channels_last(part.skeleton) for part in architecture.layers)
+        self._relayout = all_take_channels_last(architecture.layers)
         kinds = [(self.features[at + 1].work, self._is_flattened(at)) for at in range(*self.whole)]
         self._first_alike = [kinds.index(kind) for kind in kinds[:-1]] + [len(kinds) - 1]
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))

@@ -22,7 +22,7 @@ from fade_flower.training.attacks import AttackSpec, pgd
 from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.prefix import frozen_model, through_prefix
+from fade_flower.training.prefix import frozen_model, model_to_evaluate, through_prefix
 from fade_flower.training.recomputing import recomputing
 from fade_flower.training.stored import store_frozen
 from fade_flower.training.update import Update
@@ -111,7 +111,7 @@ class Trainer:
         if self.settings.has_dual_norms:
             return clean, clean | norms.borrowed(tensors, clean)
         # Training saw only attacked images. One step of the attack shifts the statistics enough.
-        model = frozen_model(layers, tensors | clean, self.device, sliced=memory_plan.sliced)
+        model = model_to_evaluate(layers, tensors | clean, self.device, sliced=memory_plan.sliced)
         attack = AttackSpec(radius, 1.25 * radius, steps=1, norm=self.settings.threat)
         pixels = pgd(model, *batch[:2], attack, seed=batch.seed, chunks=memory_plan.chunks)
         return clean, norms.measure(layers, tensors, pixels, sliced=memory_plan.sliced)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fade_flower.models.architecture import Part, Tensors
 from fade_flower.models.norms import is_batch_norm
-from fade_flower.training.fast.rewrites import channels_last, takes_channels_last
-from fade_flower.training.prefix import frozen
+from fade_flower.training.fast.rewrites import channels_last
+from fade_flower.training.prefix import all_take_channels_last, frozen
 
 # FedRBN's k: how far a client's own clean statistics move the adversarial ones that it borrows.
 PULL = 0.1
@@ -68,8 +68,7 @@ def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, sliced: 
     """The statistics of one batch in these layers, which are unpacked one at a time."""
     device = pixels.device
     found: Tensors = {}
-    relayout = all(takes_channels_last(part.skeleton) for part in parts)
-    features = channels_last(pixels) if relayout else pixels
+    features = channels_last(pixels) if all_take_channels_last(parts) else pixels
     for part in parts:
         own = {name: tensors[name].to(device, copy=True) for name in part.statistics}
         with norm_momentum(layer := frozen(part, tensors | own, device, sliced=sliced), 1):

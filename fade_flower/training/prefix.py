@@ -26,12 +26,16 @@ def frozen_model(
     return nn.Sequential(*(frozen(part, tensors, device, sliced=sliced) for part in parts))
 
 
+def all_take_channels_last(parts: Sequence[Part]) -> bool:
+    return all(takes_channels_last(part.skeleton) for part in parts)
+
+
 def model_to_evaluate(
     parts: Sequence[Part], tensors: Tensors, device: torch.device, *, sliced: bool
 ) -> nn.Sequential:
     """It runs in the layout that its memory is planned for. The default one takes more."""
     model = frozen_model(parts, tensors, device, sliced=sliced)
-    if all(takes_channels_last(part.skeleton) for part in parts):
+    if all_take_channels_last(parts):
         model[0].register_forward_pre_hook(lambda _, inputs: channels_last(*inputs))
     return model
 
@@ -56,7 +60,7 @@ def through_prefix(
         return (frozen(part, tensors, device, sliced=memory_plan.sliced) for part in parts)
 
     held = [] if memory_plan.sliced else list(layers())
-    relayout = all(takes_channels_last(part.skeleton) for part in parts)
+    relayout = all_take_channels_last(parts)
 
     def forward(features: Tensor) -> Tensor:
         features = channels_last(features) if relayout else features

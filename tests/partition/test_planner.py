@@ -103,6 +103,18 @@ def test_an_evaluations_attack_allocates_no_more_than_its_plan(sliced):
     assert allocated <= planned <= 1.4 * allocated
 
 
+@pytest.mark.parametrize("sliced", [False, True])
+def test_measuring_a_clients_own_statistics_allocates_no_more_than_its_plan(sliced):
+    experiment = Experiment(tiny({"strategy": "fedbn", "batch-size": 100}))
+    trainer, plan = (
+        Trainer(experiment.settings, experiment.architecture, CPU),
+        MemoryPlan(1, sliced),
+    )
+    shard, tensors = experiment.data.shard(0), experiment.start_tensors()
+    allocated = peak_of(trainer.test_statistics, 0, shard, tensors, plan)
+    assert allocated <= experiment.costs.evaluation_memory(100, plan)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_devices_process_stays_within_its_plan():
