@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fade_flower.data.source import Decoded, Shape
@@ -87,10 +86,6 @@ def fitted(image: Image.Image, height: int, width: int) -> Image.Image:
     if image.size == (width, height):
         return image
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-
-
-def read_picture(path: str | Path, shape: Shape) -> NDArray[np.uint8]:
-    return decoded(path, shape).pixels
 
 
 def decoded(path: str | Path, shape: Shape) -> Decoded:

@@ -122,12 +122,6 @@ def load_model(run_dir: str | PathLike[str]) -> nn.Module:
     return architecture.backbone.original(tensors)
 
 
-def load_original(run_dir: str | PathLike[str]) -> nn.Module:
-    """The same in the model's own class, with adapters merged. It standardises no pixels."""
-    architecture, tensors = read_trained(run_dir)
-    return architecture.backbone.original(tensors)
-
-
 def read_trained(run_dir: str | PathLike[str]) -> tuple[Architecture, Tensors]:
     folder = RunFolder(fspath(run_dir))
     settings = folder.read_settings()

@@ -84,7 +84,7 @@ def test_a_tiff_that_says_12_bits_is_scaled_by_that():
     tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 279: 3}
     table = b"".join(struct.pack("<2H2I", tag, 4, 1, value) for tag, value in tags.items())
     Path("a.tif").write_bytes(b"II*\0\x0c\0\0\0\xff\xf8\x00\0\x07\0" + table + bytes(4))
-    assert pictures.read_picture("a.tif", (1, 1, 2)).ravel().tolist() == [0xFF, 0x80]
+    assert pictures.decoded("a.tif", (1, 1, 2)).pixels.ravel().tolist() == [0xFF, 0x80]
 
 
 @pytest.mark.parametrize("value", [-1000, 70_000])
@@ -192,7 +192,7 @@ def test_an_image_that_exhausts_memory_says_so(monkeypatch):
     save_image(X[0], "a.png")
     monkeypatch.setattr(pictures, "as_seen", lambda image: bytearray(2**60))
     with pytest.raises(FadeError, match=r"a\.png: it is too large for the memory"):
-        pictures.read_picture("a.png", (3, 12, 12))
+        pictures.decoded("a.png", (3, 12, 12))
 
 
 @pytest.mark.parametrize(("name", "end"), [("a.csv", "file."), ("a.tar.gz", "Unpack it.")])

@@ -25,7 +25,7 @@ def load(path, **changes):
 
 def read(pixels, name="x.png", shape=(3, 4, 6), **options):
     save_image(pixels, name, **options)
-    return pictures.read_picture(name, shape)
+    return pictures.decoded(name, shape).pixels
 
 
 @pytest.mark.slow

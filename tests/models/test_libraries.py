@@ -22,7 +22,7 @@ from fade_flower.models.architecture import architecture_of, assemble
 from fade_flower.partition.features import trace_features
 from fade_flower.report.model_card import write_model_card
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import load_original
+from fade_flower.runs.trained import read_trained
 from fade_flower.training.fast.rewrites import FoldedConv, folded, ready_to_attack
 from fade_flower.training.slices import SlicedConv, in_slices
 
@@ -174,7 +174,8 @@ def test_a_folders_model_sets_the_image_size_and_may_go_once_the_run_has_begun()
     assert summary(run)["images"]["shape"] == [3, 32, 32]
     shutil.rmtree("theirs")
     train(run, {"resume": True, "num-server-rounds": 2}, base={})
-    load_original(run).save_pretrained("ours")
+    architecture, tensors = read_trained(run)
+    architecture.backbone.original(tensors).save_pretrained("ours")
     again = transformers.AutoModelForImageClassification.from_pretrained("ours")
     assert again.config.id2label == dict(enumerate(SPEC.classes))
     pixels = torch.rand(2, *SPEC.shape)

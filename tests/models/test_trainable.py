@@ -9,7 +9,7 @@ from torch import nn
 from fade_flower import FadeError, load_model
 from fade_flower.experiment import Experiment
 from fade_flower.models.lora import adapt, merged
-from fade_flower.runs.trained import load_original
+from fade_flower.runs.trained import read_trained
 
 LORA = {"trainable": "lora", "lora-rank": 2}
 
@@ -60,7 +60,10 @@ def test_lora_trains_only_adapters_norms_and_the_classifier():
     classifier = [name for name in ours if name.startswith("fc2.")]
     assert not any("lora" in name or ours[name].equal(start[name]) for name in classifier)
     pixels = torch.rand(2, 1, 28, 28)
-    torch.testing.assert_close(load_original(run)(pixels), load_model(run)(pixels))
+    architecture, tensors = read_trained(run)
+    torch.testing.assert_close(
+        architecture.backbone.original(tensors)(pixels), load_model(run)(pixels)
+    )
 
     again = start_of({"start-weights": str(run)})
     torch.testing.assert_close(again["conv2.conv.weight"], merged(ours)["conv2.conv.weight"])

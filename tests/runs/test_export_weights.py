@@ -16,7 +16,7 @@ from helpers import random_images, save_image, train
 from PIL import Image
 
 from fade_flower import FadeError, load_model
-from fade_flower.data.pictures import read_picture
+from fade_flower.data.pictures import decoded
 from fade_flower.runs.export import export
 from fade_flower.runs.folder import RunFolder
 
@@ -90,7 +90,7 @@ def assert_prepares_as_we_do(prepare, statistics, shape=(3, 32, 32)):
     """To two levels of 255, away from the sides that a crop cuts."""
     coarse = Image.fromarray(random_images(1, (8, 12, shape[0]))[0].squeeze())
     save_image(coarse.resize((144, 96)), "photo.png")
-    ours = torch.tensor(read_picture("photo.png", shape)).permute(2, 0, 1).expand(3, -1, -1) / 255
+    ours = torch.tensor(decoded("photo.png", shape).pixels).permute(2, 0, 1).expand(3, -1, -1) / 255
     mean, std = (torch.tensor(each).view(-1, 1, 1) for each in statistics)
     theirs = prepare(Image.open("photo.png").convert("RGB")) * std + mean
     torch.testing.assert_close(theirs, ours, rtol=0, atol=2.01 / 255)
