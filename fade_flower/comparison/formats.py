@@ -100,15 +100,17 @@ def as_latex(table: Table) -> str:
     )
     header = " & ".join(rf"\shortstack[r]{{{stack}}}" for stack in stacks) + r" \\"
     lines = [
-        r"% Needs \usepackage{booktabs}",
+        r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.",
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{2.5pt}",
         rf"\caption{{{_latex(' '.join([table.caption, *table.footnotes]))}}}",
         rf"\label{{{table.record.label or 'tab:comparison'}}}",
+        r"\providecommand{\resizebox}[3]{#3}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 2)}l}}",
         *(r"\toprule", header, r"\midrule"),
         *(row(table.cells(line)) for line in table.lines),
-        *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+        *(r"\bottomrule", r"\end{tabular}}", r"\end{table}"),
     ]
     return "\n".join(lines) + "\n"
 

@@ -114,13 +114,25 @@ def test_a_name_is_no_latex():
     assert expected in as_latex(table_of(AWKWARD))
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def typeset(table, packages):
+    """Returns LaTeX's log."""
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex")
+    preamble = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
+    Path("a.tex").write_text(f"{preamble}\n{as_latex(table)}\\end{{document}}")
+    subprocess.run(["pdflatex", "-halt-on-error", "a"], capture_output=True, check=True)
+    return Path("a.log").read_text()
+
+
 def test_the_latex_compiles():
-    body = as_latex(paper_table())
-    preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-    Path("a.tex").write_text(f"{preamble}\n{body}\\end{{document}}")
-    assert subprocess.run(["pdflatex", "-halt-on-error", "a"], capture_output=True).returncode == 0
+    typeset(paper_table(), "booktabs")
     assert r"\newlabel{tab:x}{{1}" in Path("a.aux").read_text()
+
+
+def test_a_wide_table_fits_the_page_with_graphicx():
+    wide = table_of("a long name " * 6)
+    assert "Overfull" in typeset(wide, "booktabs")
+    assert "Overfull" not in typeset(wide, "booktabs,graphicx")
 
 
 @pytest.mark.slow
