@@ -32,7 +32,8 @@ def run(
     """Train, as `fade run` does, and return the run folder. Raises FadeError.
 
     A config is a TOML file, the name of one in `strategies/`, or a mapping. Later ones win, and
-    keyword settings such as `num_server_rounds=5` win over all. `runtime` may also be "auto".
+    keyword settings such as `num_server_rounds=5` win over all. `runtime` is "ray", "local" or
+    "auto".
     """
     server = checked_place(nodes, runtime, fleet)
     given = merged(*configs, settings)

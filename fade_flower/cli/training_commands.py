@@ -23,7 +23,7 @@ from fade_flower.settings.sources import read_pairs
 Nodes = Annotated[int | None, Option(help="Simulated nodes. Default: suits the machine.")]
 Runtime = Annotated[
     str,
-    Option(help="ray; local for this process alone; or auto, which takes Ray for several nodes."),
+    Option(help="Where to run: local (this process), ray, or auto (Ray for several nodes)."),
 ]
 Fleet = Annotated[
     Path | None, Option(help="Train on real devices: a folder from `fade fleet init`.")
@@ -85,7 +85,7 @@ def compare(
     pairs: Pairs = None,
     bases: Annotated[
         list[str] | None,
-        Option("--base", metavar="CONFIG", help="Settings under every row's. May be repeated."),
+        Option("--base", metavar="CONFIG", help="Defaults for all rows. May be repeated."),
     ] = None,
     vary: Annotated[
         list[str] | None, Option(metavar="KEY=A,B,C", help="A row for each value. May be repeated.")
@@ -94,7 +94,7 @@ def compare(
         list[str] | None,
         Option(
             metavar="KEY=A,B,C",
-            help="Each row takes its best on validation data. With A,B,... it searches on.",
+            help="Each row takes its best on validation data. With A,B,... it tries more values.",
         ),
     ] = None,
     seeds: Annotated[

@@ -114,7 +114,7 @@ def assembled(
 def load_model(run_dir: str | PathLike[str]) -> nn.Module:
     """Return the run's model, on the CPU and in eval mode.
 
-    A model for images takes pixels in [0, 1]. Any other is of its library's own class.
+    A model for images takes pixels in [0, 1]. A text model is of transformers' own class.
     """
     architecture, tensors = read_trained(run_dir)
     if architecture.has_plain_inputs:

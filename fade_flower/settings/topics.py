@@ -406,7 +406,7 @@ class Attacks(BaseModel):
     )
     head_decay: ByCut = setting(
         AUTO,
-        "The penalty on a head's weights, per cut. It is the paper's lambda, and `auto` is 0.003.",
+        "The penalty on a head's weights, per cut. It is FADE's lambda, and `auto` is 0.003.",
     )
 
 
@@ -457,8 +457,8 @@ class Privacy(BaseModel):
     )
     dp_epsilon: Number = setting(
         0,
-        "The privacy budget, before which the run stops. Without `dp-noise-multiplier`, it also "
-        "chooses the noise.",
+        "The privacy budget. The run stops before a round would exceed it. Without "
+        "`dp-noise-multiplier`, it also chooses the noise.",
         ge=0,
         le=1e6,
     )
@@ -490,8 +490,8 @@ class Privacy(BaseModel):
     )
     secure_range: Number = setting(
         64,
-        "How far a value may move in a round under masking or encryption. A larger range rounds "
-        "more coarsely.",
+        "Under masking or encryption, the limit on a value's change times its client's examples in "
+        "thousands. A larger range rounds more coarsely.",
         ge=1,
         le=1e6,
     )
@@ -555,14 +555,14 @@ class Devices(BaseModel):
     )
     min_replies: Count = setting(
         0,
-        "How many updates a round needs in order to count. With 0, it waits for half of the "
-        "cohort and needs one.",
+        "How many updates a round needs in order to count. With 0, a round of devices waits "
+        "past its deadline for half of the cohort, and counts if it has one update.",
         ge=0,
     )
     max_samples: Count = setting(
         0,
-        "The most examples that one device counts for in the mean. 0 allows 2 to 10 times the "
-        "round's median.",
+        "The most examples that one device counts for in the mean. With 0, the limit is 2 to 10 "
+        "times the median count of the round's devices.",
         ge=0,
     )
 

@@ -15,7 +15,7 @@ class Fade(ModularStrategy):
     uses_partitions = supports_privacy = True
 
     def choose_module(self, server_round: int, client: int, modules: tuple[Span, ...]) -> Span:
-        """Return the one of its `modules` that the client trains. By default it is drawn."""
+        """Return the one of its `modules` that the client trains. The default is a random one."""
         return modules[self.random("module", server_round, client).integers(len(modules))]
 
     def assign(self, server_round: int, client: int) -> Job:

@@ -147,7 +147,7 @@ class Attack(ABC):
 
     @abstractmethod
     def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
-        """Return a point of the ball with a high loss. `gradient` gives the loss's at any point."""
+        """Return a point of the ball with a high loss. `gradient(point)` is the loss's gradient."""
 
 
 def _ascend(point: Tensor, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:

@@ -28,7 +28,8 @@ class Trainee(Protocol):
     def ascend(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, float]:
         """Attack the cross-entropy in training mode, where each pass also trains.
 
-        Returns the attacked inputs, and the weight of a pass, such that one more makes it 1.
+        Returns the attacked inputs, and the factor for your own last loss. With it, the factors
+        of all passes add up to 1.
         """
 
 
