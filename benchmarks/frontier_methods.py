@@ -77,7 +77,7 @@ METHODS = {
         in_turn=True,
     ),
     "hetero": Method(
-        "HeteroFL", EXACT | {"strategy": "heterofl"}, (0.08, 0.05), large={RESNET: {}}
+        "HeteroFL", EXACT | {"strategy": "heterofl"}, (0.08, 0.05, 0.12), large={RESNET: {}}
     ),
     # These explain the others, and are not drawn.
     "joint2": Method(
