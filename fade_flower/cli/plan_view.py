@@ -1,5 +1,6 @@
 """`fade plan`, for people."""
 
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +13,6 @@ from fade_flower.partition.choosing import IN_TURN
 from fade_flower.settings.budgets import size_text
 
 BAR = 20
-LONGEST_BESIDE_BAR = 18
-"""A module's name, in characters, on a line of 80."""
 PLACES = {"half": "float16", "disk": "disk"}
 
 
@@ -41,7 +40,8 @@ def show_plans(plans: dict[str, Any]) -> None:
             f"{memory:.0%} of the whole's memory, {compute:.0%} of its compute",
             style="bold",
         )
-        console.print(_table(modules, whole["memory_bytes"], plans["batch_size"]))
+        table = partial(_table, modules, whole["memory_bytes"], plans["batch_size"])
+        console.print(table(has_bar=_fits(table(has_bar=True), console)))
         needs = max(module["memory_bytes"] for module in modules) + plans["fixed_cost_bytes"]
         console.print(f" With the runtime, a device's process takes up to {size_text(needs)}.")
         if "ways" in budget:
@@ -55,6 +55,12 @@ def show_plans(plans: dict[str, Any]) -> None:
     )
 
 
+def _fits(table: Table, console: Console) -> bool:
+    """Whether the terminal can show it without breaking a word."""
+    wider = console.options.update_width(2 * console.width)  # rich caps a measure at the width.
+    return console.measure(table, options=wider).minimum <= console.width
+
+
 def _empty_table(first: str, *numbers: str) -> Table:
     table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for title in numbers:
@@ -62,19 +68,18 @@ def _empty_table(first: str, *numbers: str) -> Table:
     return table
 
 
-def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int) -> Table:
+def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int, *, has_bar: bool) -> Table:
     in_pieces = any(module["micro_batch"] < batch for module in modules)
     table = _empty_table("module", "parameters", "GFLOP", "memory", *["batch"] * in_pieces)
     table.columns[0].overflow = "fold"
-    labels = [_label(module["layers"]) for module in modules]
-    has_bar = not in_pieces and max(map(len, labels)) <= LONGEST_BESIDE_BAR
     if has_bar:
+        table.columns[0].no_wrap = True
         table.add_column(no_wrap=True)
     table.add_column("saves by", min_width=len("recomputed,"))
-    for label, module in zip(labels, modules, strict=True):
+    for module in modules:
         filled = max(1, round(BAR * module["memory_bytes"] / whole_bytes))
         table.add_row(
-            Text(label),
+            Text(_label(module["layers"])),
             f"{module['parameters']:,}",
             f"{module['flops'] / 1e9:,.1f}",
             size_text(module["memory_bytes"]),

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY, as_pairs, summary
 
+from fade_flower.cli.plan_view import show_plans
 from fade_flower.launch.display import Display
 
 
@@ -85,6 +86,23 @@ def test_a_plan_needs_no_data(fade):
     assert all(0 < module["memory_bytes"] <= 8 * 2**20 for module in budget["modules"])
     assert "100% of clients on 8MiB" in fade("plan", *given)[1]
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_narrow_terminal_loses_a_plans_bars_before_a_word_is_broken(fade, monkeypatch, capsys):
+    given = "plan", "fade", "--set", "model=resnet18", "--set", "budgets=128MiB"
+    plans = json.loads(fade(*given, "--json")[1])
+    [budget] = plans["budgets"]
+    names = [f"{module['layers'][0]}..{module['layers'][-1]}" for module in budget["modules"]]
+    bars = []
+    for width in range(70, 100):
+        monkeypatch.setenv("COLUMNS", str(width))
+        show_plans(plans)
+        printed = capsys.readouterr().out
+        assert set(names) <= set(printed.split())
+        assert "…" not in printed
+        bars.append("#" in printed)
+    assert (bars[0], bars[-1]) == (False, True)
 
 
 @pytest.mark.slow
