@@ -9,7 +9,7 @@ from fade_flower.comparison.record import Result
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.files import write_whole, writing
-from fade_flower.runs.folder import AS_BEFORE
+from fade_flower.runs.migrations import FORMAT_VERSION, UNMARKED_FORMAT, migrated_settings
 from fade_flower.runs.provenance import Code
 from fade_flower.runs.resuming import OF_THE_MACHINE
 from fade_flower.settings import Settings
@@ -23,15 +23,21 @@ class Origin(BaseModel):
     settings: dict[str, Scalar]
     data_fingerprint: str = ""
     own_code: Code = {}
+    format_version: int = UNMARKED_FORMAT
 
     @classmethod
     def of(cls, settings: Settings, data_fingerprint: str, own_code: Code) -> Self:
         own = {k: value for k, value in settings.written().items() if k not in OF_THE_MACHINE}
-        return cls(settings=own, data_fingerprint=data_fingerprint, own_code=own_code)
+        return cls(
+            settings=own,
+            data_fingerprint=data_fingerprint,
+            own_code=own_code,
+            format_version=FORMAT_VERSION,
+        )
 
     def difference(self, wanted: "Origin") -> str:
         """In words. Empty if there is none. A setting that it lacks had its default."""
-        then = DEFAULTS | AS_BEFORE | self.settings
+        then = DEFAULTS | migrated_settings(self.settings, self.format_version)
         for key, value in wanted.settings.items():
             if then[key] != value:
                 return f"{key} was {then[key]!r}, not {value!r}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from fade_flower.evaluation.personal import LAST_ROUNDS
 from fade_flower.models.architecture import SERVER_STATE
 from fade_flower.runs.client_store import ClientStore
-from fade_flower.runs.folder import FIRST_FORMAT, RunFolder
+from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 
 MOST_LISTED = 20
@@ -16,7 +16,7 @@ def check_complete(folder: RunFolder, settings: Settings) -> None:
     """The model's file may be lost: the checkpoint holds it too."""
     done = folder.rounds_done()
     folder.read_metrics()
-    if done and folder.read_summary()["format_version"] > FIRST_FORMAT:
+    if done:
         folder.read_tensors(folder.checkpoint)  # And so its frozen weights.
     if settings.is_private and (done or folder.privacy.exists() or _has_spent(folder)):
         try:

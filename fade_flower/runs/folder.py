@@ -21,21 +21,18 @@ from safetensors import SafetensorError, safe_open
 from fade_flower.errors import FadeError
 from fade_flower.file_names import check_utf8
 from fade_flower.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole, writing
+from fade_flower.runs.migrations import FORMAT_VERSION, migrated_settings
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
 
 if TYPE_CHECKING:
     from fade_flower.models.architecture import Tensors
 
-# A folder has the earliest format that can hold it. The second keeps frozen weights apart.
-FIRST_FORMAT, FORMAT_VERSION = 1, 2
 RUNS = Path("runs")
 # Says where and how to run, not what: left out of config.toml, so that it can be run again.
 NOT_STORED = ("output-dir", "resume")
 # Every version writes this setting last. Without it, config.toml has been cut short.
 LAST_STORED = "tensorboard"
-# What runs did before these settings were, where that is no longer the default.
-AS_BEFORE = {"merge-frozen-layers": True, "gradient-clip": 0, "modality": "images"}
 SECONDS_FOR_LOCK = 3
 _ONE_UPDATE_AT_A_TIME = threading.Lock()
 
@@ -101,7 +98,7 @@ class RunFolder:
         return summary
 
     def read_settings(self) -> Settings:
-        self.read_summary()
+        version = self.read_summary()["format_version"]
         try:
             stored = read_config(self.config)
         except FadeError as error:
@@ -109,7 +106,7 @@ class RunFolder:
             raise FadeError(f"{error}\n{lost}" if self.config.exists() else str(lost)) from None
         if LAST_STORED not in stored:
             raise self.lost(self.config, "some of the run's settings are unknown")
-        return Settings.read(AS_BEFORE | stored)
+        return Settings.read(migrated_settings(stored, version))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """A line for each round that was done."""
@@ -193,9 +190,10 @@ class RunFolder:
     def begin(self, settings: Settings, facts: Mapping[str, object]) -> None:
         """Mark the run as going, and go back to the last checkpoint."""
         rounds = self.rounds_done()
+        version = self.read_summary()["format_version"] if self.config.exists() else FORMAT_VERSION
         # First, since it is what marks the folder as ours.
         self._write_summary(
-            {"format_version": FIRST_FORMAT, "status": "running", "rounds": rounds, **facts}
+            {"format_version": version, "status": "running", "rounds": rounds, **facts}
         )
         self.write_settings(settings)
         with writing(self.metrics), self.metrics.open("ab+") as file:
@@ -206,9 +204,12 @@ class RunFolder:
                 file.write(b"\n")
 
     def write_settings(self, settings: Settings) -> None:
+        """Store them in today's format, which the summary names only once they are in place."""
         stored = {key: value for key, value in settings.written().items() if key not in NOT_STORED}
         stored[LAST_STORED] = stored.pop(LAST_STORED)
         write_whole(self.config, tomli_w.dumps(stored).encode())
+        if self.read_summary()["format_version"] < FORMAT_VERSION:
+            self.update_summary(format_version=FORMAT_VERSION)
 
     def save_round(
         self,

@@ -18,7 +18,7 @@ from fade_flower.models.architecture import released
 from fade_flower.models.blueprint import BLUEPRINT
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.completeness import check_complete
-from fade_flower.runs.folder import FIRST_FORMAT, FORMAT_VERSION, RunFolder, without_heads
+from fade_flower.runs.folder import RunFolder, without_heads
 from fade_flower.runs.provenance import Code, check_same_code, code_facts, code_of, running_app
 from fade_flower.runs.resuming import settle
 from fade_flower.runs.trained import ORIGIN, OUTPUTS, check_model, read_spec
@@ -96,9 +96,7 @@ def _fleet(experiment: Experiment) -> dict[str, Any] | None:
 def _facts(experiment: Experiment) -> dict[str, Any]:
     settings, architecture = experiment.settings, experiment.architecture
     packages = ("fade-flower", "flwr", "torch", "numpy")
-    has_frozen = any(layer.frozen for layer in architecture.layers)
     return {
-        "format_version": FORMAT_VERSION if has_frozen else FIRST_FORMAT,
         "strategy": settings.strategy,
         "model": settings.model,
         "dataset": settings.dataset,

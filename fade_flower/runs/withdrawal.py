@@ -75,7 +75,7 @@ def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
 def branch(source: RunFolder, target: RunFolder, settings: Settings, server_round: int) -> None:
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
-    keys = ("format_version", "images", "data_fingerprint", "fleet", ORIGIN, CODE, UNRECORDED)
+    keys = ("images", "data_fingerprint", "fleet", ORIGIN, CODE, UNRECORDED)
     target.begin(settings, {key: summary[key] for key in keys if key in summary})
     if blueprint := blueprint_in(source.path):
         write_whole(target.path / BLUEPRINT, blueprint.encode())

@@ -90,7 +90,7 @@ def test_a_finished_run_has_a_whole_model_and_the_second_format():
     assert model.keys() == FROZEN | {"2.weight", "2.bias"}
     assert [name for name in sorted(model) if model[name].equal(start[name])] == sorted(FROZEN)
     assert load_file(run / "frozen.safetensors").keys() == FROZEN
-    assert summary(run)["format_version"] == 2
+    assert summary(run)["format_version"] == 3
 
 
 @pytest.mark.parametrize("how", [KeyboardInterrupt, RuntimeError])
@@ -188,4 +188,4 @@ def test_a_first_format_folder_with_frozen_tensors_opens_and_resumes(monkeypatch
     assert frozen_file.DIGEST not in load_file(run / "checkpoint.safetensors")
     assert load_model(run).state_dict().keys() > FROZEN
     assert checkpoint(resume(run)) == checkpoint(train("whole", GIVEN))
-    assert summary(run)["format_version"] == 2
+    assert summary(run)["format_version"] == 3

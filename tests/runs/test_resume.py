@@ -136,7 +136,7 @@ def test_damaged_and_later_folders_are_named(unbroken):
     os.truncate(run / "model.safetensors", 100)
     with pytest.raises(FadeError, match=r"model\.safetensors is damaged"):
         fade_flower.load_model(run)
-    (run / "summary.json").write_text(json.dumps({"format_version": 3}))
+    (run / "summary.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(FadeError, match="written by a later version"):
         fade_flower.load_model(run)
 
