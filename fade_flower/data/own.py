@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 # Larger images, photographs mostly, are scaled down unless `image-size` asks for more.
 LARGEST_AUTO_SIDE = 224
 ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
-# Raise it with any new check in decoding, which images in the cache would otherwise escape.
-DECODER_VERSION = 2
+# Raise it with any change or new check in decoding, which images in the cache would otherwise escape.
+DECODER_VERSION = 3
 
 
 def dataset_at(path: Path, expected: str) -> str:
@@ -125,7 +125,7 @@ def natural_shape(source: Source) -> Shape:
     def fill(folder: Path) -> None:
         (folder / "shape.json").write_text(json.dumps(source.natural_shape()))
 
-    entry = cached(("shape", source.path), source.version, fill)
+    entry = cached(("shape", source.path), digest([DECODER_VERSION, source.version]), fill)
     channels, height, width = json.loads((entry / "shape.json").read_bytes())
     return channels, height, width
 

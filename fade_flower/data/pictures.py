@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 
 from fade_flower.data.source import Decoded, Shape
 from fade_flower.errors import FadeError
@@ -23,6 +24,7 @@ SUFFIXES = {
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
 SIDEWAYS = (5, 6, 7, 8)
+WHITE_IS_ZERO = 0
 # Pillow's raw modes of 16 bits a channel. It opens such a colour image as plain RGB.
 SIXTEEN_BITS = re.compile(";16[BLN]")
 
@@ -40,8 +42,13 @@ class Unreadable(FadeError):
 @contextmanager
 def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     try:
-        # Pillow warns about odd metadata, and about sizes that are refused below.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+        with (
+            # Pillow warns about odd metadata, and about sizes that are refused below.
+            warnings.catch_warnings(action="ignore"),
+            # Given a name, Pillow maps an uncompressed TIFF, and scrambles one that lies sideways.
+            Path(path).open("rb") as file,
+            Image.open(file, formats=FORMATS) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             if image.mode == "F":
@@ -67,18 +74,59 @@ def has_colour(image: Image.Image) -> bool:
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """Upright RGB of 8 bits, with anything transparent on white."""
-    # A TIFF can say that it has 12 bits, and Pillow leaves those unscaled.
-    bits = 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 16
+    """Return a file that was just opened as upright RGB of 8 bits, on white where transparent."""
+    alpha = _alpha_by_colour(image)
+    if image.mode.startswith("I"):
+        image = _in_8_bits(image)
+    if alpha is not None:
+        image = image.convert("RGBA")
+        image.putalpha(alpha)
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scale.
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() >= 2**16:
-            raise ValueError(f"its pixels run from {values.min()} to {values.max()}, not 0..65535")
-        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale a grey image of 16 bits, which Pillow would clip."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if values.min() < 0 or values.max() >= 2**16:
+        raise ValueError(f"its pixels run from {values.min()} to {values.max()}, not 0..65535")
+    # Pillow leaves a TIFF's 12 bits unscaled, and heeds WhiteIsZero only up to 8 bits.
+    bits = 12 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 16
+    is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO
+    scaled = (values >> (bits - 8)).astype(np.uint8)
+    result = Image.fromarray(255 - scaled if is_inverted else scaled)
+    result.info = image.info
+    return result
+
+
+def _alpha_by_colour(image: Image.Image) -> Image.Image | None:
+    """Return the alpha of a PNG that names one colour as transparent, unless it has 8 bits.
+
+    Pillow would compare that colour with pixels that it has already scaled to 8 bits.
+    """
+    if not isinstance(image, PngImageFile) or "transparency" not in image.info:
+        return None
+    colour, [tile] = image.info["transparency"], image.tile
+    match tile.args:
+        case "1":
+            is_clear = np.asarray(image) == bool(colour)
+        case "L;2" | "L;4":
+            is_clear = np.asarray(image) == colour * {"L;2": 85, "L;4": 17}[tile.args]
+        case "I;16B":
+            is_clear = np.asarray(image) == colour
+        case "RGB;16B":
+            assert image.fp is not None
+            image.fp.seek(0)
+            low = PngImageFile(image.fp)
+            low.tile = [tile._replace(args="RGB;16L")]  # Takes the other byte of each value.
+            values = np.asarray(low) | np.asarray(image).astype(np.uint16) << 8
+            is_clear = (values == colour).all(axis=-1)
+        case _:
+            return None
+    del image.info["transparency"]
+    return Image.fromarray(~is_clear).convert("L")
 
 
 def fitted(image: Image.Image, height: int, width: int) -> Image.Image:
