@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 
 MEASURED = ("seconds", "devices", "device_seconds", "device_peak_bytes", "energy")
 TINY = {
+    "strategy": "fade",
     "num-clients": 12,
     "clients-per-round": 4,
     "num-server-rounds": 2,

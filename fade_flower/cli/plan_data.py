@@ -10,7 +10,6 @@ from fade_flower.partition.costs import Costs, fixed_cost
 from fade_flower.partition.planner import capped, check_cut_names, plan
 from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Cuts
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
@@ -53,7 +52,7 @@ def _describe_budget(
 ) -> dict[str, Any]:
     described = {"budget": str(made.budget), "share": share, "budget_bytes": made.budget_bytes}
     described |= {"kind": made.kind, "modules": _describe_modules(costs, made)}
-    if costs.settings.chooses_loss and not isinstance(made.budget, Cuts):
+    if costs.settings.chooses_loss:
         options = ways(made, costs)
         described["way"], described["reason"] = made.way, reason(made, options, costs, device)
         described["ways"] = [_describe_way(costs, way, device) for way in options]

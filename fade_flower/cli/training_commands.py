@@ -32,7 +32,7 @@ Fleet = Annotated[
 
 def new(directory: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
     """Make an app folder of your own, for `fade run` or `flwr run`."""
-    lay_out(directory, shipped_app(), strategy="fade-auto")
+    lay_out(directory, shipped_app())
     print(f"Made {directory}. Its settings are in pyproject.toml. To train:")
     print(f"  cd {shlex.quote(str(directory))} && fade run")
 

@@ -125,6 +125,27 @@ def choose(budget: Budget, size: int, costs: Costs, device: Device | None) -> Pl
     return None
 
 
+def first_in_time(plans: Iterable[Plan], costs: Costs, device: Device) -> Plan:
+    """Return the first of these plans that keeps to `round-time`, or the last one cut short."""
+    limit = costs.settings.round_time
+    for made in plans:
+        made = replace(made, kind=device.name)
+        if longest(made, costs, device.kind) <= limit:
+            return made
+
+    def is_in_time(stage: tuple[Span, MemoryPlan]) -> bool:
+        return seconds(made.own(costs), stage[0], dict([stage]), device.kind) <= limit
+
+    first = dict(takewhile(is_in_time, made.memory_plan.items()))
+    made = replace(made, memory_plan=first, stops_short=True)
+    if made.is_exact or not made.trainable_modules(costs):
+        raise FadeError(
+            f"round-time: a device of the kind {device.name!r} cannot train the modules of "
+            f"{made.budget} in {limit:g} seconds. Raise it, or give a budget in bytes."
+        )
+    return made
+
+
 def _first_layers(
     budget: Budget, size: int, costs: Costs, savings: Savings, kind: Kind
 ) -> Plan | None:
@@ -156,6 +177,8 @@ class Way(NamedTuple):
 
 def ways(chosen: Plan, costs: Costs) -> list[Way]:
     """The one that was chosen, among those that it was chosen over."""
+    if chosen.has_given_cut:
+        return [Way(chosen.way, chosen, True)]
     budget, size, layers = chosen.budget, chosen.budget_bytes, costs.whole.stop
 
     def way(name: str) -> Way:
@@ -183,7 +206,7 @@ def ways(chosen: Plan, costs: Costs) -> list[Way]:
 
 def reason(chosen: Plan, options: list[Way], costs: Costs, device: Device | None) -> str:
     """Why each more accurate way was passed over."""
-    words = []
+    words = ["The budget gives the cut."] * chosen.has_given_cut
     for way in takewhile(lambda way: way.plan is not chosen, options):
         subject = SUBJECTS.get(way.name, way.name)
         if not way.fits:

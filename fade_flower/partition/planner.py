@@ -1,19 +1,19 @@
 """From budgets to partitions."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import combinations, islice, pairwise
 
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.models.architecture import Span
-from fade_flower.partition.choosing import Device, choose, may_use_heads
+from fade_flower.partition.choosing import Device, choose, first_in_time, may_use_heads
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
 from fade_flower.partition.plans import Plan, fitted, in_fewest_modules
 from fade_flower.partition.savings import BASIC, savings_for
-from fade_flower.settings.budgets import Budget, Bytes, Cuts, Modules, size_text
+from fade_flower.settings.budgets import Budget, Bytes, Cuts, MemoryOf, Modules, size_text
 from fade_flower.training.memory_plan import PLAIN
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ AFTER_FAILURE = 0.8
 
 
 def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
-    """Only a budget in bytes, or an attack on pixels, makes clients trade time for memory."""
+    """Return the modules of a budget, which gives either their cut or the memory that they have."""
     if isinstance(budget, Bytes):
         return replace(_within(budget, budget.size, costs, device), gpu=costs.gpu)
     if costs.gpu:
@@ -30,29 +30,37 @@ def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
         own = costs.by_loss(is_exact=usual.is_exact)
         memory_plan = {module: own.best(module, each) for module, each in usual.memory_plan.items()}
         return replace(usual, memory_plan=memory_plan, gpu=costs.gpu)
-    modules = _even_cut(budget, costs) if isinstance(budget, Modules) else _named(budget, costs)
-    is_chosen = costs.settings.chooses_loss and isinstance(budget, Modules)
-    # Without heads every layer runs, so the budget gives the cut, and not the bytes.
-    by_cut = costs.is_exact and not (is_chosen and budget != Modules(1))
-    size = max(map(_plain_memory(costs if by_cut else costs.on_features), modules))
-    if is_chosen:
-        return _within(budget, size, costs, device)
-    if made := fitted(modules, budget, size, costs):
-        return made
-    # The prefix, which an attack on pixels keeps, has pushed a module over.
-    if isinstance(budget, Modules):
-        cuts = most_even(costs.whole.stop, BASIC.least_memory(costs))
-        plans = (fitted(cut, budget, size, costs) for cut in islice(cuts, budget.count - 1, None))
-        if made := next(filter(None, plans), None):
-            return made
-    if costs.settings.fast_path and (
-        made := fitted(modules, budget, size, costs, savings_for(costs)[-1])
-    ):
-        return made
-    raise FadeError(
-        f"budgets: {budget} stands for {size_text(size)}, too little to attack the pixels through "
-        "the prefix. Give a larger size in bytes, or set attack-on to 'features'."
-    )
+    modules = _named(budget, costs) if isinstance(budget, Cuts) else _even_cut(budget, costs)
+    if isinstance(budget, MemoryOf):
+        return _within(budget, _plain_size(modules, costs.on_features), costs, device)
+    if not costs.settings.chooses_loss:
+        return _on_cut(modules, budget, costs)
+    if budget == Modules(1):
+        return _within(budget, _plain_size(modules, costs), costs, device)
+    losses = (True, False) if may_use_heads(costs.settings) else (True,)
+    plans = (_on_cut(modules, budget, costs.by_loss(is_exact=each)) for each in losses)
+    return first_in_time(plans, costs, device) if device else next(plans)
+
+
+def _on_cut(modules: Partition, budget: Modules | Cuts, costs: Costs) -> Plan:
+    """Plan these modules. Those with heads keep to FADE's bytes, if any memory plan can."""
+    size = _plain_size(modules, costs if costs.is_exact else costs.on_features)
+
+    def plans() -> Iterator[Plan | None]:
+        yield fitted(modules, budget, size, costs)
+        # The prefix, which an attack on pixels keeps, has pushed a module over.
+        if isinstance(budget, Modules):
+            cuts = most_even(costs.whole.stop, BASIC.least_memory(costs))
+            yield fitted(next(islice(cuts, budget.count - 1, None)), budget, size, costs)
+        if costs.settings.fast_path:
+            yield fitted(modules, budget, size, costs, savings_for(costs)[-1])
+        yield fitted(modules, budget, _plain_size(modules, costs), costs)
+
+    return next(filter(None, plans()))
+
+
+def _plain_size(modules: Partition, costs: Costs) -> int:
+    return max(map(_plain_memory(costs), modules))
 
 
 def capped(dealt: Plan, memory: Budget | None, plan_for: Callable[[Budget], Plan]) -> Plan:
@@ -77,12 +85,12 @@ def least_size(costs: Costs) -> int:
     return min(least_budget(costs.whole.stop, least_memory(each)) for each in dict.fromkeys(ways))
 
 
-def _even_cut(budget: Modules, costs: Costs) -> Partition:
+def _even_cut(budget: Modules | MemoryOf, costs: Costs) -> Partition:
     layers, memory = costs.whole.stop, _plain_memory(costs.for_cuts)
     if budget.count > layers:
         raise FadeError(
             f"budgets: {costs.architecture.model} has {layers} layers, too few for {budget}. "
-            f"Choose {Modules(layers)} or fewer."
+            f"Choose {type(budget)(layers)} or fewer."
         )
     return next(islice(most_even(layers, memory), budget.count - 1, None))
 

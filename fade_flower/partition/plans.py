@@ -8,7 +8,7 @@ from fade_flower.models.architecture import Span
 from fade_flower.partition.costs import Costs
 from fade_flower.partition.cuts import Partition, fewest_that_fit
 from fade_flower.partition.savings import BASIC, Savings
-from fade_flower.settings.budgets import Budget, Bytes, size_text
+from fade_flower.settings.budgets import Budget, Bytes, MemoryOf, Modules, size_text
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 
 EVALUATION_BATCHES = (100, 50, 20, 10, 5, 2, 1)
@@ -39,6 +39,11 @@ class Plan:
     def sized_for(self) -> Gpu | None:
         """Only a budget in bytes goes by the hardware. `2-modules` means the same on any."""
         return self.gpu if isinstance(self.budget, Bytes) else None
+
+    @property
+    def has_given_cut(self) -> bool:
+        """Whether the budget names the cut, where others leave it to the planner."""
+        return not isinstance(self.budget, Bytes | MemoryOf) and self.budget != Modules(1)
 
     @property
     def limit(self) -> int:
@@ -90,7 +95,7 @@ def fitting(
     module: Span, budget: Budget, size: int, costs: Costs, savings: Savings = BASIC
 ) -> MemoryPlan | None:
     """The quickest memory plan that this kind of budget allows, and that keeps within its size."""
-    if isinstance(budget, Bytes) or costs.settings.attack_on == "pixels":
+    if isinstance(budget, Bytes | MemoryOf) or costs.settings.attack_on == "pixels":
         return savings.fitting(costs, module, size)
     plain = costs.best(module, PLAIN)
     return plain if costs.memory(module, plain) <= size else None

@@ -17,7 +17,7 @@ UNITS = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "kB
 
 @dataclass(frozen=True)
 class Modules:
-    """Room for one module of the most even `count`-way cut."""
+    """The most even cut into `count` modules, with the memory that training one of them takes."""
 
     count: int
 
@@ -53,7 +53,17 @@ class Cuts:
         return "cuts=" + "+".join(self.names)
 
 
-Budget = Modules | Bytes | Cuts
+@dataclass(frozen=True)
+class MemoryOf:
+    """The bytes that FADE takes on the most even cut into `count` modules, with no cut implied."""
+
+    count: int
+
+    def __str__(self) -> str:
+        return f"memory-of-{self.count}-modules"
+
+
+Budget = Modules | Bytes | Cuts | MemoryOf
 
 
 def size_text(size: int) -> str:
@@ -75,8 +85,8 @@ def parse_budget(text: str) -> Budget:
     word = text.strip().lower()
     if word == "full":
         return Modules(1)
-    if match := re.fullmatch(r"([1-9]\d{0,3})[-_ ]?modules?", word):
-        return Modules(int(match[1]))
+    if match := re.fullmatch(r"(memory[-_ ]of[-_ ])?([1-9]\d{0,3})[-_ ]?modules?", word):
+        return (MemoryOf if match[1] else Modules)(int(match[2]))
     if match := re.fullmatch(r"cuts?\s*=(.+)", text.strip(), re.IGNORECASE):
         return Cuts(tuple(name.strip() for name in match[1].split("+")))
     if word == "auto":

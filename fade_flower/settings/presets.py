@@ -1,6 +1,8 @@
 """The parts that each strategy comes with."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
+
+from fade_flower.settings import values
 
 Parts = dict[str, str | float]
 
@@ -49,6 +51,16 @@ AUTHORS: dict[str, Parts] = {
     "fedprophet": {"epsilon-delay": 0.2, "epsilon-ramp": 0.0},
 }
 ATTACK_STEPS = {"n-fgsm": 1}
+NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
+
+
+def default_strategy(given: Mapping[str, object]) -> str:
+    """Return `fade-auto`, unless it would refuse or ignore one of the user's settings."""
+    chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
+    if chosen.get("module-loss") == "model":
+        return "fade-exact"
+    has_heads = chosen.get("attack-on") == "features" or chosen.get("module-loss") == "head"
+    return "fade" if has_heads or NEED_HEADS & chosen.keys() else "fade-auto"
 
 
 def left_alone(strategy: str, given: Container[str]) -> Parts:

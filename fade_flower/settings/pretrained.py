@@ -14,7 +14,6 @@ from fade_flower.settings.fields import Scalar
 from fade_flower.settings.tasks import architecture_name, task_recipe
 
 CONVOLUTIONAL: dict[str, Scalar] = {
-    "strategy": "fade-auto",
     "server-momentum": 0.0,
     "optimizer": "relative-adamw",
     "learning-rate": 0.03,
@@ -37,7 +36,6 @@ ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
 PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
 OF_THE_OPTIMISER = ("optimizer", "learning-rate", "classifier-rate", "gradient-clip")
-NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
 
 
 def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
@@ -57,7 +55,6 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
         ("epsilon-delay",): "epsilon-ramp" in chosen,
         ("objective",): "objective" in preset,
         ("augment",): chosen.get("dataset") not in PHOTOGRAPHS,
-        ("strategy",): chosen.get("attack-on") == "features" or bool(NEED_HEADS & chosen.keys()),
     }
     left_out = {key for keys, clashes in clashing.items() if clashes for key in keys}
     return {key: value for key, value in recipe.items() if key not in left_out}

@@ -61,7 +61,8 @@ class Settings(
             given = {"attack-steps": steps, **given}
         recipe = tasks.task_defaults(given) | pretrained_recipe(given)
         given = {**given, **{k: v for k, v in recipe.items() if values.is_auto(given.get(k))}}
-        name = values.plain_name(given.get("strategy"))
+        given = {"strategy": presets.default_strategy(given), **given}
+        name = values.plain_name(given["strategy"])
         given = {**presets.left_alone(name, given), **given}
         parts = presets.PLAIN | presets.PRESETS.get(name, {})
         if values.plain_name(given.get("allocation")) == "per-device":

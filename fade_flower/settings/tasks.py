@@ -27,7 +27,6 @@ ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}
 PRETRAINED_TEXT: dict[str, Scalar] = {
-    "strategy": "fade-auto",
     "server-momentum": 0.0,
     "optimizer": "adamw",
     "learning-rate": 0.0001,

@@ -63,7 +63,9 @@ class Federation(BaseModel):
     """The federation"""
 
     strategy: Annotated[str, BeforeValidator(strategy_name)] = setting(
-        "fade", f"Who trains what: {listed(STRATEGIES)}, or your own as `package.module:Class`."
+        "fade-auto",
+        f"Who trains what: {listed(STRATEGIES)}, or your own as `package.module:Class`. If you "
+        "name none, but set something that only modules with heads have, it is `fade`.",
     )
     strategy_options: Options = setting(
         "", "The strategy's own arguments, as inline TOML such as `eta = 0.01, tau = 0.001`."
@@ -71,8 +73,8 @@ class Federation(BaseModel):
     budgets: BudgetShares = setting(
         "20%:full, 80%:2-modules",
         "How much memory the clients have for training, such as `128MiB` for all, or "
-        "`20%:1GiB, 80%:128MiB`. `full` is enough for the whole model, and `2-modules` for one "
-        "of its two halves.",
+        "`20%:1GiB, 80%:128MiB`. `full` is enough for the whole model, and `2-modules` cuts it "
+        "in two.",
     )
     round_time: Number = setting(
         0,

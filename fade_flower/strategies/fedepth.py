@@ -12,7 +12,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.hardware import Gpu
 from fade_flower.partition.plans import Plan, in_stages
 from fade_flower.partition.savings import savings_for
-from fade_flower.settings.budgets import Bytes, size_text
+from fade_flower.settings.budgets import Budget, size_text
 from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
 
@@ -31,15 +31,16 @@ class FeDepth(ModularStrategy):
 
     def stages_of(self, dealt: Plan) -> Plan:
         """A budget such as `2-modules` gives the cut, and takes the memory that it then needs."""
-        if dealt.is_whole or not isinstance(dealt.budget, Bytes):
+        if dealt.is_whole or dealt.has_given_cut:
             return replace(dealt, in_turn=not dealt.is_whole)
-        return self._smaller(dealt.budget, dealt.gpu)
+        smaller = self._smaller(dealt.budget, dealt.budget_bytes, dealt.sized_for)
+        return replace(smaller, gpu=dealt.gpu)
 
-    def _beside_the_model(self, budget: Bytes, gpu: Gpu | None) -> Plan:
-        size, costs = budget.size, self.experiment.costs.on(gpu)
+    def _beside_the_model(self, budget: Budget, size: int, gpu: Gpu | None) -> Plan:
+        costs = self.experiment.costs.on(gpu)
         for savings in savings_for(costs):
             if made := in_stages(budget, size, costs, savings):
-                return replace(made, gpu=gpu)
+                return made
         raise FadeError(
             "budgets: under fedepth a client holds the whole model, beside a module or its reply, "
             f"and {size_text(size)} is too little for that. Raise it, or choose fade-auto."

@@ -3,13 +3,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import all_in, as_pairs, checkpoint, metrics, start_of, tiny, train, weights
+from helpers import (
+    TINY,
+    all_in,
+    as_pairs,
+    checkpoint,
+    metrics,
+    start_of,
+    summary,
+    tiny,
+    train,
+    weights,
+)
 
 from fade_flower import FadeError
 from fade_flower.cli.plan_data import describe_plans
 from fade_flower.experiment import Experiment
 from fade_flower.partition.planner import least_size, plan
 from fade_flower.partition.savings import work
+from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes
 from fade_flower.strategies.choice import prepared
 
@@ -53,12 +65,60 @@ def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
         plan(Bytes(least - 1), costs)
 
 
-def test_n_modules_stands_for_the_bytes_that_fade_takes():
-    auto, fade = (
-        Experiment(tiny({"budgets": "2-modules", "batch-size": 32} | s)) for s in (AUTO, {})
-    )
-    assert auto.plans[0].budget_bytes == fade.plans[0].budget_bytes
-    assert (auto.plans[0].way, fade.plans[0].is_whole) == ("whole", False)
+@pytest.mark.parametrize("strategy", ["fade-auto", "fade", "fade-plus", "fade-exact", "fedepth"])
+def test_n_modules_is_a_cut_into_n_modules(strategy):
+    given = {"strategy": strategy, "budgets": "50%:2-modules, 50%:3-modules"}
+    assert [len(made.modules) for made in Experiment(tiny(given)).plans] == [2, 3]
+
+
+def test_by_default_each_small_client_trains_one_module_by_the_whole_loss():
+    given = {key: value for key, value in TINY.items() if key not in ("strategy", "budgets")}
+    run = train("a", {"clients-per-round": 12, "num-server-rounds": 1}, base=given)
+    [line], cut = metrics(run), Experiment(tiny({"budgets": "2-modules"})).plans[0].modules
+    assert summary(run)["strategy"] == "fade-auto"
+    assert set(zip(line["module_starts"], line["module_stops"], strict=True)) == {(0, 7), *cut}
+    exact = {"strategy": "fade-exact", "server-momentum": 0.6, "clients-per-round": 12}
+    other = train("b", exact | {"num-server-rounds": 1}, base=given)
+    torch.testing.assert_close({n: weights(run)[n] for n in weights(other)}, weights(other))
+
+
+@pytest.mark.parametrize(
+    ("given", "strategy"),
+    [
+        ({}, "fade-auto"),
+        ({"model": "timm:resnet18"}, "fade-auto"),
+        ({"attack-on": "pixels", "head-decay": "auto"}, "fade-auto"),
+        ({"attack-on": "Features"}, "fade"),
+        ({"feature-epsilon": 0.1}, "fade"),
+        ({"module-loss": "head"}, "fade"),
+        ({"module-loss": "model"}, "fade-exact"),
+    ],
+)
+def test_the_default_gives_way_to_settings_that_it_has_no_use_for(given, strategy):
+    assert Settings.read(given).strategy == strategy
+
+
+def test_the_memory_of_n_modules_is_the_bytes_that_fade_takes():
+    fade = Experiment(tiny({"budgets": "2-modules", "batch-size": 32})).plans[0]
+    auto = Experiment(tiny(AUTO | {"budgets": "Memory of 2 modules", "batch-size": 32})).plans[0]
+    assert (auto.budget_bytes, auto.way, fade.is_whole) == (fade.budget_bytes, "whole", False)
+
+
+def test_on_a_given_cut_a_slow_device_takes_heads_and_then_only_the_first_modules():
+    Path("fleet.toml").write_text(FLEET)
+
+    def slow(limit):
+        given = TIMED | {"budgets": "cuts=conv1+conv4", "round-time": limit}
+        [_, budget] = describe_plans(tiny(given))["budgets"]
+        return budget["way"], len(budget["modules"]), budget["ways"][0]["seconds"]
+
+    *exact, seconds = slow(1000)
+    *heads, seconds = slow(0.999 * seconds)
+    *fewer, _ = slow(0.999 * seconds)
+    assert (exact, heads, fewer[0]) == (["fade-exact", 3], ["fade-plus", 3], "fade-plus")
+    assert fewer[1] < 3
+    with pytest.raises(FadeError, match="cannot train the modules of cuts=conv1"):
+        slow(1e-6)
 
 
 def test_with_room_for_everything_it_is_joint_training():
