@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # Larger images, photographs mostly, are scaled down unless `image-size` asks for more.
 LARGEST_AUTO_SIDE = 224
 ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
-# Raise it with any change or new check in decoding, which images in the cache would otherwise escape.
+# Raise it with any change in decoding, which images in the cache would otherwise escape.
 DECODER_VERSION = 3
 
 

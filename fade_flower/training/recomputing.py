@@ -4,7 +4,7 @@ torch's own `checkpoint` would import its compiler, and move BatchNorm's statist
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -56,10 +56,19 @@ def _drawing_again(state: Tensor | None, device: torch.device) -> Iterator[None]
         yield
 
 
+def current_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Return autocast as it is now, to compute again with it: a backward pass runs without."""
+    if not (
+        torch.amp.is_autocast_available(kind := device.type) and torch.is_autocast_enabled(kind)
+    ):
+        return nullcontext()
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False)
+
+
 class _Again(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: nn.Module, inputs: Tensor, *weights: Tensor) -> Tensor:
-        ctx.layer = layer
+        ctx.layer, ctx.autocast = layer, current_autocast(inputs.device)
         ctx.draws = generator_of(inputs.device).get_state() if layer.training else None
         ctx.before = [each.clone() for each in _state_of(layer)]
         ctx.save_for_backward(inputs)
@@ -71,9 +80,10 @@ class _Again(torch.autograd.Function):
         inputs = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[1])
         after = [each.clone() for each in _state_of(ctx.layer)]
         _copy(_state_of(ctx.layer), ctx.before)
-        with _drawing_again(ctx.draws, inputs.device), torch.enable_grad():
-            # Only the way back is kept, and not the outputs themselves.
-            edge = torch.autograd.graph.get_gradient_edge(ctx.layer(inputs.clone()))
+        with _drawing_again(ctx.draws, inputs.device), ctx.autocast, torch.enable_grad():
+            # Only the way back is kept, and not the outputs themselves. It starts at an alias,
+            # since in torch 2.7 an edge does not keep the node of an autograd.Function alive.
+            edge = torch.autograd.graph.get_gradient_edge(ctx.layer(inputs.clone())[...])
         torch.autograd.backward([edge], gradients)
         _copy(_state_of(ctx.layer), after)
         return None, inputs.grad, *[None] * (len(ctx.needs_input_grad) - 2)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fade_flower.training.fast.rewrites import is_plain_batch_norm, is_plain_conv, rewritten
+from fade_flower.training.recomputing import current_autocast
 
 SLICES = 8
 CHANNEL_WISE = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.MaxPool2d, nn.AvgPool2d)
@@ -61,7 +62,7 @@ class SlicedConv(nn.Module):
 class _InSlices(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: SlicedConv, inputs: Tensor, *weights: Tensor | None) -> Tensor:
-        ctx.layer = layer
+        ctx.layer, ctx.autocast = layer, current_autocast(inputs.device)
         ctx.save_for_backward(inputs, *weights)
         outputs = None
         for channels in layer.slices:
@@ -85,7 +86,7 @@ class _InSlices(torch.autograd.Function):
                 None if tensor is None else tensor[row].detach().requires_grad_(need)
                 for tensor, row, need in zip(tensors, rows, needed, strict=True)
             ]
-            with torch.enable_grad():
+            with ctx.autocast, torch.enable_grad():
                 chunk = ctx.layer.compute(leaves[0], channels, leaves[1:], again=True)
             wanted: list[Any] = [leaves[at] for at in totals]
             gradients = torch.autograd.grad(chunk, wanted, output_gradients[0][:, channels])

@@ -19,6 +19,7 @@ from fade_flower.training.local import Trainer
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.norms import norms_in_pieces
 from fade_flower.training.recomputing import Recomputed
+from fade_flower.training.slices import in_slices
 from fade_flower.training.stored import Stored
 
 EXACT, MIDDLE = {"strategy": "fade-exact"}, Span(2, 5)
@@ -141,3 +142,24 @@ def test_a_lone_image_is_doubled_and_counts_once():
     assert [len(each.labels) for each in pieces] == [2, 2, 2]
     assert [tuple(each.piece) for each in pieces] == [(0, 0.4, 0), (1, 0.4, 0), (2, 0.2, 1)]
     assert {label for each in pieces for label in each.labels.tolist()} == set(range(5))
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_what_runs_again_in_the_backward_pass_keeps_its_autocast(sliced):
+    def block(channels):
+        return nn.Sequential(nn.Conv2d(channels, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+
+    plain = nn.Sequential(block(3), block(8)).float().eval()
+    lean = nn.Sequential(*(Recomputed(each, in_eval=True) for each in plain))
+    inputs = torch.rand(2, 3, 8, 8, dtype=torch.float32, requires_grad=True)
+
+    def gradient(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = model(inputs)
+        return torch.autograd.grad(outputs.float().square().sum(), inputs)[0]
+
+    expected = gradient(plain)
+    # Slices add up their gradients in another order, and bfloat16 has 8 bits.
+    tolerance = 2**-6 * expected.abs().max().item() * sliced
+    found = gradient(in_slices(lean) if sliced else lean)
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
