@@ -11,7 +11,7 @@ from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.files import write_whole, writing
 from fade_flower.runs.migrations import FORMAT_VERSION, UNMARKED_FORMAT, migrated_settings
 from fade_flower.runs.provenance import Code
-from fade_flower.runs.resuming import OF_THE_MACHINE
+from fade_flower.runs.resuming import OF_THE_MACHINE, without_effect
 from fade_flower.settings import Settings
 from fade_flower.settings.fields import Scalar
 from fade_flower.settings.schema import DEFAULTS
@@ -27,7 +27,8 @@ class Origin(BaseModel):
 
     @classmethod
     def of(cls, settings: Settings, data_fingerprint: str, own_code: Code) -> Self:
-        own = {k: value for k, value in settings.written().items() if k not in OF_THE_MACHINE}
+        left_out = OF_THE_MACHINE | without_effect(settings)
+        own = {k: value for k, value in settings.written().items() if k not in left_out}
         return cls(
             settings=own,
             data_fingerprint=data_fingerprint,

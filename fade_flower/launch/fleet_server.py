@@ -32,7 +32,8 @@ NGINX_CONFIG = Path("docker", "nginx.conf")
 OF_A_TEST = (
     *("model", "model-options", "pretrained", "trainable", "lora-rank", "merge-frozen-layers"),
     *("norm", "norm-sharing", "threat", "epsilon", "train-epsilon", "test-samples", "output-dir"),
-    *("seed", "validation-share", "batch-size", "augment", "withdrawn", "client-timeout"),
+    *("seed", "hold-out", "validation-share"),
+    *("batch-size", "augment", "withdrawn", "client-timeout"),
     *OWN_KEYS,
 )
 OF_OWN_DATA = ("dataset", "file-column", "label-column")

@@ -21,6 +21,7 @@ AS_BEFORE: Stored = {
     "merge-frozen-layers": True,
     "gradient-clip": 0,
     "modality": "images",
+    "hold-out": "position",
 }
 
 # For a setting whose values now mean something else: the last format of the earlier meaning, and

@@ -110,10 +110,11 @@ def _continued(folder: RunFolder, given: Mapping[str, object]) -> Settings:
     }
     settings = settings.model_copy(update=lasting).resolved()
     before, after = stored.written(), settings.written()
+    free = FREE_ON_RESUME | without_effect(settings)
     clashes = [
         f"  {LABELS.get(key, key)} is {before[key]!r} in the run, not {after[key]!r}"
         for key in before
-        if before[key] != after[key] and key not in FREE_ON_RESUME
+        if before[key] != after[key] and key not in free
     ]
     if (done := folder.rounds_done()) > settings.num_server_rounds:
         clashes.append(f"  num-server-rounds is {settings.num_server_rounds}, but {done} are done")
@@ -127,6 +128,11 @@ def _continued(folder: RunFolder, given: Mapping[str, object]) -> Settings:
             "\n".join([f"The settings contradict the run in {folder.path}:", *clashes, advice])
         )
     return settings
+
+
+def without_effect(settings: Settings) -> set[str]:
+    """Return the settings that two runs on a published dataset may differ in, and be the same."""
+    return set() if settings.has_own_images else {"hold-out"}
 
 
 def _can_end_at(server_round: int, stored: Settings) -> bool:

@@ -19,6 +19,7 @@ from fade_flower.settings.choices import (
     ENCRYPTIONS,
     FLEETS,
     HEADS,
+    HOLD_OUTS,
     MODELS,
     MODULE_LOSSES,
     NORM_SHARINGS,
@@ -174,6 +175,11 @@ class Data(BaseModel):
         "more unequal.",
         ge=0.001,
         le=1_000_000,
+    )
+    hold_out: Annotated[str, BeforeValidator(one_of(HOLD_OUTS))] = setting(
+        "content",
+        "What decides which of your own examples are [held out](own-data.md#held-out-sets): their "
+        "`content`, or their `position`, which changes with the data.",
     )
     validation_share: Number = setting(
         0.1, "The share of the training data that is held out for validation.", gt=0, le=0.5
