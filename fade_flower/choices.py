@@ -1,12 +1,12 @@
 """From a setting that names a class, and the setting with its options, to an object."""
 
 import inspect
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
+from fade_flower import options as as_json
 from fade_flower.errors import FadeError, unknown_choice
 from fade_flower.own_code import import_own, with_place
 
@@ -20,11 +20,11 @@ class Choice(NamedTuple):
     options: str = "{}"
 
     def with_options(self, more: Mapping[str, object]) -> "Choice":
-        merged = json.loads(self.options) | {key.replace("-", "_"): v for key, v in more.items()}
-        return Choice(self.name, json.dumps(merged, sort_keys=True, default=str))
+        named = {str(key).replace("-", "_"): value for key, value in more.items()}
+        return Choice(self.name, as_json.written(as_json.read(self.options) | named))
 
     def build(self, setting: str, shipped: Mapping[str, type[T]], base: type[T]) -> T:
-        return build(setting, self.name, json.loads(self.options), shipped, base)
+        return build(setting, self.name, as_json.read(self.options), shipped, base)
 
 
 def build(

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import date, time
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
         if key in plain:
             raise FadeError(f"{key}: given twice in {source}.")
         if key.endswith("-options") and isinstance(value, dict):
-            value = _inline(value)
+            value = _inline(_as_toml(key, value))
         if isinstance(value, dict | list):
             raise FadeError(
                 f"{written}: a table or list in {source}. "
@@ -46,6 +47,21 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
             )
         plain[key] = value
     return plain
+
+
+def _as_toml(setting: str, value: Any) -> Any:
+    """A run stores its settings as TOML, which has numbers and lists but no arrays."""
+    if isinstance(value, dict):
+        return {str(key): _as_toml(setting, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_toml(setting, each) for each in value]
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(value, int | float | str | date | time):
+        raise FadeError(
+            f"{setting}: it can hold numbers, text and lists, but no {type(value).__name__}. "
+            "For an array or a tensor, give its .tolist()."
+        )
+    return value
 
 
 def _inline(table: Mapping[str, object]) -> str:
