@@ -1,5 +1,7 @@
 """The ClientApp. The same one runs on a simulated node and on a device."""
 
+# As shipped, this code has the digest 340ef3aa8112090f23f0. Runs record any other as your own.
+
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 

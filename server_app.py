@@ -1,5 +1,7 @@
 """The ServerApp: settings, then a strategy, then rounds."""
 
+# As shipped, this code has the digest 5ffcc2338d2842a9de3e. Runs record any other as your own.
+
 from functools import partial
 
 from flwr.app import Context

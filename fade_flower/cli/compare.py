@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import torch
 
 from fade_flower.cli.compare_jobs import InTurn, Run, makers, room_for_runs, run_bytes
 from fade_flower.comparison.design import Axis, Design, Row, with_choice
-from fade_flower.comparison.earlier import earlier_defaults
 from fade_flower.comparison.formats import one_line, write_tables
 from fade_flower.comparison.kept import Kept, Origin, Outcome
 from fade_flower.comparison.record import Record, RecordLost, RowRecord, Tuning, is_comparison
@@ -25,24 +23,18 @@ from fade_flower.launch.display import displayed
 from fade_flower.own_code import own_settings
 from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.provenance import Code, changes, check_same_code, is_of_unknown_code
+from fade_flower.runs.provenance import Code, changes, check_same_code
 from fade_flower.runs.recording import check_same_run, fingerprint_of
 from fade_flower.runs.resuming import new_settings, settle
 from fade_flower.settings import Settings
 
 MAX_REASON = 200
-UNKNOWN_CODE = "Trained before runs recorded their own code, which may have changed since."
 Choice = Mapping[str, str]
 
 
 class Comparison:
     def __init__(self, out: Path, design: Design, runtime: str, jobs: int | None) -> None:
-        self.out, self.runtime, self.jobs = out, runtime, jobs
-        self._as_begun = {row.name: earlier_defaults(row, out) for row in design.rows}
-        rows = [
-            replace(row, given={**row.given, **self._as_begun[row.name]}) for row in design.rows
-        ]
-        self.design = replace(design, rows=rows)
+        self.out, self.design, self.runtime, self.jobs = out, design, runtime, jobs
         self._done = set[tuple[str, int]]()
         """The rows' seeds that need no more work."""
         self._kept, self._lock = Kept(design.results), threading.Lock()
@@ -171,8 +163,6 @@ class Comparison:
     def _filled(self, row: Row) -> RowRecord:
         entry, choice = RowRecord(name=row.name, label=row.label), {}
         entry.budgets = str(Settings.read(row.given).budgets)
-        if as_begun := ", ".join(f"{k} = {value}" for k, value in self._as_begun[row.name].items()):
-            entry.notes.append(f"Trained with {as_begun}, as its first run was.")
         if row.tuned:
             entry.tuning = tuning = self._tuned(row, row.tuned, entry)
             if tuning.best is None:
@@ -203,7 +193,6 @@ class Comparison:
                 entry.failures.append(outcome)
                 yield None
             else:
-                entry.notes = list(dict.fromkeys([*entry.notes, *outcome.notes]))
                 yield outcome
 
     def _attempt(self, row: Row, which: tuple[Choice, Run]) -> Outcome | str:
@@ -229,7 +218,6 @@ class Comparison:
             origin=origin,
             validation=validation_of(folder) if is_tuned else None,
             result=result_of(folder, self.out, run.attack) if run.attack else None,
-            notes=[UNKNOWN_CODE] * is_of_unknown_code(folder, origin.own_code),
         )
         self._kept.write(Path(run.name), outcome)
         return outcome

@@ -1,9 +1,12 @@
 """App folders: what `flwr run` bundles. A clone is one, and `fade new` makes others."""
 
+import ast
+import re
 import runpy
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +18,7 @@ from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.launch.own_imports import sources_of, with_imports
 from fade_flower.own_code import own_settings
+from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 from fade_flower.settings.fields import Scalar
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
@@ -78,6 +82,23 @@ def current_app() -> Path:
     return shipped_app()
 
 
+def check_imports(app: Path) -> None:
+    """Refuse an app file that imports from this package what it does not have."""
+    for file in (app / name for name in APP_FILES if app != shipped_app()):
+        try:
+            for node in ast.parse(file.read_bytes(), file).body:
+                if re.match(r"(from|import) fade_flower\b", statement := ast.unparse(node)):
+                    exec(statement, {})
+        except SyntaxError as error:
+            raise FadeError(f"{file} is not valid Python: {error}.") from None
+        except ImportError as error:
+            raise FadeError(
+                f"{file} needs what this version of fade-flower does not have: {error}.\n"
+                f"Run `fade new` for a fresh folder, and copy its {' and '.join(APP_FILES)} here. "
+                "Then repeat any edits of your own."
+            ) from None
+
+
 def load_apps() -> tuple["ServerApp", "ClientApp"]:
     """As under Flower, they can import from their own folder."""
     folder = current_app()
@@ -93,6 +114,7 @@ def load_apps() -> tuple["ServerApp", "ClientApp"]:
 
 def lay_out(target: Path, source: Path, **changes: Scalar) -> None:
     check_unused(target)
+    check_imports(source)
     shipped = (shipped_app() / "strategies").rglob("*")
     _copy([f for f in shipped if f.is_file() and f.suffix != ".pyc"], shipped_app(), target)
     code = [*(source / "strategies").glob("*.py"), *(source / name for name in APP_FILES)]
@@ -133,7 +155,16 @@ def merged(*configs: Config) -> dict[str, object]:
         if isinstance(config, Mapping):
             given |= with_plain_keys(config, "the arguments")
         else:
-            given |= read_config(_find(Path(config).expanduser()))
+            given |= _settings_in(_find(Path(config).expanduser()))
+    return given
+
+
+def _settings_in(file: Path) -> dict[str, object]:
+    """A run's own config is read as the run's settings are, so that it repeats that run."""
+    given = read_config(file)
+    if file.name == "config.toml":
+        with suppress(FadeError):  # It need not lie in a run folder.
+            return RunFolder(file.parent).migrated(given)
     return given
 
 

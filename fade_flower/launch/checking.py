@@ -2,7 +2,7 @@
 
 from fade_flower.code_digests import forget_edited
 from fade_flower.experiment import Experiment
-from fade_flower.launch.app_folder import current_app
+from fade_flower.launch.app_folder import check_imports, current_app
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.provenance import Code, check_same_code, code_of
@@ -12,6 +12,7 @@ from fade_flower.strategies.choice import prepared
 
 def checked(settings: Settings) -> Experiment:
     forget_edited()
+    check_imports(current_app())
     prepared(experiment := Experiment(settings))
     if settings.tensorboard:
         require_tensorboard()
@@ -21,6 +22,7 @@ def checked(settings: Settings) -> Experiment:
 def current_code(settings: Settings) -> Code:
     """The own code that a run would be made with, if it began now."""
     forget_edited()
+    check_imports(current_app())
     return code_of(settings, current_app())
 
 

@@ -1,8 +1,9 @@
 """A model as a list of layers without weights, from which any part can be built alone."""
 
 import copy
+import json
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
@@ -170,16 +171,20 @@ def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
     return list(zip(model._modules, model, strict=True))
 
 
-def _layers(skeleton: nn.Sequential, *, merge_frozen: bool) -> tuple[Part, ...]:
-    """A layer starts at each child with weights, and takes the norms and such after it."""
+def _layers(skeleton: nn.Sequential, starts: Sequence[str]) -> tuple[Part, ...]:
+    """A layer starts at each child with weights, and takes the norms and such after it.
+
+    A stored run keeps its own `starts`, if the model still has those children.
+    """
     if isinstance(skeleton, Graph):
         return tuple(Part(layer.name, layer) for layer in skeleton)
     groups: list[OrderedDict[str, nn.Module]] = [OrderedDict()]
     names: list[str] = []
+    is_stored = bool(starts) and skeleton._modules.keys() >= set(starts)
     for name, child in _children(skeleton):
         is_norm = all(weights.ndim <= 1 for weights in child.parameters())
-        has_weights = any(each.requires_grad or not merge_frozen for each in child.parameters())
-        if has_weights and not (is_norm and names):
+        is_start = any(True for _ in child.parameters()) and not (is_norm and names)
+        if name in starts if is_stored else is_start:
             groups += [OrderedDict()] if names else []
             names.append(name)
         groups[-1][name] = child
@@ -202,15 +207,17 @@ class Architecture:
         norm: str,
         width: Width = WHOLE,
         *,
-        merge_frozen: bool = False,
         choices: Choices = PLAIN,
         blueprint: str = "",
     ) -> None:
         self.model, self.spec, self.norm, self.width = model, spec, norm, width
-        self.merge_frozen, self.choices = merge_frozen, choices
-        self.backbone = self.backbone_kind(model, spec, norm, choices, blueprint)
-        self.blueprint = self.backbone.blueprint.written() if self.backbone.blueprint else ""
-        """What others need to make these layers. A plain nn.Sequential has none."""
+        self.choices = choices
+        self._starts: list[str] = json.loads(blueprint) if blueprint.startswith("[") else []
+        self.backbone = self.backbone_kind(
+            model, spec, norm, choices, blueprint * (not self._starts)
+        )
+        self.blueprint = self.backbone.blueprint.written() if self.backbone.blueprint else blueprint
+        """What others need to make these layers. For a plain nn.Sequential, see `layout_in`."""
         self._narrowed = {width: self}
         self._heads: dict[tuple[int, tuple[int, ...]], Part] = {}
         skeleton = self.backbone.skeleton()
@@ -243,7 +250,6 @@ class Architecture:
                 raise FadeError("trainable: a slice of the channels trains whole. Choose 'all'.")
             self._narrowed[width] = type(self)(
                 *(self.model, self.spec, self.norm, width),
-                merge_frozen=self.merge_frozen,
                 choices=self.choices,
                 blueprint=self.blueprint,
             )
@@ -256,7 +262,7 @@ class Architecture:
 
     def _with_choices(self, model: nn.Sequential) -> tuple[Part, ...]:
         """Freeze and adapt the model in place. Return its layers."""
-        layers, choices = _layers(model, merge_frozen=self.merge_frozen), self.choices
+        layers, choices = _layers(model, self._starts), self.choices
         named, classes = {layer.name: layer.skeleton for layer in layers}, len(self.spec.classes)
         choose_trainable(named, choices.trainable, rank=choices.lora_rank, classes=classes)
         if choices.frozen_statistics:
@@ -296,7 +302,6 @@ def architecture_of(settings: Settings, spec: DataSpec, blueprint: str = "") -> 
     """Given the `blueprint` of a run or a message, it asks no hub and does not trace the model."""
     return settings.task.architecture()(
         *(settings.model, spec, settings.norm),
-        merge_frozen=settings.merge_frozen_layers,
         choices=Choices.of(settings),
         blueprint=blueprint,
     )

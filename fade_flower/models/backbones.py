@@ -1,5 +1,6 @@
 """From the `model` setting to a backbone."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from fade_flower.models.own import is_plain_sequential, own_function
 from fade_flower.models.pretrained import Origin
 from fade_flower.models.resnet import resnet
 from fade_flower.models.vit import vit
+from fade_flower.own_code import OWN_NAME
 from fade_flower.seeds import seeded_torch
 from fade_flower.settings import Settings, values
 
@@ -70,11 +72,21 @@ def library_of(model: str, options: str) -> Library | None:
     return LIBRARIES[prefix](name, values.options(options)) if prefix in LIBRARIES else None
 
 
+def layout_in(run_folder: Path) -> str:
+    """Return the run's blueprint or, for a user's nn.Sequential, its layers' names as JSON."""
+    if written := blueprint_in(run_folder):
+        return written
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = json.loads((run_folder / "summary.json").read_bytes())
+        return json.dumps(summary["layers"]) if OWN_NAME.fullmatch(summary["model"]) else ""
+    return ""
+
+
 def resumed_blueprint(settings: Settings) -> str:
     """Until a round is done, the model may still be mended, and is cut anew."""
     folder = Path(settings.output_dir)
     has_begun = settings.resume and (folder / "checkpoint.safetensors").exists()
-    return blueprint_in(folder) if has_begun else ""
+    return layout_in(folder) if has_begun else ""
 
 
 def with_image_size(settings: Settings) -> Settings:

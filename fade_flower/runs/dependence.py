@@ -11,7 +11,7 @@ from fade_flower.runs.trained import load_model, read_spec
 
 
 def checked_summary(folder: RunFolder) -> dict[str, Any]:
-    """An unfinished run has no record, nor has one by version 0.1.0. The folder is not changed."""
+    """A run records that only as it finishes. The folder is not changed."""
     summary = folder.read_summary()
     if "depends_on" not in summary and folder.read_settings().task.checks_model:
         with suppress(FadeError):  # A report needs neither the model nor its code.

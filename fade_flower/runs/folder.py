@@ -98,7 +98,7 @@ class RunFolder:
         return summary
 
     def read_settings(self) -> Settings:
-        version = self.read_summary()["format_version"]
+        self.read_summary()
         try:
             stored = read_config(self.config)
         except FadeError as error:
@@ -106,7 +106,11 @@ class RunFolder:
             raise FadeError(f"{error}\n{lost}" if self.config.exists() else str(lost)) from None
         if LAST_STORED not in stored:
             raise self.lost(self.config, "some of the run's settings are unknown")
-        return Settings.read(migrated_settings(stored, version))
+        return Settings.read(self.migrated(stored))
+
+    def migrated(self, config: Mapping[str, object]) -> dict[str, object]:
+        """Return the contents of this folder's config.toml as today's format would have them."""
+        return migrated_settings(config, self.read_summary()["format_version"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """A line for each round that was done."""

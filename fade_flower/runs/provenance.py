@@ -3,28 +3,19 @@
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from fade_flower.code_digests import Digests, digests_of_file, digests_of_named
 from fade_flower.errors import FadeError
 from fade_flower.own_code import import_own, own_settings
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.migrations import UNMARKED_APP_FILES
 from fade_flower.settings import Settings
 
 Code = dict[str, Digests]
 """For each setting that names own code, and each edited app file: its modules' digests."""
 
-CODE, UNRECORDED = "own_code", "rounds_of_unknown_code"
+CODE = "own_code"
 SERVER_APP, CLIENT_APP = "server_app.py", "client_app.py"
-# The app files as each version shipped them. They are not the user's, so an upgrade costs no run.
-SHIPPED = {
-    "2d38124b65312bbd9b02",
-    "3f6173ff9f91cf48e5ca",
-    "c59fa5d099e5cc72c928",
-    "409cb2fd2ec393e22c40",
-    "5ffcc2338d2842a9de3e",
-    "340ef3aa8112090f23f0",
-}
 
 
 def running_app() -> Path | None:
@@ -39,22 +30,22 @@ def code_of(settings: Settings, app: Path | None) -> Code:
         import_own(setting, path, "function or class")  # It may put its helpers on the path.
         code[setting] = digests_of_named(path)
     for file in (app / SERVER_APP, app / CLIENT_APP) if app else ():
-        digests = digests_of_file(file, "app") if file.is_file() else {}
-        code[file.name] = {name: each for name, each in digests.items() if each not in SHIPPED}
+        code[file.name] = _edited(file) if file.is_file() else {}
     return {part: digests for part, digests in code.items() if digests}
 
 
-def code_facts(folder: RunFolder, code: Code) -> dict[str, Any]:
-    """For the summary of a run that begins, or goes on, with this code."""
-    summary = folder.read_summary() if (done := folder.rounds_done()) else {}
-    unknown = summary.get(UNRECORDED, 0) if CODE in summary else done
-    return {CODE: code} | ({UNRECORDED: unknown} if unknown and code else {})
+def _edited(file: Path) -> Digests:
+    """Each app file is shipped with its digest in a comment, so one of any version is known."""
+    unedited = file.read_text("utf-8", "replace") + " ".join(UNMARKED_APP_FILES)
+    return {
+        name: each for name, each in digests_of_file(file, "app").items() if each not in unedited
+    }
 
 
-def is_of_unknown_code(folder: RunFolder, code: Code) -> bool:
-    """The run has own code, and some of its rounds were trained before runs recorded that."""
-    summary = folder.read_summary()
-    return bool(code) and (CODE not in summary or UNRECORDED in summary)
+def recorded_code(folder: RunFolder, now: Code) -> Code:
+    """Return the code that the run was trained with, or `now` if it has no record of that."""
+    code: Code = folder.read_summary().get(CODE, now)
+    return code
 
 
 def changes(before: Code, now: Code, settings: Settings) -> list[str]:
@@ -71,7 +62,7 @@ def changed_modules(before: Mapping[str, str], now: Mapping[str, str]) -> str:
 
 
 def check_same_code(folder: RunFolder, settings: Settings, code: Code) -> None:
-    if lines := changes(folder.read_summary().get(CODE, code), code, settings):
+    if lines := changes(recorded_code(folder, code), code, settings):
         raise FadeError(
             f"The run in {folder.path} was trained with other code:\n"
             + "".join(f"  {line}\n" for line in lines)

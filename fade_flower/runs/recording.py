@@ -19,7 +19,7 @@ from fade_flower.models.blueprint import BLUEPRINT
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.folder import RunFolder, without_heads
-from fade_flower.runs.provenance import Code, check_same_code, code_facts, code_of, running_app
+from fade_flower.runs.provenance import CODE, Code, check_same_code, code_of, running_app
 from fade_flower.runs.resuming import settle
 from fade_flower.runs.trained import ORIGIN, OUTPUTS, check_model, read_spec
 from fade_flower.runs.withdrawal import delete_state
@@ -43,13 +43,13 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
         # Another run may have taken the folder since the settings were checked.
         settle({**settings.written(), "output-dir": str(folder.path)})
         check_complete(folder, settings)
-        facts = _facts(experiment) | code_facts(folder, code)
+        facts = _facts(experiment) | {CODE: code}
         if folder.rounds_done():
             check_same_run(folder, experiment, code)
             facts |= {key: value for key, value in folder.read_summary().items() if key in LASTING}
         folder.begin(settings, facts)
-        if blueprint := experiment.architecture.blueprint:
-            write_whole(folder.path / BLUEPRINT, blueprint.encode())
+        if blueprint := experiment.architecture.backbone.blueprint:
+            write_whole(folder.path / BLUEPRINT, blueprint.written().encode())
         delete_state(folder, settings.withdrawn_clients)
         try:
             yield folder

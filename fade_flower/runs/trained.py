@@ -21,10 +21,10 @@ from fade_flower.models.architecture import (
     assemble,
     names_of,
 )
-from fade_flower.models.blueprint import blueprint_in
+from fade_flower.models.backbones import layout_in
 from fade_flower.own_code import OWN_NAME
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.provenance import CODE, changed_modules
+from fade_flower.runs.provenance import changed_modules, recorded_code
 from fade_flower.seeds import rng, seeded_torch
 from fade_flower.settings import Settings
 
@@ -39,7 +39,7 @@ def read_spec(folder: RunFolder) -> DataSpec:
 
 
 def architecture_in(folder: RunFolder, settings: Settings) -> Architecture:
-    return architecture_of(settings, read_spec(folder), blueprint_in(folder.path))
+    return architecture_of(settings, read_spec(folder), layout_in(folder.path))
 
 
 def check_tensors(folder: RunFolder, tensors: Tensors, architecture: Architecture) -> None:
@@ -69,7 +69,7 @@ def check_model(folder: RunFolder, tensors: Tensors, architecture: Architecture,
     if not OWN_NAME.fullmatch(model := architecture.model):
         return
     summary, now = folder.read_summary(), digests_of_named(model)
-    edited = changed_modules(summary[CODE].get("model", {}), now) if CODE in summary else ""
+    edited = changed_modules(recorded_code(folder, {"model": now}).get("model", {}), now)
     is_same = not edited
     if (record := summary.get(OUTPUTS)) and record["round"] == at:
         found = _outputs(architecture, tensors)

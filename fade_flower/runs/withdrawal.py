@@ -12,7 +12,7 @@ from fade_flower.models.architecture import MODEL_ONLY, Tensors
 from fade_flower.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
-from fade_flower.runs.provenance import CODE, UNRECORDED
+from fade_flower.runs.provenance import CODE
 from fade_flower.runs.trained import ORIGIN
 from fade_flower.settings import Settings
 
@@ -75,7 +75,7 @@ def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
 def branch(source: RunFolder, target: RunFolder, settings: Settings, server_round: int) -> None:
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
-    keys = ("images", "data_fingerprint", "fleet", ORIGIN, CODE, UNRECORDED)
+    keys = ("model", "images", "layers", "data_fingerprint", "fleet", ORIGIN, CODE)
     target.begin(settings, {key: summary[key] for key in keys if key in summary})
     if blueprint := blueprint_in(source.path):
         write_whole(target.path / BLUEPRINT, blueprint.encode())

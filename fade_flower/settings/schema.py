@@ -26,6 +26,7 @@ from fade_flower.settings.fields import (
     explained,
 )
 from fade_flower.settings.pretrained import pretrained_recipe
+from fade_flower.settings.removed import REMOVED, without_removed
 
 if TYPE_CHECKING:
     from fade_flower.task import Task
@@ -57,6 +58,7 @@ class Settings(
     @classmethod
     def _with_defaults(cls, given: Mapping[str, object]) -> Mapping[str, object]:
         """Those that depend on the attack, the task, the model, the strategy or the optimiser."""
+        given = without_removed(given)
         if steps := presets.ATTACK_STEPS.get(values.plain_name(given.get("attack"))):
             given = {"attack-steps": steps, **given}
         recipe = tasks.task_defaults(given) | pretrained_recipe(given)
@@ -191,10 +193,6 @@ class Settings(
         return self.is_private or bool(self.hidden_by)
 
     @property
-    def wire_format(self) -> str:
-        return "float16" if self.half_transfer else self.compression
-
-    @property
     def quantised_bits(self) -> int:
         return {"int8": 8, "int4": 4}.get(self.compression, 0)
 
@@ -232,6 +230,8 @@ def edited(config: Mapping[str, object]) -> dict[str, object]:
 
 def _explain(error: ErrorDetails) -> str:
     key = str(error["loc"][0]) if error["loc"] else ""
+    if key in REMOVED:
+        return f"{key}: this setting was removed. {REMOVED[key]}."
     if error["type"] == "extra_forbidden":
         hint = did_you_mean(key, FIELDS) or " docs/settings.md lists them all."
         return f"{key}: no such setting.{hint}"

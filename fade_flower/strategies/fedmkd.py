@@ -51,7 +51,7 @@ class FedMKD(ModularStrategy):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         unused = {"aggregation": "mean", "server-momentum": 0, "proximal-mu": 0}
-        for key, value in (unused | {"half-transfer": False, "compression": "none"}).items():
+        for key, value in (unused | {"compression": "none"}).items():
             self.require(key, value, because="it averages no weights")
         self.encoder = Span(0, len(experiment.architecture.layers) - 1)  # All but the classifier.
         self._widest = cache(self._widest_within)

@@ -264,7 +264,7 @@ def transforms_for(settings: Settings) -> list[Transform]:
     """Differential privacy adds its noise to these, on the server."""
     bits = settings.quantised_bits
     wanted = (
-        (Float16(), settings.wire_format == "float16"),
+        (Float16(), settings.compression == "float16"),
         (Quantised(bits, has_bases(settings)), bits),
         (Delta(), settings.sends_changes),
         (Clip(bool(settings.hidden_by)), settings.is_private),

@@ -16,7 +16,6 @@ from fade_flower.cli.compare_jobs import SideBySide, room_for_runs
 from fade_flower.comparison import scoring
 from fade_flower.errors import FadeError
 from fade_flower.hardware import threads_limited_to
-from fade_flower.runs.folder import RunFolder
 
 SMALL = TINY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02, "test-samples": 30}
 ROWS = """
@@ -106,15 +105,6 @@ def test_a_misspelt_row_does_not_take_the_strategy_of_the_others():
 def test_a_flag_that_sets_what_the_file_tunes_wins():
     [row] = rows_of("tune.momentum = [0, 0.5]", "[rows.fade]", shared={"momentum": "0.1"}).values()
     assert (row.tuned, row.given["momentum"]) == (None, "0.1")
-
-
-@pytest.mark.slow
-def test_a_baseline_that_an_earlier_version_began_goes_on_as_it_began(fade):
-    words = "--out", "c", "--jobs", 1
-    assert fade("compare", write("", "[rows.heterofl]\ngradient-clip = 0"), *words)[0] == 0
-    assert fade("compare", write("seeds = 2", "[rows.heterofl]"), *words)[0] == 0
-    assert RunFolder("c/runs/heterofl/seed-1").read_settings().gradient_clip == 0
-    assert "gradient-clip = 0, as its first run was" in table()["heterofl"]["notes"]
 
 
 @pytest.mark.slow

@@ -78,8 +78,8 @@ def test_a_device_is_sent_them_once_for_all_runs():
     assert watched("c", {"seed": 7}).train == [BOTH, 0, 0]
 
 
-def test_evaluation_and_half_transfer_use_the_same_copy():
-    given = {"half-transfer": True, "dataset": "folder", "evaluate-every": 1}
+def test_evaluation_and_float16_use_the_same_copy():
+    given = {"compression": "float16", "dataset": "folder", "evaluate-every": 1}
     nodes = devices(**{"data-dir": write_tree("images", shape=(28, 28))})
     seen = watched("a", given, nodes=nodes)
     assert (seen.train, seen.evaluate) == ([BOTH, 0, 0], [0, 0, 0, 0])

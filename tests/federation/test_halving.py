@@ -5,7 +5,7 @@ from helpers import all_in, checkpoint, metrics, start_of, train, weights
 from fade_flower.hardware import threads_limited_to
 from fade_flower.wire.messages import ARRAYS, PREFIX
 
-HALF = {"half-transfer": True}
+HALF = {"compression": "float16"}
 
 
 def test_a_step_far_below_the_spacing_of_float16_arrives(script):

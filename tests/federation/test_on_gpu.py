@@ -79,7 +79,7 @@ def test_replaying_in_lanes_gives_the_reference_run(given, changes, log):
         ({"strategy": "heterofl", "bfloat16-attack": True, "skip-tactics": True}, 1),
         ({"strategy": "fedmkd", "budgets": "full", "public-share": 0.1}, 1),
         ({"dp-noise-multiplier": 0.1, "norm": "group", "budgets": "full"}, 1),
-        ({"half-transfer": True, "aggregation": "median"}, DEVICES),
+        ({"compression": "float16", "aggregation": "median"}, DEVICES),
     ],
     ids=["heterofl-in-bfloat16", "fedmkd", "private", "devices"],
 )

@@ -1,14 +1,11 @@
 """`compression = "int8"` and `"int4"`."""
 
-from pathlib import Path
-
 import pytest
 import torch
-from helpers import all_in, checkpoint, metrics, start_of, tiny, train, weights
+from helpers import all_in, checkpoint, metrics, start_of, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower import FadeError
 from fade_flower.hardware import threads_limited_to
 from fade_flower.updates.quantising import quantised, restored
 from fade_flower.wire.arrays import flatten
@@ -133,11 +130,3 @@ def test_a_devices_wrong_codes_are_dropped(harm, reason, log):
     given = all_in(2, budgets="full", num_server_rounds=1, compression="int8")
     assert metrics(train("run", given, nodes=devices(2), through=through))[0]["clients"] == [1]
     assert reason in log.text
-
-
-@pytest.mark.slow
-def test_float16_is_what_half_transfer_means():
-    run = train(Path("a"), {"compression": "float16"})
-    assert checkpoint(run) == checkpoint(train("b", {"half-transfer": True}))
-    with pytest.raises(FadeError, match="it means float16, but compression is int8"):
-        tiny({"half-transfer": True, "compression": "int8"})

@@ -81,8 +81,8 @@ def test_with_adapters_it_trains_them_all_and_is_sent_the_rest_once():
     assert first["bytes_down"] == sum(seen.train[:-1]) > MODEL
 
 
-def test_half_transfer_halves_the_pieces():
-    seen = watched("a", {"half-transfer": True, "num-server-rounds": 1, "budgets": "7MiB"})
+def test_float16_halves_the_pieces():
+    seen = watched("a", {"compression": "float16", "num-server-rounds": 1, "budgets": "7MiB"})
     assert sum(seen.train) == metrics("a")[0]["bytes_down"] < 0.52 * MODEL
     assert len(seen.train) > 1
 

@@ -31,7 +31,7 @@ PARTS = {
     "adamw": {"optimizer": "adamw", "server-momentum": 0.5, "proximal-mu": 0.1},
     "private": {"dp-noise-multiplier": 1, "norm": "group"},
     "secure": {"secure-aggregation": True},
-    "half": {"half-transfer": True, "aggregation": "median"},
+    "half": {"compression": "float16", "aggregation": "median"},
     "fedbn": {"strategy": "fedbn"},
     "flower": {"strategy": "flwr.serverapp.strategy:FedAdam"},
     "fedmkd": {"strategy": "fedmkd", "dataset": "folder", "data-dir": "few.npz"},
@@ -65,8 +65,6 @@ def test_frozen_layers_can_be_cut_and_nobody_is_sent_to_train_one():
     given = GIVEN | {"budgets": "3-modules", "num-server-rounds": 4}
     assert summary(run := train("a", given))["partitions"] == {"3-modules": ["0", "2", "6"]}
     assert {start for line in metrics(run) for start in line["module_starts"]} == {1, 2}
-    merged = Experiment(tiny(GIVEN | {"merge-frozen-layers": True})).architecture
-    assert [layer.name for layer in merged.layers] == ["2", "6"]
 
 
 def test_the_plan_has_no_gradient_or_state_for_frozen_weights():

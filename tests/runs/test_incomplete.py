@@ -98,7 +98,7 @@ def test_devices_are_not_given_another_id(run):
 def test_a_later_setting_and_the_last_newline_may_be_absent(run, script):
     script(lambda call, name, tensor: tensor)
     config = (run / "config.toml").read_text()
-    (run / "config.toml").write_text(config.replace("half-transfer = false\n", ""))
+    (run / "config.toml").write_text(config.replace('compression = "none"\n', ""))
     (run / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text().rstrip())
     assert [line["round"] for line in metrics(resume(num_server_rounds=4))] == [1, 2, 3, 4]
 

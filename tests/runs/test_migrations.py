@@ -4,11 +4,25 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import summary
+import tomli_w
+from helpers import summary, train
 
+import fade_flower
+from fade_flower.launch.app_folder import merged
 from fade_flower.runs import folder as folder_module
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.migrations import FORMAT_VERSION
+from fade_flower.runs.resuming import new_settings
+from fade_flower.runs.trained import read_trained
+from fade_flower.settings.sources import read_config
+
+MODEL = """
+from torch import nn
+
+def build(classes):
+    frozen = nn.Linear(8, 8).requires_grad_(False)
+    return [nn.Flatten(), nn.Linear(784, 8), nn.ReLU(), frozen, nn.ReLU(), nn.Linear(8, classes)]
+"""
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -33,3 +47,34 @@ def test_a_kill_at_any_write_of_a_migration_leaves_the_same_settings(old, monkey
             old.begin(settings, {})
     assert old.read_settings() == settings
     assert (summary(old.path)["format_version"] == FORMAT_VERSION) == is_whole
+
+
+def test_half_transfer_becomes_compression_also_when_the_config_is_run_again(old):
+    text = old.config.read_text()
+    old.config.write_text(text.replace("half-transfer = false", "half-transfer = true"))
+    assert old.read_settings().compression == "float16"
+    assert new_settings(merged(old.config)) == old.read_settings()
+
+
+def test_a_config_that_was_copied_out_of_its_folder_still_runs(old):
+    copy = shutil.copy(old.config, "config.toml")
+    assert new_settings(merged(copy)).learning_rate == old.read_settings().learning_rate
+
+
+def test_a_run_keeps_its_layers_where_a_frozen_one_was_merged(script):
+    calls = script(lambda call, name, tensor: tensor)
+    Path("mine.py").write_text(MODEL)
+    given = {"model": "mine:build", "budgets": "2-modules", "num-server-rounds": 1}
+    run = RunFolder(train("run", given))
+    assert summary(run.path)["layers"] == ["1", "3", "5"]
+    run.update_summary(format_version=2, layers=["1", "5"])
+    stored = read_config(run.config) | {"merge-frozen-layers": True}
+    run.config.write_text(tomli_w.dumps(stored))
+
+    fade_flower.run(out=run.path, resume=True, runtime="local", num_server_rounds=3)
+    first_modules = [
+        call for (done, _), call in calls.items() if done > 1 and not call.job.module[0]
+    ]
+    assert first_modules
+    assert all({"1.weight", "3.weight"} <= call.start.keys() for call in first_modules)
+    assert [layer.name for layer in read_trained(run.path)[0].layers] == ["1", "5"]

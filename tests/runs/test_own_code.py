@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from disk import files_in
-from helpers import ROOT, TINY, as_pairs, summary
+from helpers import ROOT, TINY, as_pairs, summary, tiny
 
 import fade_flower
 from fade_flower import FadeError, load_model
@@ -165,10 +165,31 @@ def test_any_setting_that_names_code_is_found():
     assert own_settings(written) == {"attack": "a.b:C"}
 
 
-def test_the_shipped_app_files_are_not_own_code():
-    """After changing one of them, add its new digest to SHIPPED, and keep the old ones."""
-    for name in (provenance.SERVER_APP, provenance.CLIENT_APP):
-        assert set(digests_of_file(ROOT / name, "app").values()) <= provenance.SHIPPED
+@pytest.mark.parametrize("name", [provenance.SERVER_APP, provenance.CLIENT_APP])
+def test_a_shipped_app_file_states_its_digest(name):
+    """After changing the file, put its new digest in the comment at its top."""
+    [digest] = digests_of_file(ROOT / name, "app").values()
+    assert digest in (ROOT / name).read_text()
+
+
+def test_an_unedited_app_file_of_another_version_is_not_own_code():
+    file, settings = Path(provenance.CLIENT_APP), tiny()
+    file.write_text("app = 'of another version'\n")
+    [digest] = provenance.code_of(settings, Path())[file.name].values()
+    file.write_text(f"# {digest}\n{file.read_text()}")
+    assert provenance.code_of(settings, Path()) == {}
+    edit(file, "another", "my own")
+    assert list(provenance.code_of(settings, Path())) == [file.name]
+
+
+def test_an_app_file_that_imports_what_is_gone_is_refused_before_a_run_begins(fade, monkeypatch):
+    lay_out(Path("app"), ROOT)
+    monkeypatch.chdir("app")
+    edit("server_app.py", "fade_flower.server import", "fade_flower.federation import")
+    status = fade("run", "--out", "run")[0]
+    assert "server_app.py needs what this version" in status
+    assert "fade_flower.federation" in status
+    assert not Path("run").exists()
 
 
 def test_an_edited_app_file_is_own_code(script, monkeypatch):
@@ -190,7 +211,7 @@ def forget_code(run):
 def test_a_run_without_a_record_opens_and_goes_on(run):
     forget_code(run)
     load_model(run)
-    assert summary(resume())["rounds_of_unknown_code"] == 1
+    assert summary(resume())["own_code"].keys() == {"model", "strategy"}
 
 
 @pytest.mark.slow
@@ -203,11 +224,6 @@ def test_a_comparison_reuses_no_run_of_other_code(fade, script, monkeypatch):
     edit("ours.py", "luck = 1", "luck = 2")
     assert "strategy: ours:Ours has changed" in fade(*words)[0]
     assert files_in("c") == before
-
-    assert "recorded their own code" not in Path("c/table.md").read_text()
-    forget_code("c/runs/fade/seed-0")
-    assert not fade(*words)[0]
-    assert "recorded their own code" in Path("c/table.md").read_text()
 
 
 @pytest.mark.slow
