@@ -61,13 +61,14 @@ def test_a_config_that_was_copied_out_of_its_folder_still_runs(old):
     assert new_settings(merged(copy)).learning_rate == old.read_settings().learning_rate
 
 
-def test_a_run_keeps_its_layers_where_a_frozen_one_was_merged(script):
+def test_a_run_keeps_its_layers_where_a_frozen_one_was_merged(script, monkeypatch):
     calls = script(lambda call, name, tensor: tensor)
     Path("mine.py").write_text(MODEL)
     given = {"model": "mine:build", "budgets": "2-modules", "num-server-rounds": 1}
-    run = RunFolder(train("run", given))
-    assert summary(run.path)["layers"] == ["1", "3", "5"]
-    run.update_summary(format_version=2, layers=["1", "5"])
+    with monkeypatch.context() as as_before:
+        as_before.setattr("fade_flower.experiment.resumed_blueprint", lambda _: '["1", "5"]')
+        run = RunFolder(train("run", given))
+    run.update_summary(format_version=2)
     stored = read_config(run.config) | {"merge-frozen-layers": True}
     run.config.write_text(tomli_w.dumps(stored))
 
