@@ -21,7 +21,7 @@ ROWS: dict[str, dict[str, object]] = {
     "`per-device`, `int4`": {"allocation": "per-device", "compression": "int4"},
 }
 SEEDS, ROBUST = range(3), "validation_robust_accuracy"
-HEADER = ["", "mean steps", "rounds", "seconds", "devices, J", "in all, J", "clean %", "robust %"]
+HEADER = ["", "mean steps", "rounds", "seconds", "devices, J", "in all, J", "clean %", "PGD-20 %"]
 
 
 def figures(folder: RunFolder, goal: float) -> list[float]:
@@ -31,7 +31,7 @@ def figures(folder: RunFolder, goal: float) -> list[float]:
         totals.add({"energy": line["energy"] | {"validation": {}}})
     steps = fmean(count for line in lines for count in line["local_steps"])
     total, network = totals.account.total, totals.account.joules["communication"]
-    accuracies = (100 * summary[f"{kind}_accuracy"] for kind in ("clean", "robust"))
+    accuracies = (100 * summary[f"{kind}_accuracy"] for kind in ("clean", "pgd"))
     return [steps, rounds, totals.simulated_seconds or 0, total - network, total, *accuracies]
 
 

@@ -26,9 +26,9 @@ def main(out: Path, words: list[str]) -> None:
         runs = [folder.read_summary() for folder in folders]
         moved = fmean(run["energy"]["bytes_down"] + run["energy"]["bytes_up"] for run in runs)
         whole = whole or moved
-        scores = (Spread.of([run[f"{k}_accuracy"] for run in runs]) for k in ("clean", "robust"))
+        scores = (Spread.of([run[f"{k}_accuracy"] for run in runs]) for k in ("clean", "pgd"))
         rows.append([f"`{name}`", f"{moved / 1e6:,.0f}", f"{moved / whole:.1%}", *map(str, scores)])
-    print_table(["compression", "MB", "of the whole", "clean %", "robust %"], rows)
+    print_table(["compression", "MB", "of the whole", "clean %", "PGD-20 %"], rows)
 
 
 if __name__ == "__main__":

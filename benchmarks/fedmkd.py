@@ -54,7 +54,7 @@ def few_labels(out: Path, name: str, starts: list[str]) -> list[str]:
 
     rate = max(RATES, key=validation)
     runs = [run(seed, rate) for seed in SEEDS]
-    return [name, str(rate), *spreads(runs, "clean_accuracy", "robust_accuracy")]
+    return [name, str(rate), *spreads(runs, "clean_accuracy", "pgd_accuracy")]
 
 
 def main(out: Path) -> None:
@@ -71,7 +71,7 @@ def main(out: Path) -> None:
     write_few_labels(out / "few.npz")
     starts = {"random": [""] * len(SEEDS), "FedMKD": [str(r.path) for r in encoders["as shipped"]]}
     rows = [few_labels(out, name, each) for name, each in starts.items()]
-    print_table(["start", "learning-rate", "clean %", "robust %"], rows)
+    print_table(["start", "learning-rate", "clean %", "PGD-20 %"], rows)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class Frontier:
     def test(self, name: str, rate: float, seed: int) -> Line:
         folder = self.trained(name, rate, seed)
         settings = folder.read_settings().model_copy(update={"test_samples": 0})
-        report = Assessment(folder, settings).report(Request(checks=False))
+        report = Assessment(folder, settings).report(Request("pgd", checks=False))
         return {kind: report[f"{kind}_accuracy"] for kind in KINDS} | {"images": report["samples"]}
 
     def accuracy(self, name: str, method: Method) -> None:

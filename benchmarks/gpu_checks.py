@@ -121,7 +121,7 @@ def accuracy(device: torch.device, path: str) -> bool:
     given = WORK | tiny | PATHS[path] | {"device": device.type, "report": False}
     run = fade_flower.run(given, out=Path(tempfile.mkdtemp(), "run"), runtime="local")
     summary = json.loads((run / "summary.json").read_text())
-    clean, robust = summary["clean_accuracy"], summary["robust_accuracy"]
+    clean, robust = summary["clean_accuracy"], summary["pgd_accuracy"]
     print(f"Clean {clean:.1%}, robust {robust:.1%}. Paths that ran:", *summary["training_paths"])
     ran = {each.removesuffix("+bfloat16") for each in summary["training_paths"]}
     least_clean, least_robust = LEAST_ACCURACY[device.type]

@@ -29,6 +29,7 @@ import torch
 from flwr.app import Message, MessageType
 
 from fade_flower.cli.joining import ALLOCATOR
+from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.experiment import Experiment
 from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.launch.app_folder import current_app
@@ -100,7 +101,10 @@ def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, R
             name = architecture.label(module) + savings_text(job.memory_plan) + turns
             yield name, TrainRequest(**model, jobs=[job]), experiment.memory_of(job)
     batch, memory_plan = made.evaluation(costs)
-    request = EvalRequest(**model, part="test", samples=batch, batch=batch, memory_plan=memory_plan)
+    attack = AttackChoice("cascade", experiment.settings.radius)
+    request = EvalRequest(
+        **model, part="test", samples=batch, batch=batch, memory_plan=memory_plan, attack=attack
+    )
     name = f"evaluation{savings_text(memory_plan)}, {batch} at a time"
     yield name, request, costs.evaluation_memory(batch, memory_plan)
 

@@ -46,9 +46,9 @@ def main() -> None:
     for name, seed in product(names, SEEDS):
         given = PATHS[name] | {"seed": seed, "device": arguments.device}
         summaries[name].append(summary_of(arguments.out / f"{name}-{seed}", given))
-    print("\n| path | clean % | robust % |\n| --- | --- | --- |")
+    print("\n| path | clean % | PGD-20 % |\n| --- | --- | --- |")
     for name, each in summaries.items():
-        print(f"| {name} | {spread(each, 'clean_accuracy')} | {spread(each, 'robust_accuracy')} |")
+        print(f"| {name} | {spread(each, 'clean_accuracy')} | {spread(each, 'pgd_accuracy')} |")
 
 
 if __name__ == "__main__":

@@ -32,9 +32,9 @@ def main(out: Path, given: dict[str, object]) -> None:
     for epsilon, rate in ({0: best} | dict.fromkeys(EPSILONS, RATE)).items():
         found = [run(out, given, epsilon, rate, seed).read_summary() for seed in SEEDS]
         noise = found[0].get("privacy", {}).get("noise_multiplier", 0)
-        spreads = (Spread.of([s[f"{k}_accuracy"] for s in found]) for k in ("clean", "robust"))
+        spreads = (Spread.of([s[f"{k}_accuracy"] for s in found]) for k in ("clean", "pgd"))
         rows.append([str(epsilon or "no privacy"), str(rate), f"{noise:.2f}", *map(str, spreads)])
-    print_table(["epsilon", "learning-rate", "noise", "clean %", "robust %"], rows)
+    print_table(["epsilon", "learning-rate", "noise", "clean %", "PGD-20 %"], rows)
 
 
 if __name__ == "__main__":

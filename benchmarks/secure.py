@@ -40,7 +40,7 @@ METHODS: dict[str, dict[str, object]] = {
 }
 COHORTS, SEEDS, NORMS = (3, 10, 30), range(3), (0.03, 0.1, 0.3)
 HEADER = ["clients", "", "a client, s", "the server, s", "kB down", "kB up", "a client, MiB"]
-HEADER += ["the network, J", "clean %", "robust %"]
+HEADER += ["the network, J", "clean %", "PGD-20 %"]
 
 
 @dataclass
@@ -104,7 +104,7 @@ def measured(out: Path, given: dict[str, Any]) -> dict[str, float]:
         found = {key: spent[key] / last["round"] / cohort for key in ("down", "up", "training")}
         found |= {"server": spent["server"] / (last["round"] - 1)}
         found |= {"validation": last["validation_robust_accuracy"]}
-        found |= {kind: folder.read_summary()[f"{kind}_accuracy"] for kind in ("clean", "robust")}
+        found |= {kind: folder.read_summary()[f"{kind}_accuracy"] for kind in ("clean", "pgd")}
         file.write_text(json.dumps(found))
     return dict(json.loads(file.read_text()))
 
@@ -136,7 +136,7 @@ def row(out: Path, name: str, given: dict[str, Any]) -> list[str]:
         *(str(cohort), name, f"{mean['training'] / 1e9:.3f}", f"{mean['server'] / 1e9:.3f}"),
         *(f"{mean[way] / 1e3:,.0f}" for way in ("down", "up")),
         *(f"{peak_of(out / 'memory', given) / 2**20:.1f}", f"{joules:,.0f}"),
-        *(str(Spread.of([each[kind] for each in runs])) for kind in ("clean", "robust")),
+        *(str(Spread.of([each[kind] for each in runs])) for kind in ("clean", "pgd")),
     ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fade_flower.errors import FadeError
+from fade_flower.settings.tasks import WITH_PGD
 
 if TYPE_CHECKING:
     from fade_flower.data.federated import FederatedData
@@ -75,8 +76,10 @@ class Task:
         return accuracy_lines(summary)
 
     def check_attack(self, name: str) -> None:
-        if name not in ("pgd", self.strong_attack):
-            raise FadeError(f"--attack: for {self.noun}, choose pgd or {self.strong_attack}.")
+        if name not in (*WITH_PGD, self.strong_attack):
+            raise FadeError(
+                f"--attack: for {self.noun}, choose {', '.join(WITH_PGD)} or {self.strong_attack}."
+            )
 
     def strong_attacker(self, settings: "Settings", classes: int) -> "Attacker":
         from fade_flower.evaluation.attackers import AutoAttack, require_autoattack
@@ -88,8 +91,7 @@ class Task:
         """For its report."""
         from fade_flower.evaluation.attackers import autoattack_parts
 
-        parts = autoattack_parts(classes)
-        return {"attack": self.strong_attack, "attack_step_size": None, "attack_parts": parts}
+        return {"attack_parts": autoattack_parts(classes)}
 
     def strong_samples(self, settings: "Settings") -> int:
         """A run ends by testing so many under the strong attack too."""

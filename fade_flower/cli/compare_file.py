@@ -59,7 +59,7 @@ class _File(BaseModel):
     settings: dict[str, Any] = {}
     tune: dict[str, Any] = {}
     seeds: int = Field(1, ge=1, le=MAX_SEEDS)
-    attack: Annotated[str, BeforeValidator(one_of(ATTACKS))] = "pgd"
+    attack: Annotated[str, BeforeValidator(one_of(ATTACKS))] = "cascade"
     label: str = Field("", pattern=r"^[A-Za-z0-9:._-]*$")
     results: str = ""
 

@@ -16,22 +16,31 @@ from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
+from fade_flower.settings.tasks import WITH_PGD
 
 CURVE = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 
 AttackName = Annotated[
-    str, Option(help=f"One of {', '.join(ATTACKS)}. AutoAttack needs its extra.")
+    str | None,
+    Option(
+        help=f"One of {', '.join(ATTACKS)}. Default: cascade, or pgd with --steps or --restarts. "
+        "AutoAttack needs its extra."
+    ),
 ]
 
 
 def evaluate(
     run_dir: RunDir,
-    attack: AttackName = "pgd",
+    attack: AttackName = None,
     samples: Annotated[
         int | None, Option(min=0, help="Most test examples. 0: all. Default: as in the run.")
     ] = None,
-    steps: Annotated[int, Option(min=1, max=10_000, help="Steps of PGD.")] = 20,
-    restarts: Annotated[int, Option(min=1, max=1000, help="Random starts of PGD.")] = 1,
+    steps: Annotated[
+        int | None, Option(min=1, max=10_000, help="Steps of PGD. Default: 20.")
+    ] = None,
+    restarts: Annotated[
+        int | None, Option(min=1, max=1000, help="Random starts of PGD. Default: 1.")
+    ] = None,
     epsilon: Annotated[str | None, Option(help="The radius. Default: the run's.")] = None,
     threat: Annotated[str | None, Option(help="linf or l2. Default: the run's.")] = None,
     curve: Annotated[
@@ -45,7 +54,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a run's clean and robust accuracy on the test set."""
-    attack = chosen("--attack", attack, ATTACKS)
+    attack = chosen("--attack", attack or ("pgd" if steps or restarts else "cascade"), ATTACKS)
+    steps, restarts = steps or 20, restarts or 1
     if attack != "pgd" and (restarts, steps) != (1, 20):
         raise FadeError("--steps and --restarts are PGD's, and no other attack has them.")
     if fleet and data_dir:
@@ -65,13 +75,13 @@ def evaluate(
     if not settings.task.is_classifier:
         raise FadeError(settings.task.why_no_attack)
     settings.task.check_attack(attack)
-    if curve and attack != "pgd" and not settings.task.strong_attack_has_radius:
+    if curve and attack not in WITH_PGD and not settings.task.strong_attack_has_radius:
         raise FadeError(f"--curve: {attack} has no radius.")
     if curve and not settings.radius:
         raise FadeError("--curve: the run's radius is 0. Give one with --epsilon.")
 
     from fade_flower.cli.results_view import show_evaluation
-    from fade_flower.runs.assessment import Assessment, Request
+    from fade_flower.runs.assessment import Assessment, Interrupted, Request
     from fade_flower.runs.completeness import check_client_states
 
     most = 1 if settings.threat == "linf" else math.inf
@@ -88,11 +98,17 @@ def evaluate(
     else:
         if any(folder.clients.glob("*/*")):  # With none, the result says that it is their average.
             check_client_states(folder, settings)
-        report = Assessment(folder, settings).report(request)
+        with displayed(to_stderr=True):
+            try:
+                report = Assessment(folder, settings).report(request)
+            except Interrupted as stopped:
+                report = stopped.report
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         show_evaluation(report)
+    if report.get("interrupted"):
+        raise KeyboardInterrupt
 
 
 def report(

@@ -101,7 +101,7 @@ def compare(
         int | None, Option(min=1, max=MAX_SEEDS, help="Runs in each row. Default: 1.")
     ] = None,
     attack: Annotated[
-        str | None, Option(help=f"One of {', '.join(ATTACKS)}. Default: pgd.")
+        str | None, Option(help=f"One of {', '.join(ATTACKS)}. Default: cascade.")
     ] = None,
     results: Annotated[
         Path | None,

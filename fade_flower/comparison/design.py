@@ -11,11 +11,11 @@ from pathlib import Path
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED
 from fade_flower.settings.sources import read_pairs, with_option
-from fade_flower.settings.tasks import STRONG_ATTACKS
+from fade_flower.settings.tasks import STRONG_ATTACKS, WITH_PGD
 from fade_flower.settings.values import number
 
 MAX_RUNS, MAX_SEEDS, MOST_WIDENINGS = 10_000, 1000, 5
-ATTACKS = ("pgd", *STRONG_ATTACKS)
+ATTACKS = (*WITH_PGD, *STRONG_ATTACKS)
 Given = dict[str, object]
 
 
@@ -116,7 +116,7 @@ def _slug(name: str) -> str:
 class Design:
     rows: list[Row]
     seeds: int = 1
-    attack: str = "pgd"
+    attack: str = "cascade"
     label: str = ""
     """The LaTeX table's."""
     results: Path | None = None

@@ -42,7 +42,7 @@ class Result(BaseModel):
     clean_accuracy: float
     robust_accuracy: float
     pgd_accuracy: float | None = None
-    """On the same images, where `attack` is AutoAttack."""
+    """On the same images, where `attack` is a stronger one."""
     trusted: bool | None
     depends_on: list[Cause] | None = None
     """None if that was not looked into."""

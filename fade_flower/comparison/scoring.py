@@ -7,7 +7,7 @@ from typing import Any
 
 from fade_flower.comparison.record import Curve, Result
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import Score
+from fade_flower.evaluation.accuracy import STEPS, Score
 from fade_flower.evaluation.causes import with_dependence
 from fade_flower.files import write_whole
 from fade_flower.runs.assessment import Assessment, Request
@@ -47,8 +47,9 @@ def evaluation_of(folder: RunFolder, attack: str) -> dict[str, Any]:
     if found := stored_evaluation(folder, attack):
         return found
     assessment, request = Assessment(folder, folder.read_settings()), Request(attack)
-    if attack == "pgd":  # The run itself has tested with that, so only the checks are missing.
-        found = assessment.trust(request, Score(masked=folder.read_summary()["masked_samples"]))
+    summary = folder.read_summary()
+    if attack in ("pgd", summary["attack"]):  # The run has that figure, and lacks only the checks.
+        found = assessment.trust(request, Score(masked=summary["masked_samples"]))
     else:
         task, count = assessment.settings.task, len(assessment.eval_set.images)
         print(f"Testing with {attack_title(attack)} on {count:,} {task.noun}", flush=True)
@@ -67,9 +68,11 @@ def result_of(folder: RunFolder, root: Path, attack: str) -> Result:
     summary, found = checked_summary(folder), evaluation_of(folder, attack)
     more = {
         "folder": folder.path.relative_to(root).as_posix(),
-        "pgd_accuracy": None if attack == "pgd" else summary["robust_accuracy"],
+        "pgd_accuracy": None if attack == "pgd" else summary["pgd_accuracy"],
         "curve": curve_of(folder),
         "collapses": sum(COLLAPSE in line for line in folder.read_metrics()),
     }
+    if attack == "pgd":
+        more |= {"attack": f"pgd-{STEPS}", "robust_accuracy": summary["pgd_accuracy"]}
     causes = found.get("depends_on") or summary.get("depends_on", [])
     return Result.model_validate(with_dependence(summary | found | more, causes))

@@ -41,7 +41,7 @@ class Figures:
     clean: Spread
     robust: Spread
     pgd: Spread | None
-    """Where `robust` is AutoAttack's."""
+    """Where `robust` is a stronger attack's."""
     memory_bytes: int
     """The most that any of the smallest clients who trained would need."""
     peak_memory_bytes: int
@@ -93,7 +93,7 @@ class Table:
         self.accuracies = {"clean %": "clean", "robust %": "robust"}
         """Each column's title, and its field of `Figures`."""
         for result in (r for row in record.rows for r in row.results if r.pgd_accuracy is not None):
-            strong = f"{attack_title(result.attack)} %"
+            strong = f"{'robust' if result.attack == 'cascade' else attack_title(result.attack)} %"
             self.accuracies = {"clean %": "clean", "PGD-20 %": "pgd", strong: "robust"}
         self.tests = list(dict.fromkeys(_test(r) for row in record.rows for r in row.results))
         self.lines = [

@@ -19,6 +19,7 @@ from fade_flower.evaluation.batches import Batches, SeededAttack, with_few_shape
 from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.seeds import draw_seed, rng
 from fade_flower.settings import Settings
+from fade_flower.settings.tasks import WITH_PGD
 from fade_flower.training.attacks import (
     UNBOUNDED,
     AttackSpec,
@@ -31,7 +32,7 @@ STEPS = 20
 
 Verdicts = NDArray[np.bool_]
 """A row for each image, with these columns, which `Score` explains."""
-CLEAN, ROBUST, SATURATED, MASKED = COLUMNS = range(4)
+CLEAN, ROBUST, SATURATED, MASKED, FOOLED_LATER = COLUMNS = range(5)
 Attacker = Callable[[nn.Module, Batches, int], Tensor]
 """From a model, images that it gets right and a seed, to verdicts that no size of batch changes."""
 
@@ -67,6 +68,8 @@ class Score:
     """Cross-entropy gave no gradient, so the margin was attacked instead."""
     masked: int = 0
     """The margin gave none either. These do not count as robust."""
+    fooled_later: int = 0
+    """These survived the cascade's PGD, but not one of its later attacks."""
     absent_clients: int = 0
     """Where devices hold the images: those that gave no score."""
 
@@ -93,18 +96,22 @@ class Score:
             )
         return found
 
-    def report(self, attack: AttackSpec) -> dict[str, Any]:
+    def report(self, attack: AttackSpec, name: str = "pgd") -> dict[str, Any]:
+        """Return the figures of a test under the attack of this name. `attack` is the run's PGD."""
+        has_pgd = name in WITH_PGD
+        beside = {"pgd_accuracy": (self.robust + self.fooled_later) / self.samples}
         return {
             "clean_accuracy": self.clean / self.samples,
             "robust_accuracy": self.robust / self.samples,
+            **(beside if has_pgd else {}),
             "clean_interval": wilson_interval(self.clean, self.samples),
             "robust_interval": wilson_interval(self.robust, self.samples),
             "samples": self.samples,
             "masked_samples": self.masked,
-            "attack": f"pgd-{attack.steps}",
+            "attack": f"pgd-{attack.steps}" if name == "pgd" else name,
             "threat": attack.norm,
             "epsilon": attack.radius,
-            "attack_step_size": attack.step_size,
+            "attack_step_size": attack.step_size if has_pgd else None,
             "warnings": self.warnings(),
         }
 
@@ -117,6 +124,13 @@ class Scores(NamedTuple):
     total: Score
     by_class: ByGroup
     by_client: ByGroup
+
+    def plus(self, other: "Scores") -> "Scores":
+        groups = [self.by_class, other.by_class], [self.by_client, other.by_client]
+        return Scores(self.total + other.total, *map(added, groups))
+
+
+NO_SCORES = Scores(Score(), {}, {})
 
 
 def added(parts: Iterable[ByGroup]) -> ByGroup:
@@ -166,13 +180,18 @@ def summed_margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def is_right(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    logits: Tensor = model(inputs)
+    return is_right_by(model(inputs), labels)
+
+
+def is_right_by(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(dim=1) == labels) & logits.isfinite().all(dim=1)
 
 
 def verdicts_of(robust: Tensor) -> Tensor:
     """For images that were right before the attack."""
-    return torch.stack([torch.ones_like(robust), robust, *[torch.zeros_like(robust)] * 2], dim=1)
+    verdicts = robust.new_zeros(len(robust), len(COLUMNS))
+    verdicts[:, CLEAN], verdicts[:, ROBUST] = True, robust
+    return verdicts
 
 
 @dataclass(frozen=True)
@@ -214,7 +233,7 @@ def judge(
 ) -> Verdicts:
     """The attack's starts are the same for every model and seed of training, in any `batch_size`.
 
-    Where the images are a slice of a set, `first` is where it begins.
+    Where the images are a block of a set, `first` is where it begins.
     """
     models = tested.model, tested.for_clean or tested.model
     verdicts = np.zeros((len(images), len(COLUMNS)), dtype=bool)

@@ -21,6 +21,7 @@ from fade_flower.evaluation.accuracy import (
     verdicts_of,
 )
 from fade_flower.evaluation.batches import Batches
+from fade_flower.evaluation.cascade import Cascade
 from fade_flower.settings import Settings
 
 # Targeted APGD's loss compares the four highest logits.
@@ -153,7 +154,7 @@ class AttackChoice:
     """An attack on the whole model. It can travel."""
 
     name: str
-    """`pgd`, `search`, or the task's strong attack."""
+    """`cascade`, `pgd`, `search`, or the task's strong attack."""
     radius: float
     steps: int = STEPS
     restarts: int = 1
@@ -162,6 +163,8 @@ class AttackChoice:
         settings = settings.model_copy(update={"epsilon": self.radius})
         if self.name == "pgd":
             return Pgd(attack_of(settings, self.steps), self.restarts)
+        if self.name == "cascade":
+            return Cascade(attack_of(settings))
         if self.name == "search":
             return RandomSearch(self.radius)
         return settings.task.strong_attacker(settings, classes)

@@ -50,9 +50,10 @@ class SeededAttack:
     def __call__(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         if self.attack.radius == 0:
             return inputs
-        return pgd(model, inputs, targets, self.attack, seed=self._noise(inputs), loss=self.loss)
+        return pgd(model, inputs, targets, self.attack, seed=self.noise(inputs), loss=self.loss)
 
-    def _noise(self, inputs: Tensor) -> Tensor:
+    def noise(self, inputs: Tensor) -> Tensor:
+        """Draw the next starts, uniform in [0, 1)."""
         noise = torch.empty_like(inputs)
         if not self.attack.padded:
             return noise.copy_(torch.rand(inputs.shape, generator=self._generator))

@@ -1,15 +1,16 @@
 """A trained model with its test images, ready for one attack after another."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from fade_flower.data.samples import Rows, Samples
-from fade_flower.evaluation.accuracy import COLUMNS, Attacker, ModelUnderTest, Verdicts, judge
+from fade_flower.data.source import MAX_IMAGES
+from fade_flower.evaluation.accuracy import Attacker, ModelUnderTest, Verdicts, judge
 from fade_flower.evaluation.sizing import BATCH
+from fade_flower.seeds import rng
 
 ModelsUnderTest = Callable[[Samples], Iterable[tuple[ModelUnderTest, Rows]]]
 """The models that share out some images, and the places of each one's."""
@@ -19,18 +20,27 @@ def one_model(tested: ModelUnderTest) -> ModelsUnderTest:
     return lambda images: [(tested, np.arange(len(images)))]
 
 
+def in_test_order(images: Samples, block: int) -> Samples:
+    """Shuffle images that are sorted by class, so that a test's first blocks are a fair sample."""
+    is_sorted = np.count_nonzero(np.diff(images.labels)) < len(images) / 4
+    if not is_sorted or len(images) <= block:
+        return images
+    return images[rng(0, "order of the test").permutation(len(images))]
+
+
 @dataclass(frozen=True)
 class EvalSet:
     models_under_test: ModelsUnderTest
     images: Samples
     device: torch.device
     batch: int = BATCH
+    block: int = BATCH
 
-    def sample(self, count: int) -> Self:
-        return replace(self, images=self.images.sample(count))
-
-    def judge(self, attacker: Attacker) -> Verdicts:
-        verdicts = np.zeros((len(self.images), len(COLUMNS)), dtype=bool)
+    def blocks(
+        self, attacker: Attacker, first: int = 0, stop: int = MAX_IMAGES
+    ) -> Iterator[tuple[Rows, Verdicts]]:
+        """Yield each block's places and verdicts, from the `first` of each model's images."""
         for tested, rows in self.models_under_test(self.images):
-            verdicts[rows] = judge(tested, self.images[rows], attacker, self.device, self.batch)
-        return verdicts
+            for start in range(first, min(stop, len(rows)), self.block):
+                own = rows[start : start + self.block]
+                yield own, judge(tested, self.images[own], attacker, self.device, self.batch, start)

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 BATCH = 100
 """The most images at once. Each block of this many shares a seed, whatever the batch."""
+FLOPS_A_BLOCK, LEAST_BLOCK = 150e9, 6
 # Of what is free. The rest is for copies of the weights, gaps in the heap, and other work.
 SHARE = 0.5
 
@@ -34,6 +35,11 @@ class TooLittleMemory(FadeError):
 def bytes_per_image(costs: "Costs", batch: int = BATCH, plan: MemoryPlan = PLAIN) -> int:
     """Modelled, for an attack through the whole model, without its weights."""
     return (costs.evaluation_memory(batch, plan) - costs.evaluation_weights(plan)) // batch
+
+
+def block_size(costs: "Costs") -> int:
+    """Return the images in a block of a test: fewer for a costly model, to show progress sooner."""
+    return halved_to(max(LEAST_BLOCK, int(FLOPS_A_BLOCK / costs.evaluation_flops(1))))
 
 
 def room_for_images(image_bytes: int, device: torch.device) -> int:

@@ -1,13 +1,17 @@
 """Showing a run's log: with a bar on a terminal, as plain lines elsewhere."""
 
 import logging
+import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from fade_flower.runs.progress import ROUND_LINE, VALIDATION, LineFormatter, logger
+from fade_flower.runs.progress import ROUND_LINE, TEST_LINE, VALIDATION, LineFormatter, logger
+
+SECONDS_BETWEEN_PLAIN_LINES = 15
 
 
 class Display(logging.Handler):
@@ -27,12 +31,24 @@ class Display(logging.Handler):
         )
         self.warned: set[str] = set()
         self.task = self.bar.add_task("starting", total=None, details="")
+        self.tested: re.Match[str] | None = None
+        """The latest line of a test's progress."""
+        self.printed = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.show(self.format(record))
 
     def show(self, line: str) -> None:
-        if self.console.is_terminal and (match := ROUND_LINE.fullmatch(line)):
+        if match := TEST_LINE.fullmatch(line):
+            self.tested, done, total = match, int(match["done"]), int(match["total"])
+            label, details = f"tested {done}/{total}", match["details"]
+            self.bar.update(
+                self.task, completed=done, total=total, description=label, details=details
+            )
+            is_due = time.monotonic() - self.printed >= SECONDS_BETWEEN_PLAIN_LINES
+            if self.console.is_terminal or not is_due:
+                return
+        elif self.console.is_terminal and (match := ROUND_LINE.fullmatch(line)):
             done, total = int(match["done"]), int(match["total"])
             details, validated, _ = match["details"].partition(VALIDATION)
             label = "testing" if done == total else f"round {done}/{total}"
@@ -44,6 +60,7 @@ class Display(logging.Handler):
         # The launcher and the ServerApp read the same data, and so give the same warnings.
         if line not in self.warned:
             self.console.print(line)
+            self.printed = time.monotonic()
         if line.startswith("Warning"):
             self.warned.add(line)
 
@@ -58,6 +75,12 @@ def displayed(*, to_stderr: bool = False) -> Iterator[Display]:
     display.bar.start()
     try:
         yield display
+    except KeyboardInterrupt:
+        if last := display.tested:
+            display.show(
+                f"The test so far, on {last['done']} of {last['total']}: {last['figures']}"
+            )
+        raise
     finally:
         if display.console.is_terminal:
             display.bar.stop()

@@ -5,27 +5,24 @@ from contextlib import closing
 from functools import partial
 from threading import Event
 
-import numpy as np
 import torch
 from flwr.app import RecordDict
 from torch import nn
 
 from fade_flower import memory
+from fade_flower.data.federated import FederatedData
 from fade_flower.data.samples import Samples
 from fade_flower.evaluation.accuracy import (
     ByGroup,
     ModelUnderTest,
-    Pgd,
     Score,
     added,
-    attack_of,
     judge,
     scores_by,
 )
-from fade_flower.evaluation.attackers import AttackChoice
-from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
+from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
 from fade_flower.evaluation.personal import personal_models
-from fade_flower.evaluation.sizing import BATCH, TooLittleMemory, halved_to, room_for_images, whole
+from fade_flower.evaluation.sizing import TooLittleMemory, halved_to, room_for_images, whole
 from fade_flower.hardware import pick_device, threads_limited_to
 from fade_flower.models.architecture import Architecture, Tensors, assemble
 from fade_flower.node.frozen_cache import Take
@@ -53,7 +50,7 @@ def evaluate_model(host: Host, request: EvalRequest, content: RecordDict) -> Rec
 def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:
     architecture = host.architecture(request.settings, request.spec, request.blueprint)
     data = host.data(request.settings, request.spec)
-    images = (data.test if request.part == "test" else data.validation).sample(request.samples)
+    images = held_out(data, request)
     if request.starts is not None:
         by_class = score_batches(request, architecture, take(), images)
         return pack(EvalReply(score=sum(by_class.values(), Score()), by_class=by_class))
@@ -61,6 +58,13 @@ def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:
     size = sum(layer.bytes - stores * layer.matrix_bytes for layer in architecture.layers)
     with memory.held_to(request.limit, pick_device(request.settings.device), message=size):
         return pack(_score_clients(host, request, architecture, take(), images))
+
+
+def held_out(data: FederatedData, request: EvalRequest) -> Samples:
+    """Return the images that a request is about, in the order of its blocks."""
+    if request.part == "validation":
+        return data.validation.sample(request.samples)
+    return in_test_order(data.test.sample(request.samples), request.block)
 
 
 def model_under_test(
@@ -84,13 +88,14 @@ def score_batches(
     settings, device = request.settings, pick_device(request.settings.device)
     tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
     tested = ModelUnderTest(with_quick_products(tested.model))
-    attacker, starts = Pgd(attack_of(settings)), request.starts or []
+    attacker = request.attack.attacker(len(request.spec.classes), settings)
+    starts = request.starts or []
     room, (workers, threads) = _room(request, device), workers_on(device, settings)
     workers = max(1, min(workers, len(starts), room))
     batch = halved_to(room // workers, request.batch)
 
     def score(start: int, stop: Event | None = None) -> ByGroup:
-        block = images[start : start + BATCH]
+        block = images[start : start + request.block]
         return scores_by(block.labels, judge(tested, block, attacker, device, batch, first=start))
 
     tasks = [partial(score, start) for start in starts]
@@ -140,14 +145,9 @@ def _score_clients(
         model = nn.Sequential(*recomputing(model, plan))
         models_under_test = one_model(ModelUnderTest(model))
     del tensors
-    attack = request.attack or AttackChoice("pgd", settings.radius)
-    attacker = attack.attacker(len(request.spec.classes), settings)
-    verdicts, labels = (
-        EvalSet(models_under_test, images, device, batch).judge(attacker),
-        images.labels,
-    )
-    if settings.is_personal:
-        is_own = np.isin(data.owners_of(images), list(request.clients))
-        verdicts, labels = verdicts[is_own], labels[is_own]
-    by_class = scores_by(labels, verdicts) if request.attack else {}
-    return EvalReply(score=Score.of(verdicts), by_class=by_class)
+    attacker = request.attack.attacker(len(request.spec.classes), settings)
+    eval_set = EvalSet(models_under_test, images, device, batch, request.block)
+    blocks = eval_set.blocks(attacker, request.first, request.stop)
+    by_class = added(scores_by(images.labels[rows], verdicts) for rows, verdicts in blocks)
+    score = sum(by_class.values(), Score())
+    return EvalReply(score=score, by_class=by_class if request.by_class else {}, held=len(images))

@@ -17,6 +17,7 @@ from fade_flower.runs.result_lines import (
     attack_text,
     data_name,
     noun_of,
+    pgd_beside,
     privacy_lines,
     warning_lines,
 )
@@ -69,6 +70,7 @@ def _result(summary: Mapping[str, Any], title: str) -> Section:
         low, high = summary[f"{kind}_interval"]
         return [kind, f"{summary[f'{kind}_accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
 
+    beside = [["under PGD-20 alone", f"{share:.1%}", ""] for share in pgd_beside(summary)]
     notes = [*warning_lines(summary), *privacy_lines(summary)]
     if not summary.get("comparable", True):
         notes += [f"Not comparable with a global test: {summary['caveat']}.", summary["model_note"]]
@@ -77,7 +79,7 @@ def _result(summary: Mapping[str, Any], title: str) -> Section:
         f"Measured on {summary['samples']:,} test {noun_of(summary)}, "
         f"under {attack_text(summary)}. Clean accuracy is the share that the model gets right as "
         "they are, and robust accuracy the share that it still gets right after the attack.",
-        table=[["", "accuracy", "95% interval"], row("clean"), row("robust")],
+        table=[["", "accuracy", "95% interval"], row("clean"), row("robust"), *beside],
         notes=notes,
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.evaluation.accuracy import (
+    NO_SCORES,
     STEPS,
     ModelUnderTest,
     Score,
@@ -18,18 +19,20 @@ from fade_flower.evaluation.accuracy import (
 from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
-from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, one_model
+from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
 from fade_flower.evaluation.masking import SAMPLES, check_masking
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_models, protocol
-from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, whole
+from fade_flower.evaluation.sizing import block_size, bytes_per_image, fitting_batch, whole
 from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import SERVER_STATE
 from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.outcome_warnings import knows_one_class
+from fade_flower.runs.progress import ProgressLines
 from fade_flower.runs.trained import assembled, read_spec, read_trained
 from fade_flower.settings import Settings
+from fade_flower.settings.tasks import WITH_PGD
 from fade_flower.training.fast.products import with_quick_products
 from fade_flower.training.fast.rewrites import ready_to_attack
 from fade_flower.training.local import Trainer
@@ -37,7 +40,7 @@ from fade_flower.training.local import Trainer
 
 @dataclass(frozen=True)
 class Request:
-    attack: str = "pgd"
+    attack: str = "cascade"
     steps: int = STEPS
     restarts: int = 1
     curve: Sequence[float] = ()
@@ -45,11 +48,20 @@ class Request:
     checks: bool = True
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C has ended a test, which had got as far as its `report` says."""
+
+    def __init__(self, report: dict[str, Any]) -> None:
+        self.report = report
+
+
 class BaseAssessment(ABC):
     """The report, wherever the images are."""
 
     depends_on: list[Cause]
     protocol: Mapping[str, object]
+    so_far = NO_SCORES
+    """What `scores` has counted in its latest call, if it can be interrupted."""
 
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self.folder, self.settings, self.summary = folder, settings, folder.read_summary()
@@ -60,15 +72,32 @@ class BaseAssessment(ABC):
         """On at most so many of the test images. 0: on all."""
 
     def report(self, request: Request) -> dict[str, Any]:
+        """Return the whole report, or raise `Interrupted` with as much of it as is known."""
         attack = AttackChoice(request.attack, self.settings.radius, request.steps, request.restarts)
-        score, by_class, by_client = self.scores(attack, self.settings.test_samples)
-        report: dict[str, Any] = {"dataset": self.settings.dataset}
-        report |= score.report(attack_of(self.settings, request.steps)) | self._named(request)
-        report |= {**self.protocol, **self.trust(request, score)}
-        return report | {
-            "by_class": rows_of(by_class, "class", self.spec.classes),
-            "by_client": rows_of(by_client, "client"),
-            "curve": self._curve(attack, request.curve, score),
+        scores = None
+        try:
+            scores = self.scores(attack, self.settings.test_samples)
+            curve = self._curve(attack, request.curve, scores.total)
+            return self._described(request, scores) | {"curve": curve}
+        except KeyboardInterrupt:
+            if not (known := scores or self.so_far).total.samples:
+                raise
+            report = self._described(replace(request, checks=False), known)
+            unfinished = (
+                "its checks and curve" if scores else f"the other {self.settings.task.noun}"
+            )
+            report["warnings"].append(f"The test was interrupted before {unfinished}.")
+            raise Interrupted(report | {"curve": [], "interrupted": True}) from None
+
+    def _described(self, request: Request, scores: Scores) -> dict[str, Any]:
+        return {
+            "dataset": self.settings.dataset,
+            **scores.total.report(attack_of(self.settings, request.steps), request.attack),
+            **self._named(request),
+            **self.protocol,
+            **self.trust(request, scores.total),
+            "by_class": rows_of(scores.by_class, "class", self.spec.classes),
+            "by_client": rows_of(scores.by_client, "client"),
         }
 
     def trust(self, request: Request, score: Score) -> dict[str, Any]:
@@ -86,7 +115,7 @@ class BaseAssessment(ABC):
         warnings = [*self.oddities(), *score.warnings()]
         failed = [check for check in checks if not check.passed]
         # AutoAttack has its own black-box part, and so stands where PGD's figure falls.
-        is_doubtful = bool(score.masked) or (bool(failed) and request.attack == "pgd")
+        is_doubtful = bool(score.masked) or (bool(failed) and request.attack in WITH_PGD)
         if failed and knows_one_class(self.summary):
             warnings.append(
                 "The model is right on one class alone. No attack can change an answer that "
@@ -111,6 +140,8 @@ class BaseAssessment(ABC):
         named = self.settings.task.wording(self.settings, request.attack)
         if request.attack == "pgd":
             return named | {"restarts": request.restarts}
+        if request.attack in WITH_PGD:
+            return named
         return self.settings.task.strong_facts(len(self.spec.classes)) | named
 
     def _curve(
@@ -142,7 +173,8 @@ class Assessment(BaseAssessment):
         is_checked = settings.task.checks_model
         self.depends_on = dependence(model, self.spec.shape, self.data.test) if is_checked else []
         attacked = whole(lambda: with_quick_products(ready_to_attack(model.to(self.device))))
-        batch = fitting_batch(bytes_per_image(Costs(self.architecture, settings)), self.device)
+        costs = Costs(self.architecture, settings)
+        batch = fitting_batch(bytes_per_image(costs), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.
         lacks_norms = settings.keeps_norms and not any(folder.clients.glob("*/*"))
         self.is_personal = settings.is_personal and not lacks_norms
@@ -151,7 +183,7 @@ class Assessment(BaseAssessment):
             self._personal(batch) if self.is_personal else one_model(ModelUnderTest(attacked))
         )
         images = self.data.test.sample(settings.test_samples)
-        self.eval_set = EvalSet(models_under_test, images, self.device, batch)
+        self.eval_set = EvalSet(models_under_test, images, self.device, batch, block_size(costs))
 
     def _personal(self, batch: int) -> ModelsUnderTest:
         """By the run's own settings, so that the model does not adapt to another radius."""
@@ -170,10 +202,15 @@ class Assessment(BaseAssessment):
         )
 
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
-        eval_set = self.eval_set.sample(samples)
-        verdicts = eval_set.judge(attack.attacker(len(self.spec.classes), self.settings))
-        groups = eval_set.images.labels, self.data.owners_of(eval_set.images)
-        return Scores(Score.of(verdicts), *(scores_by(each, verdicts) for each in groups))
+        images = in_test_order(self.eval_set.images.sample(samples), self.eval_set.block)
+        attacker = attack.attacker(len(self.spec.classes), self.settings)
+        groups = images.labels, self.data.owners_of(images)
+        self.so_far, lines = NO_SCORES, ProgressLines(attack)
+        for rows, verdicts in replace(self.eval_set, images=images).blocks(attacker):
+            by_group = (scores_by(each[rows], verdicts) for each in groups)
+            self.so_far = self.so_far.plus(Scores(Score.of(verdicts), *by_group))
+            lines.log(self.so_far.total, len(images))
+        return self.so_far
 
     def oddities(self) -> list[str]:
         found = []

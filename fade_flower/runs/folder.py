@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from fade_flower.errors import FadeError
 from fade_flower.file_names import check_utf8
 from fade_flower.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole, writing
-from fade_flower.runs.migrations import FORMAT_VERSION, migrated_settings
+from fade_flower.runs.migrations import FORMAT_VERSION, migrated_settings, migrated_summary
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
 
@@ -95,7 +95,7 @@ class RunFolder:
             ) from None
         if is_newer:
             raise FadeError(f"{self.path} was written by a later version. Upgrade fade-flower.")
-        return summary
+        return migrated_summary(summary)
 
     def read_settings(self) -> Settings:
         self.read_summary()
@@ -110,7 +110,8 @@ class RunFolder:
 
     def migrated(self, config: Mapping[str, object]) -> dict[str, object]:
         """Return the contents of this folder's config.toml as today's format would have them."""
-        return migrated_settings(config, self.read_summary()["format_version"])
+        summary = self.read_summary()
+        return migrated_settings(config, summary["format_version"], summary.get("partitions"))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """A line for each round that was done."""

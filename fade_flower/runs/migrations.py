@@ -6,7 +6,10 @@ summary.json. A kill between the two leaves a migrated config under the earlier 
 migration must leave what it has already migrated as it is.
 """
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 FORMAT_VERSION = 3
 """The second keeps frozen weights apart. The third has the settings below at other defaults."""
@@ -25,19 +28,36 @@ AS_BEFORE: Stored = {
     "hold-out": "position",
 }
 
-# For a setting whose values now mean something else: the last format of the earlier meaning, and
-# a function from that format's settings to those that must replace them.
-REWRITES: list[tuple[int, Callable[[Stored], Stored]]] = []
+N_MODULES = re.compile(r"(?<=:)(\d+)-modules")
 
 
-def migrated_settings(stored: Mapping[str, object], version: int) -> Stored:
+def migrated_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the summary with the keys that today's would have."""
+    was_under_pgd = summary.get("attack") == "pgd-20"
+    return {**({"pgd_accuracy": summary["robust_accuracy"]} if was_under_pgd else {}), **summary}
+
+
+def migrated_settings(
+    stored: Mapping[str, object], version: int, partitions: Mapping[str, list[str]] | None = None
+) -> Stored:
     """Return the settings under which today's code does what a run of this format did."""
     settings = AS_BEFORE | dict(stored)
     if settings.pop("half-transfer", False):
         settings["compression"] = "float16"
     # The summary names the layers that this gave, and a stored run keeps those.
     settings.pop("merge-frozen-layers", None)
-    for last_version, rewrite in REWRITES:
-        if version <= last_version:
-            settings |= rewrite(settings)
+    if version < 3 and "budgets" in settings:
+        meant = partial(_meant_by_n_modules, settings, partitions or {})
+        settings["budgets"] = N_MODULES.sub(meant, str(settings["budgets"]))
     return settings
+
+
+def _meant_by_n_modules(
+    settings: Stored, partitions: Mapping[str, list[str]], budget: re.Match[str]
+) -> str:
+    """Return today's name for it. It was bytes to fade-auto, and fade-plus could cut it finer."""
+    if settings.get("module-loss") == "best":
+        return f"memory-of-{budget[0]}"
+    if len(modules := partitions.get(budget[0], [])) > int(budget[1]):
+        return "cuts=" + "+".join(label.rpartition("..")[2] for label in modules[:-1])
+    return budget[0]

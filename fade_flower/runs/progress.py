@@ -3,14 +3,25 @@
 import logging
 import re
 import sys
+import time
 from collections import deque
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from fade_flower.runs.result_lines import attack_title
+
+if TYPE_CHECKING:
+    from fade_flower.evaluation.accuracy import Score
+    from fade_flower.evaluation.attackers import AttackChoice
 
 TAG, ERROR = "[fade] ", "Error: "
 ROUND_LINE = re.compile(r"round (?P<done>\d+)/(?P<total>\d+)  (?P<details>.*)")
+TEST_LINE = re.compile(
+    r"tested (?P<done>\d+)/(?P<total>\d+)  (?P<details>\S+ left)  (?P<figures>.*)"
+)
 VALIDATION = "validation"
+SECONDS_BETWEEN_TEST_LINES = 1
 
 logger = logging.getLogger("fade_flower")
 
@@ -66,3 +77,19 @@ class RoundLines:
         if scores := [f"{kind} {value:.1%}" for kind, value in validated(line).items()]:
             parts.append(f"{VALIDATION}: {', '.join(scores)}")
         logger.info("  ".join(parts))
+
+
+class ProgressLines:
+    """Logs how far a test is, with its time left and its figures so far. A quick one logs none."""
+
+    def __init__(self, attack: "AttackChoice") -> None:
+        self.title = attack_title(attack.name + f"-{attack.steps}" * (attack.name == "pgd"))
+        self.began = self.logged = time.monotonic()
+
+    def log(self, score: "Score", total: int) -> None:
+        now, done = time.monotonic(), score.samples
+        is_due = now - self.logged >= SECONDS_BETWEEN_TEST_LINES
+        if done and (is_due if done < total else self.logged > self.began):
+            self.logged, left = now, clock((now - self.began) * max(0, total - done) / done)
+            figures = f"clean {score.clean / done:.1%}, robust {score.robust / done:.1%}"
+            logger.info(f"tested {done}/{total}  {left} left  {figures} under {self.title}")

@@ -8,7 +8,9 @@ from fade_flower.settings.choices import OWN_DATASETS
 
 
 def attack_title(name: str) -> str:
-    return {"autoattack": "AutoAttack"}.get(name, name.replace("pgd", "PGD"))
+    return {"autoattack": "AutoAttack", "cascade": "the attack cascade"}.get(
+        name, name.replace("pgd", "PGD")
+    )
 
 
 def attack_name(report: Mapping[str, Any]) -> str:
@@ -39,6 +41,11 @@ def warning_lines(report: Mapping[str, Any]) -> list[str]:
     return [f"Warning: {warning}" for warning in report.get("warnings", [])]
 
 
+def pgd_beside(report: Mapping[str, Any]) -> list[float]:
+    """Return PGD-20's accuracy if the robust accuracy is another attack's, and else nothing."""
+    return [report["pgd_accuracy"]] if report["attack"] == "cascade" else []
+
+
 def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
     def figure(kind: str) -> str:
         low, high = report[f"{kind}_interval"]
@@ -50,6 +57,10 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
         f"under {attack_text(report)}",
         f"  clean accuracy   {figure('clean')}",
         f"  robust accuracy  {figure('robust')}",
+        *(
+            f"  under PGD-20     {share:.1%}  (a weaker attack, which papers quote)"
+            for share in pgd_beside(report)
+        ),
         *(f"Not comparable with a global test: {c}." for c in filter(None, [report.get("caveat")])),
         *warning_lines(report),
         *(accuracy_lines({"dataset": report["dataset"], **strong}) if strong else ()),

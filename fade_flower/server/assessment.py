@@ -51,7 +51,7 @@ class FleetAssessment(BaseAssessment):
         self.protocol = protocol(settings) if settings.is_personal else {"comparable": True}
 
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
-        return self.evaluator.ask_nodes(self.arrays, "test", samples, attack)
+        return self.evaluator.ask_nodes(self.arrays, "test", samples, attack, by_class=True)
 
 
 @app.main()

@@ -12,11 +12,12 @@ import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType
 
 from fade_flower.data.samples import Samples
+from fade_flower.data.source import MAX_IMAGES
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import (
+    NO_SCORES,
     Attacker,
     ByGroup,
-    Pgd,
     Score,
     Scores,
     added,
@@ -28,11 +29,19 @@ from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
-from fade_flower.evaluation.sizing import BATCH, bytes_per_image, fitting_batch, room_for_images
+from fade_flower.evaluation.sizing import (
+    BATCH,
+    block_size,
+    bytes_per_image,
+    fitting_batch,
+    room_for_images,
+)
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import SERVER_STATE, Tensors, names_of, released
-from fade_flower.node.evaluate import model_under_test, score_batches
+from fade_flower.node.evaluate import held_out, model_under_test, score_batches
+from fade_flower.node.runtime import workers_on
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.progress import ProgressLines
 from fade_flower.server.exchange import exchange
 from fade_flower.server.roster import Roster
 from fade_flower.training.prefix import frozen_model
@@ -52,12 +61,17 @@ from fade_flower.wire.messages import (
 
 log = logging.getLogger(__name__)
 
+TEST = "cascade"
+# A test is asked for in parts, to show its progress. Each part's messages carry the model again.
+MOST_PARTS, LEAST_FLOPS_A_PART, USUAL_STEPS = 10, 2e12, 60
+
 
 class Evaluator:
     def __init__(self, experiment: Experiment, roster: Roster, folder: RunFolder) -> None:
         self.experiment, self.roster = experiment, roster
         self.store = store_place(experiment.settings, folder)
         self.image_bytes = bytes_per_image(experiment.costs)
+        self.test_block = block_size(experiment.costs)
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the round's line of metrics."""
@@ -72,7 +86,9 @@ class Evaluator:
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the summary."""
         settings, scores = self.experiment.settings, self._scores(arrays, "test")
-        report = scores.total.report(attack_of(settings)) | settings.task.wording(settings, "pgd")
+        report = scores.total.report(attack_of(settings), TEST) | settings.task.wording(
+            settings, TEST
+        )
         if not (settings.is_private and settings.data_is_on_devices):  # It would tell their labels.
             classes = self.experiment.architecture.spec.classes
             report["by_class"] = rows_of(scores.by_class, "class", classes)
@@ -89,7 +105,8 @@ class Evaluator:
             attacker = attack.attacker(len(data.spec.classes), settings)
             backbone = self._backbone(released(arrays))
             score = self._score_alone(backbone, data.test.sample(samples), attacker)
-        return score.report(attack_of(settings)) | settings.task.wording(settings, attack.name)
+        report = score.report(attack_of(settings), attack.name)
+        return report | settings.task.wording(settings, attack.name)
 
     def dependence(self, arrays: ArrayRecord, stop: int | None = None) -> list[Cause]:
         """Of the layers up to `stop`."""
@@ -104,14 +121,25 @@ class Evaluator:
     def _scores(self, arrays: ArrayRecord, part: HeldOut) -> Scores:
         experiment, settings = self.experiment, self.experiment.settings
         samples = settings.test_samples if part == "test" else settings.evaluate_samples
+        attack = AttackChoice(TEST if part == "test" else "pgd", settings.radius)
         if (data := experiment.data) is None or settings.is_personal:
-            return self.ask_nodes(arrays, part, samples)
-        images = (data.test if part == "test" else data.validation).sample(samples)
-        backbone = self._backbone(released(arrays))
+            return self.ask_nodes(arrays, part, samples, attack)
+        request, backbone = self._request(part, samples, attack), self._backbone(released(arrays))
+        images = held_out(data, request)
         if part == "validation" and settings.evaluate_beside:
-            return Scores(self._score_alone(backbone, images, Pgd(attack_of(settings))), {}, {})
-        by_class = self._share_out(backbone, images, self._request(part, samples))
-        return Scores(sum(by_class.values(), Score()), by_class, {})
+            attacker = attack.attacker(len(data.spec.classes), settings)
+            return Scores(self._score_alone(backbone, images, attacker), {}, {})
+        starts, scores = range(0, len(images), request.block), NO_SCORES
+        at_once = max(len(self.roster.simulated), workers_on(experiment.device, settings)[0])
+        count = at_once * math.ceil(
+            len(starts) / at_once / (2 * MOST_PARTS if part == "test" else 1)
+        )
+        lines = ProgressLines(attack)
+        for first in range(0, len(starts), count):
+            by_class = self._share_out(backbone, images, request, starts[first : first + count])
+            scores = scores.plus(Scores(sum(by_class.values(), Score()), by_class, {}))
+            lines.log(scores.total, len(images))
+        return scores
 
     def _score_alone(self, backbone: Tensors, images: Samples, attacker: Attacker) -> Score:
         """On this thread, while the nodes and their workers may be at the next round."""
@@ -123,7 +151,7 @@ class Evaluator:
     def _backbone(self, arrays: Mapping[str, Array]) -> Tensors:
         return decode({n: arrays[n] for n in names_of(self.experiment.architecture.layers)})
 
-    def _request(self, part: HeldOut, samples: int) -> EvalRequest:
+    def _request(self, part: HeldOut, samples: int, attack: AttackChoice) -> EvalRequest:
         settings, spec = self.experiment.settings, self.experiment.architecture.spec
         return EvalRequest(
             settings=settings,
@@ -131,6 +159,8 @@ class Evaluator:
             blueprint=self.experiment.architecture.blueprint,
             part=part,
             samples=samples,
+            attack=attack,
+            block=self.test_block if part == "test" else BATCH,
             batch=BATCH,
             image_bytes=self.image_bytes,
             store=self.store,
@@ -160,9 +190,10 @@ class Evaluator:
         replies = exchange(self.roster, messages, None if is_final else Message.has_content)
         return {reply.metadata.src_node_id: reply for reply in replies}
 
-    def _share_out(self, backbone: Tensors, images: Samples, request: EvalRequest) -> ByGroup:
+    def _share_out(
+        self, backbone: Tensors, images: Samples, request: EvalRequest, starts: range
+    ) -> ByGroup:
         """Simulated nodes take the blocks in turn. The server scores those that none has."""
-        starts = range(0, len(images), BATCH)
         most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))
         nodes = self.roster.simulated[:most] if len(starts) > 1 else []
         shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
@@ -173,7 +204,7 @@ class Evaluator:
             with suppress(BadUpdate):
                 by_class = self._checked(replies.get(node), len(images)).by_class
                 scored = sum(score.samples for score in by_class.values())
-                if scored == sum(min(BATCH, len(images) - start) for start in share):
+                if scored == sum(min(request.block, len(images) - start) for start in share):
                     parts.append(by_class)
                     left.difference_update(share)
         if left:
@@ -182,46 +213,67 @@ class Evaluator:
         return added(parts)
 
     def ask_nodes(
-        self, arrays: ArrayRecord, part: HeldOut, samples: int, attack: AttackChoice | None = None
+        self,
+        arrays: ArrayRecord,
+        part: HeldOut,
+        samples: int,
+        attack: AttackChoice,
+        *,
+        by_class: bool = False,
     ) -> Scores:
-        experiment, settings = self.experiment, self.experiment.settings
-        hosts = self._hosts(part)
-        if experiment.data is None:
+        """Have each client score the model on its own images."""
+        settings, data, hosts = self.experiment.settings, self.experiment.data, self._hosts(part)
+        if data is None:
             samples = math.ceil(samples / max(1, len(hosts)))
-        request, requests = self._request(part, samples), {}
-        last_rounds = decode(arrays).get(SERVER_STATE + LAST_ROUNDS)
-        for node, clients in list(hosts.items()):
-            try:
-                sizes = self._batch_for(node, clients)
-            except FadeError as error:  # Its budget was lowered after it was admitted.
-                log.warning("The %s set lacks client %d: %s", part, hosts.pop(node)[0], error)
-                continue
-            rounds = {client: last_round(last_rounds, client) for client in clients}
-            requests[node] = request.model_copy(
-                update=sizes | {"clients": rounds, "attack": attack}
-            )
-        sent = arrays if settings.is_personal else released(arrays)
-        by_node = self._send(requests, self._backbone(sent))
-        parts, by_client = [], dict[int, Score]()
-        absent = settings.num_clients - len(settings.withdrawn_clients)
-        for node, clients in hosts.items():
-            try:
-                reply = self._checked(by_node.get(node), samples)
-            except BadUpdate as error:
-                self._note_absence(part, node, clients, tidy(str(error)))
-                continue
-            by_client[clients[0]], absent = reply.score, absent - len(clients)
-            parts.append(reply.by_class)
-        total = sum(by_client.values(), Score())
-        if part == "test" and not total.samples:
-            advice = "The warnings say why" if attack else "Resume the run to ask them again"
+        request = self._request(part, samples, attack).model_copy(update={"by_class": by_class})
+        rounds = decode(arrays).get(SERVER_STATE + LAST_ROUNDS)
+        queues = {node: self._parts(node, own, request, rounds) for node, own in hosts.items()}
+        backbone = self._backbone(arrays if settings.is_personal else released(arrays))
+        scores, lines, held = NO_SCORES, ProgressLines(attack), dict[int, int]()
+        complete = {client for node, own in hosts.items() if queues[node] for client in own}
+        while asked := {node: queue.pop(0) for node, queue in queues.items() if queue}:
+            replies = self._send(asked, backbone)
+            for node, own in asked.items():
+                try:
+                    most = min(samples or MAX_IMAGES, own.stop) - own.first
+                    reply = self._checked(replies.get(node), most)
+                except BadUpdate as error:
+                    self._note_absence(part, node, hosts[node], tidy(str(error)))
+                    queues[node], held[node] = [], 0
+                    complete.difference_update(hosts[node])
+                    continue
+                if not own.first and reply.score.samples == own.stop:
+                    queues[node] = _later_parts(own, min(reply.held, samples or MAX_IMAGES))
+                held.setdefault(node, reply.held)
+                by_client = {next(iter(own.clients)): reply.score}
+                scores = scores.plus(Scores(reply.score, reply.by_class, by_client))
+            lines.log(scores.total, len(held_out(data, request)) if data else sum(held.values()))
+        if part == "test" and not scores.total.samples:
+            advice = "The warnings say why" if by_class else "Resume the run to ask them again"
             raise FadeError(f"No device has tested the model. {advice}.")
-        return Scores(replace(total, absent_clients=max(0, absent)), added(parts), by_client)
+        absent = settings.num_clients - len(settings.withdrawn_clients) - len(complete)
+        return scores._replace(total=replace(scores.total, absent_clients=max(0, absent)))
+
+    def _parts(
+        self, node: int, clients: list[int], request: EvalRequest, rounds: torch.Tensor | None
+    ) -> list[EvalRequest]:
+        """Return a node's first requests. A device's reply then says if more must follow."""
+        try:
+            changes = self._batch_for(node, clients)
+        except FadeError as error:  # Its budget was lowered after it was admitted.
+            log.warning("The %s set lacks client %d: %s", request.part, clients[0], error)
+            return []
+        count = min(MOST_PARTS, len(clients)) if request.part == "test" else 1
+        if request.part == "test" and node not in self.roster.simulated:
+            flops = request.block * self.experiment.costs.evaluation_flops(USUAL_STEPS)
+            changes["stop"] = request.block * math.ceil(LEAST_FLOPS_A_PART / flops)
+        groups = ({c: last_round(rounds, c) for c in clients[at::count]} for at in range(count))
+        return [request.model_copy(update=changes | {"clients": group}) for group in groups]
 
     def _checked(self, message: Message | None, samples: int) -> EvalReply:
         reply = read_reply(message, EvalReply)
-        if 0 < samples < reply.score.samples:
-            raise BadUpdate(f"it scored {reply.score.samples:,} samples, not {samples:,}")
+        if (scored := reply.score.samples) > samples:
+            raise BadUpdate(f"it scored {scored:,} samples, not {samples:,}")
         if max(reply.by_class, default=0) >= len(self.experiment.architecture.spec.classes):
             raise BadUpdate("it scored a class that the model does not have")
         return reply
@@ -258,3 +310,10 @@ class Evaluator:
             "limit": plan.limit,
             "image_bytes": bytes_per_image(costs, batch, memory_plan),
         }
+
+
+def _later_parts(first: EvalRequest, held: int) -> list[EvalRequest]:
+    """Return the requests for a device's other images: few, however many it claims to hold."""
+    size = first.stop * max(1, math.ceil(held / first.stop / MOST_PARTS))
+    starts = range(first.stop, held, size)
+    return [first.model_copy(update={"first": at, "stop": at + size}) for at in starts]

@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 BY_MODALITY = {"images": "fade_flower.task:Task", "text": "fade_flower.text.task:Text"}
 BY_STRATEGY = {"fedmkd": "fade_flower.mkd.task:Byol"}
 MODALITIES = tuple(BY_MODALITY)
+WITH_PGD = ("cascade", "pgd")
+"""The tests that any task has. They follow gradients, and give PGD's figure too."""
 STRONG_ATTACKS = ("autoattack", "edits")
-"""For tests, beside PGD. Each task has one."""
+"""For tests, beside those. Each task has one."""
 
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.

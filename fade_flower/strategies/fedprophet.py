@@ -15,8 +15,8 @@ from pydantic.dataclasses import dataclass
 
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import Score
-from fade_flower.evaluation.cascade import cascade_score, displacement
 from fade_flower.evaluation.sizing import TooLittleMemory, bytes_per_image, fitting_batch
+from fade_flower.evaluation.stages import displacement, stage_score
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import SERVER_STATE, Span, Tensors, names_of, under
 from fade_flower.partition.cuts import packed_greedily
@@ -158,7 +158,7 @@ class FedProphet(ModularStrategy):
         module, batch = self.modules[stage.number], fitting_batch(bytes_per_image(costs), device)
         parts = costs.parts(Span(0, module.stop))
         images = self.images.for_model(tensors)
-        score = cascade_score(parts, tensors, images, self.settings, device, batch)
+        score = stage_score(parts, tensors, images, self.settings, device, batch)
         if not (stage := stage.scored(score.clean, score.robust)).stale_rounds:
             self.state |= {BEST + name: t for name, t in self._changing(tensors, module).items()}
         ratio, tenth = self._mean_ratio(score), max(1, rounds // 10)

@@ -69,7 +69,7 @@ class Text(Task):
         return Edits(settings.edit_count, settings.edit_queries)
 
     def strong_facts(self, classes: int) -> dict[str, Any]:
-        return {"attack": EDITS, "attack_step_size": None}
+        return {}
 
     def strong_samples(self, settings: "Settings") -> int:
         return settings.edit_samples
@@ -78,7 +78,7 @@ class Text(Task):
         usual = {"noun": self.noun, "attacked": "on the embeddings"}
         if attack != EDITS:
             return usual
-        return usual | self.strong_facts(0) | {"attack_in_words": _edits_in_words(settings)}
+        return usual | {"attack_in_words": _edits_in_words(settings)}
 
     def threat_model(self, settings: "Settings") -> str:
         return (

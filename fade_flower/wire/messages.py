@@ -12,6 +12,7 @@ from fade_flower.data.samples import DataSpec
 from fade_flower.data.source import MAX_IMAGES
 from fade_flower.evaluation.accuracy import Score
 from fade_flower.evaluation.attackers import AttackChoice
+from fade_flower.evaluation.sizing import BATCH
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Tensors
 from fade_flower.runs.folder import RunFolder
@@ -166,14 +167,21 @@ class EvalRequest(Header):
     """Where simulated nodes share out the run's images: the first of each of this one's blocks."""
     clients: dict[int, int] = {}
     """Where each has a model of its own: the clients, and the last round of each."""
-    attack: AttackChoice | None = None
-    """In place of the run's own PGD. The reply then also has each class's score."""
+    attack: AttackChoice
+    block: int = Field(BATCH, ge=1, le=BATCH)
+    first: int = 0
+    stop: int = MAX_IMAGES
+    """A device's long test is asked for in parts: these are the places of this one's images."""
+    by_class: bool = False
+    """A device gives each class's score, and so its labels, only if this asks for them."""
     store: StorePlace | None = None
 
 
 class EvalReply(Header):
     score: Score
     by_class: dict[Annotated[int, Field(ge=0, lt=MAX_CLASSES)], Score] = {}
+    held: int = Field(0, ge=0, le=MAX_IMAGES)
+    """How many images a device has for the whole test."""
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -185,7 +193,8 @@ class EvalReply(Header):
 
 
 def _is_possible(score: Score) -> bool:
-    is_ordered = 0 <= score.robust <= score.clean <= score.samples <= MAX_IMAGES
+    under_pgd = score.robust + score.fooled_later
+    is_ordered = 0 <= score.robust <= under_pgd <= score.clean <= score.samples <= MAX_IMAGES
     return is_ordered and 0 <= score.masked <= score.saturated <= score.clean
 
 

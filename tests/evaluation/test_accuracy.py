@@ -137,13 +137,10 @@ def test_masked_gradients_fail_the_checks(front, failed):
 
 @pytest.mark.parametrize(("longer", "passed"), [(47, True), (60, False), (40, False)])
 def test_more_steps_may_neither_help_the_model_nor_find_much_more(longer, passed):
-    class Scripted(EvalSet):
-        def judge(self, attacker):
-            steps = attacker.attack.steps if isinstance(attacker, Pgd) else 0
-            robust = np.arange(100) < (longer if steps == 100 else 50)
-            return np.stack([robust, robust, *np.zeros((2, 100), bool)], axis=1)
+    def scripted(attack):
+        return Score(100, 100, longer if (attack.name, attack.steps) == ("pgd", 100) else 50)
 
-    checks = checked(Scripted(None, IMAGES[np.arange(100) % 5], CPU))
+    checks = check_masking(scripted, (1, 2, 2), 0.1)
     assert {check.name: check.passed for check in checks}["more steps"] == passed
 
 
@@ -154,7 +151,7 @@ def test_a_trained_model_with_logits_times_1000(learnt_run):
         weights.data.mul_(1000)
     score = evaluate(model, load_data(Settings()).test.sample(500), standard_attack(0.05), CPU)
     assert score.saturated > 100
-    assert score.robust / 500 <= reported["robust_accuracy"] + 0.01
+    assert score.robust / 500 <= reported["pgd_accuracy"] + 0.01
 
 
 @pytest.mark.slow
@@ -166,12 +163,13 @@ def test_foolbox_agrees_with_the_reported_accuracy(learnt_run):
     attack = foolbox.attacks.LinfPGD(abs_stepsize=reported["attack_step_size"], steps=20)
     *_, fooled = attack(model, pixels, labels, epsilons=reported["epsilon"])
     assert foolbox.accuracy(model, pixels, labels) == pytest.approx(reported["clean_accuracy"])
-    assert 1 - fooled.float().mean() == pytest.approx(reported["robust_accuracy"], abs=0.01)
+    assert 1 - fooled.float().mean() == pytest.approx(reported["pgd_accuracy"], abs=0.01)
     assert 0.3 < reported["robust_accuracy"] < reported["clean_accuracy"] - 0.04
 
 
 def checked(eval_set):
     def score_under(attack):
-        return Score.of(eval_set.judge(attack.attacker(2, Settings.read({}))))
+        [(_, verdicts)] = eval_set.blocks(attack.attacker(2, Settings.read({})))
+        return Score.of(verdicts)
 
     return check_masking(score_under, eval_set.images.store.shape[1:], 0.1)

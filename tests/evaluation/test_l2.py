@@ -59,7 +59,7 @@ def test_foolbox_finds_the_same_robust_accuracy(learnt_run, fade):
     )
     assert ours["threat"] == "l2"
     assert 0.1 < ours["robust_accuracy"] < ours["clean_accuracy"] - 0.1
-    assert ours["robust_accuracy"] == pytest.approx(1 - fooled.float().mean().item(), abs=0.02)
+    assert ours["pgd_accuracy"] == pytest.approx(1 - fooled.float().mean().item(), abs=0.02)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import fade_flower
 from fade_flower.launch.app_folder import merged
 from fade_flower.runs import folder as folder_module
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.migrations import FORMAT_VERSION
+from fade_flower.runs.migrations import FORMAT_VERSION, migrated_settings
 from fade_flower.runs.resuming import new_settings
 from fade_flower.runs.trained import read_trained
 from fade_flower.settings.sources import read_config
@@ -79,3 +79,22 @@ def test_a_run_keeps_its_layers_where_a_frozen_one_was_merged(script, monkeypatc
     assert first_modules
     assert all({"1.weight", "3.weight"} <= call.start.keys() for call in first_modules)
     assert [layer.name for layer in read_trained(run.path)[0].layers] == ["1", "5"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "modules", "meant"),
+    [
+        ("best", ["a..c"], "memory-of-2-modules"),
+        ("head", ["a", "b..c"], "2-modules"),
+        ("head", ["a..b", "c", "d"], "cuts=b+c"),
+    ],
+)
+def test_n_modules_keeps_the_meaning_that_it_had(loss, modules, meant):
+    stored = {"module-loss": loss, "budgets": "20%:full, 80%:2-modules"}
+    for _ in range(2):
+        stored = migrated_settings(stored, 2, {"2-modules": modules})
+        assert stored["budgets"] == f"20%:full, 80%:{meant}"
+
+
+def test_a_stored_robust_accuracy_is_pgds(old):
+    assert old.read_summary()["pgd_accuracy"] == summary(old.path)["robust_accuracy"]

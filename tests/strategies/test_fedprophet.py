@@ -6,7 +6,7 @@ from helpers import CPU, all_in, assert_all, metrics, start_of, tiny, train, wei
 from fade_flower.data.images import Images
 from fade_flower.data.samples import DataSpec
 from fade_flower.evaluation.accuracy import Score
-from fade_flower.evaluation.cascade import displacement
+from fade_flower.evaluation.stages import displacement
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.partition.cuts import packed_greedily
@@ -23,7 +23,7 @@ def validations(monkeypatch, script):
 
     def install(*pairs):
         scores = (Score(100, *pair) for pair in pairs)
-        monkeypatch.setattr(fedprophet, "cascade_score", lambda *given: next(scores))
+        monkeypatch.setattr(fedprophet, "stage_score", lambda *given: next(scores))
         monkeypatch.setattr(fedprophet, "displacement", lambda *given: 5.0)
         return script(lambda call, name, tensor: tensor + 1)
 
