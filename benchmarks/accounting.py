@@ -23,7 +23,13 @@ ROWS: dict[str, dict[str, object]] = {
     "a sensor": {},
     "a fleet, allocated": {"fleet-file": "mixed", "allocation": "per-device"},
 }
-SHORT = {"num-server-rounds": 5, "evaluate-samples": 1, "test-samples": 1, "report": False}
+SHORT = {
+    "strategy": "fade",
+    "num-server-rounds": 5,
+    "evaluate-samples": 1,
+    "test-samples": 1,
+    "report": False,
+}
 spent: list[float] = []
 
 

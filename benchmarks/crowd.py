@@ -23,7 +23,12 @@ def measure(clients: int) -> Timing:
         folder = Path(scratch)
         pixels = np.random.default_rng(0).integers(256, size=(IMAGES, 28, 28), dtype=np.uint8)
         np.savez(folder / "images.npz", x=pixels, y=np.arange(IMAGES) % 10)
-        given = {"dataset": "folder", "data-dir": folder / "images.npz", "split": "iid"}
+        given = {
+            "strategy": "fade",
+            "dataset": "folder",
+            "data-dir": folder / "images.npz",
+            "split": "iid",
+        }
         given |= {"num-clients": clients, "clients-per-round": 100, "num-server-rounds": 2 * ROUNDS}
         given |= {"batch-size": 4, "local-steps": 1, "attack-steps": 1, "evaluate-every": 0}
         command = [sys.executable, "-m", "fade_flower", "run", "--out", str(folder / "run")]

@@ -45,7 +45,8 @@ def errors_of(module: nn.Module, inputs: Tensor, labels: Tensor) -> dict[str, fl
 def errors_of_modules(device: torch.device) -> Iterator[tuple[str, dict[str, float]]]:
     """CNN-7 in two modules, on the sample's images. Its head pools with a window that overhangs."""
     batch = 50 if device.type == "cuda" else 4
-    experiment = Experiment(Settings.read({"model": "cnn7", "budgets": "2-modules"}).resolved())
+    given = {"strategy": "fade", "model": "cnn7", "budgets": "2-modules"}
+    experiment = Experiment(Settings.read(given).resolved())
     assert experiment.data
     images, tensors = experiment.data.shard(0)[:batch], experiment.start_tensors()
     inputs, labels = images.inputs(device), torch.tensor(images.labels, device=device)

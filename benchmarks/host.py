@@ -59,6 +59,7 @@ COMMON: dict[str, Scalar] = {
 }
 THIN: dict[str, Scalar] = {
     "model": "host:thin_vgg11",
+    "strategy": "fade",
     "budgets": "20%:full, 80%:cuts=conv5",
     "clients-per-round": CLIENTS,
 }

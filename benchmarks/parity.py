@@ -16,7 +16,13 @@ from unittest.mock import patch
 import fade_flower
 
 SEEDS = range(3)
-WORK = {"num-server-rounds": 40, "local-steps": 3, "attack-steps": 5, "evaluate-every": 0}
+WORK = {
+    "num-server-rounds": 40,
+    "local-steps": 3,
+    "attack-steps": 5,
+    "evaluate-every": 0,
+    "strategy": "fade",
+}
 PATHS: dict[str, dict[str, object]] = {
     "reference": {"fast-path": False},
     "float32": {"bfloat16-attack": False},

@@ -38,7 +38,12 @@ def measure_here(folder: str, clients: str, out: str) -> dict[str, float]:
 
     # Small batches, so that even the smallest shards fill them and every case does equal work.
     given = {"dataset": "folder", "data-dir": folder, "num-clients": clients, "split": "iid"}
-    given |= {"batch-size": "8", "num-server-rounds": "10", "test-samples": "100"}
+    given |= {
+        "strategy": "fade",
+        "batch-size": "8",
+        "num-server-rounds": "10",
+        "test-samples": "100",
+    }
     times = []
     for _ in range(2):
         began = time.perf_counter()
