@@ -9,11 +9,15 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, tiny
+from helpers import CPU, ROOT, random_images, tiny
 from torch.utils.flop_counter import FlopCounterMode
 
 from fade_flower import FadeError
 from fade_flower.data.federated import load_spec
+from fade_flower.data.images import Images
+from fade_flower.data.samples import DataSpec
+from fade_flower.evaluation.accuracy import ModelUnderTest, judge, standard_attack
+from fade_flower.evaluation.cascade import Cascade
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Architecture, Span
 from fade_flower.partition.costs import Costs
@@ -24,7 +28,7 @@ from fade_flower.settings import Settings
 from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
 from fade_flower.training.attacks import input_gradient, summed_cross_entropy
 from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
+from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.training.prefix import model_to_evaluate
 
 
@@ -101,6 +105,22 @@ def test_an_evaluations_attack_allocates_no_more_than_its_plan(sliced):
     allocated = peak_of(input_gradient, model, pixels, labels, summed_cross_entropy)
     planned = experiment.costs.evaluation_memory(100, MemoryPlan(sliced=sliced))
     assert allocated <= planned <= 1.4 * allocated
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_the_cascade_keeps_to_the_plan_where_images_take_all_the_memory(norm):
+    Path("flat.py").write_text(
+        "from torch import nn\ndef build(classes): return [nn.Flatten(), nn.Linear(3 * 64**2, 2)]"
+    )
+    given = {"model": "flat:build", "dataset": "folder", "budgets": "full"}
+    sys.path.insert(0, ".")
+    experiment = Experiment(tiny(given), ask_devices=lambda: DataSpec((3, 64, 64), ("a", "b")))
+    model = experiment.architecture.build()
+    model[-1].bias.data[0] = 100  # So that every image survives, and gets every attack.
+    images = Images.of(random_images(100, (64, 64, 3)), np.zeros(100, dtype=int))
+    attacker = Cascade(standard_attack(0.01, norm=norm))
+    allocated = peak_of(judge, ModelUnderTest(model), images, attacker, CPU, 100)
+    assert 3 * 4 * images.store.size < allocated <= experiment.costs.evaluation_memory(100, PLAIN)
 
 
 @pytest.mark.parametrize("sliced", [False, True])
