@@ -62,6 +62,11 @@ class Experiment:
         if settings.start_weights and not settings.resume:
             self._given_weights()
 
+    @property
+    def fingerprint(self) -> str:
+        """Return that of the user's data on the server, if there is any."""
+        return self.data.fingerprint if self.data else ""
+
     def plan_of(self, client: int, own_budget: int | None = None, gpu: Gpu | None = None) -> Plan:
         """What a device says of itself overrides the share that the client was dealt."""
         name = self.kind_of(client) if self.fleet else ""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from fade_flower.errors import FadeError
 
 DRAFT_SUFFIX, LOCK = ".draft", ".lock"
+OWNERS_RIGHTS, OTHERS_RIGHTS = 0o700, 0o077
 
 
 class WriteFailed(FadeError, OSError):
@@ -47,9 +48,30 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
     with replacing(path) as draft:
+        if private:
+            draft.touch(0o600)
+            make_private(draft)
         draft.write_bytes(content)
+
+
+def make_private(path: Path) -> None:
+    """Leave a file, or a folder and all in it, to its owner alone, unless it is so already."""
+    with writing(path), suppress(FileNotFoundError):
+        if (mode := path.stat().st_mode) & OTHERS_RIGHTS:
+            path.chmod(mode & OWNERS_RIGHTS)
+            for inner in path.iterdir() if path.is_dir() else ():
+                if not inner.is_symlink():
+                    make_private(inner)
+
+
+def private_folder(path: Path) -> Path:
+    """Return this folder, which then exists and is open only to its owner."""
+    with writing(path):
+        path.mkdir(OWNERS_RIGHTS, parents=True, exist_ok=True)
+    make_private(path)
+    return path
 
 
 @contextmanager

@@ -169,11 +169,13 @@ def split(
     from fade_flower.data.device_folders import write_device_folders
     from fade_flower.data.federated import load_data
 
+    gone = settings.withdrawn_clients
     with displayed():
         folders = write_device_folders(
-            data := load_data(settings), out.resolve(), settings.task.reader()
+            data := load_data(settings), out.resolve(), settings.task.reader(), gone
         )
-    for folder, name in zip(folders, data.client_names, strict=False):
+    names = (name for client, name in enumerate(data.client_names) if client not in gone)
+    for folder, name in zip(folders, names, strict=False):
         print(f"{folder.name}: {name}")
     print(f"Wrote {len(folders)} folders to {out}. Give each to its device, as in:")
     print(f"  fade join device-0 --data-dir {shlex.quote(str(folders[0]))}")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fade_flower import api
+from fade_flower.data.cache import forget_images
 from fade_flower.files import check_unused
 from fade_flower.launch.checking import check_code
 from fade_flower.runs import withdrawal
@@ -34,6 +35,7 @@ def withdraw(
             source.write_settings(settings)
             withdrawal.delete_state(source, gone)
             withdrawal.branch(source, target, settings, clean)
+        _forget_examples(source, settings)
 
     rounds = settings.num_server_rounds
     if settings.is_private:
@@ -45,3 +47,15 @@ def withdraw(
     if first:
         print(f"The model and checkpoints in {source.path} may hold their work. Delete them after.")
     api.run(settings.written(), out=out, resume=True, nodes=nodes, runtime=runtime, fleet=fleet)
+
+
+def _forget_examples(source: RunFolder, settings: Settings) -> None:
+    """Delete the decoded images, and write the first run's report anew, since it quotes some."""
+    if not (settings.has_own_images and settings.data_dir):
+        return
+    forget_images(Path(settings.data_dir))
+    if source.report.exists():
+        from fade_flower.report.run import write_run_report  # Nothing else needs Matplotlib.
+
+        source.report.unlink()
+        write_run_report(source)

@@ -1,11 +1,10 @@
 """Images in a `.npz` file, read a block at a time so that it may be larger than memory."""
 
-import itertools
 import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -150,16 +149,24 @@ class Arrays:
 
     def images(self, shape: Shape) -> Iterator[Decoded]:
         for key in self._image_keys:
-            _, (channels, height, width), channels_first = self._layout(key)
+            _, (channels, _, _), _ = self._layout(key)
             if channels != shape[0] and {channels, shape[0]} != {1, 3}:
                 raise self._error(f"{key} has {channels} channels, not {shape[0]}")
-            scale, rows = self._scale(key), itertools.count()
-            for block in self._blocks(key):
-                block = np.moveaxis(block, 1, -1) if channels_first else block
-                if block.dtype != np.uint8 or scale != 1:
-                    block = np.rint(block * np.float32(scale)).astype(np.uint8)
-                for image in block.reshape(-1, height, width, channels):
-                    yield Decoded(_fit(image, shape), f"{key}[{next(rows)}]", int(image.max()))
+            for row, image in enumerate(self._images_in(key)):
+                yield Decoded(_fit(image, shape), f"{key}[{row}]", int(image.max()))
+
+    def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
+        images = (image for key in self._image_keys for image in self._images_in(key))
+        return (image for row, image in enumerate(images) if row in rows)
+
+    def _images_in(self, key: str) -> Iterator[NDArray[np.uint8]]:
+        _, (channels, height, width), channels_first = self._layout(key)
+        scale = self._scale(key)
+        for block in self._blocks(key):
+            block = np.moveaxis(block, 1, -1) if channels_first else block
+            if block.dtype != np.uint8 or scale != 1:
+                block = np.rint(block * np.float32(scale)).astype(np.uint8)
+            yield from block.reshape(-1, height, width, channels)
 
 
 def _by_role(keys: list[str], words: set[str]) -> dict[Role, str]:

@@ -1,6 +1,7 @@
 """`fade split`: writing each client's samples as the folder that its device would hold."""
 
 import tempfile
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,18 @@ from fade_flower.data.federated import FederatedData
 from fade_flower.data.reader import Reader
 from fade_flower.data.samples import Samples
 from fade_flower.data.splits import grouped
-from fade_flower.files import writing
+from fade_flower.files import make_private, writing
 
 IMAGES = Reader()
 
 
-def write_device_folders(data: FederatedData, target: Path, reader: Reader = IMAGES) -> list[Path]:
+def write_device_folders(
+    data: FederatedData, target: Path, reader: Reader = IMAGES, withdrawn: Container[int] = ()
+) -> list[Path]:
     """Each gets its shard and its share of the held-out images. All appear, or none."""
     clients = len(data.shard_rows)
-    folders = [f"client-{client:0{len(str(clients - 1))}}" for client in range(clients)]
+    digits = len(str(clients - 1))
+    folders = {c: f"client-{c:0{digits}}" for c in range(clients) if c not in withdrawn}
     validation, test = _shared_out(data.validation, data), _shared_out(data.test, data)
     target.parent.mkdir(parents=True, exist_ok=True)
     with (
@@ -25,7 +29,7 @@ def write_device_folders(data: FederatedData, target: Path, reader: Reader = IMA
         tempfile.TemporaryDirectory(dir=target.parent, prefix=".split-") as scratch,
     ):
         draft = Path(scratch, "draft")
-        for client, folder in enumerate(folders):
+        for client, folder in folders.items():
             parts = {
                 "train": data.shard(client),
                 "validation": validation[client],
@@ -33,8 +37,9 @@ def write_device_folders(data: FederatedData, target: Path, reader: Reader = IMA
             }
             (draft / folder).mkdir(parents=True)
             reader.write(parts, data.spec, draft / folder)
+        make_private(draft)
         draft.replace(target)
-    return [target / folder for folder in folders]
+    return [target / folder for folder in folders.values()]
 
 
 def _shared_out(held_out: Samples, data: FederatedData) -> list[Samples]:

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 from torch import Tensor
 
 from fade_flower.data import splits
+from fade_flower.data.duplicates import Duplicates
+from fade_flower.data.held_out import set_aside
 from fade_flower.data.partitioners import NOBODY, partitioned
 from fade_flower.data.published import load_published, published_spec
 from fade_flower.data.reader import Reader
@@ -18,8 +21,6 @@ from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 
 log = logging.getLogger(__name__)
-
-TEST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class FederatedData:
     """For the server, if the task asks: training images that no client has."""
     client_names: tuple[str, ...] = ()
     """Where the data names them."""
+    duplicates: Duplicates = field(default_factory=Duplicates)
 
     def shard(self, client: int) -> Samples:
         return self.train[self.shard_rows[client]]
@@ -77,30 +79,68 @@ def load_data(
     The run has then given the warnings about them, so they are repeated only with `warn`.
     """
     warn = warn or spec is None
-    if settings.has_own_images:
-        dataset = _reader(settings).dataset(settings, spec, warn=warn)
-    else:
-        dataset = load_published(settings.dataset, settings.data_dir)
-    kept, validation, test = _set_aside(dataset, settings)
-    if not len(validation) or not len(test):
+    if not settings.has_own_images:
+        return _federated(load_published(settings.dataset, settings.data_dir), settings, warn)
+    withheld = partial(_rows_of_withdrawn, settings) if settings.withdrawn else None
+    dataset = _reader(settings).dataset(settings, spec, warn=warn, withheld=withheld)
+    data = _without_withdrawn(_federated(dataset, settings, warn), settings)
+    for note in data.duplicates.notes(settings.task.noun) if warn else ():
+        log.warning("%s", note)
+    return data
+
+
+def _federated(dataset: Dataset, settings: Settings, warn: bool) -> FederatedData:
+    sets = set_aside(dataset, settings)
+    if not len(sets.validation) or not len(sets.test):
         raise FadeError(
-            f"data-dir: the {'validation' if len(test) else 'test'} set of {settings.data_dir} "
-            "holds no images. Add some, or remove its folder to have some held out."
+            f"data-dir: the {'validation' if len(sets.test) else 'test'} set of "
+            f"{settings.data_dir} holds no {settings.task.noun}. Add some that differ from the "
+            "others, or remove its folder to have some held out."
         )
-    public = None
-    if settings.task.has_public_set:
-        kept, public = _held_out(dataset, kept, settings.public_share, "public", settings)
     if settings.data_gives_split:
         assert dataset.owners is not None
+        kept, owners, named = sets.kept, dataset.row_owners, dataset.clients
         shard_rows = splits.grouped(dataset.owners[kept], settings.num_clients)
-        owners, named = dataset.row_owners, dataset.clients
     else:
-        kept, shard_rows = _dealt(dataset, kept, settings, warn)
+        kept, shard_rows = _dealt(dataset, sets.kept, settings, warn)
         owners, named = None, ()
-    train, shards = dataset.train[kept], dict(enumerate(shard_rows))
     return FederatedData(
-        dataset.spec, train, shards, validation, test, dataset.fingerprint, owners, public, named
+        replace(dataset.spec, held_out=sets.bounds),
+        dataset.train[kept],
+        dict(enumerate(shard_rows)),
+        sets.validation,
+        sets.test,
+        dataset.fingerprint,
+        owners,
+        sets.public,
+        named,
+        sets.duplicates,
     )
+
+
+def _rows_of_withdrawn(settings: Settings, dataset: Dataset) -> Rows:
+    """Return all their rows of the store. Where the split is drawn, those are their shards."""
+    data, gone = _federated(dataset, settings, warn=False), sorted(settings.withdrawn_clients)
+    if data.row_owners is not None:
+        return np.flatnonzero(np.isin(data.row_owners, gone))
+    return np.concatenate([data.shard(client).rows for client in gone])
+
+
+def _without_withdrawn(data: FederatedData, settings: Settings) -> FederatedData:
+    """Take their examples out of the held-out sets, and leave everyone else's where they are."""
+    if (owners := data.row_owners) is None or not (gone := list(settings.withdrawn_clients)):
+        return data
+
+    def rest(part: Samples) -> Samples:
+        return part[np.flatnonzero(~np.isin(owners[part.rows], gone))]
+
+    if not len(test := rest(data.test)):
+        raise FadeError(
+            f"withdrawn: all the test {settings.task.noun} are of withdrawn clients. "
+            "Begin a new run on data without them."
+        )
+    public = data.public and rest(data.public)
+    return replace(data, validation=rest(data.validation), test=test, public=public)
 
 
 def load_device_data(
@@ -108,32 +148,18 @@ def load_device_data(
 ) -> FederatedData:
     """A device's own images, as one client's."""
     dataset = settings.task.reader().on_device(data_dir, settings, spec)
-    kept, validation, test = _set_aside(dataset, settings)
-    shards = {client: np.arange(len(kept))}
-    return FederatedData(spec, dataset.train[kept], shards, validation, test, dataset.fingerprint)
-
-
-def _set_aside(dataset: Dataset, settings: Settings) -> tuple[Rows, Samples, Samples]:
-    """The rows left to train on, the validation set and the test set."""
-    kept, test, validation = np.arange(len(dataset.train)), dataset.test, dataset.validation
-    if test is None:
-        kept, test = _held_out(dataset, kept, TEST_SHARE, "test", settings)
-    if validation is None:
-        share = settings.validation_share
-        kept, validation = _held_out(dataset, kept, share, "validation", settings)
-    return kept, validation, test
-
-
-def _held_out(
-    dataset: Dataset, rows: Rows, share: float, purpose: str, settings: Settings
-) -> tuple[Rows, Samples]:
-    """The rows that are left, and the images taken: evenly by class, if the run reads labels."""
-    owners = np.zeros_like(rows) if dataset.owners is None else dataset.owners[rows]
-    labels = dataset.train.labels[rows] if settings.task.reads_labels else np.zeros_like(rows)
-    # Runs that are compared must share their test set, whatever their seeds.
-    draws = rng(0 if purpose == "test" else settings.seed, purpose)
-    is_held = splits.hold_out(labels, owners, share, draws)
-    return rows[~is_held], dataset.train[rows[is_held]]
+    sets = set_aside(dataset, settings, on_device=True)
+    for note in sets.duplicates.notes(settings.task.noun):
+        log.warning("%s", note)
+    return FederatedData(
+        spec,
+        dataset.train[sets.kept],
+        {client: np.arange(len(sets.kept))},
+        sets.validation,
+        sets.test,
+        dataset.fingerprint,
+        duplicates=sets.duplicates,
+    )
 
 
 def _dealt(dataset: Dataset, rows: Rows, settings: Settings, warn: bool) -> tuple[Rows, list[Rows]]:

@@ -1,8 +1,11 @@
 """The half of a source that reads image files, whether folders or a table listed them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fade_flower.data import names, pictures
 from fade_flower.data.cache import stamp
@@ -34,6 +37,10 @@ class ImageFiles:
         with self._naming_all_unreadable():
             yield from (pictures.decoded(file, shape) for file in self._paths)
 
+    def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
+        with self._naming_all_unreadable():
+            yield from (_original(file) for row, file in enumerate(self._paths) if row in rows)
+
     @contextmanager
     def _naming_all_unreadable(self) -> Iterator[None]:
         """After one failure every file is tried, so that they can all be mended at once."""
@@ -54,6 +61,11 @@ class ImageFiles:
             raise FadeError(
                 f"Cannot read {len(problems):,} images. Convert or remove them:{lines}"
             ) from None
+
+
+def _original(file: str) -> NDArray[np.uint8]:
+    with pictures.opened(file) as image:
+        return np.asarray(pictures.as_seen(image))
 
 
 def _stamp(file: str) -> object:

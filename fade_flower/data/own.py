@@ -4,7 +4,10 @@ import hashlib
 import json
 import logging
 import math
+import os
 import shutil
+from collections.abc import Container
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +15,12 @@ from numpy.typing import NDArray
 
 from fade_flower.data import names, table
 from fade_flower.data.arrays import Arrays
-from fade_flower.data.cache import cached, digest
+from fade_flower.data.cache import ORIGIN, PIXELS, cached, digest, forget_images, home_of
+from fade_flower.data.content import Keys, as_keys, image_key
 from fade_flower.data.image_table import ImageTable
 from fade_flower.data.images import Images
 from fade_flower.data.quality import QualityCheck
-from fade_flower.data.samples import Dataset, DataSpec, Samples
+from fade_flower.data.samples import Dataset, DataSpec, Samples, Withheld
 from fade_flower.data.source import ROLES, UNLABELLED, Listing, Role, Shape, Source
 from fade_flower.data.tree import LAYOUT, Tree, has_classes, loose_data
 from fade_flower.errors import FadeError, did_you_mean
@@ -125,7 +129,7 @@ def natural_shape(source: Source) -> Shape:
     def fill(folder: Path) -> None:
         (folder / "shape.json").write_text(json.dumps(source.natural_shape()))
 
-    entry = cached(("shape", source.path), digest([DECODER_VERSION, source.version]), fill)
+    entry = cached(("shape", source.path), _version(source), fill)
     channels, height, width = json.loads((entry / "shape.json").read_bytes())
     return channels, height, width
 
@@ -156,22 +160,49 @@ def read_spec(source: Source, settings: Settings) -> DataSpec:
     return DataSpec(chosen_shape(natural_shape(source), settings), classes)
 
 
-def load_own(source: Source, spec: DataSpec, *, unlabelled: bool = False) -> Dataset:
+def load_own(
+    source: Source, spec: DataSpec, *, unlabelled: bool = False, withheld: Withheld | None = None
+) -> Dataset:
     """With `unlabelled`, an image of no known class gets the number after the last class's.
 
-    What decoding has to say is added to the source's notes.
+    What decoding has to say is added to the source's notes. Withheld images are black.
     """
     labels = label_numbers(source, spec.classes, unlabelled=unlabelled)
-    version = digest([DECODER_VERSION, source.version])
-    entry = cached((source.path, spec.shape), version, lambda to: _decode(source, spec, to))
-    source.notes += json.loads((entry / "notes.json").read_bytes())
     channels, height, width = spec.shape
-    store = np.memmap(entry / "pixels", np.uint8, "r", shape=(len(labels), height, width, channels))
-    return by_role(source, spec, Images.of(store, labels), (entry / "sha256").read_text())
+    shape, left_out = (len(labels), height, width, channels), list[int]()
+    name: tuple[object, ...] = source.path, spec.shape
+    if withheld:
+        blank = Images.of(np.broadcast_to(np.uint8(0), shape), labels)
+        left_out = withheld(by_role(source, spec, blank, "", _keys(source))).tolist()
+        name += (digest(left_out),)
+        forget_images(source.path, but=home_of(name))
+    entry = cached(name, _version(source), partial(_decode, source, spec, set(left_out)))
+    source.notes += json.loads((entry / "notes.json").read_bytes())
+    images = Images.of(np.memmap(entry / PIXELS, np.uint8, "r", shape=shape), labels)
+    return by_role(source, spec, images, (entry / "sha256").read_text(), _keys(source))
 
 
-def by_role(source: Listing, spec: DataSpec, everything: Samples, content: str) -> Dataset:
-    """Given a sample for each item, and a digest of their `content`."""
+def _version(source: Source) -> str:
+    return digest([DECODER_VERSION, source.version])
+
+
+def keys_of(source: Source, rows: Container[int]) -> Keys:
+    return as_keys(map(image_key, source.originals(rows)))
+
+
+def _keys(source: Source) -> Keys:
+    """Return every image's key. They are cached apart, since no image-size changes them."""
+
+    def fill(folder: Path) -> None:
+        keys_of(source, range(len(source.items))).tofile(folder / "keys")
+
+    return as_keys([(cached(("keys", source.path), _version(source), fill) / "keys").read_bytes()])
+
+
+def by_role(
+    source: Listing, spec: DataSpec, everything: Samples, content: str, keys: Keys
+) -> Dataset:
+    """Given a sample and a key for each item, and a digest of their `content`."""
     roles = np.array([item.role for item in source.items])
 
     def having(role: Role) -> Samples:
@@ -190,6 +221,7 @@ def by_role(source: Listing, spec: DataSpec, everything: Samples, content: str) 
         clients=tuple(in_order),
         row_owners=np.array([number.get(item.client, -1) for item in source.items]),
         fingerprint=digest([content, labels.tobytes(), roles.tobytes(), owners.tobytes()]),
+        keys=keys,
     )
 
 
@@ -208,7 +240,7 @@ def label_numbers(
     return np.array([number[item.label] for item in source.items])
 
 
-def _decode(source: Source, spec: DataSpec, folder: Path) -> None:
+def _decode(source: Source, spec: DataSpec, left_out: Container[int], folder: Path) -> None:
     needed, free = len(source.items) * math.prod(spec.shape), shutil.disk_usage(folder).free
     if needed > free:
         raise FadeError(
@@ -217,10 +249,12 @@ def _decode(source: Source, spec: DataSpec, folder: Path) -> None:
         )
     log.info("Decoding %s images into the cache, once", f"{len(source.items):,}")
     hasher, quality = hashlib.sha256(), QualityCheck(source.path)
-    with (folder / "pixels").open("wb") as file:
-        for image, item in zip(source.images(spec.shape), source.items, strict=True):
+    (folder / ORIGIN).write_bytes(os.fsencode(source.path))
+    with (folder / PIXELS).open("wb") as file:
+        images = zip(source.images(spec.shape), source.items, strict=True)
+        for row, (image, item) in enumerate(images):
             hasher.update(raw := image.pixels.tobytes())
-            file.write(raw)
+            file.write(bytes(len(raw)) if row in left_out else raw)
             quality.add(image, item.role)
     (folder / "notes.json").write_text(json.dumps(quality.notes()))
     (folder / "sha256").write_text(hasher.hexdigest())

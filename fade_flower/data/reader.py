@@ -1,25 +1,37 @@
 """From a user's files to samples, and back. This reader is for images. A task may have its own."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median_low
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from fade_flower.data import names, own
+from fade_flower.data.bounds import LARGEST_SMALL_CLASS, told_ranges
+from fade_flower.data.content import Keys, as_keys
 from fade_flower.data.image_folders import write_images
 from fade_flower.data.image_table import ImageTable
 from fade_flower.data.images import Images
-from fade_flower.data.samples import Dataset, DataSpec, Samples
-from fade_flower.data.source import Listing, Source
+from fade_flower.data.samples import Dataset, DataSpec, Pairs, Samples, Withheld
+from fade_flower.data.source import Listing, Shape, Source
 from fade_flower.data.table import LabelledRows
 from fade_flower.settings import Settings, values
 from fade_flower.settings.tasks import task_in
 
 log = logging.getLogger(__name__)
+
+
+class Holdings(NamedTuple):
+    """A device says this of its data before a run."""
+
+    shape: Shape
+    classes: tuple[str, ...]
+    ranges: Pairs
+    """For each class, the lowest and the highest bucket that its examples reach."""
 
 
 class Reader:
@@ -29,17 +41,26 @@ class Reader:
         """Of the run's own `data-dir`."""
         return own.read_spec(self._source(settings), settings)
 
-    def dataset(self, settings: Settings, spec: DataSpec | None, *, warn: bool) -> Dataset:
+    def dataset(
+        self,
+        settings: Settings,
+        spec: DataSpec | None,
+        *,
+        warn: bool,
+        withheld: Withheld | None = None,
+    ) -> Dataset:
+        """Return the run's own data. No copy is written of the rows that are withheld."""
         source = self._source(settings)
         source.notes += own.untested_classes(source)
         with warning_of(source) if warn else nullcontext():
             spec = spec or own.read_spec(source, settings)
-            return own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
+            unlabelled = not settings.task.reads_labels
+            return own.load_own(source, spec, unlabelled=unlabelled, withheld=withheld)
 
-    def holdings(self, data_dir: str, config: Mapping[str, object]) -> DataSpec:
+    def holdings(self, data_dir: str, config: Mapping[str, object]) -> Holdings:
         """A device's classes, and its samples' typical shape. Nothing has checked the `config`."""
         source = self._on_device(data_dir, config)
-        return DataSpec(own.natural_shape(source), classes_in(source))
+        return holdings_of(source, own.natural_shape(source), partial(own.keys_of, source))
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
         """For devices that hold samples of these."""
@@ -91,6 +112,19 @@ class Reader:
 
 def classes_in(source: Listing) -> tuple[str, ...]:
     return names.agreed_classes((item.label for item in source.items), source.path)
+
+
+def holdings_of(source: Listing, shape: Shape, keys_of: Callable[[set[int]], Keys]) -> Holdings:
+    """Read only the examples of small classes, since the others need no bounds of their own."""
+    classes = classes_in(source)
+    labels = own.label_numbers(source, classes)
+    is_drawn = np.array([item.role == "train" for item in source.items]) & (
+        "test" not in source.roles
+    )
+    sizes = np.bincount(labels[is_drawn], minlength=len(classes))
+    rows = np.flatnonzero(is_drawn & (sizes <= LARGEST_SMALL_CLASS)[labels])
+    keys = keys_of(set(rows.tolist())) if len(rows) else as_keys(())
+    return Holdings(shape, classes, told_ranges(keys, labels[rows], len(classes)))
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Labelled samples of any kind, and what a model must know about them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
+Pairs = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class DataSpec:
     shape: tuple[int, ...]
     """Of one sample. For images: channels, height, width."""
     classes: tuple[str, ...]
+    held_out: Pairs = field(default=(), compare=False)
+    """Each class's bounds, as `data/bounds.py` explains them, once a run has settled them."""
 
 
 @dataclass(frozen=True)
@@ -82,3 +85,9 @@ class Dataset:
     """Of a user's own data: changes with its content and labels, not with its place."""
     clients: tuple[str, ...] = ()
     """The names of the owners."""
+    keys: NDArray[np.uint64] | None = None
+    """Of a user's own data: a hash of the content of every row of the store."""
+
+
+Withheld = Callable[[Dataset], Rows]
+"""Says which rows of a dataset's store are not to be kept, without reading the store."""

@@ -1,6 +1,6 @@
 """What a user's own images look like to the rest of the package, be they files or arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -58,3 +58,6 @@ class Source(Listing, Protocol):
 
     def images(self, shape: Shape) -> Iterator[Decoded]:
         """One for each item."""
+
+    def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
+        """Yield the images of these items in order, each at its own size."""

@@ -150,4 +150,5 @@ def _score_clients(
     blocks = eval_set.blocks(attacker, request.first, request.stop)
     by_class = added(scores_by(images.labels[rows], verdicts) for rows, verdicts in blocks)
     score = sum(by_class.values(), Score())
-    return EvalReply(score=score, by_class=by_class if request.by_class else {}, held=len(images))
+    by_class = by_class if request.by_class else {}
+    return EvalReply(score=score, by_class=by_class, held=len(images), duplicates=data.duplicates)

@@ -1,8 +1,9 @@
 """What a node knows of itself: whom it hosts, on which images, and in how much memory."""
 
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -14,7 +15,7 @@ from fade_flower import memory
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.files import state_home
+from fade_flower.files import make_private, state_home
 from fade_flower.hardware import gpu_of, has_gpu_files, pick_device
 from fade_flower.models.architecture import Architecture, architecture_of
 from fade_flower.node.approved import Approved
@@ -84,6 +85,7 @@ class Host:
     def node_info(self) -> NodeInfo:
         device, fixed_bytes = pick_device("cpu" if self.keeps_to_cpu else "auto"), 0
         if not self.simulated_nodes:  # First, so that `auto` counts none of it as free.
+            self._protect_state()
             self.tune_memory()
             fixed_bytes = memory.measure_fixed_cost(device)
         return NodeInfo(
@@ -132,6 +134,12 @@ class Host:
     def _state(self) -> Path:
         return Path(self.state_dir or state_home() / "fade-flower")
 
+    def _protect_state(self) -> None:
+        """Also close what earlier runs have left. Other things in a `state-dir` are not ours."""
+        for folder in self._state.glob("*"):
+            if re.fullmatch("frozen|[0-9a-f]{32}", folder.name):
+                make_private(folder)
+
     def _budget_bytes(self, device: torch.device) -> int | None:
         if values.is_auto(self.memory_budget):
             return memory.auto_budget(device)
@@ -143,7 +151,8 @@ class Host:
     def _holdings(self) -> Holdings:
         self.approved.check_columns(self.run_config)
         held = task_in(self.run_config).reader().holdings(self.data_dir, self.run_config)
-        return Holdings.model_validate(asdict(held))
+        # An owner who hides updates says nothing more of its examples than it must.
+        return Holdings(**held._replace(ranges=() if self.least_group else held.ranges)._asdict())
 
 
 @lru_cache(maxsize=1)

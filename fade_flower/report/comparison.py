@@ -58,7 +58,8 @@ def _from_run_folders(out: Path, rows: list[RowRecord], some: str) -> list[Secti
     metrics = {name: [run.read_metrics() for run in seeds] for name, seeds in runs.items()}
     layers = {name: (runs[name][0].read_summary()["layers"], metrics[name][0]) for name in runs}
     name, (first, *_) = next(iter(runs.items()))
-    examples, split = data_sections(first, f"{name}, seed {first.read_summary()['seed']}")
+    whose, beside = f"{name}, seed {first.read_summary()['seed']}", [s[0] for s in runs.values()]
+    examples, split = data_sections(first, whose, beside)
     return [
         *examples,
         Section(LAYERS_TITLE, f"With the first seed.{some}", charts.layers_trained(layers)),

@@ -1,6 +1,8 @@
 """The sections that need a run's images: the split, and the attack seen by eye."""
 
 import io
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,32 +20,48 @@ from fade_flower.report.page import Pair, Section, data_uri
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.result_lines import threat_text
 from fade_flower.runs.trained import architecture_in, load_model, read_spec
+from fade_flower.settings import Settings
 
 PAIRS, MOST_CLIENTS, LARGEST_SIDE = 8, 200, 256
 # Up to this side, images are enlarged pixel by pixel. Beyond it they get twice the room.
 SMALL_SIDE = 96
 
 
-def data_sections(folder: RunFolder, whose: str) -> tuple[list[Section], list[Section]]:
-    """The attacked examples, and the split."""
+def data_sections(
+    folder: RunFolder, whose: str, beside: Iterable[RunFolder] = ()
+) -> tuple[list[Section], list[Section]]:
+    """Return the attacked examples, and the split, on a page that also shows the runs `beside`."""
     task = (settings := folder.read_settings()).task
     if settings.data_is_on_devices:
         return [], [Section("", f"The {task.noun} stay on the devices, so none are shown.")]
+    others = [run.read_settings() for run in beside]
+    if settings.has_own_images and any(_protects(each, settings) for each in (settings, *others)):
+        return [], [Section("", f"The clients' {task.noun} are kept private, so none are shown.")]
     try:
         data = load_data(settings, read_spec(folder))
         examples = [task.examples(folder, data, whose)] if task.is_classifier else []
     except FadeError as error:
         return [], [Section("", f"The split and the {task.noun} cannot be shown. {error}")]
+    examples = [replace(each, is_private=settings.has_own_images) for each in examples]
     # Under differential privacy, the split would give away each client's label shares.
-    return examples, [] if settings.is_private else [_split(data, whose, task.noun)]
+    return examples, [] if settings.is_private else [_split(data, whose, settings)]
 
 
-def _split(data: FederatedData, whose: str, noun: str) -> Section:
+def _protects(run: Settings, shown: Settings) -> bool:
+    """Say whether this run hides its clients' data, or has lost a client that the shown one has."""
+    return run.is_private or bool(run.hidden_by or run.withdrawn_clients - shown.withdrawn_clients)
+
+
+def _split(data: FederatedData, whose: str, settings: Settings) -> Section:
+    noun, gone = settings.task.noun, settings.withdrawn_clients
     classes, clients = data.spec.classes, len(data.shard_rows)
     if data.train.labels.max() == len(classes):
         classes += (UNLABELLED,)
     shown = range(min(clients, MOST_CLIENTS))
-    counts = [np.bincount(data.shard(client).labels, minlength=len(classes)) for client in shown]
+    counts = [
+        np.bincount(data.shard(client).labels, minlength=len(classes)) * (client not in gone)
+        for client in shown
+    ]
     some = f"the first {len(shown)} of " if len(shown) < clients else ""
     return Section(
         "The data split",

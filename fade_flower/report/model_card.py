@@ -12,6 +12,7 @@ from fade_flower.comparison.formats import markdown_text
 from fade_flower.energy.totals import Account
 from fade_flower.files import write_whole
 from fade_flower.report.wording import energy_rows, quantity
+from fade_flower.runs.data_warnings import DUPLICATES
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.result_lines import privacy_lines
@@ -90,7 +91,10 @@ def _data(summary: Facts, settings: Settings) -> str:
         + (fingerprint and f" Their fingerprint is {fingerprint}."),
         f"Classes: {', '.join(images['classes'])}.",
         f"Each device has its own {noun}." if settings.data_is_on_devices else split,
-        f"{settings.validation_share:.0%} of the training {noun} were held out for validation.",
+        f"About {settings.validation_share:.0%} of the training {noun} were held out for "
+        "validation, unless the data has a set of its own.",
+        "Duplicates are counted only in the log, under differential privacy."
+        * (summary.get(DUPLICATES, {}) is None),
     )
 
 

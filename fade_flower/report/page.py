@@ -39,6 +39,8 @@ class Section:
     large_pairs: bool = False
     has_prose: bool = False
     """Its table's cells are sentences, which may wrap."""
+    is_private: bool = False
+    """It shows the user's own examples, so only the page's owner may read the page."""
 
 
 def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -> Path:
@@ -46,5 +48,6 @@ def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.tests["best"] = lambda cell: isinstance(cell, Best)
     page = environment.from_string(source).render(title=title, lead=lead, sections=sections)
-    write_whole(path, page.encode(errors="replace"))
+    is_private = any(section.is_private for section in sections)
+    write_whole(path, page.encode(errors="replace"), private=is_private)
     return path

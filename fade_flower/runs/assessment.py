@@ -27,6 +27,8 @@ from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import SERVER_STATE
 from fade_flower.partition.costs import Costs
 from fade_flower.runs.client_store import ClientStore
+from fade_flower.runs.data_warnings import UNCHECKED, data_warnings
+from fade_flower.runs.fingerprint import is_same_data, unchecked_text
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.outcome_warnings import knows_one_class
 from fade_flower.runs.progress import ProgressLines
@@ -155,9 +157,10 @@ class BaseAssessment(ABC):
         return [{"epsilon": each, "robust_accuracy": robust(each)} for each in sorted(set(radii))]
 
     def oddities(self) -> list[str]:
+        found = data_warnings(self.summary, self.settings)
         if self.settings.norm_sharing == "measured" and self.summary["status"] != "finished":
-            return ["The run is not finished, so its BatchNorm statistics may be out of date."]
-        return []
+            found.append("The run is not finished, so its BatchNorm statistics may be out of date.")
+        return found
 
 
 class Assessment(BaseAssessment):
@@ -213,14 +216,14 @@ class Assessment(BaseAssessment):
         return self.so_far
 
     def oddities(self) -> list[str]:
-        found = []
-        if (
-            not self.settings.is_private
-            and self.summary["data_fingerprint"] != self.data.fingerprint
-        ):
+        found, run = [], self.folder.read_settings()
+        is_same = is_same_data(self.summary, self.data.fingerprint, run)
+        if is_same is None and not self.summary.get(UNCHECKED):
+            found.append(unchecked_text(run.task.noun))
+        if is_same is False:
             found.append(
-                "These are not the images that the run had. Unless they have a test/ folder of "
-                "their own, the model may have been trained on some of those tested."
+                f"These are not the {run.task.noun} that the run had. The model may have been "
+                "trained on some of those tested."
             )
         if self.settings.is_personal and not self.is_personal:
             found.append("The clients' own BatchNorm is on their devices. This tests its average.")

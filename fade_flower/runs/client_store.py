@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 
-from fade_flower.files import write_whole
+from fade_flower.files import private_folder, write_whole
 from fade_flower.models.architecture import Tensors
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ class ClientStore:
 
     def save(self, client: int, server_round: int, tensors: Tensors, *, spare: int) -> None:
         path = self._path(client, server_round)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, save({name: tensor.contiguous() for name, tensor in tensors.items()}))
+        private_folder(self.folder)
+        private_folder(path.parent)
+        content = save({name: tensor.contiguous() for name, tensor in tensors.items()})
+        write_whole(path, content, private=True)
         for old in set(path.parent.glob("round-*")) - {path, self._path(client, spare)}:
             old.unlink(missing_ok=True)

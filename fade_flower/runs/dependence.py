@@ -7,12 +7,15 @@ from fade_flower.errors import FadeError
 from fade_flower.evaluation.causes import with_dependence
 from fade_flower.evaluation.dependence import dependence
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.privacy_claim import START, UNKNOWN_START
 from fade_flower.runs.trained import load_model, read_spec
 
 
 def checked_summary(folder: RunFolder) -> dict[str, Any]:
     """A run records that only as it finishes. The folder is not changed."""
     summary = folder.read_summary()
+    if folder.read_settings().start_weights:
+        summary.setdefault(START, UNKNOWN_START)
     if "depends_on" not in summary and folder.read_settings().task.checks_model:
         with suppress(FadeError):  # A report needs neither the model nor its code.
             causes = dependence(load_model(folder.path), read_spec(folder).shape)

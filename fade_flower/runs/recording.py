@@ -4,21 +4,26 @@ import logging
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from fade_flower import hardware
+from fade_flower.data.bounds import HELD_OUT
+from fade_flower.data.cache import decoded_root
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.personal import protocol
 from fade_flower.experiment import Experiment
-from fade_flower.files import WriteFailed, write_whole
+from fade_flower.files import WriteFailed, make_private, write_whole
 from fade_flower.models.architecture import released
 from fade_flower.models.blueprint import BLUEPRINT
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.completeness import check_complete
+from fade_flower.runs.data_warnings import DUPLICATES, UNCHECKED, data_warnings, duplicate_facts
+from fade_flower.runs.fingerprint import fingerprint_facts, is_same_data, shareable
 from fade_flower.runs.folder import RunFolder, without_heads
+from fade_flower.runs.lineage import start_facts
+from fade_flower.runs.privacy_claim import START
 from fade_flower.runs.provenance import CODE, Code, check_same_code, code_of, running_app
 from fade_flower.runs.resuming import settle
 from fade_flower.runs.trained import ORIGIN, OUTPUTS, check_model, read_spec
@@ -27,7 +32,7 @@ from fade_flower.runs.withdrawal import delete_state
 log = logging.getLogger(__name__)
 
 PATHS = "training_paths"
-LASTING = ORIGIN, OUTPUTS, PATHS
+LASTING = ORIGIN, OUTPUTS, PATHS, START, UNCHECKED
 """What the summary says of the rounds before a resume."""
 
 
@@ -46,8 +51,14 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
         facts = _facts(experiment) | {CODE: code}
         if folder.rounds_done():
             check_same_run(folder, experiment, code)
+            if is_same_data(folder.read_summary(), experiment.fingerprint, settings) is None:
+                facts[UNCHECKED] = True
             facts |= {key: value for key, value in folder.read_summary().items() if key in LASTING}
         folder.begin(settings, facts)
+        for warning in data_warnings(facts | {DUPLICATES: None}, settings):  # Those were logged.
+            log.warning("%s", warning)
+        for left_open in (decoded_root(), folder.clients):  # By an earlier release.
+            make_private(left_open)
         if blueprint := experiment.architecture.backbone.blueprint:
             write_whole(folder.path / BLUEPRINT, blueprint.written().encode())
         delete_state(folder, settings.withdrawn_clients)
@@ -65,8 +76,8 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
 
 def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> None:
     """Equal settings are not enough when they name files, which may have changed."""
-    stored = read_spec(folder), folder.read_summary()["data_fingerprint"]
-    if stored != (experiment.architecture.spec, fingerprint_of(experiment)):
+    is_same = is_same_data(folder.read_summary(), experiment.fingerprint, experiment.settings)
+    if is_same is False or read_spec(folder) != experiment.architecture.spec:
         raise FadeError(
             f"data-dir: the {experiment.settings.task.noun} have changed since the run in "
             f"{folder.path} began. Restore them, or begin a new run with that folder as its "
@@ -83,9 +94,7 @@ def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> Non
 
 
 def fingerprint_of(experiment: Experiment) -> str:
-    """Under differential privacy it would tell whether a client's images were among them."""
-    data = None if experiment.settings.is_private else experiment.data
-    return data.fingerprint if data else ""
+    return shareable(experiment.fingerprint, experiment.settings)
 
 
 def _fleet(experiment: Experiment) -> dict[str, Any] | None:
@@ -95,14 +104,17 @@ def _fleet(experiment: Experiment) -> dict[str, Any] | None:
 
 def _facts(experiment: Experiment) -> dict[str, Any]:
     settings, architecture = experiment.settings, experiment.architecture
-    packages = ("fade-flower", "flwr", "torch", "numpy")
+    spec, packages = architecture.spec, ("fade-flower", "flwr", "torch", "numpy")
     return {
         "strategy": settings.strategy,
         "model": settings.model,
         "dataset": settings.dataset,
         "seed": settings.seed,
-        "images": asdict(architecture.spec),
-        "data_fingerprint": fingerprint_of(experiment),
+        "images": {"shape": spec.shape, "classes": spec.classes},
+        HELD_OUT: dict(zip(spec.classes, spec.held_out, strict=False)),
+        **fingerprint_facts(experiment.fingerprint, settings),
+        **(duplicate_facts(experiment.data.duplicates, settings) if experiment.data else {}),
+        **start_facts(experiment),
         "tested_on": "server" if experiment.data else "devices",
         **protocol(settings),
         "layers": [layer.name for layer in architecture.layers],

@@ -1,9 +1,9 @@
 """A run's result in words, the same on a terminal, in the report and in the model card."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
+from fade_flower.runs.privacy_claim import privacy_claim
 from fade_flower.settings.choices import OWN_DATASETS
 
 
@@ -69,9 +69,4 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
 
 def privacy_lines(summary: Mapping[str, Any]) -> list[str]:
     lines = [f"Stopped early: {reason}." for reason in filter(None, [summary.get("stopped_early")])]
-    if privacy := summary.get("privacy"):
-        lines.append(
-            "Each client's data is differentially private, with epsilon "
-            f"{math.ceil(100 * privacy['epsilon']) / 100:g} at delta {privacy['delta']:.2g}."
-        )
-    return lines
+    return [*lines, privacy_claim(summary)] if summary.get("privacy") else lines

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from fade_flower.code_digests import digests_of_named, forget_edited
+from fade_flower.data.bounds import HELD_OUT
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.models.architecture import (
@@ -35,7 +36,9 @@ TOLERANCE = 2e-4
 
 
 def read_spec(folder: RunFolder) -> DataSpec:
-    return TypeAdapter(DataSpec).validate_python(folder.read_summary()["images"])
+    summary = folder.read_summary()
+    bounds = list(summary.get(HELD_OUT, {}).values())
+    return TypeAdapter(DataSpec).validate_python(summary["images"] | {"held_out": bounds})
 
 
 def architecture_in(folder: RunFolder, settings: Settings) -> Architecture:

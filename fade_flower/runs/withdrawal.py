@@ -6,12 +6,16 @@ from collections.abc import Set
 from itertools import islice
 from pathlib import Path
 
+from fade_flower.data.bounds import HELD_OUT
 from fade_flower.errors import FadeError
 from fade_flower.files import write_whole, writing
 from fade_flower.models.architecture import MODEL_ONLY, Tensors
 from fade_flower.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
+from fade_flower.runs.data_warnings import UNCHECKED
+from fade_flower.runs.fingerprint import SEAL
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
+from fade_flower.runs.privacy_claim import START
 from fade_flower.runs.provenance import CODE
 from fade_flower.runs.trained import ORIGIN
 from fade_flower.settings import Settings
@@ -75,7 +79,8 @@ def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
 def branch(source: RunFolder, target: RunFolder, settings: Settings, server_round: int) -> None:
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
-    keys = ("model", "images", "layers", "data_fingerprint", "fleet", ORIGIN, CODE)
+    keys: tuple[str, ...] = ("model", "images", "layers", "data_fingerprint", "fleet", ORIGIN, CODE)
+    keys += HELD_OUT, SEAL, START, UNCHECKED
     target.begin(settings, {key: summary[key] for key in keys if key in summary})
     if blueprint := blueprint_in(source.path):
         write_whole(target.path / BLUEPRINT, blueprint.encode())

@@ -1,6 +1,9 @@
 """Agreeing with the devices on what the images are, and checking that each can take part."""
 
+from itertools import repeat
+
 from fade_flower.data import names
+from fade_flower.data.bounds import FULL_RANGE, agreed_bounds
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
@@ -29,7 +32,13 @@ def agree_on_images(roster: Roster) -> DataSpec:
     if len(classes) < 2:
         raise FadeError(f"The devices have only the class {classes[0]!r}.")
     task, shapes = settings.task, [holdings.shape for holdings in held]
-    return DataSpec(task.reader().agreed_shape(shapes, task.sized(settings)), classes)
+    shape = task.reader().agreed_shape(shapes, task.sized(settings))
+    if settings.hold_out == "position":
+        return DataSpec(shape, classes)
+    told = (
+        pair for h in held for pair in zip(h.classes, h.ranges or repeat(FULL_RANGE), strict=False)
+    )
+    return DataSpec(shape, classes, agreed_bounds(told, classes, settings))
 
 
 def check_node(experiment: Experiment, node_info: NodeInfo) -> None:

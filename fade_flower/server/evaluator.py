@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType
 
+from fade_flower.data.duplicates import Duplicates
 from fade_flower.data.samples import Samples
 from fade_flower.data.source import MAX_IMAGES
 from fade_flower.errors import FadeError
@@ -71,6 +72,8 @@ class Evaluator:
         self.experiment, self.roster = experiment, roster
         self.store = store_place(experiment.settings, folder)
         self.image_bytes = bytes_per_image(experiment.costs)
+        self.duplicates: dict[int, Duplicates] = {}
+        """What each client that has answered says of its data."""
         self.test_block = block_size(experiment.costs)
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
@@ -245,6 +248,7 @@ class Evaluator:
                 if not own.first and reply.score.samples == own.stop:
                     queues[node] = _later_parts(own, min(reply.held, samples or MAX_IMAGES))
                 held.setdefault(node, reply.held)
+                self.duplicates[hosts[node][0]] = reply.duplicates
                 by_client = {next(iter(own.clients)): reply.score}
                 scores = scores.plus(Scores(reply.score, reply.by_class, by_client))
             lines.log(scores.total, len(held_out(data, request)) if data else sum(held.values()))

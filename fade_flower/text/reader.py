@@ -1,7 +1,7 @@
 """Tables that give each text, its label, and perhaps its client: CSV files, or JSON Lines."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from fade_flower.data import names, own, table
 from fade_flower.data.cache import digest
-from fade_flower.data.reader import Reader, classes_in, warning_of
-from fade_flower.data.samples import Dataset, DataSpec, Samples
+from fade_flower.data.content import Keys, as_keys, text_key
+from fade_flower.data.reader import Holdings, Reader, classes_in, holdings_of, warning_of
+from fade_flower.data.samples import Dataset, DataSpec, Samples, Withheld
 from fade_flower.data.sheets import Column, Sheet
 from fade_flower.data.source import ANY_SHAPE
 from fade_flower.errors import FadeError
@@ -38,10 +39,10 @@ class TextTable(table.LabelledRows):
             row.content = row.content.replace("\r\n", "\n")
         rows.sort(key=lambda row: (row.content, names.key(row.label), row.client, row.role))
         self.texts = [row.content for row in rows]
-        trained = {row.content for row in rows if row.role == "train"}
-        if seen := sum(row.role == "test" and row.content in trained for row in rows):
-            self.notes.append(f"{seen:,} of the test texts are also in {self.path}")
         return digest(self.texts)
+
+    def keys_of(self, rows: Container[int]) -> Keys:
+        return as_keys(text_key(text) for row, text in enumerate(self.texts) if row in rows)
 
 
 class TextReader(Reader):
@@ -50,14 +51,22 @@ class TextReader(Reader):
     def spec(self, settings: Settings) -> DataSpec:
         return _spec_of(_own_table(settings), settings)
 
-    def dataset(self, settings: Settings, spec: DataSpec | None, *, warn: bool) -> Dataset:
+    def dataset(
+        self,
+        settings: Settings,
+        spec: DataSpec | None,
+        *,
+        warn: bool,
+        withheld: Withheld | None = None,
+    ) -> Dataset:
         rows = _own_table(settings)
         rows.notes += own.untested_classes(rows, TextTable.NOUN)
         with warning_of(rows) if warn else nullcontext():
             return _dataset(rows, spec or _spec_of(rows, settings))
 
-    def holdings(self, data_dir: str, config: Mapping[str, object]) -> DataSpec:
-        return DataSpec(ANY_SHAPE, classes_in(_on_device(data_dir, config)))
+    def holdings(self, data_dir: str, config: Mapping[str, object]) -> Holdings:
+        rows = _on_device(data_dir, config)
+        return holdings_of(rows, ANY_SHAPE, rows.keys_of)
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
         return (settings.text_length,)
@@ -107,4 +116,5 @@ def _spec_of(rows: TextTable, settings: Settings) -> DataSpec:
 
 def _dataset(rows: TextTable, spec: DataSpec) -> Dataset:
     labels = own.label_numbers(rows, spec.classes, noun=TextTable.NOUN)
-    return own.by_role(rows, spec, Texts.of(rows.texts, labels, *spec.shape), rows.version)
+    texts, keys = Texts.of(rows.texts, labels, *spec.shape), rows.keys_of(range(len(labels)))
+    return own.by_role(rows, spec, texts, rows.version, keys)

@@ -1,11 +1,14 @@
 """What travels between server and nodes: a JSON header, and flat arrays. Never a pickle."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import Annotated, Literal, Self, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from fade_flower.data.bounds import Bucket
+from fade_flower.data.duplicates import Duplicates
 from fade_flower.data.names import MAX_CLASSES
 from fade_flower.data.pictures import MAX_PIXELS
 from fade_flower.data.samples import DataSpec
@@ -56,6 +59,8 @@ class Holdings(Header):
     classes: tuple[Annotated[Text, Field(max_length=255)], ...] = Field(
         min_length=1, max_length=MAX_CLASSES
     )
+    ranges: tuple[tuple[Bucket, Bucket], ...] = Field((), max_length=MAX_CLASSES)
+    """For each class, the lowest and the highest bucket that its examples reach."""
 
 
 class NodeInfo(Header):
@@ -182,6 +187,8 @@ class EvalReply(Header):
     by_class: dict[Annotated[int, Field(ge=0, lt=MAX_CLASSES)], Score] = {}
     held: int = Field(0, ge=0, le=MAX_IMAGES)
     """How many images a device has for the whole test."""
+    duplicates: Duplicates = Duplicates()
+    """Those in a device's own data."""
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -189,6 +196,8 @@ class EvalReply(Header):
         is_whole = not parts or sum(parts, Score()) == self.score
         if not (is_whole and all(map(_is_possible, (self.score, *parts)))):
             raise ValueError("its counts do not add up")
+        if not all(0 <= count <= MAX_IMAGES for count in astuple(self.duplicates)):
+            raise ValueError("it counts an impossible number of duplicates")
         return self
 
 

@@ -96,7 +96,7 @@ def test_values_beyond_16_bits_are_not_clipped(value):
 
 def test_tidy_data_with_one_night_picture_gets_no_warning(log):
     save_image(X[0] // 32, f"{write_tree('a')}/ant/night.png")
-    np.savez("a.npz", x=X, y=Y, x_test=X / 255, y_test=Y)
+    np.savez("a.npz", x=X, y=Y, x_test=X[:, ::-1] / 255, y_test=Y)
     load("a"), load("a.npz")
     assert "WARNING" not in log.text
 

@@ -88,8 +88,9 @@ def test_the_size_is_the_typical_one_and_large_photographs_shrink():
     assert load(write_tree("b", count=3, shape=(300, 448, 3))).spec.shape == (3, 150, 224)
 
 
-def test_held_out_images_are_disjoint_and_the_test_set_ignores_the_seed():
-    first, second = (load(write_tree("a", count=20), seed=seed) for seed in (0, 1))
+def test_by_position_sets_are_disjoint_and_the_test_set_ignores_the_seed():
+    write_tree("a", count=20)
+    first, second = (load("a", seed=seed, hold_out="position") for seed in (0, 1))
     assert sorted([*first.train.rows, *first.validation.rows, *first.test.rows]) == list(range(60))
     assert first.test.rows.tolist() == second.test.rows.tolist()
     assert first.validation.rows.tolist() != second.validation.rows.tolist()
@@ -148,9 +149,9 @@ def test_images_are_decoded_once_until_a_file_changes(monkeypatch):
 
 def test_each_top_folder_is_a_client_and_classes_are_agreed():
     write_tree("a/site10", ["cat"], count=4)
-    write_tree("a/site2/train", ["Bee", "cat"], count=3)
-    write_tree("a/test", ["bee", "cat"], count=1)
-    write_tree("a/val", ["cat"], count=1)
+    write_tree("a/site2/train", ["Bee", "cat"], count=3, seed=1)
+    write_tree("a/test", ["bee", "cat"], count=1, seed=2)
+    write_tree("a/val", ["cat"], count=1, seed=3)
     data = load("a", split="by-folder")
     assert data.spec.classes == ("Bee", "cat")
     assert [np.bincount(data.shard(c).labels).tolist() for c in data.shard_rows] == [[3, 3], [0, 4]]

@@ -136,7 +136,7 @@ def test_each_encoder_follows_its_budget_and_the_servers_starts_fade(fade):
 
 
 def test_the_public_set_is_nobody_elses():
-    data = load_data(tiny(arrays("images")))
+    data = load_data(tiny(arrays("images") | {"hold-out": "position"}))
     sets = [data.public, data.test, data.validation, data.shard(0), data.shard(1)]
     assert sorted(np.concatenate([each.rows for each in sets])) == list(range(60))
     assert len(data.public) == 10  # A fifth of 60 - 6 - 5.

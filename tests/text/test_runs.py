@@ -16,9 +16,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_it_learns_and_predicts_and_exports(fade, log):
-    given = of_text() | {"num-server-rounds": 12, "local-steps": 3, "learning-rate": 0.01}
+    given = of_text() | {"num-server-rounds": 12, "local-steps": 3, "learning-rate": 0.02}
+    given |= {"batch-size": 32, "train-epsilon": 0.05}
     given |= {"trainable": "lora", "test-samples": 0, "edit-samples": 9, "report": True}
-    write_table("texts/train.csv", [*rows(), *[("card " * 20, "card")] * 30])
+    write_table("texts/train.csv", [*rows(600), ("card " * 20, "card")])
     run = train("run", given | {"budgets": "full"})
     result = summary(run)
     assert result["clean_accuracy"] > 0.7
