@@ -1,5 +1,6 @@
 """What a finished run should say about how its training went."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from fade_flower.settings import Settings
 
 # Both hold for the upper end of an accuracy's interval, so that a small test raises no alarm.
 TIMES_CHANCE, SHARE_OF_CLEAN = 1.3, 0.25
-COLLAPSE = "collapse"
-FEWEST_SAMPLES = 10
+COLLAPSE, BOUNDED = "collapse", "bounded_clients"
+FEWEST_SAMPLES, MOST_NAMED = 10, 10
 
 
 def collapse_text(line: Mapping[str, Any]) -> str:
@@ -24,6 +25,17 @@ def collapse_text(line: Mapping[str, Any]) -> str:
 
 def collapse_warnings(lines: Sequence[Mapping[str, Any]]) -> list[str]:
     return [collapse_text(line) for line in lines if COLLAPSE in line]
+
+
+def bounding_warnings(lines: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not (rounds := Counter(client for line in lines for client in line.get(BOUNDED, ()))):
+        return []
+    named = [f"client {client} in {count}" for client, count in rounds.most_common(MOST_NAMED)]
+    return [
+        f"Updates were far too long, and were shortened: those of {', '.join(named)} of the "
+        f"{len(lines)} rounds{', among others' * (len(rounds) > MOST_NAMED)}. Check each such "
+        "device. If it is sound, lower learning-rate or raise update-bound."
+    ]
 
 
 def untrained_warnings(layers: Sequence[Part], lines: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -18,7 +18,7 @@ OF_THE_MACHINE |= {"client-timeout", "cuda-graphs", "compile", "clients-at-once"
 FREE_ON_RESUME = {
     *OF_THE_MACHINE,
     *IN_A_TEST,
-    *("num-server-rounds", "round-deadline", "min-replies", "max-samples"),
+    *("num-server-rounds", "round-deadline", "min-replies", "max-samples", "update-bound"),
     *("secure-range", "withdrawn", "keep-every"),
     *("evaluate-every", "evaluate-samples", "evaluate-beside", "test-samples"),
 }

@@ -17,6 +17,7 @@ from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import Opened, has_update, open_reply, reweighed, samples_cap
 from fade_flower.server.roster import Roster
 from fade_flower.training.job import Job
+from fade_flower.updates.bounding import Excess, Single, bound
 from fade_flower.updates.sums import BadUpdate, Sums, add_into
 from fade_flower.updates.traffic import CHANGING, base_groups, cached_groups
 from fade_flower.updates.transforms import BASE, Transform, transforms_for
@@ -47,6 +48,8 @@ class Outcome:
     out_of_memory: set[int] = field(default_factory=set)
     claimed: dict[int, int] = field(default_factory=dict)
     """The counts of images that were cut down to a cap."""
+    bounded: dict[int, Excess] = field(default_factory=dict)
+    """The clients whose updates were shortened."""
     may_be_empty: bool = False
     """The round counts even if nobody trained, since another try would fare no better."""
 
@@ -72,7 +75,10 @@ class Collector:
         architecture: Architecture,
         roster: Roster,
         store: StorePlace | None = None,
+        robust_from: int = 0,
     ) -> None:
+        """`robust_from` is that of the rule which is to combine the sums."""
+        self.robust_from = robust_from
         self.costs, self.jobs, self.arrays = costs, list(costs), arrays
         self.architecture, self.roster, self.store = architecture, roster, store
         self.settings, devices = roster.settings, roster.devices
@@ -174,18 +180,26 @@ class Collector:
         by_node, simulated = _by_node(replies), self.roster.simulated
         if lacking := [node for node in simulated if _asks_again(by_node.get(node))]:
             by_node |= self._send(self._messages(lacking, self.labels, held=set()))
-        lost = self._merge(by_node, outcome)
+        opened, lost = self._open_all(by_node, outcome)
         orphans = [job for node in simulated if node in lost for job in self.bundles[node]]
         if orphans and (spare := [node for node in simulated if node not in lost]):
             self.bundles = deal(orphans, spare, self.costs)
             again = self._send(self._messages(self.bundles, labels={}, held=set()))
-            if lost := self._merge(again, outcome):
+            more, lost = self._open_all(again, outcome)
+            opened += more
+            if lost:
                 # Going on would save a round that a dying simulation has cut short.
                 raise FadeError(f"The simulation's nodes keep failing: {min(lost.values())}")
+        self._bound(opened, outcome)
+        for _, sums in opened:  # A fixed order keeps the sums exact.
+            for group, part in sums.items():
+                add_into(outcome.sums[group], part)
         return outcome
 
-    def _merge(self, by_node: Mapping[int, Message], outcome: Outcome) -> dict[int, str]:
-        """Return the nodes without a sound reply, and why. A fixed order keeps the sums exact."""
+    def _open_all(
+        self, by_node: Mapping[int, Message], outcome: Outcome
+    ) -> tuple[list[Opened], dict[int, str]]:
+        """Return the sound replies, and the nodes without one, each with the reason."""
         lost, opened = {}, {}
         for node, jobs in self.bundles.items():
             try:
@@ -193,9 +207,8 @@ class Collector:
             except BadUpdate as error:
                 lost[node] = tidy(str(error))
                 note_loss(outcome, {job.client for job in jobs}, by_node.get(node), lost[node])
-        for node, (train_reply, sums) in (opened | self._reweighed(opened, outcome)).items():
-            for group, part in sums.items():
-                add_into(outcome.sums[group], part)
+        opened |= self._reweighed(opened, outcome)
+        for node, (train_reply, _) in opened.items():
             self.roster.pass_on(node, train_reply.notes)
             self.roster.paths |= train_reply.paths
             outcome.trained |= train_reply.trained
@@ -203,7 +216,29 @@ class Collector:
             outcome.out_of_memory |= train_reply.out_of_memory & train_reply.failed.keys()
             for client in train_reply.trained:
                 outcome.failed.pop(client, None)
-        return lost
+        return list(opened.values()), lost
+
+    def _bound(self, opened: Iterable[Opened], outcome: Outcome) -> None:
+        """Shorten the devices' updates that are far too long. A private run clips them all."""
+        if self.settings.is_private or not (limit := self.settings.update_bound):
+            return
+        sums = {client: each.sums for each in opened for client in each.train_reply.trained}
+        singles = [
+            self._single(job, sums[job.client], outcome.claimed.get(job.client, report.samples))
+            for job, report in outcome.done
+            if job.client in outcome.devices
+        ]
+        excesses = bound(singles, limit, self.robust_from)
+        outcome.bounded = {client: each for client, each in excesses.items() if each.times > limit}
+
+    def _single(self, job: Job, groups: Mapping[str, Sums], samples: int) -> Single:
+        sums, transforms = groups[job.group], transforms_for(self.settings)
+        starts = decode({name: self.arrays[job.sent_as(name)] for name in sums})
+        changes = {
+            n for n, start in starts.items() if any(t.needs_start(start) for t in transforms)
+        }
+        steps, parts = job.local_steps(self.settings, samples), job.trained_parts(self.architecture)
+        return Single(job, steps, parts, sums, starts, changes)
 
     def _reweighed(self, opened: Mapping[int, Opened], outcome: Outcome) -> dict[int, Opened]:
         """The devices' replies, with weights that the server has worked out itself."""

@@ -15,6 +15,7 @@ from fade_flower.server.roster import Roster
 from fade_flower.settings.budgets import size_text
 from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN, ROBUST_AGGREGATIONS
 from fade_flower.training.job import Job
+from fade_flower.updates.bounding import Excess
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +64,21 @@ def review(
         raise (RoundLost if may_pass else FadeError)(f"{who} in round {server_round}: {reason}")
     for client, reason in sorted(outcome.failed.items()):
         log.warning("Round %d goes on without client %d: %s", server_round, client, reason)
+    log_bounded(server_round, outcome)
     if settings.aggregation in ROBUST_AGGREGATIONS:
         _warn_of_plain_means(server_round, outcome, experiment, warn)
+
+
+def log_bounded(server_round: int, outcome: Outcome) -> None:
+    for client, excess in sorted(outcome.bounded.items()):
+        log.warning("Round %d bounds client %d: %s", server_round, client, _excess_text(excess))
+
+
+def _excess_text(excess: Excess) -> str:
+    return (
+        f"its update changed the {excess.kind} of {excess.part} by {excess.times:.3g} times the "
+        "usual length, and was shortened (update-bound)"
+    )
 
 
 def _cause(client: int, outcome: Outcome) -> str:
@@ -102,6 +116,8 @@ def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
 def _note_status(jobs: list[Job], outcome: Outcome, experiment: Experiment, roster: Roster) -> None:
     for job in jobs:
         client, report = job.client, outcome.trained.get(job.client)
+        excess = outcome.bounded.get(client)
+        error = _excess_text(excess) if excess else outcome.failed.get(client)
         roster.status.note(
             client,
             round=job.server_round,
@@ -109,7 +125,7 @@ def _note_status(jobs: list[Job], outcome: Outcome, experiment: Experiment, rost
             seconds=report and report.seconds,
             peak_bytes=report and report.peak_bytes,
             **({"budget_bytes": budget} if (budget := roster.own_budget(client)) else {}),
-            **({"error": outcome.failed[client]} if client in outcome.failed else {}),
+            **({} if error is None else {"error": error}),
         )
     roster.status.save()
 

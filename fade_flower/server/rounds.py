@@ -16,6 +16,7 @@ from fade_flower.runs.costs import total_costs
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.frozen import FrozenFile
 from fade_flower.runs.outcome_warnings import (
+    bounding_warnings,
     collapse_warnings,
     untrained_warnings,
     weakness_warnings,
@@ -130,6 +131,8 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
         folder.save_model(model_in(decode(arrays)), done)
     log.info("Testing the model")
     report, history = evaluator.test(arrays), folder.read_metrics()
+    if bounded := bounding_warnings(history):
+        report["warnings"] = [*report.get("warnings", ()), *bounded]
     if settings.task.is_classifier:
         report["warnings"] += collapse_warnings(history)
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)

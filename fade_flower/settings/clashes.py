@@ -49,6 +49,7 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from _update_clashes(settings)
     yield from _attack_clashes(settings)
     yield from _energy_clashes(settings)
+    yield from _bound_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
     if settings.half_transfer and settings.quantised_bits:
         yield f"half-transfer: it means float16, but compression is {settings.compression}"
@@ -167,6 +168,17 @@ def _energy_clashes(settings: "Settings") -> Iterator[str]:
         yield "allocation: it needs a fleet-file, which says what each device can do"
     elif settings.local_epochs or settings.local_steps.least < settings.local_steps.most:
         yield "allocation: it chooses the steps. Give local-steps one number, and no local-epochs"
+
+
+def _bound_clashes(settings: "Settings") -> Iterator[str]:
+    if settings.update_bound in (0, type(settings).model_fields["update_bound"].default):
+        return
+    if settings.update_bound < 1:
+        yield "update-bound: it is a multiple of the usual length. Choose 1 or more, or 0 for none"
+    if settings.is_private:
+        yield "update-bound: in a private run, dp-clipping-norm is the bound. Leave it out"
+    elif settings.hidden_by:
+        yield f"update-bound: {settings.hidden_by} hides the single updates. Leave it out"
 
 
 def _idle_privacy(settings: "Settings") -> Iterator[str]:

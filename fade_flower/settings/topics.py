@@ -573,6 +573,12 @@ class Devices(BaseModel):
         "times the median count of the round's devices.",
         ge=0,
     )
+    update_bound: Number = setting(
+        20,
+        "A device's update that changes a layer by over this many times the usual length "
+        "[is shortened](deployment.md#faulty-devices). With 0, none is.",
+        ge=0,
+    )
 
 
 class Traffic(BaseModel):

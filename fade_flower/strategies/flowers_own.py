@@ -89,6 +89,8 @@ class FlowersOwn(FedAvg):
                 needed = math.ceil(1 / share)
             case _:
                 return
+        keeps = getattr(inner, "num_nodes_to_select", 0)  # Multi-Krum averages so many.
+        self.rule = replace(self.rule, robust_from=max(needed, keeps + 1))
         if updates < needed:
             text = f"{name} needs {needed} updates a round to set faulty ones aside, not {updates}"
             if isinstance(inner, Bulyan):  # The others go on, unprotected.

@@ -21,6 +21,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
 from fade_flower.partition.plans import Plan
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.outcome_warnings import BOUNDED
 from fade_flower.seeds import rng
 from fade_flower.server import failures
 from fade_flower.server.collector import Collector, Outcome
@@ -231,8 +232,9 @@ class ModularStrategy(Strategy):
         if LAST_ROUNDS in self.state:
             jobs = [replace(job, last_round=self.last_round_for(job)) for job in jobs]
         costs = {job: planned_cost(job, self.experiment) for job in jobs}
+        architecture, robust_from = self.experiment.architecture, self.rule.robust_from
         return self._make_collector(
-            costs, arrays, self.experiment.architecture, self.roster, self.store
+            costs, arrays, architecture, self.roster, self.store, robust_from
         )
 
     def last_round_for(self, job: Job) -> int:
@@ -262,6 +264,8 @@ class ModularStrategy(Strategy):
         if self.settings.norm_sharing != "mean" and self.settings.validates(server_round):
             norms = calibrate_norms(self, server_round, arrays)
             self.state |= {RELEASED + name: tensor for name, tensor in norms.items()}
+        if outcome.bounded:
+            metrics[BOUNDED] = sorted(outcome.bounded)
         metrics.update(self.conclude(server_round, current | changed))
         arrays |= encode({SERVER_STATE + name: t for name, t in self.saved_state().items()})
         return ArrayRecord(arrays), metrics

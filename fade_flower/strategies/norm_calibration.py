@@ -11,6 +11,7 @@ from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Tensors
 from fade_flower.partition.plans import Plan
+from fade_flower.server.failures import log_bounded
 from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode
@@ -55,4 +56,6 @@ def calibrate_norms(
     if not outcome.trained:
         reason = next(iter(outcome.failed.values()), "none has the memory for the whole model")
         raise FadeError(f"No client could measure BatchNorm in round {server_round}: {reason}")
+    log_bounded(server_round, outcome)
+    strategy.outcome.bounded |= outcome.bounded
     return strategy.rule.combine(decode(arrays), Updates(outcome.sums, work=[]))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings import Settings
+from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN
 from fade_flower.training.local import Trained
 from fade_flower.updates.sums import Sum, Sums, add_into
 
@@ -120,6 +121,8 @@ class Rule:
     combine: Callable[[Tensors, Updates], Tensors]
     """On the server: the tensors that change."""
     needs_singles: bool = False
+    robust_from: int = 0
+    """From this many updates of a layer on, it sets a faulty one aside. 0: never."""
 
 
 def rule_for(settings: Settings) -> Rule:
@@ -128,4 +131,5 @@ def rule_for(settings: Settings) -> Rule:
     if settings.aggregation == "fednova":
         return Rule(by_samples_over_steps, normalised_means)
     share = 0.5 if settings.aggregation == "median" else settings.trim_share
-    return Rule(by_samples, partial(trimmed_means, share=share), needs_singles=True)
+    combine = partial(trimmed_means, share=share)
+    return Rule(by_samples, combine, needs_singles=True, robust_from=LEAST_FOR_A_MEDIAN)
