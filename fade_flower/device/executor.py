@@ -17,7 +17,6 @@ import httpx
 from flwr.common.constant import ErrorCode
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import make_task_heartbeat_fn_http
 
 from fade_flower.device import fork_server
 from fade_flower.device.approval import check_approved
@@ -32,6 +31,10 @@ from fade_flower.processes import ending_with_parent
 PATIENCE, BUSY_PAUSE, IDLE_PAUSE, BETWEEN_HEARTBEATS = 60, 0.05, 0.25, 2
 
 
+class OutOfStep(Exception):
+    """The SuperNode may wait for a reply for ever, or have one too many. It has to start anew."""
+
+
 class ForkServer:
     def __init__(
         self, bundle: Bundle, model: str, device: DeviceFolder, environment: Mapping[str, str]
@@ -40,7 +43,7 @@ class ForkServer:
         shutil.rmtree(folder := device.state / "bundle", ignore_errors=True)
         with writing(folder):
             bundle.unpack(folder)
-        self._config = {} if device.runs_any_code else {"approved": json.dumps(bundle.config)}
+        self._config = {"approved": json.dumps(bundle.config)}
         self._socket, other = Pipe()
         with other:
             words = folder, bundle.client_app, model, other.fileno()
@@ -52,18 +55,21 @@ class ForkServer:
             )
 
     def serve(self, task: Task, is_wanted: Callable[[], bool]) -> bool:
-        """Whether the task got its answer."""
-        heartbeat = make_task_heartbeat_fn_http(task.client)
+        """Return whether the task got its answer. Raise OutOfStep if it may have a part of one."""
+        said: list[bytes] = []
         with suppress(EOFError, OSError):
             for frame in (json.dumps(self._config).encode(), *task.frames()):
                 self._socket.send_bytes(frame)
-            while not self._socket.poll(BETWEEN_HEARTBEATS):
-                if not is_wanted():
+            while said in ([], [fork_server.ANSWERING]):
+                if self._socket.poll(BETWEEN_HEARTBEATS):
+                    said.append(self._socket.recv_bytes())
+                elif is_wanted():
+                    task.keep_alive()
+                else:
                     return False
-                with suppress(httpx.HTTPError):  # The task may just have ended.
-                    heartbeat()
-            return self._socket.recv_bytes() == b"0"
-        return False
+        if fork_server.ANSWERING in said and b"0" not in said:
+            raise OutOfStep("a job ended while it was sending its reply")
+        return b"0" in said
 
     def close(self) -> None:
         self._socket.close()
@@ -83,20 +89,31 @@ class Executor:
     """The bundle and the model that the fork server has imported."""
 
     def serve(self) -> None:
-        """Until the SuperNode ends."""
+        """Take tasks until the SuperNode ends, or has to."""
         asked, last = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]), 0.0
         try:
             with runtime_client(self.address) as client:
                 while self.is_running():
-                    with suppress(httpx.HTTPError):  # It is starting or ending, or lost a message.
+                    with suppress(httpx.HTTPError):  # It is starting or ending.
                         if token := client.AcquireTask(asked).token:
-                            self._run(Task.begin(self.address, token))
+                            self._take(token)
                             last = time.monotonic()
                     if time.monotonic() - last > PATIENCE:
                         self._end_server()
                     time.sleep(BUSY_PAUSE if self._server else IDLE_PAUSE)
+        except OutOfStep as reason:
+            print(f"Starting the SuperNode anew, since {reason}.", flush=True)
         finally:
             self._end_server()
+
+    def _take(self, token: str) -> None:
+        try:
+            self._run(Task.begin(self.address, token))
+        except httpx.HTTPError as error:
+            # The SuperNode ends a task whose message it has lost, and awaits no reply to that.
+            status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 0
+            if status != httpx.codes.UNAUTHORIZED and self.is_running():
+                raise OutOfStep(f"a call to it failed: {error!r}") from None
 
     def _run(self, task: Task) -> None:
         with task.client:
@@ -104,12 +121,12 @@ class Executor:
                 server = self._server_for(task)
             except FadeError as error:
                 print(f"Refused a run, since {error}", flush=True)
-                task.fail(ErrorCode.INVALID_FAB, str(error))
+                task.answer(task.failure(ErrorCode.INVALID_FAB, str(error)))
                 return
             task.given.ClearField("fab")
             if not server.serve(task, self.is_running):
                 self._end_server()
-                task.fail(ErrorCode.CLIENT_APP_CRASHED, "its ClientApp was killed")
+                task.answer(task.failure(ErrorCode.CLIENT_APP_CRASHED, "its ClientApp was killed"))
 
     def _server_for(self, task: Task) -> ForkServer:
         content = task.given.fab.content

@@ -15,6 +15,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
+from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.supercore.object_ref import load_app
@@ -23,10 +24,11 @@ from fade_flower.device.tasks import Task
 from fade_flower.processes import ending_with_parent
 
 FRAMES = 4
+ANSWERING = b"answering"
 
 
 def serve(folder: str, name: str, model: str, parent: Connection) -> None:
-    """Answers each task with the exit code of the process that served it."""
+    """Tell the parent when each task's process begins to answer, and then its exit code."""
     app = _loaded(folder, name, model)
     gc.freeze()  # A collection would write to every object, and so copy the pages that are shared.
     with suppress(EOFError, KeyboardInterrupt):
@@ -34,7 +36,7 @@ def serve(folder: str, name: str, model: str, parent: Connection) -> None:
             own_config = json.loads(parent.recv_bytes())
             task = Task.from_frames(*(parent.recv_bytes() for _ in range(FRAMES)))
             if not (child := os.fork()):
-                _serve_and_end(app, task, own_config)
+                _serve_and_end(app, task, own_config, parent)
             parent.send_bytes(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
@@ -47,18 +49,21 @@ def _loaded(folder: str, name: str, model: str) -> ClientApp | Exception:
     except Exception as error:
         traceback.print_exc()
         return error
-    # The job says what is wrong with the model, and the code of an earlier version lacks this.
-    with suppress(Exception):
+    with suppress(Exception):  # The job says what is wrong with the model.
         import_module("fade_flower.node.imports").import_library(model)
     return app
 
 
-def _serve_and_end(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -> None:
+def _serve_and_end(
+    app: ClientApp | Exception, task: Task, own_config: dict[str, str], parent: Connection
+) -> None:
     status = 1
     try:
         if bind := ending_with_parent():
             bind()
-        _serve(app, task, own_config)
+        reply = _reply(app, task, own_config)
+        parent.send_bytes(ANSWERING)
+        task.answer(reply)
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -67,19 +72,19 @@ def _serve_and_end(app: ClientApp | Exception, task: Task, own_config: dict[str,
         os._exit(status)
 
 
-def _serve(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -> None:
+def _reply(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -> Message:
     if isinstance(app, Exception):
-        return task.fail(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, f"it cannot load the code: {app!r}")
+        reason = f"it cannot load the code: {app!r}"
+        return task.failure(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, reason)
     task.context.node_config.update(own_config)
     try:
-        reply = app(task.message(), task.context)
+        return app(task.message(), task.context)
     except Exception as error:
         is_ours = type(error).__name__ == "FadeError"  # Its class is the bundle's.
         print(f"Error: {error}" if is_ours else traceback.format_exc(), flush=True)
         has_floor = "least-group" in task.context.node_config
         reason = reason_for(error, is_ours=is_ours, has_floor=has_floor)
-        return task.fail(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)
-    return task.answer(reply)
+        return task.failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)
 
 
 def reason_for(error: Exception, *, is_ours: bool, has_floor: bool) -> str:

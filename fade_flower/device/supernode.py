@@ -7,9 +7,13 @@ its shutdown, and its other threads would then keep a dead SuperNode running for
 import os
 import threading
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 import httpx
+from flwr.supernode import start_client_internal
 from flwr.supernode.cli import flower_supernode
+from flwr.supernode.nodestate import NodeState
 
 
 def _explain(ending: threading.ExceptHookArgs) -> None:
@@ -20,7 +24,25 @@ def _explain(ending: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(ending)
 
 
+def without_stale_replies(pull: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Wrap Flower's step that fetches a message, so that it first drops any reply that is waiting.
+
+    A quick job may answer a message whose receipt the SuperNode then fails to confirm. Flower would
+    send that reply in place of the next, and each later one a message late.
+    """
+
+    def pull_afresh(*, state: NodeState, **more: Any) -> int | None:
+        for stale in state.get_messages_legacy(is_reply=True):
+            state.delete_messages(message_ids=[stale.metadata.message_id])
+            state.object_store.delete(stale.metadata.message_id)
+        return pull(state=state, **more)
+
+    return pull_afresh
+
+
 if __name__ == "__main__":
+    flowers_pull = start_client_internal._pull_and_store_message
+    start_client_internal._pull_and_store_message = without_stale_replies(flowers_pull)
     threading.excepthook = _explain
     try:
         flower_supernode()

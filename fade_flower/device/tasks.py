@@ -1,23 +1,30 @@
 """One message's way through the SuperNode's Runtime API, which Flower offers to other executors."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+import httpx
 from flwr.app import Context, Error, Message
 from flwr.common.constant import SubStatus
 from flwr.common.serde import context_from_proto, message_from_proto
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree
+from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree, PullObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.proto.runtime_pb2 import (
     PullAppMessagesRequest,
     PullAppMessagesResponse,
     PullTaskInputRequest,
     PullTaskInputResponse,
+    SendTaskHeartbeatRequest,
 )
-from flwr.supercore.inflatable.inflatable_object import InflatableObject
+from flwr.supercore.inflatable.inflatable_object import InflatableObject, iterate_object_tree
 from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, pull_objects
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPushError,
+    inflate_object_from_contents,
+    pull_objects,
+)
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, RuntimeVersionHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
@@ -93,6 +100,23 @@ class Task:
         )
         return inflate_object_from_contents(tree.object_id, content, objects=children)
 
+    def _await_message(self) -> None:
+        """Wait until the SuperNode has all of the message, unless it has been freed.
+
+        It fails to store a message that is freed sooner, and then does not send the reply.
+        """
+        node, run = Node(node_id=self.context.node_id), self.context.run_id
+        for tree in iterate_object_tree(self.listed.message_object_trees[0]):
+            asked = PullObjectRequest(node=node, run_id=run, object_id=tree.object_id)
+            while (got := self.client.PullObject(asked)).object_found and not got.object_available:
+                self.keep_alive()
+                time.sleep(LONG_PAUSE)
+
+    def keep_alive(self) -> None:
+        """Send a heartbeat. Flower's own function raises SIGINT if the task has just ended."""
+        with suppress(httpx.HTTPError):
+            self.client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
+
     def _free_message(self) -> None:
         self.client.ConfirmMessageReceived(
             ConfirmMessageReceivedRequest(
@@ -103,11 +127,14 @@ class Task:
         )
 
     def answer(self, reply: Message) -> None:
-        push_message(self.client, reply, self.context)
+        with suppress(ObjectPushError):  # The SuperNode has already sent the reply, or given it up.
+            push_message(self.client, reply, self.context)
         ending = SubStatus.FAILED if reply.has_error() else SubStatus.COMPLETED
         push_task_output(self.client, self.context, ending, "")
 
-    def fail(self, code: int, reason: str) -> None:
+    def failure(self, code: int, reason: str) -> Message:
+        """Free the message, and return the reply that gives this error."""
+        self._await_message()
         self._free_message()
         asked = message_from_proto(self.listed.messages_list[0])
-        self.answer(Message(Error(code, reason), reply_to=asked))
+        return Message(Error(code, reason), reply_to=asked)
