@@ -5,6 +5,8 @@
 Needs nginx. Each row is the median over a run's rounds, without the first and the last.
 """
 
+import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -37,6 +39,9 @@ def measure(home: Path, devices: int, given: dict[str, object]) -> list[float]:
     pixels = np.random.default_rng(0).integers(256, size=(200, 32, 32, 3), dtype=np.uint8)
     np.savez(home / "images.npz", x=pixels, y=np.arange(len(pixels)) % 10)
     kit.create(home / "fleet", ["localhost"], free_port(), devices)
+    holder = [sys.executable, "-m", "fade_flower", "fleet", "hold-key", f"{home}/fleet/key-holder"]
+    file, line = home / "fleet/server/server.toml", f"key-holder = {json.dumps(shlex.join(holder))}"
+    file.write_text(file.read_text().replace('key-holder = ""', line))
     with ExitStack() as running:
         for client in range(devices):
             join = "join", home / f"fleet/device-{client}", "--data-dir", home / "images.npz"

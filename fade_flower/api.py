@@ -92,6 +92,8 @@ def _runner(
         from fade_flower.launch.fleet_server import check_server, run_on_fleet
         from fade_flower.launch.signing import check_signed
 
+        if settings.is_encrypted:
+            server.check_key_holder()
         check_server(server)
         check_signed(server, settings)
         return partial(run_on_fleet, server=server, display=display)

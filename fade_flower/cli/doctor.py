@@ -32,10 +32,6 @@ if TYPE_CHECKING:
 LEAST_PYTHON = (3, 11)
 JETSON_MARK = Path("/etc/nv_tegra_release")
 USE_AN_IMAGE = "On a Jetson, use the image for its JetPack (docs/deployment.md)"
-ANY_CODE = (
-    "this device runs any code that its server sends. Run `fade fleet sign` where the fleet's "
-    "authority is, and put the line of signers that it prints into device.toml."
-)
 
 
 @dataclass(frozen=True)
@@ -206,15 +202,13 @@ class Doctor:
     def code(self) -> str:
         device = self.device
         assert device
-        device.check_floor()
-        if device.runs_any_code:
-            raise Lacking(ANY_CODE)
+        device.check_protections()
         found = f"it runs only approved code. Signers: {len(device.signers)}, pinned hashes: "
         found += str(len(device.bundles))
         if not device.certificate.exists():
             raise Lacking(
-                f"{found}. But without device.crt, it cannot be in a group with devices that set "
-                "least-group. Revoke it, and add it again where the fleet's authority is."
+                f"{found}. But without device.crt, it can neither encrypt, nor be in a group with "
+                "a least-group. Revoke it, and add it again where the fleet's authority is."
             )
         floor = f". Updates leave only in sums of {device.least_group} or more"
         return found + floor * bool(device.least_group)

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from fade_flower.cli.options import AsJson, Configs, Pairs
 from fade_flower.errors import FadeError
 from fade_flower.fleet import kit
+from fade_flower.fleet.credentials import Credentials
 from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder, checked_budget
 from fade_flower.launch.app_folder import merged
 from fade_flower.launch.display import displayed
@@ -71,6 +72,9 @@ def add(
     print(f"Made {device.path}. Copy it to the device.")
     if not device.certificate.exists():
         print("The authority is not here, so it cannot be in a group that has a least-group.")
+        print("Nor can it encrypt its updates.")
+    if not device.signers:
+        print("server.toml names no signers, so give its device.toml signers or bundles.")
 
 
 @app.command()
@@ -106,11 +110,8 @@ def sign(
     signer = kit.sign(directory, digest, key and key.expanduser())
     print(f"Signed {digest}.")
     print(f"If the server is another machine, copy {server.signatures(digest).parent} to it.")
-    if signer not in server.signers:
-        print(
-            "For devices to ask for this signature, put this in server.toml and each device.toml:"
-        )
-        print(f'  signers = ["{signer}"]')
+    print("A device accepts it if its device.toml has this signer, as server.toml should too:")
+    print(f'  signers = ["{signer}"]')
 
 
 @app.command("hash")
@@ -151,7 +152,8 @@ def hold_key(
     """Be the key holder of a run with encryption. The server starts this, as a rule by ssh."""
     from fade_flower.privacy import key_holder
 
-    key_holder.serve(directory.expanduser() / kit.KEY_HOLDER_KEY.name)
+    credentials = Credentials.read(directory.expanduser() / kit.KEY_HOLDER_KEY.name)
+    key_holder.serve(key_holder.KeyHolder(credentials))
 
 
 @app.command()

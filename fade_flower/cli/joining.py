@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tomli_w
 
-from fade_flower.cli.doctor import ANY_CODE, JETSON_MARK
+from fade_flower.cli.doctor import JETSON_MARK
 from fade_flower.device.executor import Executor
 from fade_flower.errors import FadeError
 from fade_flower.file_names import check_utf8
@@ -48,7 +48,7 @@ def join(read: Callable[[], DeviceFolder]) -> None:
 def _checked(device: DeviceFolder) -> DeviceFolder:
     certificates.read_key(device.key, ssh=True)
     certificates.read_certificate(device.authority)
-    device.check_floor()
+    device.check_protections()
     if not device.data.exists():
         raise FadeError(
             f"data-dir: {device.data} does not exist. Put this device's data there, or give "
@@ -61,8 +61,6 @@ def _checked(device: DeviceFolder) -> DeviceFolder:
 
 
 def _protection(device: DeviceFolder) -> str:
-    if device.runs_any_code:
-        return f"Warning: {ANY_CODE}"
     hidden = f"only hidden updates, for sums of {device.least_group} or more"
     sends = hidden if device.least_group else "plain updates if a run asks for them"
     return f"This device runs only approved code, and sends {sends}."
@@ -101,10 +99,10 @@ def _run_supernode(device: DeviceFolder) -> int:
     with subprocess.Popen(command, env=environment, preexec_fn=ending_with_parent()) as node:
         try:
             Executor(device, f"{HOST}:{port}", environment, lambda: node.poll() is None).serve()
-            return node.wait()
         finally:
             node.terminate()  # It then signs off, and can come back at once.
             try:
                 node.wait(SECONDS_TO_LEAVE)
             except subprocess.TimeoutExpired:
                 node.kill()
+    return node.returncode

@@ -11,7 +11,7 @@ from fade_flower.fleet.folders import DeviceFolder
 
 def check_approved(bundle: Bundle, device: DeviceFolder) -> None:
     digest = bundle.digest
-    if device.runs_any_code or digest in device.bundles:
+    if digest in device.bundles:
         return
     if not (device.signers and is_signed(digest, _signatures(digest, device), device.signers)):
         raise FadeError(

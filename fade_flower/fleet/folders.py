@@ -153,6 +153,16 @@ class ServerFolder(_Folder):
     def certificate(self) -> Path:
         return self.path / "server.crt"
 
+    def check_key_holder(self) -> None:
+        """For a run with encryption."""
+        if not self.key_holder:
+            raise FadeError(
+                "encryption: it needs a key holder on another machine, since beside the server it "
+                "would hide nothing. Move the fleet's folder key-holder there, and set this in "
+                f"{self.path / self.FILE_NAME}:\n"
+                '  key-holder = "ssh HOST fade fleet hold-key FOLDER"'
+            )
+
     @property
     def status(self) -> Path:
         return self.path / "status"
@@ -181,10 +191,6 @@ class DeviceFolder(_Folder):
     least_group: Annotated[int, BeforeValidator(_floor)] = 0
 
     @property
-    def runs_any_code(self) -> bool:
-        return not (self.signers or self.bundles)
-
-    @property
     def key(self) -> Path:
         return self.path / "device.key"
 
@@ -192,10 +198,14 @@ class DeviceFolder(_Folder):
     def certificate(self) -> Path:
         return self.key.with_suffix(".crt")
 
-    def check_floor(self) -> None:
-        if self.least_group and self.runs_any_code:
+    def check_protections(self) -> None:
+        """Raise FadeError if its owner approves no code, or asks for what it cannot keep to."""
+        if not (self.signers or self.bundles):
             raise FadeError(
-                f"least-group: any code could ignore it. Give {self.FILE_NAME} signers or bundles."
+                f"{self.path / self.FILE_NAME} has neither signers nor bundles, and a device runs "
+                "only code that one of them approves. On the machine that has the fleet's "
+                "authority, run `fade fleet sign FLEET`. Then put the line of signers that it "
+                "prints into this file."
             )
         if self.least_group and not self.certificate.exists():
             raise FadeError(
@@ -217,8 +227,7 @@ class DeviceFolder(_Folder):
             "data-dir": str(self.data),
             "state-dir": str(self.state),
             "memory-budget": self.memory_budget,
+            "cache-size": self.cache_size,
         }
-        # A server sends its own code, and an earlier version's refuses these keys.
-        config |= {} if self.cache_size == CACHE_SIZE else {"cache-size": self.cache_size}
         config |= {"credentials": str(self.key)} if self.certificate.exists() else {}
         return config | ({"least-group": self.least_group} if self.least_group else {})

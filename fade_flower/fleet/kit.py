@@ -26,7 +26,8 @@ port = {port}
 listen = "{listen}"
 # Who signs the code. New devices are given this, and a run is refused here if it is not signed.
 signers = {signers}
-# For `encryption`: how the key holder is started, such as "ssh HOST fade fleet hold-key FOLDER".
+# `encryption` needs this: the command that starts the key holder on another machine,
+# such as "ssh HOST fade fleet hold-key FOLDER".
 key-holder = ""
 """
 DEVICE_FILE = """\
@@ -43,7 +44,6 @@ memory-budget = "auto"
 # Disk for frozen weights, so that they are downloaded only once: a size, or 0.
 cache-size = "2GiB"
 # It runs only code that one of these keys has signed, or that has one of these hashes.
-# If both lists are empty, it runs any.
 signers = {signers}
 bundles = []
 # With 3 or more, its update leaves only masked or encrypted, for a sum of so many devices.
@@ -73,7 +73,8 @@ def create(target: Path, names: list[str], port: int, devices: int) -> None:
             (server / name).mkdir()
         certify(draft, hosts)
         folder = ServerFolder.read(server)
-        _make_key_holder(folder)
+        holder = _private_folder(draft / KEY_HOLDER_KEY.parent) / KEY_HOLDER_KEY.name
+        _write_member(holder, certificates.new_key(), KEY_HOLDER, folder)
         for client in range(devices):
             _issue(folder, client)
 
@@ -93,17 +94,14 @@ def certify(fleet: Path, names: list[str]) -> None:
 
 
 def sign(fleet: Path, digest: str, key: Path | None = None) -> str:
-    """Returns the signer. A fleet that has none yet gets a key."""
+    """Add a signature of this bundle to the server's folder, and return the signer."""
     server = ServerFolder.find(fleet)
-    is_named, key = bool(key), key or server.path.parent / SIGNING_KEY
-    if not (is_named or key.exists()):
-        if server.signers or not _authority_key(server).exists():
-            raise FadeError(
-                f"{key} is not here. Sign on the machine that has the fleet's authority, and copy "
-                f"{server.signatures(digest).parent} from there. Or name the key with --key."
-            )
-        _write_private(key, bundles.new_signing_key())
-        _make_key_holder(server)
+    if not key and not (key := server.path.parent / SIGNING_KEY).exists():
+        raise FadeError(
+            f"{key} is not here. Sign on the machine that has the fleet's authority, and copy "
+            f"{server.signatures(digest).parent} from there. Or make a key with "
+            "`ssh-keygen -t ed25519 -N '' -f FILE`, and name it with --key."
+        )
     signer, file = bundles.read_signing_key(key), server.signatures(digest)
     with writing(file):
         file.parent.mkdir(exist_ok=True)
@@ -157,12 +155,6 @@ def _issue(server: ServerFolder, client: int) -> Path:
         (draft / DeviceFolder.FILE_NAME).write_text(text)
     write_whole(server.public_key(client), certificates.public_ssh_form(key))
     return folder
-
-
-def _make_key_holder(server: ServerFolder) -> None:
-    if not (folder := server.path.parent / KEY_HOLDER_KEY.parent).exists():
-        with _drafting(folder) as draft:
-            _write_member(draft / KEY_HOLDER_KEY.name, certificates.new_key(), KEY_HOLDER, server)
 
 
 def _write_member(path: Path, key: certificates.Key, name: str, server: ServerFolder) -> None:

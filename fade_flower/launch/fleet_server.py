@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import socket
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,6 @@ from fade_flower.errors import FadeError
 from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE, ServerFolder, address_of
-from fade_flower.fleet.kit import KEY_HOLDER_KEY
 from fade_flower.fleet.status import STATUS_VARIABLE
 from fade_flower.launch.app_folder import shipped_app
 from fade_flower.launch.display import Display
@@ -41,11 +39,6 @@ OF_OWN_DATA = ("dataset", "file-column", "label-column")
 
 def run_on_fleet(settings: Settings, server: ServerFolder, display: Display) -> None:
     with _serving(server, display) as (link, nginx):
-        if settings.is_encrypted and not server.key_holder:
-            display.show(
-                "Warning: the key holder runs on this machine, so whoever controls that can read "
-                f"each update. Set key-holder in {server.path / server.FILE_NAME}."
-            )
         lay_out_for_fleet(link.workspace / "app", settings)
         link.run(settings, display, flags=[], beside=[nginx])
 
@@ -73,6 +66,7 @@ def _for_testing(settings: Settings, server: ServerFolder) -> Settings:
     """The run may have been a simulation, or had other clients."""
     written, clients = settings.written(), server.defaults()
     kept = {key: written[key] for key in OF_A_TEST} | {"resume": True, "clients-per-round": 1}
+    kept |= {"budgets": "full"}  # Each device has its own.
     own = {key: written[key] for key in OF_OWN_DATA} if settings.has_own_images else {}
     return Settings.read(kept | clients | own)
 
@@ -125,11 +119,8 @@ def _for_server_app(server: ServerFolder, display: Display) -> dict[str, str]:
         server.status.mkdir(exist_ok=True)
     if not os.access(server.status, os.W_OK):
         display.show(f"Warning: {server.status} is read-only, so `fade fleet status` sees nothing.")
-    variables, beside = {STATUS_VARIABLE: str(server.status)}, server.path.parent / KEY_HOLDER_KEY
-    here = [sys.executable, "-P", "-m", "fade_flower", "fleet", "hold-key", str(beside.parent)]
-    if server.key_holder or beside.exists():
-        variables[KEY_HOLDER_VARIABLE] = json.dumps(server.key_holder or here)
-    return variables
+    holder = json.dumps(server.key_holder) if server.key_holder else ""
+    return {STATUS_VARIABLE: str(server.status), KEY_HOLDER_VARIABLE: holder}
 
 
 def _nginx_command(server: ServerFolder, link: SuperLink, relay: str) -> list[str]:

@@ -13,7 +13,7 @@ from fade_flower.training.job import Job
 @dataclass(frozen=True)
 class Approved:
     config: str
-    """The bundle's own settings, as JSON. Empty if the device's owner approves of any code."""
+    """The bundle's own settings, as JSON. Empty on a node that `fade join` did not start."""
 
     def check(
         self, settings: Settings, jobs: Iterable[Job] = (), reads_files: bool = False

@@ -40,7 +40,15 @@ class EncryptedCollector(GroupCollector[Encrypted]):
     @classmethod
     def connect(cls, roster: Roster, folder: RunFolder | None) -> Callable[..., Collector]:
         make, named = super().connect(roster, folder), os.environ.get(KEY_HOLDER_VARIABLE)
-        command = json.loads(named) if named else [sys.executable, "-P", "-m", key_holder.__name__]
+        if named:
+            command = json.loads(named)
+        elif roster.simulated:
+            command = [sys.executable, "-P", "-m", key_holder.__name__]
+        else:
+            raise FadeError(
+                "encryption: devices need a key holder on another machine. Set key-holder in the "
+                "fleet's server.toml, and start the server anew."
+            )
         return partial(make, holder=roster.opened.enter_context(closing(KeyHolderLink(command))))
 
     @cached_property

@@ -14,7 +14,6 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import numpy as np
 from pydantic import Field
@@ -42,6 +41,8 @@ class Refused(Exception):
 
 
 class KeyHolder:
+    """It opens a sum only for three or more of its fleet's devices, each of which has signed."""
+
     def __init__(self, credentials: Credentials | None) -> None:
         self.credentials, self._opened = credentials, set[bytes]()
         (self._context, key), (self._mask_key, public) = ckks.new_context(), key_pair()
@@ -53,10 +54,9 @@ class KeyHolder:
         # Under masking, a dropout's key is handed to the server, which could then pose as it.
         if any(member.box_key for member in group.members):
             raise FadeError("A member's keys were made for masking, and not for encryption.")
-        if group.floor:
-            group.check(self.credentials)
-            if len(set(asked.works)) > 1:
-                raise FadeError("The group's members were not given the same work.")
+        self.check_members(group)
+        if group.floor and len(set(asked.works)) > 1:
+            raise FadeError("The group's members were not given the same work.")
         secrets = [shared_secret(self._mask_key, member.mask_key) for member in group.members]
         marks = {hashlib.sha256(secret).digest() for secret in secrets}
         if len(marks) < len(secrets) or marks & self._opened:
@@ -67,10 +67,20 @@ class KeyHolder:
             Mask(secret, ckks.mask_terms(member, work), subtracts=True).apply(total)
         return total
 
+    def check_members(self, group: Group) -> None:
+        """The server knows the mask of a member that it has made up, and could take that off."""
+        group.check(self.credentials)
 
-def serve(key: Path | None) -> None:
-    """Until its input ends. Its keys end with it."""
-    holder = KeyHolder(Credentials.read(key) if key else None)
+
+class SimulatedKeyHolder(KeyHolder):
+    """It serves simulated nodes, which have no certificates. No device encrypts for it."""
+
+    def check_members(self, group: Group) -> None:
+        pass
+
+
+def serve(holder: KeyHolder) -> None:
+    """Answer until the input ends. The holder's keys end with it."""
     asking, answers = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
     answers.send_bytes(holder.offer.model_dump_json().encode())
     with suppress(EOFError, OSError, KeyboardInterrupt):
@@ -126,4 +136,4 @@ class KeyHolderLink:
 
 
 if __name__ == "__main__":
-    serve(None)
+    serve(SimulatedKeyHolder(None))

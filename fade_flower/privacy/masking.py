@@ -65,7 +65,7 @@ def serve_stage(message: Message, context: Context, train: Train) -> Message:
 class _Stages:
     def __init__(self, content: RecordDict, context: Context, train: Train) -> None:
         self.content, self.state, host = content, context.state, Host.of(context)
-        self.floor = host.least_group
+        self.floor, self.is_simulated = host.least_group, bool(host.simulated_nodes)
         self.credentials = Credentials.read(Path(host.credentials)) if host.credentials else None
         # The floor is kept here, and would otherwise refuse to train.
         config = {key: value for key, value in context.node_config.items() if key != FLOOR}
@@ -96,7 +96,9 @@ class _Stages:
 
     def encrypt(self) -> RecordDict:
         asked, (private, public) = record_in(self.content, Encrypt), key_pair()
-        if self.floor:
+        if not self.is_simulated:
+            if not self.credentials:
+                raise FadeError("encryption: it has no device.crt, which the key holder asks for.")
             asked.offer.check(self.credentials)
         own = Member(mask_key=public, floor=self.floor).signed(self.credentials)
         secret, key = shared_secret(private, asked.offer.mask_key), asked.offer.encryption_key

@@ -73,12 +73,13 @@ class Group(Record):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
     def check(self, credentials: Credentials | None) -> None:
-        """For one who has to keep a floor: these are enough different devices of its fleet."""
+        """Raise FadeError unless all are different devices of this fleet, and keep their floor."""
         clients = {client_named(member.author(credentials)) for member in self.members} - {None}
         if len(clients) < max(self.floor, len(self.members)):
+            only = f"least-group is {self.floor}, but only" if self.floor else "Only"
             raise FadeError(
-                f"least-group is {self.floor}, but only {len(clients)} of the group's "
-                f"{len(self.members)} members have proved that they are devices of this fleet."
+                f"{only} {len(clients)} of the group's {len(self.members)} members have proved "
+                "that they are devices of this fleet."
             )
 
     @property
@@ -111,7 +112,7 @@ class Offer(Signed):
 
     def check(self, credentials: Credentials | None) -> None:
         if self.author(credentials) != KEY_HOLDER:
-            raise FadeError("least-group is set, and the key to encrypt for is not this fleet's.")
+            raise FadeError("encryption: the key to encrypt for is not this fleet's key holder's.")
 
 
 class Encrypt(Record):

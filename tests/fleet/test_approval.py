@@ -15,6 +15,7 @@ from helpers import all_in, tiny, train, write_tree
 from fade_flower import FadeError
 from fade_flower.choices import Choice
 from fade_flower.cli.doctor import Doctor
+from fade_flower.device.approval import check_approved
 from fade_flower.experiment import Experiment
 from fade_flower.fleet import bundles, kit
 from fade_flower.fleet.bundles import Bundle
@@ -112,20 +113,23 @@ def test_without_the_authority_nothing_is_signed_or_certified(fleet, fade):
 
 
 @pytest.mark.slow
-def test_a_fleet_without_signers_is_told_what_it_lacks_and_can_get_them(fleet, fade):
-    (fleet / kit.SIGNING_KEY).unlink()
-    for file in (fleet / "server/server.toml", own := fleet / "device-0/device.toml"):
-        edit(file, "signers =", "# signers =")
+@pytest.mark.parametrize("lacking", ["#", "signers = [] #", 'signers = " " #'])
+def test_a_device_that_approves_no_code_refuses_to_join_and_says_how_to_sign(fleet, fade, lacking):
+    edit(own := fleet / "device-0/device.toml", "signers =", lacking)
+    assert "run `fade fleet sign FLEET`" in fade("join", own.parent, "--data-dir", ".")[0]
+    with pytest.raises(FadeError, match="has neither signers nor bundles"):
+        Doctor(tiny(), DeviceFolder.read(own.parent), None, "auto").code()
+    with pytest.raises(FadeError, match="has not approved this code"):
+        check_approved(Bundle.read(zipped(FILES)), DeviceFolder.read(own.parent))
 
-    def found():
-        doctor = Doctor(tiny(), DeviceFolder.read(own.parent), None, "auto")
-        return next(each for each in doctor.findings() if each.check == "code")
 
-    assert (found().ok, found().warns, "runs any code" in found().text) == (True, True, True)
+@pytest.mark.slow
+def test_signing_prints_the_line_that_such_a_device_lacks(fleet, fade):
+    edit(own := fleet / "device-0/device.toml", "signers =", "# signers =")
     edit(own, "bundles = []", fade("fleet", "sign", fleet)[1].splitlines()[-1])
-    assert not found().warns
-    signatures = ServerFolder.find(fleet).signatures(digest := digest_for({})).read_bytes()
-    assert bundles.is_signed(digest, signatures, DeviceFolder.read(own.parent).signers)
+    (device := DeviceFolder.read(own.parent)).check_protections()
+    [file] = (fleet / "server/signatures").iterdir()
+    assert bundles.is_signed(file.name, file.read_bytes(), device.signers)
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,19 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import tomli_w
 import torch
 from family import Family, read_until, until
 from helpers import FADE, TINY, all_in, as_pairs, checkpoint, metrics, train, weights, write_tree
+from slow_link import delaying
 
 from fade_flower.fleet import kit
+from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.app_folder import lay_out, shipped_app
 from fade_flower.launch.guard import free_port
 
@@ -213,20 +217,36 @@ def test_a_setting_cannot_name_what_the_pinned_bundle_does_not(fleet_of):
 
 
 @pytest.mark.lengthy
-def test_a_fleet_of_the_last_release_keeps_working(fleet_of):
+def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_of):
+    """Both runs have the same SuperLink, so the device keeps its SuperNode."""
     fleet = fleet_of(1)
-    for file in ("device-0/device.crt", "authority/signing.key"):
-        (fleet.path / file).unlink()
-    for folder in ("key-holder", "server/signatures", "server/status"):
-        shutil.rmtree(fleet.path / folder)
-    for file, first in (
-        ("device-0/device.toml", "# It runs"),
-        ("server/server.toml", "# Who signs"),
+    port = ServerFolder.find(fleet.path).port
+    lay_out(app := Path("app").resolve(), shipped_app())
+    given = RUN | all_in(1, dataset="folder", epsilon="auto")
+    with (
+        delaying(port, seconds=0.15) as slow,
+        fleet.server.start(*FADE, "fleet", "serve", fleet.path) as server,
     ):
-        (fleet.path / file).write_text((fleet.path / file).read_text().partition(first)[0])
-    fleet.switch_on(0)
-    assert fleet.run("run")[1] == 0
-    assert "Warning: this device runs any code" in Path("device-0.log").read_text()
+        fleet.edit("device-0/device.toml", f"port = {port}", f"port = {slow}")
+        flower_home = read_until(server, "FLWR_HOME=").rpartition("=")[2].strip()
+        fleet.server.environment["FLWR_HOME"] = flower_home
+        Thread(target=server.stdout.read, daemon=True).start()
+        fleet.switch_on(0)
+
+        def run(out):
+            Path("run.toml").write_text(tomli_w.dumps(given | {"output-dir": str(app / out)}))
+            return fleet.server.run("flwr", "run", app, "--stream", "--run-config", "run.toml")[0]
+
+        try:
+            with (app / "client_app.py").open("a") as file:
+                file.write("UNSIGNED = True\n")
+            assert "its owner has not approved this code" in run("refused")
+            assert fleet.server.run(*FADE, "fleet", "sign", fleet.path, "--app", app)[1] == 0
+            assert "round 1/1" in run("served")
+        finally:
+            server.terminate()
+    assert checkpoint(app / "served") == checkpoint(fleet.simulated("simulated", {}, 1))
+    assert Path("device-0.log").read_text().count("Joining") == 1
 
 
 @pytest.mark.lengthy

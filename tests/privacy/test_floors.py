@@ -1,5 +1,7 @@
 """What devices and the key holder do when the server does not follow the protocol."""
 
+import json
+import sys
 from itertools import combinations
 from pathlib import Path
 
@@ -16,8 +18,8 @@ from fade_flower.device.fork_server import reason_for
 from fade_flower.fleet import kit
 from fade_flower.fleet.credentials import Credentials
 from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
-from fade_flower.privacy import ckks
-from fade_flower.privacy.key_holder import KeyHolder, Opening
+from fade_flower.privacy import ckks, key_holder
+from fade_flower.privacy.key_holder import KeyHolder, Opening, SimulatedKeyHolder
 from fade_flower.privacy.masks import Mask, key_pair, shared_secret
 from fade_flower.privacy.member import Secrets
 from fade_flower.privacy.protocol import SECURE, Group, Member, Parcels, Survivors
@@ -175,7 +177,7 @@ class Clients:
 
 
 def test_the_key_holder_opens_each_update_in_one_sum_of_three_or_more():
-    clients = Clients(KeyHolder(None), [None] * 7)
+    clients = Clients(SimulatedKeyHolder(None), [None] * 7)
     with pytest.raises(ValueError, match="at least 3"):
         clients.opened([0, 1])
     with pytest.raises(FadeError, match="counts twice"):
@@ -196,14 +198,43 @@ def test_the_key_holder_keeps_a_floor_that_the_server_cannot_strip(keys):
     with pytest.raises(FadeError, match="least-group is 4, but only 3"):
         clients.opened([0, 1, 2])
     clients.members = [each.model_copy(update={"floor": 0}) for each in clients.members]
-    assert max(map(abs, clients.opened([0, 1, 2]))) > 2**21
+    with pytest.raises(FadeError, match="Only 0 of the group's 3"):
+        clients.opened([0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("signers", "proved"), [((None, None, None), 0), ((0, None, None), 1), ((0, 1, 1), 2)]
+)
+def test_without_a_floor_the_key_holder_still_opens_only_for_three_devices(keys, signers, proved):
+    holder = KeyHolder(Credentials.read(Path("fleet") / kit.KEY_HOLDER_KEY))
+    clients = Clients(holder, [None if at is None else keys[at] for at in signers])
+    for added in ([0], [0, 1, 2]):
+        with pytest.raises(FadeError, match=f"Only {proved} of the group's 3 members have proved"):
+            clients.opened([0, 1, 2], added)
+    clients = Clients(holder, [*keys[:3], *keys[:3]])
+    assert clients.opened([0, 1, 2]) == [6, -6]
+    assert max(map(abs, clients.opened([3, 4, 5], added=[3]))) > 2**21
+
+
+def test_a_key_holder_of_no_fleet_opens_nothing(keys):
+    with pytest.raises(FadeError, match="Only 0"):
+        Clients(KeyHolder(None), keys).opened([0, 1, 2])
+
+
+def test_devices_get_no_key_holder_on_the_server(keys, monkeypatch, fade):
+    monkeypatch.delenv(KEY_HOLDER_VARIABLE, raising=False)
+    with pytest.raises(FadeError, match="devices need a key holder on another machine"):
+        train("run", THREE | {"encryption": "ckks"}, nodes=devices(0, 0, 0))
+    status, _ = fade("run", "--fleet", "fleet", "--set", "encryption=ckks")
+    assert 'key-holder = "ssh HOST fade fleet hold-key FOLDER"' in status
+    assert not Path("runs").exists()
 
 
 @pytest.mark.slow
-def test_under_a_floor_a_device_encrypts_only_for_the_fleets_key_holder(keys, monkeypatch):
-    monkeypatch.delenv(KEY_HOLDER_VARIABLE, raising=False)
+def test_a_device_encrypts_only_for_the_fleets_key_holder(keys, monkeypatch):
+    monkeypatch.setenv(KEY_HOLDER_VARIABLE, json.dumps([sys.executable, "-m", key_holder.__name__]))
     with pytest.raises(FadeError, match="the key to encrypt for is not this fleet's"):
-        train("run", THREE | {"encryption": "ckks"}, nodes=devices(3, 3, 3))
+        train("run", THREE | {"encryption": "ckks"}, nodes=devices(0, 0, 0))
 
 
 def test_the_key_holder_takes_no_member_whose_key_masking_may_have_revealed(keys):

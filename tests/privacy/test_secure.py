@@ -8,14 +8,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, all_in, as_pairs, checkpoint, metrics, start_of, summary, train, weights
+from helpers import (
+    FADE,
+    TINY,
+    all_in,
+    as_pairs,
+    checkpoint,
+    metrics,
+    start_of,
+    summary,
+    train,
+    weights,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fade_flower
 from fade_flower.errors import FadeError
+from fade_flower.fleet import kit
+from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
 from fade_flower.models.architecture import Span
 from fade_flower.privacy import group_collector, mechanism
+from fade_flower.privacy.encrypted_collector import EncryptedCollector
 from fade_flower.privacy.grouping import regrouped
 from fade_flower.privacy.protocol import SECURE as RECORD
 from fade_flower.runs.folder import RunFolder
@@ -44,7 +58,24 @@ def dropping(stage, *nodes):
 
 
 def on_devices(count):
-    return [{"partition-id": number} for number in range(count)]
+    return [
+        {"partition-id": number, "credentials": f"fleet/device-{number}/device.key"}
+        for number in range(count)
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _fleet(monkeypatch):
+    """Devices have a fleet's keys, and its key holder. Simulated nodes get the simulation's."""
+    kit.create(Path("fleet").resolve(), ["localhost"], 1, devices=4)
+    command = json.dumps([*FADE, "fleet", "hold-key", "fleet/key-holder"])
+    connect = EncryptedCollector.connect
+
+    def with_key_holder(roster, folder):
+        monkeypatch.setenv(KEY_HOLDER_VARIABLE, "" if roster.simulated else command)
+        return connect(roster, folder)
+
+    monkeypatch.setattr(EncryptedCollector, "connect", with_key_holder)
 
 
 def by_client(call, name, tensor):
