@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self, cast
@@ -20,6 +20,7 @@ from fade_flower.models.lora import merged
 from fade_flower.models.own import is_plain_sequential, own_function
 from fade_flower.models.pretrained import Origin
 from fade_flower.models.resnet import resnet
+from fade_flower.models.skeletons import clear_meta_caches
 from fade_flower.models.vit import vit
 from fade_flower.own_code import OWN_NAME
 from fade_flower.seeds import seeded_torch
@@ -54,6 +55,7 @@ class Choices:
     lora_rank: int = 0
     frozen_statistics: bool = False
     head: str = "grid"
+    start_weights: str = ""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -61,7 +63,8 @@ class Choices:
         frozen = settings.is_pretrained and settings.is_private
         options, rank = settings.model_options, settings.lora_rank
         pretrained = settings.is_pretrained and not settings.start_weights
-        return cls(options, pretrained, settings.trainable, rank, frozen, settings.head)
+        trainable, start = settings.trainable, settings.start_weights
+        return cls(options, pretrained, trainable, rank, frozen, settings.head, start)
 
 
 PLAIN = Choices()
@@ -99,6 +102,14 @@ def with_image_size(settings: Settings) -> Settings:
     return settings.model_copy(update={"image_size": size})
 
 
+def _with_pixels_of(run_folder: str, description: Description) -> Description:
+    """Weights from an earlier run need their pixels as that run gave them."""
+    earlier = Blueprint.read(written).description if (written := blueprint_in(run_folder)) else None
+    if earlier is None or len(earlier.mean) != len(description.mean):
+        return description
+    return replace(earlier, config=description.config)
+
+
 class Backbone:
     """A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says."""
 
@@ -111,6 +122,8 @@ class Backbone:
         self._create: Callable[[], nn.Module]
         if self.library:
             description = blueprint.description if blueprint else self.library.describe(spec)
+            if choices.start_weights and not blueprint:
+                description = _with_pixels_of(choices.start_weights, description)
             self._create = partial(self.library.created, description.config)
         else:
             function = SHIPPED.get(model) or own_function(model, values.options(choices.options))
@@ -122,19 +135,23 @@ class Backbone:
         """Known once the pretrained weights have been read."""
 
     def _is_sequential(self) -> bool:
+        # After an error, it may only need values. Any other fault will show again.
         with suppress(FadeError), torch.device("meta"):
-            return is_plain_sequential(self._create())
-        return False  # It may only need values. Any other fault will show again.
+            if is_plain_sequential(self._create()):
+                return True
+        clear_meta_caches()
+        return False
 
     def skeleton(self) -> nn.Sequential:
         if self.blueprint:
             return self._whole.skeleton(self.blueprint)
         with torch.device("meta"):
-            return self.build()
+            return cast(nn.Sequential, self._create())
 
     def build(self) -> nn.Sequential:
         if not self.blueprint:
-            return cast(nn.Sequential, self._create())
+            is_shipped = self._whole.name in SHIPPED
+            return cast(nn.Sequential, self._create() if is_shipped else self._whole.uncut())
         weights = None
         if self.library and self.pretrained:
             weights = self.library.read_weights(self.blueprint.description.config)

@@ -1,8 +1,9 @@
 """Any nn.Module as a backbone. The server cuts it once, and a blueprint tells everyone else how."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
-from fade_flower.models.comparing import compare
+from fade_flower.models.comparing import check_caches, compare
 from fade_flower.models.cutting import cut
 from fade_flower.models.graph import Graph
 from fade_flower.models.libraries import Description, Weights
@@ -21,8 +22,14 @@ from fade_flower.models.own import check_state
 from fade_flower.models.pretrained import load_into
 from fade_flower.models.program import Layer
 from fade_flower.models.recording import CannotCut, explained
-from fade_flower.models.skeletons import constants_of, make_traceable, skeleton_of
+from fade_flower.models.skeletons import (
+    clear_meta_caches,
+    constants_of,
+    make_traceable,
+    skeleton_of,
+)
 from fade_flower.models.trainable import classifier_of
+from fade_flower.seeds import seeded_torch
 
 BLUEPRINT = "blueprint.json"
 
@@ -78,6 +85,7 @@ class Whole:
                 f"channels: {self.name} takes {wanted}, but the images have {self.spec.shape[0]}."
             )
         model = make_traceable(skeleton_of(self._with_constants))
+        self._fill_caches(model)
         with self._refusing():
             *layers, last = cut(model, self._logits, self.spec.shape)
             graph = Graph((layer, model) for layer in (*layers, last))
@@ -110,6 +118,22 @@ class Whole:
             compare(model, self._logits, graph, self.spec.shape)
         return graph.train()
 
+    def uncut(self) -> nn.Module:
+        """Return the model with fresh weights, after its skeleton has been made and traced."""
+        clear_meta_caches()
+        with self._refusing():
+            check_caches(model := self.create(), self.spec.shape)
+        return model
+
+    def _fill_caches(self, skeleton: nn.Module) -> None:
+        """Run the model once, so that it caches real tensors, such as BEiT's index of positions.
+
+        Recording makes every new tensor on the meta device, and a cache would keep it so.
+        """
+        with suppress(Exception), seeded_torch(0):  # Recording explains any fault.
+            pixels = torch.empty(2, *self.spec.shape, device="meta")
+            self._logits(copy.deepcopy(skeleton), pixels)
+
     def _with_constants(self) -> nn.Module:
         model = self.create()
         for module in model.modules():
@@ -132,6 +156,8 @@ class Whole:
             raise FadeError(f"model: {self.name} {explained(error, self.spec.shape, 2)}.") from None
 
     def _logits(self, model: nn.Module, pixels: Tensor) -> Tensor:
+        if self.description.is_bgr:
+            pixels = pixels.flip(1)
         if self.description.mean:  # This also spreads a grey image over the model's channels.
             pixels = (pixels - model.pixel_mean).div_(model.pixel_std)  # type: ignore[operator,arg-type]
         output = model(pixels)

@@ -1,7 +1,10 @@
 """Holding a cut model to the model that it was cut from."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fade_flower.models.graph import Graph
 from fade_flower.models.program import tensors_in
@@ -11,11 +14,38 @@ from fade_flower.seeds import seeded_torch
 IMAGES = 2
 
 
+class _OnlyValues(TorchFunctionMode):
+    """Refuses meta tensors. As an index, torch takes one in silence, and gives arbitrary values."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+            raise CannotCut(
+                "it keeps a tensor from an earlier call in a cache that all its copies share. "
+                "Keep the tensor in a buffer, or make its device a part of the cache's key"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def check_caches(model: nn.Module, shape: tuple[int, ...]) -> None:
+    """Refuse a model for which tracing has cached a tensor without values."""
+    try:
+        with _OnlyValues():
+            _observed(model.eval(), nn.Module.__call__, torch.zeros(IMAGES, *shape), model)
+    except CannotCut:
+        raise
+    except Exception:  # As of a layer that needs a GPU.
+        pass
+    model.train()
+
+
 def compare(model: nn.Module, forward: Forward, graph: Graph, shape: tuple[int, ...]) -> None:
     """In both modes. The two share their modules, whose buffers are left as they were."""
     pixels = torch.rand(IMAGES, *shape, generator=torch.Generator().manual_seed(0))
     for mode, training in (("in eval mode", False), ("in training", True)):
-        theirs = _observed(model.train(training), forward, pixels, model)
+        with _OnlyValues():
+            theirs = _observed(model.train(training), forward, pixels, model)
         try:
             ours = _observed(graph.train(training), Graph.__call__, pixels, model)
         except Exception as error:

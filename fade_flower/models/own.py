@@ -10,6 +10,7 @@ from torch import nn
 
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
+from fade_flower.models.checkpointing import avoid_reentrant_checkpoints
 from fade_flower.own_code import import_own, with_place
 
 BUFFER_TYPES = {
@@ -37,6 +38,7 @@ def own_function(model: str, options: dict[str, Any]) -> Callable[[DataSpec, str
     function = import_own("model", model, "function")
     if isinstance(function, nn.Module):
         raise cannot_cut(model, "it is a model, not a function that makes one")
+    avoid_reentrant_checkpoints()
 
     def build(spec: DataSpec, norm: str) -> nn.Module:
         offered, given = _offered(spec, norm), arguments_for(function, spec, norm)

@@ -45,6 +45,14 @@ def tensors_in(nested: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
+def _results_in(output: object) -> list[Tensor]:
+    """Return its tensors without the sizes, such as Swin's, that TorchScript turns into tensors."""
+    tensors = tensors_in(output)
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return [each for each in tensors if each.ndim or each.is_floating_point()]
+    return tensors
+
+
 def module_at(root: nn.Module, path: str) -> nn.Module:
     for name in filter(None, path.split(".")):
         child = root._modules[name]
@@ -116,7 +124,7 @@ class Program:
             if isinstance(step.output, int):
                 values[step.output] = output
             else:
-                values.update(zip(step.output, tensors_in(output), strict=True))
+                values.update(zip(step.output, _results_in(output), strict=True))
             del output, keywords
             for number in spent:
                 del values[number]

@@ -3,7 +3,9 @@
 The meta device would do, but many constructors compute a mask or a list of rates, and need values.
 """
 
+import gc
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fade_flower.models.norms import is_batch_norm
+from fade_flower.models.program import tensors_in
 from fade_flower.seeds import seeded_torch
 
 M = TypeVar("M", bound=nn.Module)
@@ -57,6 +60,14 @@ def make_traceable(skeleton: M) -> M:
     for norm in filter(is_batch_norm, skeleton.modules()):
         norm.momentum = 0.1  # With None, it would read its count of batches.
     return skeleton.to("meta")
+
+
+def clear_meta_caches() -> None:
+    """Empty each `functools` cache in which a constructor on the meta device left a tensor."""
+    kind = type(cache(id))
+    for each in (each for each in gc.get_objects() if type(each) is kind):
+        if any(tensor.is_meta for tensor in tensors_in(gc.get_referents(each))):
+            each.cache_clear()
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ class Description:
     mean: tuple[float, ...] = ()
     """Of the pixels that it expects. Empty if it takes them as they are."""
     std: tuple[float, ...] = ()
+    is_bgr: bool = False
+    """It takes the channels in reverse, and `mean` and `std` are in that order."""
 
 
 class Weights(NamedTuple):

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from fade_flower.data.samples import DataSpec
@@ -21,6 +22,7 @@ from fade_flower.models.libraries.base import (
     failing_as,
     quiet,
 )
+from fade_flower.models.libraries.image_processors import PROCESSOR_FILES, Processing, processing_in
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class Transformers(Library):
 
     @cached_property
     def _configs(self) -> Path:
-        return self._folder("config.json", "preprocessor_config.json")
+        return self._folder("config.json", *PROCESSOR_FILES)
 
     def _read(self, name: str) -> Config:
         path = self._configs / name
@@ -56,15 +58,26 @@ class Transformers(Library):
         except (OSError, ValueError, TypeError) as error:
             raise FadeError(f"model: cannot read {path}: {error}") from None
 
+    @cached_property
+    def _processing(self) -> Processing:
+        own = self._parsed(self._own_config())
+        self._class_of(own)
+        size = tuple(np.broadcast_to(getattr(own, "image_size", None) or USUAL_SIZE, 2).tolist())
+        alone, with_others = map(self._read, PROCESSOR_FILES)
+        if not alone and "image_processor" not in with_others:
+            log.warning("%s has no preprocessor_config.json: taking ImageNet's pixels", self.name)
+            channels = getattr(own, "num_channels", 3)
+            return Processing(size, COLOUR_MEAN[:channels], COLOUR_STD[:channels], is_bgr=False)
+        with failing_as(f"the image processor of {self.name} cannot be reproduced"):
+            # transformers would take the usual processor of this type of model in its place.
+            if "AutoImageProcessor" in with_others.get("image_processor", alone).get(
+                "auto_map", ()
+            ):
+                raise ValueError("it is code that comes with the model, which is never run.")
+            return processing_in(self._configs, own, size)
+
     def image_size(self) -> tuple[int, int]:
-        steps = self._read("preprocessor_config.json")
-        size = steps.get("crop_size") if steps.get("do_center_crop", True) else None
-        match size or steps.get("size") or self._read("config.json").get("image_size"):
-            case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
-                return height, width
-            case {"shortest_edge": int(side)} | int(side):
-                return side, side
-        return USUAL_SIZE, USUAL_SIZE
+        return self._processing.size
 
     def describe(self, spec: DataSpec) -> Description:
         config = self._own_config()
@@ -73,8 +86,8 @@ class Transformers(Library):
         takes = inspect.signature(self._class_of(own).forward).parameters
         if "interpolate_pos_encoding" in takes:
             config["image_size"] = height if height == width else [height, width]
-        statistics = self._statistics(getattr(own, "num_channels", 3))
-        return Description(self._with_classes(config, spec), *statistics)
+        _, mean, std, is_bgr = self._processing
+        return Description(self._with_classes(config, spec), mean, std, is_bgr)
 
     def _with_classes(self, config: Config, spec: DataSpec) -> Config:
         return {key: value for key, value in config.items() if key != "num_labels"} | {
@@ -89,21 +102,6 @@ class Transformers(Library):
         for key in self.options.keys() - known.keys():
             raise FadeError(f"model-options: {self.name} has no {key}.{did_you_mean(key, known)}")
         return config | self.options
-
-    def _statistics(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        if not (steps := self._read("preprocessor_config.json")):
-            log.warning("%s has no preprocessor_config.json: taking ImageNet's pixels", self.name)
-            return COLOUR_MEAN[:channels], COLOUR_STD[:channels]
-        for step in filter(steps.get, ("do_flip_channel_order", "rescale_offset")):
-            log.warning("%s was trained with %s, which is left out here", self.name, step)
-        scale = 255 * (steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 1)
-
-        def of_our_pixels(key: str, neutral: float) -> tuple[float, ...]:
-            given = steps.get(key, neutral) if steps.get("do_normalize", True) else neutral
-            values = given[:channels] if isinstance(given, list) else [given] * channels
-            return tuple(value / scale for value in values)
-
-        return of_our_pixels("image_mean", 0), of_our_pixels("image_std", 1)
 
     def _parsed(self, config: Config) -> Any:
         """Only transformers' own classes, with none of the options that fetch code."""
