@@ -21,11 +21,15 @@ from fade_flower.models.pretrained import Origin, load_into
 from fade_flower.models.skeletons import skeleton_of
 from fade_flower.seeds import seeded_torch
 from fade_flower.settings import values
+from fade_flower.text import tokenizing
 from fade_flower.text.inputs import DIGITS
 from fade_flower.text.layers import Block, Embeddings, FirstToken, MeanOfTokens
 from fade_flower.text.samples import TOKENIZER
 
-TOKENIZER_FILES = "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "*.model"
+TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "*.model", "bpe.codes"),
+)
 WITH_EMBEDDINGS = "from=embeddings"
 
 
@@ -79,8 +83,9 @@ class TextModels(Transformers):
 
     @cached_property
     def written_tokenizer(self) -> Tensor:
-        written = bytearray(self.tokenizer.backend_tokenizer.to_str().encode())
-        return torch.frombuffer(written, dtype=torch.uint8)
+        with failing_as(f"cannot save the tokenizer of {self.name}"), quiet("transformers"):
+            content = bytearray(tokenizing.written(self.tokenizer))
+        return torch.frombuffer(content, dtype=torch.uint8)
 
     def describe(self, spec: DataSpec) -> Description:
         own = self._parsed(config := self._own_config())

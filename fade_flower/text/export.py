@@ -16,6 +16,7 @@ from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_trained
 from fade_flower.text.encoders import TextArchitecture
 from fade_flower.text.samples import TOKENIZER, Texts
+from fade_flower.text.tokenizing import tokenizer_from
 
 TAKES = "what its tokenizer makes of texts."
 TRIED = ["", "Does it give the run's logits, also for [SEP], <s> and 漢字 \U0001f642?"]
@@ -31,7 +32,8 @@ def exported(folder: RunFolder, kind: str, target: str) -> Exported:
     model: Any = architecture.backbone.original(tensors)
     with tempfile.TemporaryDirectory() as scratch, quiet("transformers"):
         model.save_pretrained(scratch)
-        _tokenizer(architecture, tensors).save_pretrained(scratch)
+        tokenizer = tokenizer_from(tensors[TOKENIZER].numpy().tobytes(), *architecture.spec.shape)
+        tokenizer.save(scratch, architecture.backbone.config["tokenizer"]["special"])
         _check(architecture, tensors, scratch)
         files = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
     if kind == FOLDER:
@@ -47,21 +49,6 @@ def exported(folder: RunFolder, kind: str, target: str) -> Exported:
     code = f"model = transformers.{type(model).__name__}({config}).eval()\n"
     code += f"model.load_state_dict(safetensors.torch.load_file({target!r}))"
     return Exported({"": save(model.state_dict(), facts)}, code, TAKES)
-
-
-def _tokenizer(architecture: TextArchitecture, tensors: Tensors) -> Any:
-    from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerFast
-
-    own = Tokenizer.from_buffer(tensors[TOKENIZER].numpy().tobytes())
-    own.no_padding()
-    own.no_truncation()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=own,
-        model_max_length=architecture.spec.shape[0],
-        split_special_tokens=True,
-        **architecture.backbone.config["tokenizer"]["special"],
-    )
 
 
 @torch.no_grad()

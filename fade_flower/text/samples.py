@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from fade_flower.data.samples import Samples
 from fade_flower.text.inputs import PADDING, as_inputs
+from fade_flower.text.tokenizing import Tokenizer, Tokens, tokenizer_from
 
 # It is a frozen tensor of the first layer, so that it travels and is saved once, as weights are.
 TOKENIZER, FIRST_WORDS = "embeddings.tokenizer", "embeddings.words.0"
@@ -20,22 +20,11 @@ TOKENIZER, FIRST_WORDS = "embeddings.tokenizer", "embeddings.words.0"
 MOST_CHARACTERS_IN_A_TOKEN = 128
 
 
-@lru_cache(maxsize=1)
-def tokenizer_from(written: bytes, length: int) -> Any:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_buffer(written)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(length)
-    tokenizer.encode_special_tokens = True  # A text that says [SEP] is only a text.
-    return tokenizer
-
-
 @dataclass(frozen=True)
 class Texts(Samples):
     length: int = 0
     """The most tokens."""
-    tokenizer: Any = None
+    tokenizer: Tokenizer | None = None
     width: int = 0
     """Of an embedding."""
 
@@ -56,23 +45,23 @@ class Texts(Samples):
         tokenizer = tokenizer_from(tensors[TOKENIZER].cpu().numpy().tobytes(), self.length)
         return replace(self, tokenizer=tokenizer, width=tensors[FIRST_WORDS].shape[1])
 
-    def _encodings(self) -> Iterator[Any]:
-        """One at a time, since each also holds all that was cut off."""
+    def _tokens(self) -> Iterator[Tokens]:
+        assert self.tokenizer is not None
         most = self.length * MOST_CHARACTERS_IN_A_TOKEN
-        return (self.tokenizer.encode(text[:most]) for text in self.texts())
+        return (self.tokenizer.tokens(text[:most]) for text in self.texts())
 
     def compact(self, device: torch.device) -> Tensor:
-        numbers = [torch.tensor(encoding.ids) for encoding in self._encodings()]
+        numbers = [torch.tensor(each.ids) for each in self._tokens()]
         return torch.nn.utils.rnn.pad_sequence(numbers, True, PADDING).to(device)
 
     def as_inputs(self, compact: Tensor) -> Tensor:
         return as_inputs(compact, self.width)
 
     def fill(self) -> float:
-        return fmean(map(len, self.sample(1000)._encodings())) / self.length
+        return fmean(len(each.ids) for each in self.sample(1000)._tokens()) / self.length
 
     def count_cut(self) -> int:
-        return sum(bool(encoding.overflowing) for encoding in self._encodings())
+        return sum(each.is_cut for each in self._tokens())
 
     def notes(self) -> list[str]:
         text = f"of {len(self):,} training texts are cut after {self.length} tokens"
