@@ -136,14 +136,38 @@ def fitted(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
 
 
+def steps_in_words(shape: Shape) -> list[str]:
+    """Say what `decoded` does, so that others can do the same."""
+    channels, height, width = shape
+    fit = (
+        f"Crop about the centre and scale to width {width} and height {height}, "
+        "as Pillow's ImageOps.fit does with bicubic resampling."
+    )
+    if channels not in (1, 3):
+        return ["Take each channel as a grey image of 8 bits.", fit]
+    return [
+        "Read the first frame. Decode a JPEG at the smallest of 1/8, 1/4, 1/2 and full size that "
+        f"leaves both sides at least {_least_decoded_side(shape)} pixels (Pillow's Image.draft).",
+        "Of 12 or 16 bits, keep the highest 8. Invert a TIFF in which zero is white.",
+        "Turn the image upright by its EXIF orientation (Pillow's ImageOps.exif_transpose).",
+        "Lay it on white where its alpha, or a colour that the file names, is transparent.",
+        "Convert it to RGB" + (", and that to grey (Pillow's mode L)." if channels == 1 else "."),
+        fit,
+    ]
+
+
+def _least_decoded_side(shape: Shape) -> int:
+    """A large JPEG decodes several times faster at a fraction of its size."""
+    return 2 * max(shape[1:])
+
+
 def decoded(path: str | Path, shape: Shape) -> Decoded:
     channels, height, width = shape
     with opened(path) as image:
         has_16_bits = image.mode.startswith("I") or bool(SIXTEEN_BITS.search(str(image.tile)))
         # The further frames of a camera's JPEG are previews and depth maps.
         has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
-        # A large JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (2 * max(height, width),) * 2)
+        image.draft(None, (_least_decoded_side(shape),) * 2)
         seen = as_seen(image)
         brightest = int(np.max(seen.getextrema()))
         pixels = np.asarray(fitted(seen.convert("RGB" if channels == 3 else "L"), height, width))

@@ -1,15 +1,13 @@
 """A trained model as a file or a folder that needs nothing from this package."""
 
 import logging
-import os
 import re
 import warnings
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from fade_flower.errors import FadeError, missing_extra
-from fade_flower.files import check_unused, write_whole, writing
+from fade_flower.runs.export_files import check_free, write_export
 from fade_flower.runs.export_graphs import as_onnx, as_program, as_torchscript
 from fade_flower.runs.export_weights import as_folder, as_safetensors
 from fade_flower.runs.exportable import FOLDER, Exportable, Exported
@@ -40,11 +38,9 @@ def export(folder: RunFolder, target: str | Path) -> Exported:
         )
     if kind == ".onnx" and find_spec("onnxscript") is None:
         raise missing_extra("ONNX", "onnx")
-    _check_free(path, kind)
-
+    check_free(path, is_folder=kind == FOLDER)
     exported = folder.read_settings().task.exported(folder, kind, str(path))
-    _check_free(path, kind)  # Converting can take minutes.
-    _write_all({path / name: content for name, content in exported.files.items()})
+    write_export(path, exported.files)
     return exported
 
 
@@ -60,13 +56,6 @@ def image_model(folder: RunFolder, kind: str, target: str) -> Exported:
         ) from None
 
 
-def _check_free(path: Path, kind: str) -> None:
-    if kind == FOLDER and path.is_dir():
-        check_unused(path)
-    elif os.path.lexists(path):
-        raise FadeError(f"{path} exists, and is never overwritten. Choose another name.")
-
-
 def _exportable(folder: RunFolder) -> Exportable:
     architecture, tensors = read_trained(folder.path)
     model = assembled(architecture, tensors).requires_grad_(False)
@@ -77,22 +66,6 @@ def _exportable(folder: RunFolder) -> Exportable:
     if note := folder.read_summary().get("model_note"):
         log.warning("%s", note)
     return Exportable(architecture, tensors, model, classes, Preprocessing.of(architecture, model))
-
-
-def _write_all(files: dict[Path, bytes]) -> None:
-    """Or none of them, nor the folders that were made for them."""
-    home = next(iter(files)).parent
-    made = [each for each in (home, *home.parents) if not os.path.lexists(each)]
-    try:
-        with writing(home):
-            home.mkdir(parents=True, exist_ok=True)
-        for path, content in files.items():
-            write_whole(path, content)
-    except BaseException:
-        for remove in (*(path.unlink for path in files), *(each.rmdir for each in made)):
-            with suppress(OSError):
-                remove()
-        raise
 
 
 def _reason(error: BaseException) -> str:

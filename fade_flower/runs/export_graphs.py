@@ -14,7 +14,9 @@ from fade_flower.runs.exportable import Exportable, Exported
 
 def as_torchscript(run: Exportable, target: str) -> Exported:
     # With frozen weights, torch's attention would take a path that has no gradient.
-    traced = torch.jit.trace(run.model.requires_grad_(), run.example())  # type: ignore[no-untyped-call]
+    model = run.model.requires_grad_()
+    # Its own check wants the same graph without gradients, which a checkpoint does not give.
+    traced = torch.jit.trace(model, run.example(), check_trace=False)  # type: ignore[no-untyped-call]
     run.check(traced)
     torch.jit.save(traced, file := io.BytesIO(), run.metadata())
     return Exported(
@@ -24,7 +26,8 @@ def as_torchscript(run: Exportable, target: str) -> Exported:
 
 def _program(run: Exportable) -> ExportedProgram:
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
-    return torch.export.export(run.model, (run.example(),), dynamic_shapes=any_batch)
+    # Strict tracing, the default of torch 2.7, fails on a model that was cut.
+    return torch.export.export(run.model, (run.example(),), dynamic_shapes=any_batch, strict=False)
 
 
 def as_program(run: Exportable, target: str) -> Exported:

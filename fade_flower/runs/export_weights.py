@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from safetensors.torch import save
 from torch import nn
@@ -14,10 +15,12 @@ from torch import nn
 from fade_flower.errors import FadeError
 from fade_flower.models.backbones import SHIPPED
 from fade_flower.models.libraries import Timm, Torchvision, Transformers, quiet
+from fade_flower.models.libraries.image_processors import processing_in
 from fade_flower.models.lora import merged
 from fade_flower.models.own import arguments_for
 from fade_flower.own_code import import_own
 from fade_flower.runs.exportable import Exportable, Exported
+from fade_flower.runs.preprocessing import Preprocessing
 from fade_flower.seeds import seeded_torch
 from fade_flower.settings import values
 
@@ -103,8 +106,6 @@ def _for_transformers(run: Exportable, model: Any, folder: Path, target: str) ->
             f"Crop images to the proportions {steps.width}:{steps.height} first"
         )
     processor = {
-        # Many models' own cannot crop, or keep a margin. This one does only what it is told.
-        "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": len(steps.mean) == 3,
         "size": {"shortest_edge": steps.height} if is_square else size,
         "resample": Image.Resampling[steps.interpolation.upper()],
@@ -114,12 +115,36 @@ def _for_transformers(run: Exportable, model: Any, folder: Path, target: str) ->
         "image_std": steps.std,
     } | dict.fromkeys(("do_resize", "do_center_crop", "do_rescale", "do_normalize"), True)
     model.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
+    _write_processor(processor, steps, model.config, folder)
     run.check(type(model).from_pretrained(folder, use_safetensors=True))
     return (
         f"model = transformers.AutoModelForImageClassification.from_pretrained({target!r})\n"
         f"prepare = transformers.AutoImageProcessor.from_pretrained({target!r})"
     )
+
+
+def _write_processor(
+    options: dict[str, Any], steps: Preprocessing, config: Any, folder: Path
+) -> None:
+    """Write the first kind of image processor that is found to give the run's pixels."""
+    size, is_bgr = (steps.height, steps.width), steps.channel_order == "BGR"
+    # Many models' own cannot crop, or keep a margin. These do only what they are told.
+    kinds: dict[str, dict[str, Any]] = {"Bit": {}}
+    if is_bgr:
+        in_rgb = {"image_mean": steps.mean[::-1], "image_std": steps.std[::-1]}
+        kinds = {
+            "MobileViT": {"do_flip_channel_order": True},
+            "PPLCNet": in_rgb | {"resize_short": None},
+        }
+    for kind, own in kinds.items():
+        written = {"image_processor_type": f"{kind}ImageProcessor"} | options | own
+        (folder / "preprocessor_config.json").write_text(json.dumps(written, indent=2))
+        found = processing_in(folder, config, size)
+        if (found.size, found.is_bgr) == (size, is_bgr) and np.allclose(
+            found.mean + found.std, steps.mean + steps.std, 1e-4, 1e-6
+        ):
+            return
+    raise FadeError("no image processor of transformers gives the run's pixels.")
 
 
 def _in_own_class(run: Exportable) -> tuple[Exportable, nn.Module]:

@@ -37,7 +37,8 @@ class Exportable:
     preprocessing: Preprocessing
 
     def metadata(self) -> dict[str, str]:
-        facts = {"classes": self.classes, "preprocessing": asdict(self.preprocessing)}
+        preprocessing = asdict(self.preprocessing) | {"steps": self.preprocessing.steps()}
+        facts = {"classes": self.classes, "preprocessing": preprocessing}
         return {key: json.dumps(value) for key, value in facts.items()}
 
     def example(self) -> Tensor:
@@ -46,12 +47,10 @@ class Exportable:
     @torch.no_grad()
     def check(self, reloaded: Callable[[Tensor], Any]) -> None:
         """It must give the run's logits, on a batch of another size than the example's."""
-        shape, steps = self.architecture.spec.shape, self.preprocessing
+        shape = self.architecture.spec.shape
         pixels = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
-        mean, std = (torch.tensor(each).view(-1, 1, 1) for each in (steps.mean, steps.std))
-        inputs = pixels.clone() if steps.includes_normalization else (pixels - mean) / std
         with seeded_torch(0):
-            output = reloaded(inputs)
+            output = reloaded(self.preprocessing.standardised(pixels.clone()))
         with seeded_torch(0):
             expected = self.model(pixels)
         found = output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)

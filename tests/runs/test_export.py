@@ -1,4 +1,3 @@
-import errno
 import json
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ import torch
 from helpers import ROOT, summary, train
 
 from fade_flower import FadeError, load_model
-from fade_flower.runs.export import _write_all, export
+from fade_flower.runs.export import export
 from fade_flower.runs.folder import RunFolder
 
 WITHOUT_US = """
@@ -90,6 +89,8 @@ def test_every_file_carries_its_classes_and_preprocessing(released_run, fade, na
     assert repr(name) in printed.splitlines()[-1]
     classes, steps = carried_by(name)
     assert classes == summary("run")["images"]["classes"]
+    assert all(step in printed for step in steps["steps"])
+    assert "EXIF" in "".join(steps.pop("steps"))
     assert steps == {
         "channels": 1,
         "height": 28,
@@ -97,6 +98,7 @@ def test_every_file_carries_its_classes_and_preprocessing(released_run, fade, na
         "crop": "center",
         "interpolation": "bicubic",
         "pixel_range": [0, 1],
+        "channel_order": "RGB",
         "mean": [0.3],
         "std": [0.35],
         "includes_resize": False,
@@ -119,18 +121,6 @@ def test_no_folder_or_link_is_overwritten(released_run, fade, target):
     Path("file").touch()
     Path("link.safetensors").symlink_to("nowhere")
     assert "never overwritten" in fade("export", "run", target)[0]
-
-
-def test_a_disk_that_fills_leaves_no_file_and_no_new_folder(monkeypatch):
-    def fsync(descriptor):
-        if Path("old/new/out/first").exists():
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    Path("old").mkdir()
-    monkeypatch.setattr("os.fsync", fsync)
-    with pytest.raises(FadeError, match="second: No space left"):
-        _write_all({Path("old/new/out", name): b"a" for name in ("first", "second")})
-    assert list(Path().rglob("*")) == [Path("old")]
 
 
 def run_with(layer, script):

@@ -148,6 +148,27 @@ def test_transformers_loads_the_file_and_the_folder_and_graphs_standardise_insid
     assert (steps["mean"], steps["std"], steps["includes_normalization"]) == (*statistics, True)
 
 
+@pytest.mark.parametrize("kind", ["MobileViT", "PPLCNet"])
+def test_a_model_that_takes_bgr_is_exported_with_a_processor_that_gives_it(trained, kind):
+    if not hasattr(transformers, f"{kind}ImageProcessor"):
+        pytest.skip("this version of transformers lacks the processor")
+    transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1]).save_pretrained("b")
+    getattr(transformers, f"{kind}ImageProcessor")().save_pretrained("b")
+    run, [image] = trained("hf:b"), random_images(1, (32, 32, 3))
+    theirs, prepare = loaded(run, "out/", transformers=transformers)
+    found = theirs(**prepare(Image.fromarray(image), return_tensors="pt")).logits
+    expected = load_model(run.path)(torch.tensor(image).permute(2, 0, 1)[None] / 255)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert json.loads(Path("out/preprocessing.json").read_text())["channel_order"] == "BGR"
+
+
+def test_a_model_whose_modules_return_sizes_goes_to_torchscript(trained):
+    sizes = {"embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1], "window_size": 4}
+    transformers.SwinConfig(image_size=32, **sizes).save_pretrained("b")
+    run = trained("hf:b")
+    assert_same_logits(run, eval(export(run, "a.pt").code))
+
+
 def test_torchvision_loads_the_file_and_has_no_folder(trained):
     run = trained("torchvision:squeezenet1_1", trainable="from=features.12")
     assert_same_logits(run, loaded(run, "a.safetensors")[0], statistics=IMAGENET)
