@@ -124,6 +124,11 @@ def keep_freed_memory() -> None:
     _Allocator.returns_memory = False
 
 
+def keeps_to_a_budget() -> bool:
+    """Return whether this process is a device's, as `return_freed_memory` has set it up."""
+    return _Allocator.returns_memory
+
+
 def trim_heap() -> None:
     """On a device, also return what was freed in the middle of the heap, such as a message."""
     if _Allocator.returns_memory:

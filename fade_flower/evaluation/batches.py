@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fade_flower import memory
 from fade_flower.data.samples import Samples
 from fade_flower.training.attacks import AttackSpec, Loss, is_padding, pgd, summed_cross_entropy
 
@@ -70,8 +71,8 @@ class _Padded(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         count = len(inputs)
         missing = min(-count % self.step, self.batch - count)
-        filler = inputs[:1].detach().expand(missing, *inputs.shape[1:])
-        outputs: Tensor = self.model(torch.cat([inputs, filler]))
+        filler = [inputs[:1].detach()] * missing
+        outputs: Tensor = self.model(torch.cat([inputs, *filler]) if filler else inputs)
         return outputs[:count]
 
 
@@ -80,8 +81,10 @@ def searches_for_algorithms(device: torch.device) -> bool:
 
 
 def with_few_shapes(model: nn.Module, batch: int, device: torch.device) -> nn.Module:
-    """cuDNN times its algorithms anew for each size of batch, and attacks meet any up to `batch`.
+    """Pad batches to a few sizes where each new size has a cost, since attacks meet any size.
 
-    Turning that off would also reach the clients that train on other threads.
+    cuDNN times its algorithms for each, and turning that off would also reach clients that train
+    on other threads. oneDNN keeps its kernels for each, which would break a device's budget.
     """
-    return _Padded(model, batch).eval() if searches_for_algorithms(device) else model
+    has_cost = searches_for_algorithms(device) or memory.keeps_to_a_budget()
+    return _Padded(model, batch).eval() if has_cost else model

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from fade_flower import memory
 from fade_flower.data.images import Images
 from fade_flower.evaluation import eval_set, sizing
 from fade_flower.evaluation.accuracy import (
@@ -68,6 +69,16 @@ def test_it_fools_more_than_pgd_from_within_the_ball_in_any_batch(norm):
     )
     assert distances.amin(dim=1).max() <= RADII[norm] + 1e-6
     assert (verdicts(model, images, attacker, batch=7) == found).all()
+
+
+def test_on_a_device_the_model_meets_only_four_sizes_of_batch():
+    model, images, _ = linear_case(0, 10)
+    sizes, attacker = set(), Cascade(standard_attack(0.02))
+    unpadded = verdicts(model, images, attacker)
+    model.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+    memory.return_freed_memory()
+    assert (verdicts(model, images, attacker, batch=20) == unpadded).all()
+    assert sizes <= {5, 10, 15, 20}
 
 
 def test_an_image_that_pgd_has_fooled_gets_no_more_steps():
