@@ -103,6 +103,7 @@ def capped(bounds: Bounds, most: Bounds, has_any: Callable[[Numbers, Numbers], b
 def told_ranges(keys: Keys, labels: Numbers, classes: int) -> Pairs:
     """Return what a device says of each class: buckets that its examples are sure to reach."""
     lowest, highest = ranges(buckets_of(keys), labels, classes)
+    lowest[lowest == highest.max()] = BUCKETS - 1  # The device may need that example to train on.
     pairs = zip(lowest.tolist(), highest.tolist(), strict=True)
     return tuple(
         FULL_RANGE if high < 0 else (low // STEP * STEP + STEP - 1, high // STEP * STEP)

@@ -37,6 +37,7 @@ class FederatedData:
     client_names: tuple[str, ...] = ()
     """Where the data names them."""
     duplicates: Duplicates = field(default_factory=Duplicates)
+    spared: int = 0
 
     def shard(self, client: int) -> Samples:
         return self.train[self.shard_rows[client]]
@@ -115,6 +116,7 @@ def _federated(dataset: Dataset, settings: Settings, warn: bool) -> FederatedDat
         sets.public,
         named,
         sets.duplicates,
+        sets.spared,
     )
 
 

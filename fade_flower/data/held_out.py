@@ -32,6 +32,8 @@ class Sets:
     public: Samples | None
     bounds: Pairs = ()
     duplicates: Duplicates = field(default_factory=Duplicates)
+    spared: int = 0
+    """Examples in the test's buckets that train, since their client or class has no other."""
 
 
 def set_aside(dataset: Dataset, settings: Settings, *, on_device: bool = False) -> Sets:
@@ -61,7 +63,7 @@ class _ByContent:
         limits = self._device_bounds() if self.on_device else self._bounds()
         uses = np.full(len(self.keys), Use.TRAINING)
         uses[self.buckets < limits.held[self.labels]] = Use.VALIDATION
-        uses[self.buckets < limits.test[self.labels]] = Use.TEST
+        uses[is_tested := self.buckets < limits.test[self.labels]] = Use.TEST
         uses[self.is_shared] = Use.NONE
         if has_public:
             uses[self._public(np.flatnonzero(uses == Use.TRAINING))] = Use.PUBLIC
@@ -90,6 +92,7 @@ class _ByContent:
                 not_trained_on=int((uses == Use.NONE).sum()),
                 not_held_out=len(self._keys_of(*given)) - len(self._keys_of(test, validation)),
             ),
+            spared=int((is_tested & (uses == Use.TRAINING)).sum()),
         )
 
     def _keys_of(self, *parts: Samples | None) -> Keys:

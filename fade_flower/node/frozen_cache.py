@@ -16,7 +16,7 @@ from pathlib import Path
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fade_flower.errors import FadeError
-from fade_flower.files import DRAFT_SUFFIX, write_whole, writing
+from fade_flower.files import DRAFT_SUFFIX, private_folder, write_whole, writing
 from fade_flower.memory import trim_heap
 from fade_flower.models.architecture import Tensors
 from fade_flower.settings.cache_size import too_little_room
@@ -134,12 +134,12 @@ class DiskCache(Cache):
     def _write(self, piece: ArrayRecord, names: Mapping[str, str]) -> None:
         """Empties the piece. The job cannot do without the disk, so here a fault is an error."""
         with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            private_folder(self.folder)
             if not self._make_room([*names.values(), *self.names()]) >= set(names.values()):
                 raise FadeError(too_little_room(sum(map(size_in, names.values())), self.room()))
             for key, name in names.items():
                 if key in piece:
-                    write_whole(self.folder / name, piece.pop(key).data)
+                    write_whole(self.folder / name, piece.pop(key).data, private=True)
                 elif (self.folder / name).exists():
                     utime(self.folder / name)
         trim_heap()
@@ -171,13 +171,13 @@ class DiskCache(Cache):
     def keep(self, arrays: Mapping[str, bytes], *, known: Set[str]) -> None:
         """In a cache that is too small, the same ones stay. So each round finds at least those."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            private_folder(self.folder)
             staying = self._make_room([*arrays, *self.names()])
             for name in (name for name in arrays if name in staying):
                 if name in known:
                     utime(self.folder / name)
                 else:
-                    write_whole(self.folder / name, arrays[name])
+                    write_whole(self.folder / name, arrays[name], private=True)
         except OSError as error:
             log.warning("Frozen weights cannot be kept, and will be sent again: %s", error)
         else:

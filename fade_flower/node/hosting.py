@@ -12,6 +12,7 @@ import torch
 from flwr.app import Context
 
 from fade_flower import memory
+from fade_flower.data.cache import forget_images
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
@@ -150,6 +151,9 @@ class Host:
 
     def _holdings(self) -> Holdings:
         self.approved.check_columns(self.run_config)
+        gone = values.client_numbers(self.run_config.get("withdrawn", ""))
+        if str(self.partition_id) in gone.split(", "):
+            forget_images(Path(self.data_dir))
         held = task_in(self.run_config).reader().holdings(self.data_dir, self.run_config)
         # An owner who hides updates says nothing more of its examples than it must.
         return Holdings(**held._replace(ranges=() if self.least_group else held.ranges)._asdict())

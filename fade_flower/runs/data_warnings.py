@@ -28,8 +28,13 @@ def data_warnings(summary: Mapping[str, Any], settings: Settings) -> list[str]:
         found.append(
             f"The start-weights may have been trained on many of the test {noun}, since their run "
             "set its own aside in another way. The accuracy may then be far too high. Test on "
-            f"{noun} that it never had. If that run has hold-out = 'position', or none, and its "
-            "data is unchanged, that setting gives its test set."
+            f"{noun} that it never had. If it is of an earlier version, and the data is unchanged, "
+            "hold-out = 'position' gives its test set."
+        )
+    elif start["spared"]:
+        found.append(
+            f"The start-weights were trained on up to {start['spared']:,} of the test {noun}, "
+            "which their clients could not spare at the time."
         )
     if settings.is_private and start["trained_plainly"]:
         found.append(

@@ -15,16 +15,22 @@ from fade_flower.runs.privacy_claim import START, UNKNOWN_START
 from fade_flower.settings import Settings
 
 Facts = Mapping[str, Any]
+SPARED = "spared"
 
 
 def start_facts(experiment: Experiment) -> dict[str, Any]:
-    """Return the summary's record of the start-weights, which also covers the runs before them."""
-    if not experiment.settings.start_weights:
-        return {}
+    """Return the summary's record of the runs behind this one, and what later runs must know."""
+    settings, data = experiment.settings, experiment.data
+    # The count has no noise, so a private run withholds it.
+    own = {SPARED: data.spared} if data and data.spared and not settings.is_private else {}
+    return own | ({START: _start_record(experiment)} if settings.start_weights else {})
+
+
+def _start_record(experiment: Experiment) -> Facts:
     folder = RunFolder(bounds.start_folder(experiment.settings))
     with suppress(FadeError):  # A bare file says nothing of its past.
-        return {START: _record(experiment, folder, folder.read_summary(), folder.read_settings())}
-    return {START: dict(UNKNOWN_START)}
+        return _record(experiment, folder, folder.read_summary(), folder.read_settings())
+    return dict(UNKNOWN_START)
 
 
 def _record(experiment: Experiment, folder: RunFolder, summary: Facts, then: Settings) -> Facts:
@@ -34,18 +40,16 @@ def _record(experiment: Experiment, folder: RunFolder, summary: Facts, then: Set
     stored = bounds.stored_bounds(folder.path)
     classes = map(names.key, experiment.architecture.spec.classes)
     shares_classes = not {*classes}.isdisjoint(map(names.key, summary["images"]["classes"]))
-    may_know_test = (
-        then.has_own_images
-        and experiment.settings.has_own_images
-        and (is_same or shares_classes)
-        and (before["may_know_test"] or _tests_on_trained(experiment, stored, is_unchanged))
-    )
+    are_own = then.has_own_images and experiment.settings.has_own_images
+    is_related = are_own and (is_same or shares_classes)
+    may_know_test = before["may_know_test"] or _tests_on_trained(experiment, stored, is_unchanged)
     spent = None
     if is_same and (privacy := summary.get("privacy")):
         earlier = before["privacy_spent"] or {"epsilon": 0, "delta": 0}
         spent = {key: privacy[key] + earlier[key] for key in earlier}
     return {
-        "may_know_test": may_know_test,
+        "may_know_test": is_related and may_know_test,
+        SPARED: is_related * (before[SPARED] + summary.get(SPARED, 0) * (not is_unchanged)),
         "trained_plainly": is_same and (before["trained_plainly"] or not then.is_private),
         "privacy_spent": spent,
     }

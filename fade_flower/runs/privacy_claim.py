@@ -8,6 +8,7 @@ START = "start_weights"
 """In the summary of a run that has them: what they had to do with the run's data."""
 UNKNOWN_START: Mapping[str, Any] = {
     "may_know_test": False,
+    "spared": 0,
     "trained_plainly": False,
     "privacy_spent": None,
 }

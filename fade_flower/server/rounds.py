@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 
+from fade_flower.data.duplicates import Duplicates
 from fade_flower.models.architecture import Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
+from fade_flower.runs.data_warnings import data_warnings, duplicate_facts
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.frozen import FrozenFile
 from fade_flower.runs.outcome_warnings import (
@@ -133,6 +135,9 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
     report, history = evaluator.test(arrays), folder.read_metrics()
     if bounded := bounding_warnings(history):
         report["warnings"] = [*report.get("warnings", ()), *bounded]
+    if experiment.data is None:
+        report |= duplicate_facts(sum(evaluator.duplicates.values(), Duplicates()), settings)
+    report["warnings"] += data_warnings(folder.read_summary() | report, settings)
     if settings.task.is_classifier:
         report["warnings"] += collapse_warnings(history)
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
