@@ -1,6 +1,6 @@
 """The ServerApp: settings, then a strategy, then rounds."""
 
-# As shipped, this code has the digest 5ffcc2338d2842a9de3e. Runs record any other as your own.
+# As shipped, this code has the digest d07fec2823d02b043714. Runs record any other as your own.
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from fade_flower.experiment import Experiment
 from fade_flower.report.model_card import write_model_card
 from fade_flower.runs.recording import recording
 from fade_flower.server import rounds
-from fade_flower.server.admission import agree_on_images, check_node
+from fade_flower.server.admission import agree_on_images, budgets_of_devices, check_node
 from fade_flower.server.roster import Roster
 from fade_flower.server.serving import plain_output, poll_often, settings_of
 from fade_flower.strategies.choice import prepared
@@ -26,7 +26,9 @@ def main(grid: Grid, context: Context) -> None:
         settings = settings_of(grid, context)
         poll_often(grid)
         roster = Roster(grid, settings)
-        experiment = Experiment(settings, ask_devices=partial(agree_on_images, roster))
+        experiment = Experiment(
+            settings, partial(agree_on_images, roster), partial(budgets_of_devices, roster)
+        )
         roster.admit_only(partial(check_node, experiment))
         strategy = prepared(experiment)
         roster.hook = Accountant(experiment, roster)

@@ -55,7 +55,7 @@ HONEST: dict[str, Given] = {
     "`fedmkd`": {"strategy": "fedmkd", "num-server-rounds": 3},
     "`fedavg`, ResNet-18": {"strategy": "fedavg", "model": "resnet18", **SHORT},
 }
-COHORTS = 1, 2, 3, 6
+COHORTS = 1, 2, 5
 
 LONGER: Given = {"num-server-rounds": 20, "split": "iid", "epsilon": 0.05, "test-samples": 500}
 FAULTS: dict[str, Fault | None] = {

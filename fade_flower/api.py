@@ -50,7 +50,7 @@ def run(
         if chosen.resume and RunFolder(chosen.output_dir).is_empty():
             display.show(f"Nothing to resume in {chosen.output_dir}: starting a new run.")
         start = _runner(chosen, runtime, nodes, server, display)
-        folder = _claimed(chosen, asks_devices=bool(server) and chosen.data_is_on_devices)
+        folder = _claimed(chosen, is_on_fleet=bool(server))
         try:
             start(chosen.model_copy(update={"output_dir": str(folder.path), "resume": True}))
         except KeyboardInterrupt:
@@ -104,13 +104,14 @@ def _runner(
     return partial(run_on_ray, nodes=nodes, display=display)
 
 
-def _claimed(settings: Settings, *, asks_devices: bool) -> RunFolder:
+def _claimed(settings: Settings, *, is_on_fleet: bool) -> RunFolder:
     """It holds the settings, so that `--resume` alone can carry on, if those can be checked yet."""
     from fade_flower.launch.checking import check_code, checked
     from fade_flower.runs.completeness import check_complete
     from fade_flower.runs.recording import recording
+    from fade_flower.server.admission import asks_for_budgets
 
-    if asks_devices:
+    if is_on_fleet and (settings.data_is_on_devices or asks_for_budgets(settings)):
         check_complete(folder := RunFolder.named_in(settings), settings)
         if folder.rounds_done():
             check_code(folder, settings)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.samples import DataSpec
+from fade_flower.errors import FadeError
 from fade_flower.hardware import Gpu, pick_device
 from fade_flower.models.architecture import Span, Tensors, architecture_of
 from fade_flower.models.backbones import resumed_blueprint
@@ -34,9 +35,15 @@ log = logging.getLogger(__name__)
 
 class Experiment:
     def __init__(
-        self, settings: Settings, ask_devices: Callable[[], DataSpec] | None = None
+        self,
+        settings: Settings,
+        ask_devices: Callable[[], DataSpec] | None = None,
+        ask_budgets: Callable[[], dict[int, int]] = dict,
     ) -> None:
-        """`ask_devices` is called only if the server has no images of its own."""
+        """`ask_devices` is called only if the server has no images of its own.
+
+        If `ask_budgets` gives the devices' own budgets, they take the place of `budgets`.
+        """
         self.settings = settings
         self.device = pick_device(settings.device)
         self.least_attack_steps = 0
@@ -53,11 +60,14 @@ class Experiment:
         self.job_costs_at = cache(lambda width: settings.task.costs(self.costs_at(width)))
         self.costs: Costs = self.costs_at(WHOLE)
         self._plan = cache(lambda budget, gpu=None, on=None: plan(budget, self.costs.on(gpu), on))
-        self.plans = [self._plan(budget) for _, budget in settings.budgets.shares]
         self._plan_of_client = deal_budgets(settings)
         self.fleet = read_fleet(settings.fleet_file) if settings.fleet_file else None
         self._kind_names = list(self.fleet.kinds) if self.fleet else []
         self._kind_of_client = deal_kinds(self.fleet, settings) if self.fleet else None
+        self.device_budgets = self._workable(ask_budgets())
+        """In bytes, by client, as they were when the run began."""
+        dealt = () if self.device_budgets else settings.budgets.shares
+        self.plans = [self._plan(budget) for _, budget in dealt]
         check_cut_names(self.costs, [*self.plans, *self.plans_in_use])
         if settings.start_weights and not settings.resume:
             self._given_weights()
@@ -67,15 +77,29 @@ class Experiment:
         """Return that of the user's data on the server, if there is any."""
         return self.data.fingerprint if self.data else ""
 
+    def _workable(self, budgets: dict[int, int]) -> dict[int, int]:
+        """Return those that have a plan. The other devices are refused as they are checked."""
+        workable, refusal = {}, ""
+        for client, budget in budgets.items():
+            try:
+                self.plan_of(client, budget)
+                workable[client] = budget
+            except FadeError as error:
+                refusal = f"Client {client} cannot take part: {error}"
+        if refusal and not workable:
+            raise FadeError(refusal)
+        return workable
+
     def plan_of(self, client: int, own_budget: int | None = None, gpu: Gpu | None = None) -> Plan:
         """What a device says of itself overrides the share that the client was dealt."""
         name = self.kind_of(client) if self.fleet else ""
         kind = self.fleet.kinds[name] if self.fleet else None
         timed = Device(name, kind) if kind and self.settings.round_time else None
-        if own_budget is not None:
+        if own_budget := own_budget or self.device_budgets.get(client):
             return self._plan(Bytes(own_budget), gpu, timed)
         # A fleet may have grown past `num-clients`.
-        dealt = self.plans[int(self._plan_of_client[client % self.settings.num_clients])]
+        place = int(self._plan_of_client[client % self.settings.num_clients])
+        dealt = self._plan(self.settings.budgets.shares[place][1])
         made = capped(dealt, kind.memory if kind else None, self._plan)
         return self._plan(made.budget, gpu, timed) if gpu or timed else made
 
@@ -87,6 +111,8 @@ class Experiment:
     @cached_property
     def typical_clients(self) -> dict[int, int]:
         """One for each pair of a budget and a kind that occurs, with the number that are so."""
+        if self.device_budgets:
+            return dict.fromkeys(self.device_budgets, 1)
         kinds = 0 if self._kind_of_client is None else self._kind_of_client
         pairs = kinds * len(self.plans) + self._plan_of_client
         _, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)

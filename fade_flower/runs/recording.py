@@ -31,8 +31,8 @@ from fade_flower.runs.withdrawal import delete_state
 
 log = logging.getLogger(__name__)
 
-PATHS = "training_paths"
-LASTING = ORIGIN, OUTPUTS, PATHS, START, UNCHECKED
+PATHS, DEVICE_BUDGETS = "training_paths", "device_budgets"
+LASTING = ORIGIN, OUTPUTS, PATHS, START, UNCHECKED, DEVICE_BUDGETS
 """What the summary says of the rounds before a resume."""
 
 
@@ -49,6 +49,8 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
         settle({**settings.written(), "output-dir": str(folder.path)})
         check_complete(folder, settings)
         facts = _facts(experiment) | {CODE: code}
+        if experiment.device_budgets:
+            facts[DEVICE_BUDGETS] = list(experiment.device_budgets.items())
         if folder.rounds_done():
             check_same_run(folder, experiment, code)
             if is_same_data(folder.read_summary(), experiment.fingerprint, settings) is None:

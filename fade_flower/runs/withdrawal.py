@@ -80,7 +80,7 @@ def branch(source: RunFolder, target: RunFolder, settings: Settings, server_roun
     """Make `target` a run of these settings that has got to this round."""
     summary = source.read_summary()
     keys: tuple[str, ...] = ("model", "images", "layers", "data_fingerprint", "fleet", ORIGIN, CODE)
-    keys += HELD_OUT, SEAL, START, UNCHECKED
+    keys += HELD_OUT, SEAL, START, UNCHECKED, "device_budgets"
     target.begin(settings, {key: summary[key] for key in keys if key in summary})
     if blueprint := blueprint_in(source.path):
         write_whole(target.path / BLUEPRINT, blueprint.encode())

@@ -8,8 +8,10 @@ from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.recording import DEVICE_BUDGETS
 from fade_flower.runs.trained import read_spec
 from fade_flower.server.roster import Roster
+from fade_flower.settings import Settings
 from fade_flower.settings.cache_size import too_little_room
 from fade_flower.training.memory_plan import PLAIN
 from fade_flower.wire.messages import NodeInfo
@@ -39,6 +41,25 @@ def agree_on_images(roster: Roster) -> DataSpec:
         pair for h in held for pair in zip(h.classes, h.ranges or repeat(FULL_RANGE), strict=False)
     )
     return DataSpec(shape, classes, agreed_bounds(told, classes, settings))
+
+
+def asks_for_budgets(settings: Settings) -> bool:
+    """The default of `budgets` is meant for a simulation, so devices are planned by their own."""
+    return settings.budgets == Settings().budgets
+
+
+def budgets_of_devices(roster: Roster) -> dict[int, int]:
+    """Return each device's, if all have one. A resumed run keeps those that it was planned for."""
+    settings = roster.settings
+    if settings.resume and (folder := RunFolder(settings.output_dir)).checkpoint.exists():
+        return dict(folder.read_summary().get(DEVICE_BUDGETS, ()))
+    if not asks_for_budgets(settings):
+        return {}
+    if not roster.nodes:
+        roster.gather()
+    clients = sorted(roster.devices.keys() - settings.withdrawn_clients)
+    budgets = {client: budget for client in clients if (budget := roster.own_budget(client))}
+    return budgets if len(budgets) == len(clients) else {}
 
 
 def check_node(experiment: Experiment, node_info: NodeInfo) -> None:

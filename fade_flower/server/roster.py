@@ -103,14 +103,18 @@ class Roster:
                 log.warning("%s", note)
 
     def admit_only(self, check: Callable[[NodeInfo], None]) -> None:
-        """A node that is here and fails the check stops the run. A later one is left out."""
-        for node_info in self.nodes.values():
+        """Leave out the nodes that fail the check. One that has shaped the model stops the run."""
+        for node, node_info in list(self.nodes.items()):
             try:
                 check(node_info)
             except FadeError as error:
-                raise FadeError(
-                    f"Client {node_info.partition_id} cannot take part: {error}"
-                ) from None
+                if self.settings.data_is_on_devices:
+                    raise FadeError(
+                        f"Client {node_info.partition_id} cannot take part: {error}"
+                    ) from None
+                del self.nodes[node]
+                self._refuse(node, error)
+                self.refresh()
         self._check = check
         if not self.nodes:
             self.gather()
@@ -190,14 +194,17 @@ class Roster:
                     node, read_reply(self._asked.pop(node).reply, NodeInfo)
                 )
             except (BadUpdate, FadeError) as error:
-                self._refused[node] = tidy(str(error)), time.monotonic() + SECONDS_TO_ASK_AGAIN
-                client = self._registered.get(node)
-                who = f"Node {node}" if client is None else f"Client {client}"
-                log.warning("%s cannot take part: %s", who, self._refused[node][0])
-                if client is not None:
-                    self.status.note(client, error=self._refused[node][0])
+                self._refuse(node, error)
             self.status.save()
         self.devices = {h.partition_id: n for n, h in self.nodes.items() if not h.simulated_nodes}
+
+    def _refuse(self, node: int, error: Exception) -> None:
+        self._refused[node] = tidy(str(error)), time.monotonic() + SECONDS_TO_ASK_AGAIN
+        client = self._registered.get(node)
+        who = f"Node {node}" if client is None else f"Client {client}"
+        log.warning("%s cannot take part: %s", who, self._refused[node][0])
+        if client is not None:
+            self.status.note(client, error=self._refused[node][0])
 
     def _forget(self, node: int) -> None:
         self.inbox.give_up(node)
