@@ -1,11 +1,13 @@
 PYTHON ?= python3
 FLOWERS ?= flowers
 BIN := .venv/bin
+LOWEST ?= build/lowest
+EXTRAS := onnx,autoattack,privacy,encryption,tensorboard,timm,transformers,dev
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-all quick lint docs gpu gpu-pack gpu-quick
+.PHONY: run test test-all test-lowest quick lint docs gpu gpu-pack gpu-quick
 
 run: .venv/.run
 	$(BIN)/fade run $(ARGS)
@@ -18,6 +20,13 @@ test-all: lint
 
 quick: lint
 	$(PYTEST) -m "not slow"
+
+# The quick tests on the lowest versions that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install uv
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[$(EXTRAS)]"
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
 
 # All that needs a GPU: its tests, speed, accuracy, budgets and the frontier. A second call carries on.
 gpu: .venv/.dev
@@ -57,5 +66,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[onnx,autoattack,privacy,encryption,tensorboard,timm,transformers,docs,dev]"
+	$(INSTALL) ".[$(EXTRAS),docs]"
 	touch $@ .venv/.run

@@ -126,7 +126,7 @@ class Task:
         """What `fade predict` is to classify."""
         from fade_flower.runs.prediction import GivenImages
 
-        return GivenImages(words, model.spec.shape)
+        return GivenImages(words, model.spec.shape, settings.decoder)
 
     def exported(self, folder: "RunFolder", kind: str, target: str) -> "Exported":
         from fade_flower.runs.export import image_model

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fade_flower.data import names, pictures
-from fade_flower.data.cache import stamp
+from fade_flower.data.cache import digest, stamp
 from fade_flower.data.source import Decoded, Shape
 from fade_flower.errors import FadeError
 
@@ -18,6 +18,12 @@ MOST_UNREADABLE_NAMED = 100
 class ImageFiles:
     _paths: list[str]
     """One for each item."""
+    version: str
+    _decoder = pictures.STANDARD
+
+    def use_decoder(self, decoder: str) -> None:
+        if decoder != self._decoder:
+            self._decoder, self.version = decoder, digest([self.version, decoder])
 
     def _stamps(self) -> Iterator[object]:
         return map(_stamp, self._paths)
@@ -35,7 +41,7 @@ class ImageFiles:
         if shape[0] not in (1, 3):
             raise FadeError(f"channels: image files have 1 or 3, not {shape[0]}. Use a .npz file.")
         with self._naming_all_unreadable():
-            yield from (pictures.decoded(file, shape) for file in self._paths)
+            yield from (pictures.decoded(file, shape, self._decoder) for file in self._paths)
 
     def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
         with self._naming_all_unreadable():

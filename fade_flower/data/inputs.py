@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 class Inputs:
     """Files, folders and arrays. Iterating reads one image at a time, and passes over bad ones."""
 
-    def __init__(self, given: Iterable[str], shape: Shape) -> None:
-        self.shape = shape
+    def __init__(
+        self, given: Iterable[str], shape: Shape, decoder: str = pictures.STANDARD
+    ) -> None:
+        self.shape, self.decoder = shape, decoder
         self.problems: list[str] = []
         self.files = [file for each in given for file in self._listed(each)]
 
@@ -49,7 +51,7 @@ class Inputs:
             return
         if (channels := self.shape[0]) not in (1, 3):
             raise FadeError(f"the model takes {channels} channels, which only a .npz file can hold")
-        image = pictures.decoded(file, self.shape)
+        image = pictures.decoded(file, self.shape, self.decoder)
         if image.has_frames:
             log.warning("Only the first frame of %s is read", printable(file))
         if image.has_16_bits and image.brightest <= NEARLY_BLACK:

@@ -25,6 +25,8 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
 SIDEWAYS = (5, 6, 7, 8)
 WHITE_IS_ZERO = 0
+STANDARD = "standard"
+"""The decoder that mends what Pillow gets wrong."""
 # Pillow's raw modes of 16 bits a channel. It opens such a colour image as plain RGB.
 SIXTEEN_BITS = re.compile(";16[BLN]")
 
@@ -40,14 +42,14 @@ class Unreadable(FadeError):
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+def opened(path: str | Path, decoder: str = STANDARD) -> Iterator[ImageFile.ImageFile]:
     try:
         with (
             # Pillow warns about odd metadata, and about sizes that are refused below.
             warnings.catch_warnings(action="ignore"),
             # Given a name, Pillow maps an uncompressed TIFF, and scrambles one that lies sideways.
             Path(path).open("rb") as file,
-            Image.open(file, formats=FORMATS) as image,
+            Image.open(file if decoder == STANDARD else path, formats=FORMATS) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
@@ -73,11 +75,11 @@ def has_colour(image: Image.Image) -> bool:
     return bool((pixels != pixels[..., :1]).any())
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def as_seen(image: Image.Image, decoder: str = STANDARD) -> Image.Image:
     """Return a file that was just opened as upright RGB of 8 bits, on white where transparent."""
-    alpha = _alpha_by_colour(image)
+    alpha = _alpha_by_colour(image) if decoder == STANDARD else None
     if image.mode.startswith("I"):
-        image = _in_8_bits(image)
+        image = _in_8_bits(image, decoder)
     if alpha is not None:
         image = image.convert("RGBA")
         image.putalpha(alpha)
@@ -87,7 +89,7 @@ def as_seen(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
+def _in_8_bits(image: Image.Image, decoder: str) -> Image.Image:
     """Scale a grey image of 16 bits, which Pillow would clip."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     if values.min() < 0 or values.max() >= 2**16:
@@ -96,8 +98,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     bits = 12 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 16
     is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO
     scaled = (values >> (bits - 8)).astype(np.uint8)
-    result = Image.fromarray(255 - scaled if is_inverted else scaled)
-    result.info = image.info
+    result = Image.fromarray(255 - scaled if is_inverted and decoder == STANDARD else scaled)
+    result.info = {key: value for key, value in image.info.items() if key != "transparency"}
     return result
 
 
@@ -136,7 +138,7 @@ def fitted(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
 
 
-def steps_in_words(shape: Shape) -> list[str]:
+def steps_in_words(shape: Shape, decoder: str) -> list[str]:
     """Say what `decoded` does, so that others can do the same."""
     channels, height, width = shape
     fit = (
@@ -145,12 +147,15 @@ def steps_in_words(shape: Shape) -> list[str]:
     )
     if channels not in (1, 3):
         return ["Take each channel as a grey image of 8 bits.", fit]
+    inverted, named = "Invert a TIFF in which zero is white", "a colour that the file names"
+    if decoder != STANDARD:
+        inverted, named = f"{inverted}, unless it has 16 bits", f"{named} in 8 bits"
     return [
         "Read the first frame. Decode a JPEG at the smallest of 1/8, 1/4, 1/2 and full size that "
         f"leaves both sides at least {_least_decoded_side(shape)} pixels (Pillow's Image.draft).",
-        "Of 12 or 16 bits, keep the highest 8. Invert a TIFF in which zero is white.",
+        f"Of 12 or 16 bits, keep the highest 8. {inverted}.",
         "Turn the image upright by its EXIF orientation (Pillow's ImageOps.exif_transpose).",
-        "Lay it on white where its alpha, or a colour that the file names, is transparent.",
+        f"Lay it on white where it is transparent, by its alpha or by {named}.",
         "Convert it to RGB" + (", and that to grey (Pillow's mode L)." if channels == 1 else "."),
         fit,
     ]
@@ -161,14 +166,14 @@ def _least_decoded_side(shape: Shape) -> int:
     return 2 * max(shape[1:])
 
 
-def decoded(path: str | Path, shape: Shape) -> Decoded:
+def decoded(path: str | Path, shape: Shape, decoder: str = STANDARD) -> Decoded:
     channels, height, width = shape
-    with opened(path) as image:
+    with opened(path, decoder) as image:
         has_16_bits = image.mode.startswith("I") or bool(SIXTEEN_BITS.search(str(image.tile)))
         # The further frames of a camera's JPEG are previews and depth maps.
         has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
         image.draft(None, (_least_decoded_side(shape),) * 2)
-        seen = as_seen(image)
+        seen = as_seen(image, decoder)
         brightest = int(np.max(seen.getextrema()))
         pixels = np.asarray(fitted(seen.convert("RGB" if channels == 3 else "L"), height, width))
     name = legible(path)

@@ -13,6 +13,7 @@ import numpy as np
 from fade_flower.data import names, own
 from fade_flower.data.bounds import LARGEST_SMALL_CLASS, told_ranges
 from fade_flower.data.content import Keys, as_keys
+from fade_flower.data.image_files import ImageFiles
 from fade_flower.data.image_folders import write_images
 from fade_flower.data.image_table import ImageTable
 from fade_flower.data.images import Images
@@ -50,7 +51,7 @@ class Reader:
         withheld: Withheld | None = None,
     ) -> Dataset:
         """Return the run's own data. No copy is written of the rows that are withheld."""
-        source = self._source(settings)
+        source = _with_decoder(self._source(settings), settings)
         source.notes += own.untested_classes(source)
         with warning_of(source) if warn else nullcontext():
             spec = spec or own.read_spec(source, settings)
@@ -68,7 +69,8 @@ class Reader:
         return own.chosen_shape((max(channels), median_low(heights), median_low(widths)), settings)
 
     def on_device(self, data_dir: str, settings: Settings, spec: DataSpec) -> Dataset:
-        with warning_of(source := self._on_device(data_dir, settings.written())):
+        source = _with_decoder(self._on_device(data_dir, settings.written()), settings)
+        with warning_of(source):
             return own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
 
     def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
@@ -108,6 +110,12 @@ class Reader:
         dataset, columns = values.plain_name(config.get("dataset")), ImageTable.columns_in(config)
         unlabelled = not task_in(config).reads_labels
         return own.open_on_device(data_dir, dataset, columns, unlabelled=unlabelled)
+
+
+def _with_decoder(source: Source, settings: Settings) -> Source:
+    if isinstance(source, ImageFiles):
+        source.use_decoder(settings.decoder)
+    return source
 
 
 def classes_in(source: Listing) -> tuple[str, ...]:

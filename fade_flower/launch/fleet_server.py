@@ -30,7 +30,7 @@ NGINX_CONFIG = Path("docker", "nginx.conf")
 OF_A_TEST = (
     *("model", "model-options", "pretrained", "trainable", "lora-rank", "merge-frozen-layers"),
     *("norm", "norm-sharing", "threat", "epsilon", "train-epsilon", "test-samples", "output-dir"),
-    *("seed", "hold-out", "validation-share"),
+    *("seed", "hold-out", "validation-share", "decoder"),
     *("batch-size", "augment", "withdrawn", "client-timeout"),
     *OWN_KEYS,
 )

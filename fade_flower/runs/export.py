@@ -60,12 +60,13 @@ def _exportable(folder: RunFolder) -> Exportable:
     architecture, tensors = read_trained(folder.path)
     model = assembled(architecture, tensors).requires_grad_(False)
     classes = architecture.spec.classes
-    if not folder.read_settings().task.is_classifier:
+    if not (settings := folder.read_settings()).task.is_classifier:
         log.warning("The model is an encoder. Its last layer is untrained, and names no classes")
         classes = ()
     if note := folder.read_summary().get("model_note"):
         log.warning("%s", note)
-    return Exportable(architecture, tensors, model, classes, Preprocessing.of(architecture, model))
+    preprocessing = Preprocessing.of(architecture, model, settings.decoder)
+    return Exportable(architecture, tensors, model, classes, preprocessing)
 
 
 def _reason(error: BaseException) -> str:

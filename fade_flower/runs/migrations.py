@@ -46,10 +46,17 @@ def migrated_settings(
         settings["compression"] = "float16"
     # The summary names the layers that this gave, and a stored run keeps those.
     settings.pop("merge-frozen-layers", None)
+    if version < 3 and _read_image_files(settings):
+        settings.setdefault("decoder", "pillow")
     if version < 3 and "budgets" in settings:
         meant = partial(_meant_by_n_modules, settings, partitions or {})
         settings["budgets"] = N_MODULES.sub(meant, str(settings["budgets"]))
     return settings
+
+
+def _read_image_files(settings: Stored) -> bool:
+    is_own = settings.get("dataset") in ("folder", "table") and settings["modality"] != "text"
+    return is_own and not str(settings.get("data-dir")).lower().endswith(".npz")
 
 
 def _meant_by_n_modules(

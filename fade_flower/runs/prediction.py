@@ -45,8 +45,8 @@ class Given(ABC):
 
 
 class GivenImages(Given):
-    def __init__(self, given: Sequence[str], shape: Shape) -> None:
-        self._inputs = Inputs(given, shape)
+    def __init__(self, given: Sequence[str], shape: Shape, decoder: str) -> None:
+        self._inputs = Inputs(given, shape, decoder)
         self.problems = self._inputs.problems
 
     def batches(self) -> Iterator[tuple[list[str], Tensor]]:

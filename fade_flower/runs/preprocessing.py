@@ -16,6 +16,7 @@ class Preprocessing:
     channels: int
     height: int
     width: int
+    decoder: str = pictures.STANDARD
     crop: str = "center"
     interpolation: str = "bicubic"
     pixel_range: tuple[int, int] = (0, 1)
@@ -26,7 +27,7 @@ class Preprocessing:
     includes_normalization: bool = True
 
     @classmethod
-    def of(cls, architecture: Architecture, model: nn.Module) -> Self:
+    def of(cls, architecture: Architecture, model: nn.Module, decoder: str) -> Self:
         """For the run's own `model`. What a user's code does to its pixels is unknown."""
         channels, height, width = architecture.spec.shape
         mean, std = (0.0,) * channels, (1.0,) * channels
@@ -40,7 +41,13 @@ class Preprocessing:
                 for each in (first.mean, first.std)
             )
         return cls(
-            channels=channels, height=height, width=width, channel_order=order, mean=mean, std=std
+            channels=channels,
+            height=height,
+            width=width,
+            decoder=decoder,
+            channel_order=order,
+            mean=mean,
+            std=std,
         )
 
     def standardised(self, pixels: Tensor) -> Tensor:
@@ -52,7 +59,7 @@ class Preprocessing:
 
     def steps(self) -> list[str]:
         """Return all that is done to an image, in order, from its file to the export's input."""
-        steps = pictures.steps_in_words((self.channels, self.height, self.width))
+        steps = pictures.steps_in_words((self.channels, self.height, self.width), self.decoder)
         steps.append("Divide by 255, and order the axes as batch, channel, height, width.")
         if self.includes_normalization:
             return steps

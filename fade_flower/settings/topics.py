@@ -15,6 +15,7 @@ from fade_flower.settings.choices import (
     ATTACKS,
     COMPRESSIONS,
     DATASETS,
+    DECODERS,
     DEVICES,
     ENCRYPTIONS,
     FLEETS,
@@ -155,6 +156,11 @@ class Data(BaseModel):
     )
     channels: Channels = setting(
         AUTO, "Whether your own images are read as grey (1) or in colour (3)."
+    )
+    decoder: Annotated[str, BeforeValidator(one_of(DECODERS))] = setting(
+        "standard",
+        "How [rare kinds of PNG and TIFF](own-data.md#how-folders-are-read) are read: as their "
+        "`standard` says, or as `pillow` gives them, which is wrong for some.",
     )
     augment: Switch = setting(
         AUTO,

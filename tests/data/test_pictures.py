@@ -1,8 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+from helpers import CPU, all_in, save_image, tiny, train
 from picture_files import write_grey_tiff, write_png
 
+from fade_flower import predict
 from fade_flower.data import pictures
+from fade_flower.data.federated import load_data
+from fade_flower.runs.migrations import migrated_settings
 
 DRAWS = np.random.default_rng(0).integers(2**16, size=(4, 6, 3))
 
@@ -31,3 +37,36 @@ def test_a_tiff_in_which_zero_is_white_is_not_read_as_its_negative(bits, is_turn
     options = {"white_is_zero": True, "orientation": 6 if is_turned else 1, "deflate": deflate}
     write_grey_tiff("a.tif", stored, bits, **options)
     assert np.array_equal(pictures.decoded("a.tif", (1, 4, 6)).pixels[..., 0], DRAWS[..., 0] >> 8)
+
+
+@pytest.mark.parametrize(
+    ("stored", "decoder"),
+    [
+        ({"dataset": "folder", "data-dir": "scans"}, "pillow"),
+        ({"dataset": "table", "data-dir": ""}, "pillow"),
+        ({"dataset": "folder", "data-dir": "a.npz"}, None),
+        ({"dataset": "fashion-mnist"}, None),
+    ],
+)
+def test_only_a_stored_run_that_read_image_files_keeps_pillows_pixels(stored, decoder):
+    assert migrated_settings(stored, 2).get("decoder") == decoder
+
+
+def test_a_run_reads_and_predicts_by_its_own_decoder():
+    for number in range(20):
+        Path(folder := f"scans/{number % 2}").mkdir(parents=True, exist_ok=True)
+        values = np.full((12, 12), (70 + number) * 257)
+        write_grey_tiff(f"{folder}/{number}.tif", values, 16, white_is_zero=True)
+    given = {"dataset": "folder", "data-dir": "scans", "budgets": "full"}
+    given |= all_in(1, num_server_rounds=1, local_steps=1, epsilon=0)
+    for decoder, levels in (("standard", range(166, 186)), ("pillow", range(70, 90))):
+        pixels = load_data(tiny(given | {"decoder": decoder})).train.inputs(CPU)
+        assert set((255 * pixels).round().flatten().tolist()) <= set(levels)
+
+    run = train("run", given | {"decoder": "pillow"})
+    save_image(np.full((12, 12), 70, np.uint8), "stored.png")
+    save_image(np.full((12, 12), 185, np.uint8), "seen.png")
+    scan, stored, seen = (
+        each[1:] for each in predict(run, "scans/0/0.tif", "stored.png", "seen.png")
+    )
+    assert scan == pytest.approx(stored) != seen

@@ -95,6 +95,7 @@ def test_every_file_carries_its_classes_and_preprocessing(released_run, fade, na
         "channels": 1,
         "height": 28,
         "width": 28,
+        "decoder": "standard",
         "crop": "center",
         "interpolation": "bicubic",
         "pixel_range": [0, 1],

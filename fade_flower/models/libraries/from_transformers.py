@@ -85,7 +85,8 @@ class Transformers(Library):
         # The others fit their positions to each image themselves, or have none.
         takes = inspect.signature(self._class_of(own).forward).parameters
         if "interpolate_pos_encoding" in takes:
-            config["image_size"] = height if height == width else [height, width]
+            is_pair = height != width or isinstance(getattr(own, "image_size", 0), list | tuple)
+            config["image_size"] = [height, width] if is_pair else height
         _, mean, std, is_bgr = self._processing
         return Description(self._with_classes(config, spec), mean, std, is_bgr)
 
