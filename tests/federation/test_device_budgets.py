@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import pytest
-from helpers import TINY, all_in, checkpoint, metrics, summary, train, write_tree
+from helpers import TINY, all_in, assert_all, metrics, summary, train, weights, write_tree
 
 from fade_flower import FadeError
 
 BASE = {key: value for key, value in TINY.items() if key != "budgets"}
 BASE |= all_in(2, num_server_rounds=1)
+KERNEL = "conv4.conv.weight"
 ONE_LAYER = """
 from torch import nn
 
@@ -46,10 +47,12 @@ def test_a_strategy_sees_what_the_devices_can_afford(script):
 def test_a_resumed_run_keeps_the_width_that_its_first_devices_gave_it(script):
     script(lambda call, name, tensor: tensor + 0.001)
     given = {"strategy": "heterofl", "schedule-rounds": 2, "evaluate-every": 1}
-    small, two = devices("1.75MiB", "1.75MiB"), given | {"num-server-rounds": 2}
-    train("a", given, nodes=small, base=BASE)
-    train("a", two | {"resume": True}, nodes=devices("64MiB", "64MiB"), base=BASE)
-    assert checkpoint("a") == checkpoint(train("b", two, nodes=small, base=BASE))
+    first = weights(train("a", given, nodes=devices("1.75MiB", "1.75MiB"), base=BASE))[KERNEL]
+    resumed = given | {"num-server-rounds": 2, "resume": True}
+    second = weights(train("a", resumed, nodes=devices("64MiB", "64MiB"), base=BASE))[KERNEL]
+    assert 0 < first.count_nonzero() < first.numel()
+    assert_all((second - first)[first != 0], 0.001)
+    assert not second[first == 0].any()
     assert summary("a")["device_budgets"] == [[0, 1.75 * 2**20], [1, 1.75 * 2**20]]
 
 
