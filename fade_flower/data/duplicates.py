@@ -20,7 +20,7 @@ class Duplicates:
 
     def notes(self, noun: str) -> list[str]:
         sentences = (
-            f"Repeated {noun} in the training data: {self.repeated:,}. All copies of one are in "
+            f"Training {noun} that are duplicates of others: {self.repeated:,}. All copies are in "
             "the same set, so none is both trained and tested on.",
             f"Training {noun} that are also in your own test or validation set: "
             f"{self.not_trained_on:,}. They are not trained on.",

@@ -151,11 +151,11 @@ def test_a_private_run_notices_changed_data_and_keeps_its_counts_to_its_log(fade
     save(np.concatenate([IMAGES[:60], IMAGES[:2]]))
     run = train("run", OWN | PRIVATE)
     fingerprint = load_data(tiny(OWN)).fingerprint
-    assert "Repeated images in the training data: 2." in caplog.text
+    assert "images that are duplicates of others: 2." in caplog.text
     assert summary(run)["duplicates"] is None
     for file in filter(Path.is_file, run.iterdir()):
         assert fingerprint.encode() not in file.read_bytes()
-        assert b"Repeated" not in file.read_bytes()
+        assert b"duplicates of others" not in file.read_bytes()
     save(IMAGES)
     with pytest.raises(FadeError, match="the images have changed since the run"):
         train(run, OWN | PRIVATE | {"resume": True, "num-server-rounds": 2})
