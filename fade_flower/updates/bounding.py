@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_low
 from typing import Literal, NamedTuple
 
@@ -43,6 +44,10 @@ class Single:
     """What the client was sent."""
     changes: Set[str] = frozenset()
     """The tensors that came as their change from the start."""
+
+    @cached_property
+    def effective_steps(self) -> float:
+        return max(1, self.job.recipe.effective_steps(self.steps))
 
 
 class Excess(NamedTuple):
@@ -141,7 +146,7 @@ def _reach(single: Single, kind: Kind, measure: _Measure, leeway: float) -> floa
     if recipe.optimiser == "sgd":
         gradient = min(leeway * GRADIENT, recipe.gradient_clip or math.inf)
         decay = max(recipe.weight_decay, 2 * (recipe.head_decay or 0)) * measure.size
-        far = (gradient + decay) * max(1, recipe.effective_steps(steps))
+        far = (gradient + decay) * single.effective_steps
     else:  # A step of Adam moves each value by about the rate.
         is_relative = recipe.optimiser == "relative-adamw"
         far = steps * (measure.size if is_relative else math.sqrt(measure.values))
