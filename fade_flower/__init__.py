@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fade_flower.errors import FadeError
+from fade_flower.escapes import escape_logs
 
 if TYPE_CHECKING:
     from fade_flower.api import run
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from fade_flower.runs.trained import load_model
 
 __all__ = ["FadeError", "load_model", "predict", "run"]
+
+escape_logs()
 
 # Loaded on first use, so that a device never imports the launcher, nor `fade --help` torch.
 _HOMES = {

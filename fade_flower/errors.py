@@ -4,15 +4,22 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from fade_flower.escapes import escaped
+
+DIGITS = re.compile(r"^-\d|\d")
+
 
 class FadeError(Exception):
     """A problem that the user can mend. Its message says how, and is shown without a traceback."""
 
+    def __str__(self) -> str:
+        return escaped(super().__str__())
+
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, after a space, that names the choice which `word` misspells. Empty if none."""
-    digits = re.findall(r"\d", word)  # resnet50 is no slip for resnet18.
-    known = {c.lower(): c for c in choices if not digits or re.findall(r"\d", c) == digits}
+    digits = DIGITS.findall(word)  # resnet50 is no slip for resnet18, nor -1 for 1.
+    known = {c.lower(): c for c in choices if not digits or DIGITS.findall(c) == digits}
     likeness = min(0.8, 0.99 - 1 / max(3, len(word)))  # A short word may have one wrong letter.
     found = difflib.get_close_matches(word.lower(), known, n=1, cutoff=likeness)
     return f" Did you mean {known[found[0]]!r}?" if found else ""

@@ -4,13 +4,18 @@ import io
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
 
+import click
 import typer
+from typer.core import TyperGroup
 
 from fade_flower.cli import fleet_commands as devices
 from fade_flower.cli import model_commands as models
 from fade_flower.cli import training_commands as training
 from fade_flower.errors import FadeError
+from fade_flower.escapes import EscapedStream, escaped
 
 ON_DEVICES = "Run on real devices"
 JOBS: dict[str, list[Callable[..., None]]] = {
@@ -19,7 +24,18 @@ JOBS: dict[str, list[Callable[..., None]]] = {
     ON_DEVICES: [training.split, devices.join, devices.doctor],
 }
 
+
+class Commands(TyperGroup):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:  # It may quote the file names that a shell filled in.
+            error.message = escaped(error.message)
+            raise
+
+
 app = typer.Typer(
+    cls=Commands,
     help="Federated adversarial training for devices too small to train a model whole.",
     add_completion=False,
     no_args_is_help=True,
@@ -36,10 +52,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path is printed as the bytes that it has.
         sys.stdout.reconfigure(errors="surrogateescape")
     try:
-        app()
+        with redirect_stdout(EscapedStream(sys.stdout)):
+            app()
     except FadeError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
-        sys.exit(
-            f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}"
-        )
+        reason = f"{error.strerror}: {error.filename}" if error.filename else error
+        sys.exit(escaped(f"Error: {reason}"))

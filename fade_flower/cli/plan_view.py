@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fade_flower.launch.console import PlainConsole
 from fade_flower.partition.choosing import IN_TURN
 from fade_flower.settings.budgets import size_text
 
@@ -17,7 +18,7 @@ PLACES = {"half": "float16", "disk": "disk"}
 
 
 def show_plans(plans: dict[str, Any]) -> None:
-    console, whole = Console(markup=False, highlight=False), plans["whole_model"]
+    console, whole = PlainConsole(), plans["whole_model"]
     console.print(f"{plans['model']} on {plans['samples']}, batch size {plans['batch_size']}")
     console.print(f"Layers: {' '.join(whole['layers'])}")
     console.print(

@@ -21,6 +21,7 @@ from flwr.common.constant import ErrorCode
 from flwr.supercore.object_ref import load_app
 
 from fade_flower.device.tasks import Task
+from fade_flower.escapes import escaped
 from fade_flower.processes import ending_with_parent
 
 FRAMES = 4
@@ -81,7 +82,7 @@ def _reply(app: ClientApp | Exception, task: Task, own_config: dict[str, str]) -
         return app(task.message(), task.context)
     except Exception as error:
         is_ours = type(error).__name__ == "FadeError"  # Its class is the bundle's.
-        print(f"Error: {error}" if is_ours else traceback.format_exc(), flush=True)
+        print(escaped(f"Error: {error}" if is_ours else traceback.format_exc()), flush=True)
         has_floor = "least-group" in task.context.node_config
         reason = reason_for(error, is_ours=is_ours, has_floor=has_floor)
         return task.failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)

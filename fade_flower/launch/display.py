@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from fade_flower.launch.console import PlainConsole
 from fade_flower.runs.progress import ROUND_LINE, TEST_LINE, VALIDATION, LineFormatter, logger
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
@@ -18,9 +18,7 @@ class Display(logging.Handler):
     def __init__(self, to_stderr: bool = False) -> None:
         super().__init__()
         self.setFormatter(LineFormatter())
-        self.console = Console(
-            stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
+        self.console = PlainConsole(stderr=to_stderr, soft_wrap=True)
         self.bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
