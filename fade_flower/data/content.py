@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from fade_flower.data.lines import visible
+
 Keys = NDArray[np.uint64]
 
 OPAQUE = 255
@@ -31,8 +33,8 @@ def image_key(pixels: NDArray[np.uint8]) -> bytes:
 
 
 def text_key(text: str) -> bytes:
-    """Hash a text, whatever its spacing and line ends, and however its accents are stored."""
-    plain = " ".join(unicodedata.normalize("NFC", text).split())
+    """Hash a text, whatever its spacing, line ends and invisible marks, and its form of accents."""
+    plain = " ".join(unicodedata.normalize("NFC", visible(text)).split())
     return hashlib.sha256(plain.encode(errors="surrogatepass")).digest()[:8]
 
 

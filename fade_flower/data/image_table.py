@@ -2,11 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-from fade_flower.data import names
+from fade_flower.data import names, spellings
 from fade_flower.data.cache import digest
 from fade_flower.data.image_files import ImageFiles
 from fade_flower.data.locating import Locator
@@ -19,7 +17,7 @@ TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class ImageTable(LabelledRows, ImageFiles):
-    CONTENT, NOUN = Column("file-column", FILE), "image"
+    CONTENT, NOUN = Column("file-column", FILE, is_prose=False), "image"
 
     def _take(self, rows: list[Row]) -> str:
         """In the order that folders have."""
@@ -29,11 +27,17 @@ class ImageTable(LabelledRows, ImageFiles):
         self._paths = [row.content for row in rows]
         return digest([*(row.role for row in rows), *self._stamps()])
 
-    def _is_total(self, content: str) -> bool:
-        return bool(TOTAL.fullmatch(content))
+    def _is_total(self, row: Row) -> bool:
+        name = spellings.tidy_cell(row.content)
+        return bool(TOTAL.fullmatch(name)) and not Locator(row.table, [name]).find(name)
 
-    def _content_check(self, table: Path, contents: list[str]) -> Callable[[Row], None]:
-        return partial(self._locate, locator=Locator(table, contents))
+    def _check_rows(self, rows: list[Row]) -> None:
+        for row in rows:
+            row.content = spellings.tidy_cell(row.content)
+        locator = Locator(rows[0].table, [row.content for row in rows])
+        for row in rows:
+            self._check_values(row)
+            self._locate(row, locator)
 
     def _locate(self, row: Row, locator: Locator) -> None:
         found = locator.find(row.content) if row.content else []

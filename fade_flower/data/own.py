@@ -232,8 +232,10 @@ def label_numbers(
     number = {}
     for label in sorted({item.label for item in source.items}):
         if names.key(label) not in known and not unlabelled:
+            row = source.first_rows[label] if isinstance(source, table.LabelledRows) else None
             raise FadeError(
-                f"data-dir: {source.path} has {noun}s of the class {label!r}, which the run does "
+                f"data-dir: {row.table if row else source.path} has {noun}s of the class {label!r}"
+                f"{f' from line {row.line} on' if row else ''}, which the run does "
                 f"not train on.{did_you_mean(label, classes)}"
             )
         number[label] = known.get(names.key(label), len(classes))

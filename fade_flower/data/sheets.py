@@ -1,72 +1,42 @@
-"""Reading the columns of a CSV file as spreadsheets save it, and as people type it."""
+"""Reading the columns of a CSV file as programs and spreadsheets save it, and as people type it."""
 
-import csv
-import io
-import re
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from fade_flower.data import names
+from fade_flower.data import names, quoting
+from fade_flower.data.header import COMMENT, SEPARATORS, Column, find_header
+from fade_flower.data.lines import check_count, read_lines, visible
+from fade_flower.data.quoting import Record
+from fade_flower.data.spellings import tidy_cell
 from fade_flower.errors import FadeError, did_you_mean
 
-MAX_BYTES = 2**28
-MAX_TITLE_ROWS = 100
-DELIMITERS = ",;\t|"
-# Marks of byte order and of direction, spaces of no width, a DOS file's end, a terminal's colours.
-INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u202a\u202c\u2060\x1a]|\x1b\\[[0-9;]*m")
-# How a spreadsheet is told to keep a cell's leading zeros.
-AS_TEXT = re.compile(r'^="(.*)"$')
-SAVE_AS = 'Save it as "CSV UTF-8"'
-
-Row = tuple[int, list[str]]
-"""The line on which it begins, and its cells."""
-
-
-class Column(NamedTuple):
-    setting: str
-    usual: Sequence[str]
-    """Patterns for its header, in letters and digits alone. An earlier one wins."""
-    chosen: str = ""
-
-    def places(self, header: Sequence[str]) -> list[int]:
-        if self.chosen and self.chosen in header:
-            return [at for at, cell in enumerate(header) if cell == self.chosen]
-        for pattern in [re.escape(_plain(self.chosen))] if self.chosen else self.usual:
-            if found := [at for at, c in enumerate(header) if re.fullmatch(pattern, _plain(c))]:
-                return found
-        return []
+__all__ = ["Column", "Sheet"]
 
 
 class Sheet:
-    """Its header is the row near the top that names the most of the `expected` columns."""
+    """This is a table with a header. The first `expected` column is what its rows are about."""
 
     def __init__(self, path: Path, expected: Sequence[Column]) -> None:
-        self.path, self._text = path, read_text(path)
-
-        def likeness(candidate: tuple[str, Row]) -> tuple[int, ...]:
-            _, (line, cells) = candidate
-            named = sum(bool(column.places(cells)) for column in expected)
-            width = sum(map(bool, cells))
-            # With no known name, the first row of several cells is the likeliest header.
-            return (named, width) if named else (0, width > 1, -line, width)
-
-        candidates = [(each, row) for each in DELIMITERS for row in self._top(each)]
-        if not candidates or not re.search(r"\w", self._text):
-            raise FadeError(f"data-dir: {path} is empty.")
-        self._delimiter, (self._line, self.header) = max(candidates, key=likeness)
+        self.path, self._is_prose = path, expected[0].is_prose
+        self.notes: list[str] = []
+        """What was skipped or in doubt. It is complete once the rows have been read."""
+        found, self._named_below = find_header(path, expected)
+        self._line = found.line
+        self._separator = found.separator if len(found.cells) > 1 else quoting.NO_SEPARATOR
+        self._head = next(quoting.quoted_records(path, self._separator, self._line))
+        self.header = [tidy_cell(cell) for cell in self._head.cells]
 
     def find(self, column: Column) -> int | None:
-        """Its place. None if the user chose no name, and no usual one is there."""
+        """Return its place, or None if the user chose no name and no usual one is there."""
         places = column.places(self.header)
         if len(places) > 1:
             found = " or ".join(repr(self.header[at]) for at in places)
+            advice = f"Set {column.setting} to the right one, or rename"
             raise FadeError(
                 f"{column.setting}: on line {self._line} of {self.path}, it could be {found}. "
-                f"Set {column.setting} to the right one, or rename the others."
+                f"{'Rename' if column.falls_back else advice} the others."
             )
         if column.chosen and not places:
             raise self.lacks(column)
@@ -75,72 +45,76 @@ class Sheet:
     def lacks(self, column: Column) -> FadeError:
         present = [cell for cell in self.header if cell]
         wanted = repr(column.chosen or column.setting.removesuffix("-column"))
+        advice = f"Rename one to {wanted}" if column.falls_back else f"Set {column.setting} to one"
+        other = f" If line {self._named_below} is the header, delete the lines above it."
         return FadeError(
             f"{column.setting}: {self.path} has no column {wanted}. Line {self._line} has "
             f"{names.listed([repr(cell[:60]) for cell in present], 20)}."
-            f"{did_you_mean(column.chosen, present)} Set {column.setting} to one of them or, if "
-            "they are not the columns' names, add a row that names them."
+            f"{did_you_mean(column.chosen, present)} {advice} or, if they are not the columns' "
+            f"names, add a row that names them.{other if self._named_below else ''}"
         )
 
     def rows(self, places: Mapping[str, int]) -> Iterator[tuple[int, dict[str, str]]]:
-        """Those below the header, without comments and the repeated headers of joined files."""
-        width = len(self.header)
-        for line, cells in self._rows(self._delimiter, self._text, strict=True, start=self._line):
-            is_comment = cells[0].startswith(("#", "```")) and not any(cells[1:])
-            if cells == self.header or is_comment:
+        """Yield each row's line and its cells, as written. The first place is the main column."""
+        check_count(self.path, self._records())
+        above = enumerate(islice(read_lines(self.path), self._line - 1), 1)
+        if titles := [line for line, text in above if visible(text).strip(f'"{SEPARATORS}')]:
+            self._note_skipped(f"above the header on line {self._line}", titles)
+        width, last, main = len(self.header), max(places.values()), next(iter(places.values()))
+        named = [at for at, cell in enumerate(self.header) if cell]
+        may_repeat = len(named) > 1 or not self._is_prose
+        is_spaced = all(cell.startswith(" ") for cell in self._head.cells[1:]) and width > 1
+        skipped = []
+        for line, written, cells in self._records():
+            is_short = len(cells) <= last
+            is_repeat = may_repeat and self.header[main] in written and self._is_header(cells)
+            if is_repeat or self._is_comment(cells, is_short=is_short):
+                skipped.append(line)
                 continue
-            if any(cells[width:]):
-                raise FadeError(
-                    f"data-dir: line {line} of {self.path} has more cells than the header: "
-                    f"{next(filter(None, cells[width:]))!r} is in no column. "
-                    f'Put a value that holds {self._delimiter!r} in "quotes".'
-                )
-            cells += [""] * (width - len(cells))
+            self._check_width(line, cells, main, named[-1])
+            cells.extend([""] * (width - len(cells)))
+            if is_spaced:
+                cells[1:] = (cell.removeprefix(" ") for cell in cells[1:])
             yield line, {name: cells[at] for name, at in places.items()}
+        if skipped:
+            self._note_skipped("as comments or repeated headers", skipped)
 
-    def _top(self, delimiter: str) -> Iterator[Row]:
-        with suppress(FadeError):  # Under the wrong delimiter, a quote may never close.
-            rows = self._rows(delimiter, self._text[: 2**20], strict=False)
-            yield from islice(rows, MAX_TITLE_ROWS + 1)
+    @cached_property
+    def _is_quoted(self) -> bool:
+        return quoting.uses_quotes(self.path, self._separator, self._head, self.notes)
 
-    def _rows(self, delimiter: str, text: str, *, strict: bool, start: int = 1) -> Iterator[Row]:
-        """Strictly, since a quote that is left open would swallow the rows after it."""
-        padding = re.compile(f'" +(?=[{delimiter}\r\n]|$)')
-        lines = islice(io.StringIO(text, newline=""), start - 1, None)
-        unpadded = (padding.sub('"', each) for each in lines)
-        reader = csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=strict)
-        line = start
-        try:
-            for row in reader:
-                if any(cells := [AS_TEXT.sub(r"\1", cell.strip()) for cell in row]):
-                    yield line, cells
-                line = start + reader.line_num
-        except csv.Error as error:
+    def _records(self) -> Iterator[Record]:
+        """Yield those below the header that are not empty."""
+        read = quoting.quoted_records if self._is_quoted else quoting.plain_records
+        records = read(self.path, self._separator, self._line)
+        next(records)
+        # In a single column, writers tell an empty text from an empty row by quoting it.
+        is_single = self._is_prose and len(self.header) == 1
+        return (r for r in records if any(map(visible, [r.written] if is_single else r.cells)))
+
+    def _is_header(self, cells: list[str]) -> bool:
+        return [visible(cell).strip('"') for cell in cells] == self.header
+
+    def _is_comment(self, cells: list[str], *, is_short: bool) -> bool:
+        """A text may begin with `#`, so among texts a comment must also lack a needed cell."""
+        first = cells[0].lstrip()
+        if not first.startswith(("#", "```")) or any(map(visible, cells[1:])):
+            return False
+        return is_short or (not self._is_prose and bool(COMMENT.match(first)))
+
+    def _check_width(self, line: int, cells: list[str], main: int, last_named: int) -> None:
+        if len(cells) > len(self.header) and any(map(visible, beyond := cells[last_named + 1 :])):
             raise FadeError(
-                f"data-dir: the row on line {line} of {self.path} is not valid CSV: {error}. "
-                'Close each "quote", and double any that is part of a value.'
-            ) from None
+                f"data-dir: line {line} of {self.path} has more cells than the header: "
+                f"{next(filter(visible, beyond)).strip()[:200]!r} is in no column. "
+                f'Put a value that holds {self._separator!r} in "quotes".'
+            )
+        if len(cells) <= main and self._is_prose:
+            raise FadeError(
+                f"data-dir: line {line} of {self.path} ends before the column "
+                f'{self.header[main]!r}. Put a value that holds a line break in "quotes".'
+            )
 
-
-def _plain(header: str) -> str:
-    folded = unicodedata.normalize("NFKC", header).casefold()
-    return re.sub(r"[\W_]", "", folded) or folded
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise FadeError(f"data-dir: {path} is over the limit of {MAX_BYTES:,} bytes.")
-        text = path.read_bytes().decode()
-    except OSError as error:
-        raise FadeError(f"data-dir: cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        lines = error.object[: error.end].splitlines()
-        raise FadeError(
-            f"data-dir: {path} is not UTF-8: line {len(lines)} has "
-            f"{repr(lines[-1][-40:])[1:]}. {SAVE_AS}."
-        ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise FadeError(f"data-dir: {path} is not UTF-8: line {line} has a zero byte. {SAVE_AS}.")
-    return INVISIBLE.sub("", text)
+    def _note_skipped(self, reason: str, lines: list[int]) -> None:
+        listed = names.listed([str(line) for line in lines])
+        self.notes.append(f"Skipped these lines of {self.path}, {reason}: {listed}")

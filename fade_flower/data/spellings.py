@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 
 from fade_flower.data import names
+from fade_flower.data.lines import visible
 
 # What spreadsheets, R, pandas and databases write in place of a value.
 NO_VALUE = re.compile(r"|n/?a|<na>|nan|null|\\n|#n/a|#name\?|#[a-z/0]+!", re.IGNORECASE)
@@ -13,6 +14,14 @@ GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([ ',.])[0-9]{3}(\1[0-9]{3})*")
 FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 # From here on, a spreadsheet saves only the first digits of a number, with an exponent.
 ROUNDED_FROM = 10**11
+# How a spreadsheet is told to keep a cell's leading zeros.
+AS_TEXT = re.compile(r'^="(.*)"$')
+BRACKETED = re.compile(r"[\[({].*[,;].*[\])}]|\[(['\"]).*\1 +\1.*\1\]|\[ *\d+( +\d+)+ *\]")
+
+
+def tidy_cell(cell: str) -> str:
+    """Return a cell that holds a name, without what only surrounds or decorates the name."""
+    return AS_TEXT.sub(r"\1", visible(cell))
 
 
 def plain(value: str) -> str:
@@ -42,6 +51,28 @@ def ambiguities(places: Mapping[str, object]) -> Iterator[str]:
             if names.key(plain(other)) != names.key(name):
                 where = places[other]
                 yield f"{place}: {value!r} may or may not be {other!r} on {where}. Respell one"
+
+
+def lists(places: Mapping[str, object]) -> Iterator[str]:
+    """Yield a line for each label that may be a list of labels, such as `4,27` or `joy|anger`."""
+    known = {names.key(plain(value)) for value in places if not re.search("[,;|]", value)}
+    for value, place in places.items():
+        text = _tidy(value)
+        parts = re.split(r" *[,;|] *| (?=\d+\b)(?<=\d )", text)
+        if len(parts) < 2 and not BRACKETED.fullmatch(text):
+            continue
+        is_known = [names.key(part) in known for part in parts]
+        if all(re.fullmatch("0|[1-9][0-9]*", part) for part in parts):
+            is_list = any(is_known) or not plain(value).isdigit()
+        elif _number(text) is not None or GROUPED.fullmatch(text):
+            is_list = False  # No list writes a label as `00`.
+        else:  # A name may hold a comma, as in "maillot, tank suit".
+            is_list = all(is_known) or (any(is_known) and not re.search("[,;|] |\\d \\d", text))
+        if is_list or BRACKETED.fullmatch(text):
+            yield (
+                f"{place}: {value!r} could be several labels, and a row may have only one. "
+                "Keep one or, if it is one name or number, write it without the separator"
+            )
 
 
 def _tidy(value: str) -> str:

@@ -3,16 +3,17 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from fade_flower.data import names, spellings
 from fade_flower.data.image_files import MOST_UNREADABLE_NAMED
-from fade_flower.data.sheets import SAVE_AS, Column, Sheet
-from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Item, Role
+from fade_flower.data.lines import SAVE_AS
+from fade_flower.data.sheets import Column, Sheet
+from fade_flower.data.source import ROLES, UNLABELLED, Item, Role
 from fade_flower.errors import FadeError
 
 SUFFIXES = {".csv", ".tsv"}
@@ -21,6 +22,8 @@ WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 FILLERS = {"set", "data", "labels", "annotations", "metadata"}
 LABEL = ("label", "(label|class|category|target)(s|es|name|id)?", "species|diagnosis|y")
 CLIENT = ("client(id|name)?", "(site|device|photographer|hospital)(id|name)?")
+# Benchmarks such as GLUE give this in place of their test sets' labels.
+HIDDEN_LABEL = "-1"
 ROLE = Column("the column of train and test", ("split", "set|subset|dataset|usage|partition"))
 
 
@@ -93,7 +96,13 @@ class LabelledRows(ABC):
         self.notes: list[str] = []
         self._columns, self._by_client, self._takes_unlabelled = columns, by_client, unlabelled
         self._problems: list[str] = []
-        rows = [row for role in sorted(tables) for row in self._read(tables[role], role)]
+        read = {tables[role]: self._read(tables[role], role) for role in sorted(tables)}
+        trained = {row.label for row in read[self.path] if row.role == "train"}
+        rows = []
+        for table, found in read.items():
+            if kept := self._labelled_sets(table, found, trained):
+                self._check_rows(kept)
+            rows += kept
         self._check_repeats(rows)
         self._agree(rows, "label")
         self._agree(rows, "client")
@@ -103,9 +112,11 @@ class LabelledRows(ABC):
                 f"data-dir: mend or remove these rows in {self.path.parent}:"
                 + names.listed(lines, MOST_UNREADABLE_NAMED, "")
             )
-        if not any(row.role == "train" for row in rows):
+        if not trained:
             raise FadeError(f"data-dir: {self.path} lists no training {self.NOUN}s.")
 
+        self.first_rows = {row.label: row for row in reversed(rows)}
+        """Where each label first stands, for messages."""
         self.version = self._take(rows)
         self.items = [Item(row.role, row.label, row.client) for row in rows]
         self.roles = {row.role for row in rows}
@@ -142,11 +153,13 @@ class LabelledRows(ABC):
     def _take(self, rows: list[Row]) -> str:
         """Sort them, so that sorting a table changes nothing. Return the content's version."""
 
-    def _is_total(self, content: str) -> bool:
+    def _is_total(self, row: Row) -> bool:
         return False
 
-    def _content_check(self, table: Path, contents: list[str]) -> Callable[[Row], None]:
-        return lambda row: None
+    def _check_rows(self, rows: list[Row]) -> None:
+        """Add the problems in one table's rows to those that are reported."""
+        for row in rows:
+            self._check_values(row)
 
     def _check_repeats(self, rows: list[Row]) -> None:
         return
@@ -154,26 +167,34 @@ class LabelledRows(ABC):
     def _read(self, table: Path, role: Role) -> list[Row]:
         sheet = self.sheet(table, self._required(self._columns))
         places = self._places(sheet, role)
-        found = list(islice(sheet.rows(places), MAX_IMAGES + 1))
-        if len(found) > MAX_IMAGES:
-            raise FadeError(f"data-dir: {table} has over {MAX_IMAGES:,} rows.")
-        if found and self._is_total(found[-1][1]["content"]):
-            self.notes.append(f"Skipped the total on line {found.pop()[0]} of {table}")
-        # As competitions hand out. It sets nothing aside.
-        if role != "train" and not any(cells.get("label") for _, cells in found):
-            self.notes.append(f"Skipped {table}, which has no labels")
-            return []
-        has_roles = any(names.key(cells.get("role", "")) in ROLES for _, cells in found)
-        check_content = self._content_check(table, [cells["content"] for _, cells in found])
-        rows = []
-        for line, cells in found:
-            label, client = cells.get("label", ""), cells.get("client", "")
-            rows.append(row := Row(table, line, role, cells["content"], label, client))
-            if has_roles:
-                self._take_role(row, cells["role"])
-            self._check_values(row)
-            check_content(row)
+        rows, roles, tidy = [], [], cache(spellings.tidy_cell)
+        for line, cells in sheet.rows(places):
+            label, client = tidy(cells.get("label", "")), tidy(cells.get("client", ""))
+            rows.append(Row(table, line, role, cells["content"], label, client))
+            roles.append(tidy(cells.get("role", "")))
+        self.notes += sheet.notes
+        if rows and self._is_total(rows[-1]):
+            self.notes.append(f"Skipped the total on line {rows.pop().line} of {table}")
+            roles.pop()
+        if any(names.key(written) in ROLES for written in set(roles)):
+            for row, written in zip(rows, roles, strict=True):
+                self._take_role(row, written)
         return rows
+
+    def _labelled_sets(self, table: Path, rows: list[Row], trained: set[str]) -> list[Row]:
+        """Return the rows without any held-out set that has no labels, as in competitions."""
+        hidden = {HIDDEN_LABEL} - set(map(spellings.plain, trained))
+        labels = {(row.role, row.label) for row in rows}
+        labelled = {"train"} | {
+            role
+            for role, label in labels
+            if not (spellings.NO_VALUE.fullmatch(label) or spellings.plain(label) in hidden)
+        }
+        if table != self.path and len(labelled) == 1:
+            self.notes.append(f"Skipped {table}, which has no labels")
+        elif skipped := " and ".join(sorted({role for role, _ in labels} - labelled)):
+            self.notes.append(f"Skipped the {skipped} rows of {table}, which have no labels")
+        return [row for row in rows if row.role in labelled]
 
     def _places(self, sheet: Sheet, role: Role) -> dict[str, int]:
         content, label = self._required(self._columns)
@@ -223,6 +244,7 @@ class LabelledRows(ABC):
         plain = {value: spellings.plain(value) for value in first}
         self._problems += spellings.ambiguities(first)
         if kind == "label":
+            self._problems[:0] = spellings.lists(first)
             self.notes += names.merges(plain.values(), self.path)
         spelling = {names.key(name): name for name in names.agreed(plain.values())}
         agreed = {value: spelling[names.key(name)] for value, name in plain.items()}

@@ -1,52 +1,63 @@
 """A table as JSON Lines: an object on each line, whose keys are the columns."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fade_flower.data.sheets import Sheet, read_text
+from fade_flower.data import names
+from fade_flower.data.lines import check_count, filled_lines
+from fade_flower.data.sheets import Sheet
 from fade_flower.errors import FadeError
 
 SUFFIXES = {".jsonl", ".ndjson"}
+HALF_EMOJI = re.compile("[\ud800-\udfff]")
 
 
 class JsonLines(Sheet):
     def __init__(self, path: Path) -> None:
-        self.path = path
-        # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
-        lines = enumerate(read_text(path).split("\n"), 1)
-        self._objects = {at: self._parsed(at, line) for at, line in lines if line.strip()}
-        if not self._objects:
+        self.path, self.notes, self._named_below = path, [], 0
+        check_count(path, filled_lines(path))
+        self._line = next((line for line, _ in filled_lines(path)), 0)
+        if not self._line:
             raise FadeError(f"data-dir: {path} is empty.")
-        self._line = min(self._objects)
-        self.header = list(dict.fromkeys(key for each in self._objects.values() for key in each))
-
-    def _parsed(self, number: int, line: str) -> dict[str, Any]:
-        try:
-            if isinstance(found := json.loads(line), dict):
-                return found
-            reason = "it is no object"
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it is nested too deeply")
-        raise FadeError(
-            f"data-dir: line {number} of {self.path} cannot be read: {reason}. "
-            'Write one object on each line, like {"text": "...", "label": "..."}.'
-        )
+        self.header = list(dict.fromkeys(key for _, each in self._objects() for key in each))
 
     def rows(self, places: Mapping[str, int]) -> Iterator[tuple[int, dict[str, str]]]:
-        for line in self._objects:
-            yield line, {name: self._cell(line, self.header[at]) for name, at in places.items()}
+        keys = {name: self.header[at] for name, at in places.items()}
+        main = next(iter(keys.values()))
+        for line, found in self._objects():
+            if found.get(main) is None:
+                others = names.listed([repr(key[:60]) for key in found if found[key] is not None])
+                raise FadeError(
+                    f"data-dir: line {line} of {self.path} has no value for {main!r}, but has "
+                    f"{others or 'none at all'}. Give every line the same keys, and write an "
+                    'empty text as "".'
+                )
+            yield line, {name: self._cell(line, key, found.get(key)) for name, key in keys.items()}
 
-    def _cell(self, line: int, key: str) -> str:
-        value, where = self._objects[line].get(key), f"{key!r} on line {line} of {self.path}"
-        if isinstance(value, dict | list):
-            raise FadeError(f"data-dir: {where} is a list or an object. Give it one value.")
-        cell = "" if value is None else value if isinstance(value, str) else json.dumps(value)
-        try:
-            cell.encode()
-        except UnicodeEncodeError:
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, written in filled_lines(self.path):
+            try:  # Joined files keep their marks of byte order.
+                if isinstance(found := json.loads(written.strip("\ufeff\x1a")), dict):
+                    yield line, found
+                    continue
+                reason = "it is no object"
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", "it is nested too deeply, or has a huge number")
             raise FadeError(
-                f"data-dir: {where} holds half of an emoji. Mend or remove it."
-            ) from None
-        return cell.strip()
+                f"data-dir: line {line} of {self.path} cannot be read: {reason}. "
+                'Write one object on each line, like {"text": "...", "label": "..."}.'
+            )
+
+    def _cell(self, line: int, key: str, value: object) -> str:
+        if isinstance(value, dict | list):
+            problem = "is a list or an object. Give it one value"
+        elif not isinstance(value, str):
+            return "" if value is None else json.dumps(value)
+        elif value.isascii() or not HALF_EMOJI.search(value):
+            return value
+        else:
+            problem = "holds half of an emoji. Mend or remove it"
+        raise FadeError(f"data-dir: {key!r} on line {line} of {self.path} {problem}.")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,20 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fade_flower.data.sheets import read_text
+from fade_flower.data.lines import check_count, filled_lines
+from fade_flower.data.sheets import Column
+from fade_flower.data.table import LABEL
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.sizing import BATCH
 from fade_flower.file_names import legible
 from fade_flower.models.architecture import Architecture, Tensors
 from fade_flower.runs.prediction import Given
 from fade_flower.settings import Settings
-from fade_flower.text.reader import TextTable
+from fade_flower.text.reader import TextTable, tidy_text
 from fade_flower.text.samples import Texts
 
 log = logging.getLogger(__name__)
 
 LINES = ".txt"
 READABLE = LINES, *sorted(TextTable.SUFFIXES)
+# These are not read, but their names help to tell the header from a title or a text.
+OTHER_COLUMNS = Column("label", LABEL), Column("id", ("id|idx|index",))
 
 
 class GivenTexts(Given):
@@ -34,15 +39,17 @@ class GivenTexts(Given):
             try:
                 texts += _texts_in(each, settings.text_column)
             except FadeError as error:
-                self.problems.append(str(error).removeprefix("data-dir: "))
+                self.problems.append(re.sub("^(data-dir|text-column): ", "", str(error)))
         labels = np.zeros(len(texts), np.int64)
+        self._written, texts = texts, list(map(tidy_text, texts))
         self._texts = Texts.of(texts, labels, *architecture.spec.shape).for_model(tensors)
         if cut := self._texts.count_cut():
             log.warning("%d of the texts are cut after %d tokens", cut, self._texts.length)
 
     def batches(self) -> Iterator[tuple[list[str], Tensor]]:
-        for batch in (self._texts[at : at + BATCH] for at in range(0, len(self._texts), BATCH)):
-            yield batch.texts(), batch.inputs(torch.device("cpu"))
+        for at in range(0, len(self._texts), BATCH):
+            batch = slice(at, at + BATCH)
+            yield self._written[batch], self._texts[batch].inputs(torch.device("cpu"))
 
 
 def _texts_in(given: str, column: str) -> list[str]:
@@ -59,12 +66,19 @@ def _texts_in(given: str, column: str) -> list[str]:
     # "I cannot open report.csv" is a text, and a misspelt "report.csv" is not.
     if not (is_readable and (exists or len(given.split()) == 1)):
         return [given]
-    if suffix == LINES:
-        return [line for line in read_text(Path(given)).splitlines() if line.strip()]
-    columns = TextTable.CONTENT._replace(chosen=column), TextTable.CONTENT
-    sheet = TextTable.sheet(Path(given), columns)
-    places = next(filter(None, (each.places(sheet.header) for each in columns)), [])
-    if len(places) != 1:
-        raise FadeError(f"{given} needs exactly one column named {column or 'text'!r}.")
-    [place] = places
-    return [cells["text"] for _, cells in sheet.rows({"text": place})]
+    return texts_in_file(Path(given), column)
+
+
+def texts_in_file(path: Path, chosen: str = "") -> list[str]:
+    """Return the file's texts as they were written: its lines, or a table's column of texts."""
+    if path.suffix.lower() == LINES:
+        check_count(path, filled_lines(path))
+        return [text for _, text in filled_lines(path)]
+    column = TextTable.CONTENT._replace(chosen=chosen, falls_back=True)
+    sheet = TextTable.sheet(path, (column, *OTHER_COLUMNS))
+    if (place := sheet.find(column)) is None:
+        raise sheet.lacks(column)
+    texts = [cells["text"] for _, cells in sheet.rows({"text": place})]
+    for note in sheet.notes:
+        log.warning("%s", note)
+    return texts

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from fade_flower.data import names, own, table
 from fade_flower.data.cache import digest
 from fade_flower.data.content import Keys, as_keys, text_key
+from fade_flower.data.lines import visible
 from fade_flower.data.reader import Holdings, Reader, classes_in, holdings_of, warning_of
 from fade_flower.data.samples import Dataset, DataSpec, Samples, Withheld
 from fade_flower.data.sheets import Column, Sheet
@@ -25,6 +27,11 @@ TEXT = (
 )
 
 
+def tidy_text(text: str) -> str:
+    """Return a text as a model sees it: with no space around it, and one kind of line end."""
+    return text.strip().replace("\r\n", "\n")
+
+
 class TextTable(table.LabelledRows):
     CONTENT, NOUN = Column("text-column", TEXT), "text"
     SUFFIXES = table.SUFFIXES | json_lines.SUFFIXES
@@ -35,11 +42,13 @@ class TextTable(table.LabelledRows):
         return json_lines.JsonLines(path) if is_json else Sheet(path, expected)
 
     def _take(self, rows: list[table.Row]) -> str:
-        for row in rows:  # So that saving it on another system changes nothing.
-            row.content = row.content.replace("\r\n", "\n")
-        rows.sort(key=lambda row: (row.content, names.key(row.label), row.client, row.role))
+        for row in rows:
+            row.content = tidy_text(row.content)
+        # Invisible marks come and go with editors, so they change neither order nor version.
+        key = cache(names.key)
+        rows.sort(key=lambda r: (visible(r.content), key(r.label), r.client, r.role, r.content))
         self.texts = [row.content for row in rows]
-        return digest(self.texts)
+        return digest(map(visible, self.texts))
 
     def keys_of(self, rows: Container[int]) -> Keys:
         return as_keys(text_key(text) for row, text in enumerate(self.texts) if row in rows)

@@ -8,9 +8,11 @@ import pytest
 from helpers import TINY, as_pairs, checkpoint, summary, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.data import sheets, table
+from fade_flower.data import lines
 from fade_flower.data.federated import load_data, load_device_data
+from fade_flower.data.image_table import ImageTable
 from fade_flower.data.samples import DataSpec
+from fade_flower.data.table import Columns
 from fade_flower.runs.resuming import new_settings
 
 CLASSES, SITES = ("1", "2", "10"), ("Bonn", "Köln")
@@ -78,6 +80,10 @@ SAVED = {
     "other numerals": text().replace(",10,", ",1E+01,", 3).replace(",2,", ",\uff12,", 3),
     "a total": text() + "Total,130,\n",
     "pasted": f"```csv\n{text()}```".replace("Bonn", "\x1b[32mBonn\x1b[0m", 1),
+    "a comment from a spreadsheet": text() + "# More,,\n",
+    "stray quotes among tabs": text(header="file,label,site,note", row='{},{},{},"')
+    .replace(",", "\t")
+    .replace('"', '"a" b', 1),
     "windows paths": text().replace("/", "\\").replace("photos", ".\\PHOTOS"),
     "another machine's paths": text(row="C:\\Users\\me\\{},{},{}"),
     "no suffixes": text().replace(".png", ""),
@@ -128,6 +134,14 @@ def test_what_is_missing_or_ambiguous_is_named(content, message):
         load()
 
 
+def test_a_file_that_is_named_like_a_comment_or_a_total_is_an_image():
+    for name in ("#1.png", "total.png"):
+        shutil.copy("data/photos/1/0.png", Path("data", name))
+    write("file\n#1.png\n# Comment\ntotal\n")
+    found = ImageTable(Path("data"), Columns(), by_client=False, unlabelled=True)
+    assert len(found.items) == 2
+
+
 def test_a_name_that_fits_two_files_is_refused():
     shutil.copy("data/photos/1/0.png", "data/photos/1/0.jpg")
     write(text().replace(".png", ""))
@@ -135,9 +149,9 @@ def test_a_name_that_fits_two_files_is_refused():
         load()
 
 
-@pytest.mark.parametrize(("module", "limit"), [(sheets, "MAX_BYTES"), (table, "MAX_IMAGES")])
-def test_a_table_over_a_limit_is_refused(monkeypatch, module, limit):
-    monkeypatch.setattr(module, limit, 29)
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ROWS"])
+def test_a_table_over_a_limit_is_refused(monkeypatch, limit):
+    monkeypatch.setattr(lines, limit, 29)
     with pytest.raises(FadeError, match=r"over .*29 (bytes|rows)"):
         load()
 
@@ -168,9 +182,10 @@ def test_sets_come_from_further_tables_or_from_a_column(log):
 
 
 def test_a_test_table_without_labels_and_a_lone_image_are_warned_of(log):
-    write("file\nunknown.png\n", "test.csv")
     write(text().replace(FIRST, "photos/1/0.png,l,Bonn"))
-    assert len(load().test) == 3
+    without = contents(load())
+    write("file\nunknown.png\n", "test.csv")
+    assert contents(load()) == without
     assert "test.csv, which has no labels" in log.text
     assert "only one image: 'l' on line 2" in log.text
 

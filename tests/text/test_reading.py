@@ -37,6 +37,20 @@ def test_odd_texts_are_ordinary_and_json_lines_equal_csv():
     assert load("b.jsonl").fingerprint == table.fingerprint
 
 
+def test_a_class_that_only_the_test_set_has_is_named_with_its_file_and_line():
+    Path("train.csv").write_text("text,label\na,0\nb,1\n")
+    Path("test.csv").write_text("text,label\nc,0\nd,-1\n")
+    with pytest.raises(FadeError, match=r"test\.csv has .* '-1' from line 3 on, .* train on\.$"):
+        load(".")
+
+
+def test_invisible_marks_stay_in_a_text_but_do_not_change_the_data():
+    plain = load(write_table("a.csv", LINES))
+    marked = load(write_table("b.csv", [(f"\u200f{text}", label) for text, label in LINES]))
+    assert marked.fingerprint == plain.fingerprint
+    assert marked.train.texts() == [f"\u200f{text}" for text in plain.train.texts()]
+
+
 def test_a_client_column_gives_the_clients():
     lines = [(*row, f"site {at % 2}") for at, row in enumerate(rows(40))]
     path = write_table("a.csv", lines, ("text", "label", "client"))
