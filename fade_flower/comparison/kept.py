@@ -55,7 +55,6 @@ class Outcome(BaseModel):
     """Robust and clean accuracy in its last round, in a row that is tuned."""
     result: Result | None = None
     """None for a trial that was not tested in full."""
-    notes: list[str] = []
 
     def under(self, attack: str | None) -> Self | None:
         """With the figures of a test under this attack, if it has them. None asks for a trial's."""

@@ -82,7 +82,6 @@ class RowRecord(BaseModel):
     tuning: Tuning | None = None
     results: list[Result] = []
     failures: list[str] = []
-    notes: list[str] = []
 
     @property
     def title(self) -> str:

@@ -130,7 +130,7 @@ class Table:
             notes.append(f"The best {row.tuning.key} was at the edge of those tried.")
         if len(results) < self.record.seeds:
             notes.append(f"{len(results)} of {self.record.seeds} seeds have finished.")
-        return list(dict.fromkeys([*notes, *row.notes, *row.failures]))
+        return list(dict.fromkeys([*notes, *row.failures]))
 
     def _has_more_memory(self, row: RowRecord) -> bool:
         """By over a tenth, than a row with the same `budgets`."""

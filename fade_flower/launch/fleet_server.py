@@ -28,7 +28,7 @@ from fade_flower.wire.registry import keys_registered
 
 NGINX_CONFIG = Path("docker", "nginx.conf")
 OF_A_TEST = (
-    *("model", "model-options", "pretrained", "trainable", "lora-rank", "merge-frozen-layers"),
+    *("model", "model-options", "pretrained", "trainable", "lora-rank"),
     *("norm", "norm-sharing", "threat", "epsilon", "train-epsilon", "test-samples", "output-dir"),
     *("seed", "hold-out", "validation-share", "decoder"),
     *("batch-size", "augment", "withdrawn", "client-timeout"),

@@ -9,7 +9,10 @@ migration must leave what it has already migrated as it is.
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fade_flower.models.architecture import Tensors
 
 FORMAT_VERSION = 3
 """The second keeps frozen weights apart. The third has the settings below at other defaults."""
@@ -68,3 +71,12 @@ def _meant_by_n_modules(
     if len(modules := partitions.get(budget[0], [])) > int(budget[1]):
         return "cuts=" + "+".join(label.rpartition("..")[2] for label in modules[:-1])
     return budget[0]
+
+
+def migrated_checkpoint(tensors: "Tensors", strategy: str) -> "Tensors":
+    """FedProphet's stage once had seven numbers and no best model, so its best score is void."""
+    stage = tensors.get("server@stage")
+    if strategy != "fedprophet" or stage is None or len(stage) != 7:
+        return tensors
+    *start, _, stale_rounds = stage.tolist()
+    return tensors | {"server@stage": stage.new_tensor([*start, 0, stale_rounds, 1])}

@@ -17,6 +17,7 @@ from fade_flower.runs.costs import total_costs
 from fade_flower.runs.data_warnings import data_warnings, duplicate_facts
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.frozen import FrozenFile
+from fade_flower.runs.migrations import migrated_checkpoint
 from fade_flower.runs.outcome_warnings import (
     bounding_warnings,
     collapse_warnings,
@@ -60,6 +61,7 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
     settings, hook = experiment.settings, evaluator.roster.hook
     done, last = folder.rounds_done(), settings.num_server_rounds
     start = folder.read_tensors(folder.checkpoint) if done else experiment.start_tensors()
+    start = migrated_checkpoint(start, settings.strategy)
     experiment.survey(start)
     if not done and (origin := experiment.architecture.backbone.origin):
         folder.update_summary(**{ORIGIN: asdict(origin)})

@@ -51,8 +51,6 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from _energy_clashes(settings)
     yield from _bound_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
-    if settings.half_transfer and settings.quantised_bits:
-        yield f"half-transfer: it means float16, but compression is {settings.compression}"
     if settings.hidden_by:
         yield from _secure_clashes(settings)
     if settings.withdrawn:
@@ -191,7 +189,6 @@ def _private_clashes(settings: "Settings") -> Iterator[str]:
     needs = {
         "aggregation": ("mean", "only a plain sum has a bounded sensitivity"),
         "norm-sharing": ("mean", "BatchNorm's statistics would go round the noise"),
-        "half-transfer": (False, "rounding could lengthen a clipped update"),
         "compression": ("none", "rounding could lengthen a clipped update"),
         "growing-cohort": (False, "the sampling rate would change"),
         "min-replies": (0, "one client's absence would decide whether the others count"),
@@ -219,7 +216,6 @@ def _secure_clashes(settings: "Settings") -> Iterator[str]:
         yield f"aggregation: {who} hides the single updates. Choose 'mean' or 'fednova'"
     needs = {
         "norm-sharing": ("mean", "each client's BatchNorm would be sent in the clear"),
-        "half-transfer": (False, "the masks, which have 32 bits, would not fit"),
         "compression": ("none", "the masks, which have 32 bits, would not fit"),
         "min-replies": (0, "a round that is tried again could give an update away"),
         "max-samples": (0, "the server would have to weigh a hidden update anew"),

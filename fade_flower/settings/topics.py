@@ -229,9 +229,6 @@ class Model(BaseModel):
     fresh_layers: Annotated[str, BeforeValidator(values.names)] = setting(
         "", "The layers that do not take `start-weights`, such as `stem, fc`."
     )
-    merge_frozen_layers: bool = setting(
-        False, "Join each frozen layer to the one before it, so that no cut falls between them."
-    )
 
 
 class Training(BaseModel):
@@ -593,7 +590,6 @@ class Traffic(BaseModel):
     compression: Annotated[str, BeforeValidator(one_of(COMPRESSIONS))] = setting(
         "none", f"How weights and their changes travel in training: {listed(COMPRESSIONS)}."
     )
-    half_transfer: bool = setting(False, "Another way to write `compression = 'float16'`.")
 
 
 class Output(BaseModel):

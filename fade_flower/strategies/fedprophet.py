@@ -94,11 +94,7 @@ class FedProphet(ModularStrategy):
     @property
     def stage(self) -> Stage:
         saved = self.state.get("stage")
-        if saved is None:
-            return Stage()
-        stage = Stage(*saved.tolist())
-        # An early checkpoint has no best model, so its best score does not count.
-        return stage if len(saved) == len(astuple(stage)) else replace(stage, best=0)
+        return Stage() if saved is None else Stage(*saved.tolist())
 
     def allowance(self, stage: Stage) -> int:
         """The rounds that are left, shared evenly among the modules that are."""

@@ -5,16 +5,19 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from helpers import summary, train
+import torch
+from helpers import summary, tiny, train
 
 import fade_flower
+from fade_flower import FadeError
 from fade_flower.launch.app_folder import merged
 from fade_flower.runs import folder as folder_module
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.migrations import FORMAT_VERSION, migrated_settings
+from fade_flower.runs.migrations import FORMAT_VERSION, migrated_checkpoint, migrated_settings
 from fade_flower.runs.resuming import new_settings
 from fade_flower.runs.trained import read_trained
 from fade_flower.settings.sources import read_config
+from fade_flower.strategies.fedprophet import Stage
 
 MODEL = """
 from torch import nn
@@ -98,3 +101,20 @@ def test_n_modules_keeps_the_meaning_that_it_had(loss, modules, meant):
 
 def test_a_stored_robust_accuracy_is_pgds(old):
     assert old.read_summary()["pgd_accuracy"] == summary(old.path)["robust_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [("half-transfer", "compression = 'float16'"), ("merge-frozen-layers", "Leave")],
+)
+def test_a_removed_setting_is_refused_unless_it_is_off(key, advice):
+    assert tiny({key: False}) == tiny()
+    with pytest.raises(FadeError, match=f"{key}: this setting was removed.* {advice}"):
+        tiny({key: True})
+
+
+def test_fedprophets_stage_loses_a_best_score_that_has_no_model():
+    stored = {"server@stage": torch.tensor([1, 4, 0.5, 2, 1.5, 90, 3])}
+    [stage] = migrated_checkpoint(stored, "fedprophet").values()
+    assert Stage(*stage.tolist()) == Stage(1, 4, 0.5, 2, 1.5, best=0, stale_rounds=3)
+    assert migrated_checkpoint(stored, "mine:Mine") is stored
