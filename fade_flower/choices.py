@@ -35,7 +35,7 @@ def build(
         raise FadeError(f"{setting}: {name} is no subclass of {base.__name__}.")
     if missing := sorted(getattr(kind, "__abstractmethods__", ())):
         raise FadeError(f"{setting}: {name} lacks the method {missing[0]}.")
-    accepted = inspect.signature(kind).parameters
+    accepted = _parameters(kind)
     if not any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
         for option in sorted(options.keys() - accepted.keys()):
             reason = unknown_choice(option, accepted) if accepted else f"{name} takes none"
@@ -48,3 +48,11 @@ def build(
     except Exception as error:
         reason = with_place(error, name.partition(":")[0])
         raise FadeError(f"{setting}-options: {name} cannot be made with them: {reason}") from None
+
+
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    """A subclass with a constructor of its own still inherits a pydantic parent's signature."""
+    owner = next(each for each in kind.__mro__ if "__init__" in vars(each))
+    if hasattr(owner, "__signature__") and "__signature__" not in vars(owner):
+        return dict(list(inspect.signature(vars(owner)["__init__"]).parameters.items())[1:])
+    return dict(inspect.signature(kind).parameters)

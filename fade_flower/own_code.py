@@ -4,11 +4,13 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.settings.presets import PRESETS
+from fade_flower.settings.topics import strategy_name
 
 OWN_NAME = re.compile(r"(?!\d|timm:|torchvision:|hf:)[\w.]+:(?!\d)\w+")
 
@@ -17,6 +19,13 @@ def own_settings(written: Mapping[str, object]) -> dict[str, str]:
     """The settings that name own code. A path is absolute, so it never has this form."""
     named = {k: v for k, v in written.items() if not k.endswith("-column")}  # As `dc:creator`.
     return {k: v for k, v in named.items() if isinstance(v, str) and OWN_NAME.fullmatch(v)}
+
+
+def own_strategy(given: Mapping[str, object]) -> str:
+    """Return the class that unchecked settings name as their strategy, if they name one."""
+    with suppress(ValueError):  # The setting itself says what is wrong.
+        return name if ":" in (name := strategy_name(given.get("strategy"))) else ""
+    return ""
 
 
 def is_outside(name: str) -> bool:

@@ -18,6 +18,7 @@ from fade_flower import parts, strategies
 from fade_flower.cli.main import app
 from fade_flower.settings.schema import FIELDS, Settings
 from fade_flower.settings.tasks import TaskSettings
+from fade_flower.strategies.choice import SHIPPED
 
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by scripts/reference.py. Edit the code, and run `make docs`. -->"
@@ -109,8 +110,17 @@ def api_page() -> Iterator[str]:
     yield API
     for module in (fade_flower, strategies, parts):
         yield f"## {module.__name__}"
-        for name in module.__all__:
+        shipped = {kind.__name__ for kind in SHIPPED.values()} - {"Fade", "FedAvg"}
+        for name in (name for name in module.__all__ if name not in shipped):
             yield from documented(name, getattr(module, name))
+        if module is strategies:
+            rows = ((f"`{n}`", f"`{k.__name__}`", first_line(k)) for n, k in SHIPPED.items())
+            yield "### The shipped strategies"
+            yield table(("`strategy`", "class", "what it does"), rows)
+
+
+def first_line(thing: Any) -> str:
+    return inspect.cleandoc(thing.__doc__).splitlines()[0]
 
 
 def documented(name: str, thing: Any) -> Iterator[str]:

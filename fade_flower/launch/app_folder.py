@@ -17,12 +17,14 @@ import fade_flower_assets
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.launch.own_imports import sources_of, with_imports
-from fade_flower.own_code import own_settings
+from fade_flower.own_code import own_settings, own_strategy
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 from fade_flower.settings.fields import Scalar
+from fade_flower.settings.presets import PRESETS
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
 from fade_flower.settings.sources import read_config, read_toml, with_plain_keys
+from fade_flower.settings.values import plain_name
 
 if TYPE_CHECKING:
     from flwr.clientapp import ClientApp
@@ -151,11 +153,22 @@ def merged(*configs: Config) -> dict[str, object]:
         for name in ("tool", "flwr", "app", "config"):
             table = table.get(name, {})
         given = edited(with_plain_keys(table, pyproject))
+    shipped, is_sole_setting = "", False
     for config in configs:
         if isinstance(config, Mapping):
-            given |= with_plain_keys(config, "the arguments")
+            more = with_plain_keys(config, "the arguments")
         else:
-            given |= _settings_in(_find(Path(config).expanduser()))
+            more = _settings_in(_find(Path(config).expanduser()))
+        if "strategy" in more:
+            given.pop("parent-strategy", None)
+            if (name := plain_name(more["strategy"])) in PRESETS:
+                shipped, is_sole_setting = name, len(more) == 1 and not isinstance(config, Mapping)
+        given |= more
+    if shipped and not given.get("parent-strategy") and (own := own_strategy(given)):
+        from fade_flower.strategies.choice import parent_beside  # It imports torch and Flower.
+
+        if parent := parent_beside(own, shipped, is_sole_setting=is_sole_setting):
+            given["parent-strategy"] = parent
     return given
 
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fade_flower.errors import FadeError
+from fade_flower.own_code import import_own, own_strategy
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
-from fade_flower.settings import Settings, values
+from fade_flower.settings import Settings, presets, values
 from fade_flower.settings.choices import GIVEN_SPLITS, OWN_DATASETS
 from fade_flower.settings.schema import DEFAULTS
 from fade_flower.settings.tasks import IN_A_TEST, task_in
@@ -51,11 +52,19 @@ def settle(given: Mapping[str, object], fleet: Mapping[str, object] | None = Non
 
 def new_settings(given: Mapping[str, object]) -> Settings:
     """Folders under `by-folder`, or a table's client column, say how many clients there are."""
+    given = _with_parent(given)
     dataset, split = (values.plain_name(given.get(key)) for key in ("dataset", "split"))
     is_open = dataset == "table" and "split" not in given
     if given.get("data-dir") and (is_open or split in GIVEN_SPLITS):
         given = _with_counted_clients(given)
     return Settings.read(given).resolved()
+
+
+def _with_parent(given: Mapping[str, object]) -> Mapping[str, object]:
+    """The answer goes into the settings, so that a device need not import the user's class."""
+    if given.get("parent-strategy") or not (name := own_strategy(given)):
+        return given
+    return {**given, "parent-strategy": presets.inherited_by(import_own("strategy", name, "class"))}
 
 
 def _with_counted_clients(given: Mapping[str, object]) -> Mapping[str, object]:

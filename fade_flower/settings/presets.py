@@ -44,6 +44,30 @@ PRESETS: dict[str, Parts] = {
     "calfat": {"objective": "fade_flower.strategies.calfat:Calibrated", "logit-adjustment": 1.0},
     "fedmkd": {},
 }
+# Each strategy's module in `fade_flower.strategies`, and its class.
+CLASSES = {
+    "fade": "fade:Fade",
+    "fade-plus": "fade:FadePlus",
+    "fade-exact": "fade_exact:FadeExact",
+    "fade-auto": "fade_auto:FadeAuto",
+    "feddynat": "feddynat:FedDynAT",
+    "feddynat-partial": "feddynat:FedDynATPartial",
+    "feddynat-drop": "feddynat:FedDynATDrop",
+    "fedrbn": "fedrbn:FedRBN",
+    "fedavg": "fedavg:FedAvg",
+    "fedprox": "fedavg:FedProx",
+    "fednova": "fedavg:FedNova",
+    "fedbn": "fedavg:FedBN",
+    "heterofl": "heterofl:HeteroFL",
+    "fedrolex": "heterofl:FedRolex",
+    "fedprophet": "fedprophet:FedProphet",
+    "fedepth": "fedepth:FeDepth",
+    "sfat": "sfat:SFAT",
+    "calfat": "calfat:CalFAT",
+    "fedmkd": "fedmkd:FedMKD",
+}
+# These have no settings of their own to pass on to a subclass.
+PLAIN_STRATEGIES = ("fade", "fedavg", "sfat")
 # What the authors use for settings that have no `auto`, if those are left alone.
 AUTHORS: dict[str, Parts] = {
     "heterofl": {"gradient-clip": 1.0},
@@ -61,6 +85,19 @@ def default_strategy(given: Mapping[str, object]) -> str:
         return "fade-exact"
     has_heads = chosen.get("attack-on") == "features" or chosen.get("module-loss") == "head"
     return "fade" if has_heads or NEED_HEADS & chosen.keys() else "fade-auto"
+
+
+def preset_name(given: Mapping[str, object]) -> str:
+    """Return the strategy whose defaults hold, for settings that are not checked yet."""
+    return values.plain_name(given.get("parent-strategy") or given.get("strategy"))
+
+
+def inherited_by(kind: object) -> str:
+    """Return the nearest of a class's shipped ancestors that has settings to pass on, if any."""
+    names = {f"fade_flower.strategies.{path}": name for name, path in CLASSES.items()}
+    ancestors = (f"{each.__module__}:{each.__name__}" for each in getattr(kind, "__mro__", ()))
+    shipped = (names[path] for path in ancestors if path in names)
+    return next((name for name in shipped if name not in PLAIN_STRATEGIES), "")
 
 
 def left_alone(strategy: str, given: Container[str]) -> Parts:

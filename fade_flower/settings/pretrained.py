@@ -45,7 +45,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
     recipe = task_recipe(given) or _for_images(name.strip(), chosen.get("trainable") == "lora")
-    preset = presets.PRESETS.get(chosen.get("strategy", ""), {})
+    preset = presets.PRESETS.get(presets.preset_name(given), {})
     usual = "fednova" if chosen.get("allocation") == "per-device" else preset.get("aggregation")
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
     optimizer = chosen.get("optimizer", "sgd" if needs_sgd else recipe["optimizer"])

@@ -59,12 +59,14 @@ class Settings(
     def _with_defaults(cls, given: Mapping[str, object]) -> Mapping[str, object]:
         """Those that depend on the attack, the task, the model, the strategy or the optimiser."""
         given = without_removed(given)
+        if ":" not in str(given.get("strategy")):  # A shipped strategy goes by its own name.
+            given = {**given, "parent-strategy": ""}
         if steps := presets.ATTACK_STEPS.get(values.plain_name(given.get("attack"))):
             given = {"attack-steps": steps, **given}
         recipe = tasks.task_defaults(given) | pretrained_recipe(given)
         given = {**given, **{k: v for k, v in recipe.items() if values.is_auto(given.get(k))}}
         given = {"strategy": presets.default_strategy(given), **given}
-        name = values.plain_name(given["strategy"])
+        name = presets.preset_name(given)
         given = {**presets.left_alone(name, given), **given}
         parts = presets.PLAIN | presets.PRESETS.get(name, {})
         if values.plain_name(given.get("allocation")) == "per-device":
@@ -166,8 +168,13 @@ class Settings(
         return self.norm_sharing in ("dual", "local-dual")
 
     @property
+    def preset(self) -> str:
+        """The name of the strategy whose defaults and task hold."""
+        return self.parent_strategy or self.strategy
+
+    @property
     def task(self) -> "Task":
-        return tasks.task_of(self.strategy, self.modality)
+        return tasks.task_of(self.preset, self.modality)
 
     @property
     def keeps_state(self) -> bool:

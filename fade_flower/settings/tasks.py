@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, BeforeValidator
 
-from fade_flower.settings import values
+from fade_flower.settings import presets, values
 from fade_flower.settings.fields import ColumnName, Count, Scalar, listed, setting
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def task_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
 
 def task_in(given: Mapping[str, object]) -> "Task":
     """For settings that have not been checked yet."""
-    return task_of(values.plain_name(given.get("strategy")), modality_of(given))
+    return task_of(presets.preset_name(given), modality_of(given))
 
 
 @cache

@@ -61,6 +61,10 @@ A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
 Options = Annotated[str, BeforeValidator(values.options_text)]
 
 
+def parent_name(value: object) -> str:
+    return one_of(STRATEGIES)(value) if value else ""
+
+
 class Federation(BaseModel):
     """The federation"""
 
@@ -68,6 +72,11 @@ class Federation(BaseModel):
         "fade-auto",
         f"Who trains what: {listed(STRATEGIES)}, or your own as `package.module:Class`. If you "
         "name none, but set something that only modules with heads have, it is `fade`.",
+    )
+    parent_strategy: Annotated[str, BeforeValidator(parent_name)] = setting(
+        "",
+        "The shipped strategy whose settings [your own class](strategies.md#your-own) inherits. "
+        "A new run fills it in.",
     )
     strategy_options: Options = setting(
         "", "The strategy's own arguments, as inline TOML such as `eta = 0.01, tau = 0.001`."

@@ -22,6 +22,8 @@ def announce(strategy: "ModularStrategy") -> None:
         *(len(spec.classes), settings.task.shape_in_words(spec.shape)),
         *(settings.num_clients, settings.clients_per_round),
     )
+    if settings.parent_strategy:
+        log.info("  with the settings of %s", settings.parent_strategy)
     plans = list(map(strategy.plan_of, roster.clients()))
     by_label = {plan.label: plan for plan in plans}
     for label, count in Counter(plan.label for plan in plans).most_common():

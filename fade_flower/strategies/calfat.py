@@ -18,4 +18,4 @@ class Calibrated(Objective):
 
 
 class CalFAT(Fade):
-    """Its preset names that objective, and the adjustment."""
+    """`Fade` with logits that are calibrated by each client's label shares."""

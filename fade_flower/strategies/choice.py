@@ -2,57 +2,71 @@
 
 from flwr.serverapp.strategy import Strategy
 
+from fade_flower import strategies
 from fade_flower.choices import build
 from fade_flower.energy.efforts import check_limits
+from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.settings import values
-from fade_flower.strategies.calfat import CalFAT
-from fade_flower.strategies.fade import Fade
-from fade_flower.strategies.fade_auto import FadeAuto
-from fade_flower.strategies.fade_exact import FadeExact
-from fade_flower.strategies.fedavg import FedAvg, FedBN, FedNova, FedProx
-from fade_flower.strategies.feddynat import FedDynAT, FedDynATDrop, FedDynATPartial
-from fade_flower.strategies.fedepth import FeDepth
-from fade_flower.strategies.fedmkd import FedMKD
-from fade_flower.strategies.fedprophet import FedProphet
-from fade_flower.strategies.fedrbn import FedRBN
+from fade_flower.own_code import import_own
+from fade_flower.settings import Settings, values
+from fade_flower.settings.presets import CLASSES
 from fade_flower.strategies.flowers_own import FlowersOwn
-from fade_flower.strategies.heterofl import FedRolex, HeteroFL
-from fade_flower.strategies.hooks import check_hooks
+from fade_flower.strategies.hooks import check_hooks, only_logs
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.strategies.sfat import SFAT
 
 SHIPPED: dict[str, type[ModularStrategy]] = {
-    "fade": Fade,
-    "fade-plus": Fade,
-    "fade-exact": FadeExact,
-    "fade-auto": FadeAuto,
-    "feddynat": FedDynAT,
-    "feddynat-partial": FedDynATPartial,
-    "feddynat-drop": FedDynATDrop,
-    "fedrbn": FedRBN,
-    "fedavg": FedAvg,
-    "fedprox": FedProx,
-    "fednova": FedNova,
-    "fedbn": FedBN,
-    "heterofl": HeteroFL,
-    "fedrolex": FedRolex,
-    "fedprophet": FedProphet,
-    "fedepth": FeDepth,
-    "sfat": SFAT,
-    "calfat": CalFAT,
-    "fedmkd": FedMKD,
+    name: getattr(strategies, path.partition(":")[2]) for name, path in CLASSES.items()
 }
+
+
+def strategy_of(settings: Settings) -> ModularStrategy:
+    """Return the run's strategy, not yet prepared."""
+    name, options, classes = settings.strategy, values.options(settings.strategy_options), SHIPPED
+    if settings.parent_strategy:
+        classes = {name: _extending(name, settings.parent_strategy)}
+    built = build("strategy", name, options, classes, Strategy)  # type: ignore[type-abstract]
+    check_hooks(type(built))
+    return built if isinstance(built, ModularStrategy) else FlowersOwn(built)
 
 
 def prepared(experiment: Experiment) -> ModularStrategy:
     """The run's strategy. Raises FadeError if it cannot work with the settings."""
-    settings = experiment.settings
-    options = values.options(settings.strategy_options)
-    built = build("strategy", settings.strategy, options, SHIPPED, Strategy)  # type: ignore[type-abstract]
-    check_hooks(type(built))
-    strategy = built if isinstance(built, ModularStrategy) else FlowersOwn(built)
-    strategy.prepare(experiment)
+    (strategy := strategy_of(experiment.settings)).prepare(experiment)
     if strategy.uses_partitions:
         check_limits(experiment)
     return strategy
+
+
+def parent_beside(name: str, shipped: str, *, is_sole_setting: bool) -> str:
+    """Return the `parent-strategy` of a user's class that is named after a shipped strategy.
+
+    A class that only logs then logs that strategy. Any other takes its place, with its own parent,
+    but is refused if that would leave nothing of a config.
+    """
+    kind, parent = _own_class(name), SHIPPED[shipped]
+    if shipped in ("fade", "fedavg") or issubclass(kind, parent):
+        return ""
+    if is_sole_setting or only_logs(kind, parent):
+        _extending(name, shipped)
+        return shipped
+    return ""
+
+
+def _own_class(name: str) -> type:
+    kind = import_own("strategy", name, "class")
+    if not (isinstance(kind, type) and issubclass(kind, Strategy)):
+        raise FadeError(f"strategy: {name} is no subclass of Strategy.")
+    return kind
+
+
+def _extending(name: str, shipped: str) -> type:
+    kind, parent = _own_class(name), SHIPPED[shipped]
+    if issubclass(kind, parent):
+        return kind
+    if only_logs(kind, parent):
+        return type(kind.__name__, (kind, parent), {})
+    raise FadeError(
+        f"strategy: {name} does not extend {parent.__name__}, so it would not train as {shipped} "
+        f"does. Make it a subclass of fade_flower.strategies.{parent.__name__}, or leave "
+        f"{shipped} out."
+    )

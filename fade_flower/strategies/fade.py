@@ -23,3 +23,7 @@ class Fade(ModularStrategy):
         modules = plan.trainable_modules(self.experiment.costs)
         module = self.choose_module(server_round, client, modules)
         return self.experiment.job(server_round, client, plan, module)
+
+
+class FadePlus(Fade):
+    """`Fade` with an attack on the pixels, adjusted logits and momentum on the server."""

@@ -11,6 +11,8 @@ from fade_flower.training.memory_plan import PLAIN
 
 
 class FadeAuto(FadeExact):
+    """Each client trains in the most accurate way that fits its budget."""
+
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("module-loss", "best", because="it chooses that for each budget")

@@ -13,6 +13,8 @@ from fade_flower.strategies.fade import Fade
 
 
 class FadeExact(Fade):
+    """Each client updates one module, by the whole model's loss."""
+
     supports_privacy = True
     """Under privacy each client draws its own module, since no other's may depend on it."""
 

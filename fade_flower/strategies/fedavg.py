@@ -37,6 +37,8 @@ class FedAvg(ModularStrategy):
 
 
 class FedProx(FedAvg):
+    """`FedAvg` with a penalty on the distance from the server's weights."""
+
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         if not self.settings.proximal_mu:
@@ -44,10 +46,14 @@ class FedProx(FedAvg):
 
 
 class FedNova(FedAvg):
+    """`FedAvg` with a mean that corrects for unequal numbers of steps."""
+
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("aggregation", "fednova", because="that rule is all that sets it apart")
 
 
 class FedBN(FedAvg):
+    """`FedAvg` in which each client keeps its own BatchNorm."""
+
     norm_sharings = ("local",)

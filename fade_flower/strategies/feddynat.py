@@ -16,11 +16,11 @@ from fade_flower.training.job import Job
 
 
 class FedDynAT(FedAvg):
-    """It trains all the same."""
+    """A small client trains the whole model, over its budget."""
 
 
 class FedDynATPartial(FedAvg):
-    """It trains on clean images."""
+    """A small client trains the whole model on clean images."""
 
     supports_privacy = True
 
@@ -35,7 +35,7 @@ class FedDynATPartial(FedAvg):
 
 
 class FedDynATDrop(FedAvg):
-    """It is never sampled."""
+    """A small client is never sampled."""
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)

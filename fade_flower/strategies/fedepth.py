@@ -18,6 +18,8 @@ from fade_flower.training.job import Job
 
 
 class FeDepth(ModularStrategy):
+    """Each client trains all its modules, one after another."""
+
     norm_sharings = ("mean",)
 
     def prepare(self, experiment: Experiment) -> None:

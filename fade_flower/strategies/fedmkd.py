@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import islice
-from typing import Literal
+from typing import Annotated, Literal
 
 from flwr.app import Array, ArrayRecord
 from pydantic import Field
@@ -41,7 +41,9 @@ MOST_STATE_BYTES = 4 * 2**30
 
 @dataclass(config={"extra": "forbid"})
 class FedMKD(ModularStrategy):
-    server_epochs: int = Field(1, ge=1, le=1000)
+    """Clients train encoders without labels, and the server distils them into its own."""
+
+    server_epochs: Annotated[int, Field(ge=1, le=1000)] = 1
     teachers: Literal["attention", "mean"] = "attention"
 
     norm_sharings = ("mean",)

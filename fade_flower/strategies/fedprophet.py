@@ -8,6 +8,7 @@ are attacked in L2, as far as an attack on the module before can move them, time
 from collections.abc import Mapping
 from dataclasses import astuple, replace
 from functools import cache
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -61,11 +62,13 @@ class Stage:
 
 @dataclass(config={"extra": "forbid"})
 class FedProphet(ModularStrategy):
-    alpha: float = Field(0.3, ge=0.1, allow_inf_nan=False)
+    """All clients train one module after another, in stages."""
+
+    alpha: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] = 0.3
     """Where it starts in each stage, and the least that it becomes."""
-    patience: int = Field(0, ge=0)
+    patience: Annotated[int, Field(ge=0)] = 0
     """Rounds without a better validation, after which a module is frozen. 0: a tenth of a stage."""
-    validation_samples: int = Field(200, ge=1)
+    validation_samples: Annotated[int, Field(ge=1)] = 200
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)

@@ -10,6 +10,8 @@ from fade_flower.strategies.feddynat import FedDynATPartial, require_whole_clien
 
 
 class FedRBN(FedDynATPartial):
+    """Small clients train on clean images, and borrow the others' adversarial statistics."""
+
     norm_sharings = ("local-dual", "dual")
 
     def prepare(self, experiment: Experiment) -> None:

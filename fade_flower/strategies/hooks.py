@@ -27,6 +27,15 @@ CHOOSING = {
     "choose_steps",
     "choose_objective_options",
 }
+# These hooks are told what happens, and decide nothing.
+LOGGING = {"prepare", "conclude", "log_round"}
+
+
+def only_logs(kind: type, parent: type) -> bool:
+    """Whether `kind` changes nothing that `parent` does, and extends only what `parent` extends."""
+    others = [each for each in kind.__mro__ if each not in parent.__mro__]
+    defined = {name for each in others for name in vars(each) if not name.startswith("_")}
+    return not any(map(_is_library, others)) and not (defined - LOGGING) & {*dir(parent)}
 
 
 def supports_privacy(kind: type["ModularStrategy"]) -> bool:

@@ -5,6 +5,7 @@ compare, so a client is ranked among those that trained the same one.
 """
 
 import math
+from typing import Annotated
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -14,8 +15,10 @@ from fade_flower.strategies import Fade
 
 @dataclass
 class SFAT(Fade):
-    alpha: float = Field(1 / 6, ge=0, lt=1)
-    top_share: float = Field(0.2, gt=0, le=0.5)
+    """`Fade` in which the clients with the least loss count for more."""
+
+    alpha: Annotated[float, Field(ge=0, lt=1)] = 1 / 6
+    top_share: Annotated[float, Field(gt=0, le=0.5)] = 0.2
     """Of a module's clients, rounded up."""
 
     def choose_weight(self, server_round: int, client: int) -> float:

@@ -39,7 +39,7 @@ class Text(Task):
             yield f"{key}: it has no meaning for text"
         if settings.augments or settings.cuda_graphs:
             yield f"{'augment' if settings.augments else 'cuda-graphs'}: for text it must be false"
-        if settings.strategy in FOR_IMAGES:
+        if settings.preset in FOR_IMAGES:
             yield f"strategy: {settings.strategy} works only with images. Try fade-auto"
         if max(settings.radius, settings.training_radius) > (most := MOST_RADII[settings.threat]):
             yield f"epsilon: on embeddings, in {settings.threat}, it can be at most {most}"
