@@ -12,6 +12,7 @@ from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import edited
 from fade_flower.settings.values import whole_number
+from fade_flower.training.flower_config import following
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trainer
 from fade_flower.training.memory_plan import MemoryPlan
@@ -39,6 +40,9 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
         memory_plan=MemoryPlan(),
         budget="full",
     )
+    # That key is for Flower's own mods, which have seen the message by now.
+    config = {key: value for key, value in content["config"].items() if key != "clipping_norm"}
+    job = following(config, job, settings)
     trainer = Trainer(settings, architecture, pick_device(settings.device))
     shard = host.data(settings, spec).shard(job.client)
     model = decode(content.array_records[ARRAYS])

@@ -11,6 +11,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from fade_flower.settings.sources import with_plain_keys
+from fade_flower.settings.values import options
+
 if TYPE_CHECKING:
     from fade_flower.models.architecture import Tensors
 
@@ -54,6 +57,10 @@ def migrated_settings(
     if version < 3 and "budgets" in settings:
         meant = partial(_meant_by_n_modules, settings, partitions or {})
         settings["budgets"] = N_MODULES.sub(meant, str(settings["budgets"]))
+    if version < 3 and str(settings.get("strategy")).startswith("flwr."):
+        given = options(str(settings.get("strategy-options", "")))
+        if given.pop("eta_l", None) is not None:  # It had no effect, and is now refused.
+            settings |= with_plain_keys({"strategy-options": given}, "")
     return settings
 
 

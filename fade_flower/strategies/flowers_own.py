@@ -9,7 +9,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -22,8 +22,10 @@ from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import Tensors, under
 from fade_flower.seeds import draw_seed
 from fade_flower.server.serving import flowers_log_from
+from fade_flower.settings import values
 from fade_flower.strategies import attributes
 from fade_flower.strategies.fedavg import FedAvg
+from fade_flower.training.flower_config import FOLLOWED, following
 from fade_flower.training.job import Job
 from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode, encode
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 
 # Node 1 is the SuperLink.
 FIRST_NODE = 2
-INNER = "inner/"
+INNER, CONFIG = "inner/", "config/"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class FlowersOwn(FedAvg):
         super().prepare(experiment)
         self.require("aggregation", "mean", because="it combines the updates itself")
         self.require("server-momentum", 0, because="it takes the server's step itself")
+        self._check_nothing_dropped()
         active = self.settings.num_clients - len(self.settings.withdrawn_clients)
         self._check_enough(cohort := min(active, self.settings.clients_per_round))
         self._check_outvoted(cohort)
@@ -63,6 +66,19 @@ class FlowersOwn(FedAvg):
         blanks = ((n, t) for part in layers for n, t in part.blanks.items() if n not in part.frozen)
         self.names = [name for name, blank in blanks if blank.is_floating_point()]
         self.trainable = {name for layer in layers for name in layer.trainable}
+
+    def _check_nothing_dropped(self) -> None:
+        options = values.options(self.settings.strategy_options)
+        if "eta_l" in options and self.settings.strategy.startswith("flwr."):
+            raise FadeError(
+                "strategy-options: Flower never sends eta_l to the clients. "
+                "Set learning-rate in its place."
+            )
+        if type(self.inner).start is not Strategy.start:
+            raise FadeError(
+                f"strategy: nothing would call {type(self.inner).__name__}.start, since a run has "
+                "its own loop. Set the clients' config in configure_train."
+            )
 
     def _check_enough(self, clients: int) -> None:
         """It would wait for ever for more."""
@@ -119,19 +135,32 @@ class FlowersOwn(FedAvg):
         self._check_enough(len(cohort))
         attributes.restore(self.inner, under(INNER, self.state))
         model = ArrayRecord({name: self.arrays[name] for name in self.names})
+        # Flower's loop gives it the same config in each round, with whatever it has put there.
+        self.config = ConfigRecord({key: t.item() for key, t in under(CONFIG, self.state).items()})
         with self._calling(server_round):
             grid = cast(Grid, _CohortGrid(cohort))
-            messages = self.inner.configure_train(server_round, model, ConfigRecord(), grid)
+            messages = self.inner.configure_train(server_round, model, self.config, grid)
             self.asked = {m.metadata.dst_node_id - FIRST_NODE: m for m in messages}
         if not self.asked:
             raise FadeError(f"strategy: {self.settings.strategy} asked no client to train.")
+        for message in self.asked.values():
+            self._check_content(message.content)
         return sorted(self.asked)
+
+    def _check_content(self, content: RecordDict) -> None:
+        """Clients are sent the run's own model, so the strategy's messages may hold no other."""
+        model = {name: self.arrays[name] for name in self.names}
+        for key, record in content.items():
+            if not isinstance(record, ConfigRecord) and dict(record) != model:
+                raise FadeError(
+                    f"strategy: {self.settings.strategy} sends {key!r}, which clients cannot "
+                    "follow. They take only the model as it is, and a config."
+                )
 
     def assign(self, server_round: int, client: int) -> Job:
         job = super().assign(server_round, client)
         for config in self.asked[client].content.config_records.values():
-            if isinstance(mu := config.get("proximal-mu"), float | int) and mu:
-                job = replace(job, recipe=replace(job.recipe, proximal_mu=mu))
+            job = following(config, job, self.settings)
         return job
 
     def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
@@ -152,6 +181,8 @@ class FlowersOwn(FedAvg):
                 f"of round {server_round}. It may need more clients-per-round."
             )
         self.state = {INNER + k: v for k, v in attributes.changed(self.inner, self.fresh).items()}
+        lasting = {k: v for k, v in self.config.items() if values.plain_name(k) in FOLLOWED}
+        self.state |= {CONFIG + k: torch.tensor(v, dtype=torch.float64) for k, v in lasting.items()}
         changed = {name: tensor.to(current[name].dtype) for name, tensor in decode(arrays).items()}
         # A server's optimiser overshoots, which for a variance can mean below zero.
         for name in changed.keys() - self.trainable:

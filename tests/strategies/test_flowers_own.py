@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from helpers import all_in, assert_all, metrics, start_of, train, weights
 
 from fade_flower import FadeError
+from fade_flower.runs.migrations import migrated_settings
 
 WEIGHT = "conv2.conv.weight"
 
@@ -47,3 +50,41 @@ def test_its_own_sampling_and_config_are_followed(script):
 def test_a_strategy_that_would_wait_for_ever_is_refused():
     with pytest.raises(FadeError, match="min_train_nodes is 6, but a round has 5 clients"):
         train("a", flowers("FedAvg", "min_train_nodes = 6"))
+
+
+def own(body, method="configure_train(self, server_round, arrays, config, grid)"):
+    Path("mine.py").write_text(
+        "from flwr.app import Array, ArrayRecord\n"
+        "from flwr.serverapp.strategy import FedAvg\n"
+        f"class Mine(FedAvg):\n    def {method}:\n        {body}\n"
+        "        return super().configure_train(server_round, arrays, config, grid)"
+    )
+    return all_in(2, strategy="mine:Mine", budgets="full")
+
+
+def test_its_rate_is_followed_and_lasts_as_under_flowers_loop_also_after_a_resume(script):
+    calls = script(lambda call, name, tensor: tensor)
+    train("a", own("config['lr'] = config.get('lr', 0.8) / 2; config['batch_size'] = 8"))
+    train("a", {"resume": True, "num-server-rounds": 3}, base={})
+    assert [calls[number, 0].job.recipe.learning_rate for number in (1, 2, 3)] == [0.4, 0.2, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("config['local-epochs'] = 2", "local-epochs = 2, which clients cannot follow"),
+        ("config['lr'] = '0.1'", "lr = '0.1', not 0 or more"),
+        ("arrays = ArrayRecord({n: Array(a.numpy() / 2) for n, a in arrays.items()})", "'arrays'"),
+    ],
+)
+def test_what_clients_cannot_follow_is_refused(body, said):
+    with pytest.raises(FadeError, match=said):
+        train("a", own(body))
+
+
+def test_what_would_never_reach_a_client_is_refused():
+    with pytest.raises(FadeError, match=r"nothing would call Mine\.start"):
+        train("a", own("pass", "start(self)"))
+    with pytest.raises(FadeError, match="never sends eta_l"):
+        train("a", given := flowers("FedAdam", "eta = 0.1, eta_l = 0.5"))
+    assert migrated_settings(given, 2)["strategy-options"] == "eta = 0.1"
