@@ -2,24 +2,22 @@
 
 from typing import Any
 
+from fade_flower.cli.plan_data import without_data
 from fade_flower.cli.terminal import grid, plain_console
-from fade_flower.data.federated import load_spec
-from fade_flower.energy.efforts import efforts_of, typical_jobs
-from fade_flower.experiment import Experiment
+from fade_flower.energy.efforts import efforts_of
 from fade_flower.report.wording import quantity
 from fade_flower.settings import Settings
+from fade_flower.strategies.choice import typical_jobs
 
 
 def describe_allocation(settings: Settings) -> list[dict[str, Any]]:
-    spec = load_spec(settings.task.sized(settings))
-    # As if the images were on devices, so that none are read.
-    unread = {"dataset": "folder", "data_dir": "", "start_weights": "", "epsilon": settings.radius}
-    experiment = Experiment(settings.model_copy(update=unread), ask_devices=lambda: spec)
-    jobs = typical_jobs(experiment)
+    strategy = without_data(settings)
+    experiment, jobs = strategy.experiment, typical_jobs(strategy)
     rows = {
-        (experiment.kind_of(job.client), job.module, job.memory_plan): {
+        (experiment.kind_of(job.client), job.module, job.memory_plan, job.width): {
             "kind": experiment.kind_of(job.client),
-            "module": experiment.architecture.label(job.module),
+            "module": experiment.architecture.label(job.module)
+            + f" at {job.width.share:.0%}" * (job.width.share < 1),
             "steps": int(effort.steps),
             "mhz": effort.mhz,
             "radio_watts": effort.radio_watts,

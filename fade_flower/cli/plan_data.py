@@ -4,30 +4,45 @@ from functools import cache, partial
 from typing import Any
 
 from fade_flower.data.federated import load_spec
-from fade_flower.models.architecture import Span, architecture_of
+from fade_flower.experiment import Experiment
+from fade_flower.models.architecture import Span
 from fade_flower.partition.choosing import Device, Way, longest, reason, typical_job, ways
 from fade_flower.partition.costs import Costs, fixed_cost
-from fade_flower.partition.planner import capped, check_cut_names, plan
+from fade_flower.partition.planner import capped, plan
 from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
 from fade_flower.settings.fleet_file import read_fleet
+from fade_flower.strategies.choice import strategy_of
+from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.training.recipe import costliest_round
 from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
 
 
-def describe_plans(settings: Settings) -> dict[str, Any]:
+def without_data(settings: Settings) -> ModularStrategy:
+    """Return the strategy on a CPU, as if the images were on devices, so that none are read."""
     spec = load_spec(settings.task.sized(settings))
-    costs = Costs(architecture_of(settings, spec), settings)
-    plans = _plans(costs)
-    check_cut_names(costs, [made for _, made, _ in plans])
+    unread = {"dataset": "folder", "data_dir": "", "start_weights": "", "device": "cpu"}
+    planned = settings.model_copy(update={**unread, "epsilon": settings.radius})
+    (strategy := strategy_of(settings)).attach(Experiment(planned, ask_devices=lambda: spec))
+    return strategy
+
+
+def describe_plans(settings: Settings) -> dict[str, Any]:
+    strategy = without_data(settings)
+    experiment = strategy.experiment
+    costs, spec = experiment.costs, experiment.architecture.spec
+    whole = _describe_module(costs, costs.whole, PLAIN)
+    if not settings.task.is_classifier:  # Its clients have another loss, and other costs.
+        [whole] = _describe_jobs(strategy, strategy.own_plan(experiment.whole_plan))
     return {
         "model": settings.model,
         "image_shape": spec.shape,
         "samples": settings.task.samples_in_words(spec.shape),
         "batch_size": settings.batch_size,
         "fixed_cost_bytes": fixed_cost(settings.model),
-        "whole_model": _describe_module(costs, costs.whole, PLAIN),
-        "budgets": [_describe_budget(costs, *each) for each in plans],
+        "whole_model": whole,
+        "budgets": [_describe_budget(strategy, *each) for each in _plans(costs)],
     }
 
 
@@ -48,10 +63,19 @@ def _plans(costs: Costs) -> list[tuple[float, Plan, Device | None]]:
 
 
 def _describe_budget(
-    costs: Costs, share: float, made: Plan, device: Device | None
+    strategy: ModularStrategy, share: float, made: Plan, device: Device | None
 ) -> dict[str, Any]:
+    made = strategy.own_plan(made)
     described = {"budget": str(made.budget), "share": share, "budget_bytes": made.budget_bytes}
-    described |= {"kind": made.kind, "modules": _describe_modules(costs, made)}
+    described["kind"], costs = made.kind, strategy.experiment.costs
+    if not strategy.uses_partitions:
+        jobs = strategy.possible_jobs(1, 0, made)
+        described["trains"], described["in_turn"] = (
+            strategy.describe(made),
+            any(j.stages for j in jobs),
+        )
+        return described | {"modules": _describe_jobs(strategy, made)}
+    described["modules"] = _describe_modules(costs, made)
     if costs.settings.chooses_loss:
         options = ways(made, costs)
         described["way"], described["reason"] = made.way, reason(made, options, costs, device)
@@ -81,6 +105,23 @@ def _describe_way(costs: Costs, way: Way, device: Device | None) -> dict[str, An
 
 def _describe_modules(costs: Costs, made: Plan) -> list[dict[str, Any]]:
     return [_describe_module(made.own(costs), *module) for module in made.memory_plan.items()]
+
+
+def _describe_jobs(strategy: ModularStrategy, made: Plan) -> list[dict[str, Any]]:
+    """A job in stages has a row for each, with the memory that it takes beside the model."""
+    experiment, rows = strategy.experiment, []
+    for job in strategy.possible_jobs(costliest_round(strategy.settings), 0, made):
+        costs = experiment.costs_of(job).in_stages() if job.stages else experiment.costs_of(job)
+        for each in job.stages or [job]:
+            row = _describe_module(costs, each.module, each.memory_plan)
+            moved = traffic(each, experiment.architecture, strategy.settings)
+            row |= {
+                "download_bytes": moved.down,
+                "upload_bytes": moved.up,
+                "width": job.width.share,
+            }
+            rows.append(row | {"flops": costs.flops(each.module, each.memory_plan, each.recipe)})
+    return rows
 
 
 def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from fade_flower.energy.downloads import Downloads
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
 from fade_flower.training.job import Job
-from fade_flower.training.recipe import costliest_round
 from fade_flower.updates.traffic import traffic
 
 
@@ -41,19 +40,3 @@ def efforts_of(
 def _name(job: Job, experiment: Experiment) -> str:
     module = experiment.architecture.label(job.module)
     return f"client {job.client} ({experiment.kind_of(job.client)}, on {module})"
-
-
-def typical_jobs(experiment: Experiment) -> list[Job]:
-    """A round with an attack, in which each kind of device trains each module that it may get."""
-    plans = {client: experiment.plan_of(client) for client in experiment.typical_clients}
-    return [
-        experiment.job(costliest_round(experiment.settings), client, plan, module)
-        for client, plan in plans.items()
-        for module in plan.trainable_modules(experiment.costs)
-    ]
-
-
-def check_limits(experiment: Experiment) -> None:
-    """Before anything is written. Other strategies' jobs are checked as each round begins."""
-    if experiment.fleet:
-        efforts_of(typical_jobs(experiment), experiment)

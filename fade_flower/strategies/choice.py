@@ -4,7 +4,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fade_flower import strategies
 from fade_flower.choices import build
-from fade_flower.energy.efforts import check_limits
+from fade_flower.energy.efforts import efforts_of
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
 from fade_flower.own_code import import_own
@@ -13,6 +13,8 @@ from fade_flower.settings.presets import CLASSES
 from fade_flower.strategies.flowers_own import FlowersOwn
 from fade_flower.strategies.hooks import check_hooks, only_logs
 from fade_flower.strategies.modular import ModularStrategy
+from fade_flower.training.job import Job
+from fade_flower.training.recipe import costliest_round
 
 SHIPPED: dict[str, type[ModularStrategy]] = {
     name: getattr(strategies, path.partition(":")[2]) for name, path in CLASSES.items()
@@ -32,9 +34,20 @@ def strategy_of(settings: Settings) -> ModularStrategy:
 def prepared(experiment: Experiment) -> ModularStrategy:
     """The run's strategy. Raises FadeError if it cannot work with the settings."""
     (strategy := strategy_of(experiment.settings)).prepare(experiment)
-    if strategy.uses_partitions:
-        check_limits(experiment)
+    if strategy.uses_partitions and experiment.fleet:  # Others' jobs are checked in each round.
+        efforts_of(typical_jobs(strategy), experiment)
     return strategy
+
+
+def typical_jobs(strategy: ModularStrategy) -> list[Job]:
+    """A round with an attack, in which each kind of device does each job that it may get."""
+    experiment, costliest = strategy.experiment, costliest_round(strategy.settings)
+    plans = {c: strategy.own_plan(experiment.plan_of(c)) for c in experiment.typical_clients}
+    return [
+        job
+        for client, plan in plans.items()
+        for job in strategy.possible_jobs(costliest, client, plan)
+    ]
 
 
 def parent_beside(name: str, shipped: str, *, is_sole_setting: bool) -> str:

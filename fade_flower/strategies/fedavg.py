@@ -28,7 +28,12 @@ class FedAvg(ModularStrategy):
         return [c for c in clients if roster.own_budget(c) is None or self.plan_of(c).is_whole]
 
     def assign(self, server_round: int, client: int) -> Job:
-        plan = self.plan_of(client)
+        return self.job_for(server_round, client, self.plan_of(client))
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        return [self.job_for(server_round, client, plan)]
+
+    def job_for(self, server_round: int, client: int, plan: Plan) -> Job:
         plan = plan if plan.is_whole else self.experiment.whole_plan
         return self.experiment.job(server_round, client, plan, plan.modules[0])
 

@@ -24,9 +24,9 @@ class FedDynATPartial(FedAvg):
 
     supports_privacy = True
 
-    def assign(self, server_round: int, client: int) -> Job:
-        job = super().assign(server_round, client)
-        if self.plan_of(client).is_whole:
+    def job_for(self, server_round: int, client: int, plan: Plan) -> Job:
+        job = super().job_for(server_round, client, plan)
+        if plan.is_whole:
             return job
         return replace(job, recipe=job.recipe.without_attack())
 
@@ -50,6 +50,9 @@ class FedDynATDrop(FedAvg):
 
     def candidates(self) -> Sequence[int]:
         return [client for client in self.roster.clients() if self.plan_of(client).is_whole]
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        return super().possible_jobs(server_round, client, plan) if plan.is_whole else []
 
     def describe(self, plan: Plan) -> str:
         return super().describe(plan) if plan.is_whole else "never sampled"

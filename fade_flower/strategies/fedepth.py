@@ -22,12 +22,15 @@ class FeDepth(ModularStrategy):
 
     norm_sharings = ("mean",)
 
+    def attach(self, experiment: Experiment) -> None:
+        super().attach(experiment)
+        self._smaller = cache(self._beside_the_model)
+
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("module-loss", "head", because="each module trains against its head")
         for key, value in (("secure-aggregation", False), ("encryption", "none")):
             self.require(key, value, because="clients would upload different heads")
-        self._smaller = cache(self._beside_the_model)
         for each in experiment.plans_in_use:
             self.stages_of(each)
 
@@ -49,8 +52,11 @@ class FeDepth(ModularStrategy):
         )
 
     def assign(self, server_round: int, client: int) -> Job:
-        stages = self.stages_of(self.plan_of(client))
-        return self.experiment.job(server_round, client, stages, self.experiment.costs.whole)
+        return self.possible_jobs(server_round, client, self.plan_of(client))[0]
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        experiment, stages = self.experiment, self.stages_of(plan)
+        return [experiment.job(server_round, client, stages, experiment.costs.whole)]
 
     def describe(self, plan: Plan) -> str:
         return ", then ".join(map(self.experiment.architecture.label, self.stages_of(plan).modules))

@@ -50,26 +50,29 @@ class FedMKD(ModularStrategy):
     needs_single_updates = True
     evaluator = ProbeEvaluator
 
+    def attach(self, experiment: Experiment) -> None:
+        super().attach(experiment)
+        self.encoder = Span(0, len(experiment.architecture.layers) - 1)  # All but the classifier.
+        self._widest = cache(self._widest_within)
+        if not self.encoder.stop:
+            raise FadeError("model: it is one layer, so nothing is left for an encoder.")
+
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         unused = {"aggregation": "mean", "server-momentum": 0, "proximal-mu": 0}
         for key, value in (unused | {"compression": "none"}).items():
             self.require(key, value, because="it averages no weights")
-        self.encoder = Span(0, len(experiment.architecture.layers) - 1)  # All but the classifier.
-        self._widest = cache(self._widest_within)
         assert experiment.data
         assert experiment.data.public is not None
         self.public = experiment.data.public
         if len(self.public) < 2:
             raise FadeError("public-share: it leaves the server under 2 images. Raise it.")
-        if not self.encoder.stop:
-            raise FadeError("model: it is one layer, so nothing is left for an encoder.")
         self._check_state()
 
     def _check_state(self) -> None:
         experiment, size = self.experiment, 0
         for client, count in experiment.typical_clients.items():
-            job = self._job(1, client, experiment.plan_of(client))
+            job = self._job(1, client, self.own_plan(experiment.plan_of(client)))
             size += count * job.message_bytes(experiment.architecture)
         if size > MOST_STATE_BYTES:
             raise FadeError(
@@ -80,15 +83,12 @@ class FedMKD(ModularStrategy):
     def _memory(self, width: Width, gpu: Gpu | None = None) -> int:
         return self.experiment.job_costs_at(width).on(gpu).memory(self.encoder, MemoryPlan())
 
-    def _scaled(self, plan: Plan) -> Plan:
+    def own_plan(self, dealt: Plan) -> Plan:
         """`full` holds the whole encoder, and `2-modules` the same share of that as under FADE."""
-        if isinstance(plan.budget, Bytes):
-            return plan
+        if isinstance(dealt.budget, Bytes):
+            return dealt
         whole = self.experiment.whole_plan.budget_bytes
-        return replace(plan, budget_bytes=self._memory(WHOLE) * plan.budget_bytes // whole)
-
-    def plan_of(self, client: int) -> Plan:
-        return self._scaled(super().plan_of(client))
+        return replace(dealt, budget_bytes=self._memory(WHOLE) * dealt.budget_bytes // whole)
 
     def _widest_within(self, size: int, gpu: Gpu | None) -> Width:
         if width := next((w for w in map(Width, SHARES) if self._memory(w, gpu) <= size), None):
@@ -100,12 +100,15 @@ class FedMKD(ModularStrategy):
         )
 
     def _job(self, server_round: int, client: int, plan: Plan) -> Job:
-        width = self._widest(self._scaled(plan).budget_bytes, plan.sized_for)
+        width = self._widest(plan.budget_bytes, plan.sized_for)
         job = self.experiment.job(server_round, client, plan, self.encoder, MemoryPlan(), width)
         return replace(job, has_own_model=True)
 
     def assign(self, server_round: int, client: int) -> Job:
-        return self._job(server_round, client, super().plan_of(client))
+        return self._job(server_round, client, self.plan_of(client))
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        return [self._job(server_round, client, plan)]
 
     def last_round_for(self, job: Job) -> int:
         """At another width a client starts anew, since its budget may not hold its old encoder."""
@@ -138,7 +141,7 @@ class FedMKD(ModularStrategy):
             }
             frozen = decode(under(job.sent_as(""), self.collector.arrays))
             teachers[_place_of(job)] = byol.network(job.parts(architecture), frozen | sent, device)
-        whole = self._job(server_round, 0, experiment.whole_plan)
+        whole = self._job(server_round, 0, self.own_plan(experiment.whole_plan))
         student = byol.network(whole.parts(architecture), own, device)
 
         self._distil(student, list(teachers.values()), whole)

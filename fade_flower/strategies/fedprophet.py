@@ -7,7 +7,7 @@ are attacked in L2, as far as an attack on the module before can move them, time
 
 from collections.abc import Mapping
 from dataclasses import astuple, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated
 
 import torch
@@ -20,7 +20,7 @@ from fade_flower.evaluation.sizing import TooLittleMemory, bytes_per_image, fitt
 from fade_flower.evaluation.stages import displacement, stage_score
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import SERVER_STATE, Span, Tensors, names_of, under
-from fade_flower.partition.cuts import packed_greedily
+from fade_flower.partition.cuts import Partition, packed_greedily
 from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
 from fade_flower.strategies.modular import VELOCITY, ModularStrategy
@@ -80,19 +80,23 @@ class FedProphet(ModularStrategy):
             raise FadeError("data-dir: fedprophet validates each module on the server's images.")
         self.images = experiment.data.validation.sample(self.validation_samples)
         self.failure: TooLittleMemory | None = None
-        plans, costs = experiment.plans_in_use, experiment.costs
-        fits_all = cache(lambda module: all(plan.fit(module, costs) for plan in plans))
-        self.modules = packed_greedily(costs.whole.stop, fits_all) or ()
-        if not self.modules:
-            raise FadeError(
-                "budgets: fedprophet needs one partition that fits them all, and there is none. "
-                "Give them all in bytes."
-            )
-        self.modules = tuple(filter(experiment.architecture.trains, self.modules))
         if self.settings.schedule_length < len(self.modules):
             raise FadeError(
                 f"num-server-rounds: fedprophet needs {len(self.modules)}, one for each module."
             )
+
+    @cached_property
+    def modules(self) -> Partition:
+        """One for each stage."""
+        experiment = self.experiment
+        plans, costs = experiment.plans_in_use, experiment.costs
+        fits_all = cache(lambda module: all(plan.fit(module, costs) for plan in plans))
+        if not (modules := packed_greedily(costs.whole.stop, fits_all)):
+            raise FadeError(
+                "budgets: fedprophet needs one partition that fits them all, and there is none. "
+                "Give them all in bytes."
+            )
+        return tuple(filter(experiment.architecture.trains, modules))
 
     @property
     def stage(self) -> Stage:
@@ -121,15 +125,21 @@ class FedProphet(ModularStrategy):
         return replace(recipe, attack=attack)
 
     def assign(self, server_round: int, client: int) -> Job:
-        """A client with room to spare adds the modules that follow."""
         if self.failure:
             raise self.failure
-        plan, ahead = self.plan_of(client), self.modules[self.stage.number :]
+        job = self._job(server_round, client, self.plan_of(client), self.stage.number)
+        return replace(job, recipe=self.recipe(server_round, job.module))
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        return [self._job(server_round, client, plan, stage) for stage in range(len(self.modules))]
+
+    def _job(self, server_round: int, client: int, plan: Plan, stage: int) -> Job:
+        """A client with room to spare adds the modules that follow."""
+        ahead = self.modules[stage:]
         for last in reversed(ahead):
             module = Span(ahead[0].start, last.stop)
             if memory_plan := plan.fit(module, self.experiment.costs):
-                job = self.experiment.job(server_round, client, plan, module, memory_plan)
-                return replace(job, recipe=self.recipe(server_round, module))
+                return self.experiment.job(server_round, client, plan, module, memory_plan)
         raise FadeError(
             f"budgets: client {client} has {plan.budget}, too little for fedprophet's modules. "
             "They are cut for the least of the run's budgets, so list this one there."

@@ -36,6 +36,9 @@ class FedRolex(ModularStrategy):
         super().prepare(experiment)
         self.require("aggregation", "mean", because="each weight has clients of its own")
         self.require("server-momentum", 0, because="it would move weights that nobody held")
+
+    def attach(self, experiment: Experiment) -> None:
+        super().attach(experiment)
         self.widest, self._fit = 1.0, cache(self._widest_fit)
         self.shares = [self.slice_for(plan)[0].share for plan in experiment.plans_in_use]
 
@@ -62,10 +65,13 @@ class FedRolex(ModularStrategy):
         )
 
     def assign(self, server_round: int, client: int) -> Job:
-        plan, whole = self.plan_of(client), self.experiment.costs.whole
+        return self.possible_jobs(server_round, client, self.plan_of(client))[0]
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        whole = self.experiment.costs.whole
         width, memory_plan = self.slice_for(plan)
         job = self.experiment.job(server_round, client, plan, whole, memory_plan, width)
-        return replace(job, group=str(width.share))
+        return [replace(job, group=str(width.share))]
 
     def windows(self, width: Width, server_round: int) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
         """Where each tensor of a slice lies in the whole model's."""
@@ -106,8 +112,8 @@ class FedRolex(ModularStrategy):
 class HeteroFL(FedRolex):
     """The slice is always the first channels, so the model is as wide as its largest client."""
 
-    def prepare(self, experiment: Experiment) -> None:
-        super().prepare(experiment)
+    def attach(self, experiment: Experiment) -> None:
+        super().attach(experiment)
         self.widest = max(self.shares)
 
     def offset(self, server_round: int) -> int:

@@ -22,6 +22,7 @@ CHOOSING = {
     "candidates",
     "cohort",
     "assign",
+    "job_for",
     "jobs",
     "choose_module",
     "choose_steps",

@@ -81,9 +81,13 @@ class ModularStrategy(Strategy):
     client_reports: Mapping[int, ClientReport] = MappingProxyType({})
     """Of the round that is being combined. Empty under differential privacy."""
 
+    def attach(self, experiment: Experiment) -> None:
+        """This is all that `possible_jobs` and `describe` need, so `fade plan` reads no data."""
+        self.experiment, self.settings, self.state = experiment, experiment.settings, {}
+
     def prepare(self, experiment: Experiment) -> None:
         """Check the settings before anything is written. Call `super()`, then raise FadeError."""
-        self.experiment, self.settings, self.state = experiment, experiment.settings, {}
+        self.attach(experiment)
         self.rule, self._warnings = rule_for(self.settings), failures.Warnings()
         self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
         if self._weighs:
@@ -116,7 +120,11 @@ class ModularStrategy(Strategy):
         return rng(self.settings.seed, purpose, *numbers)
 
     def plan_of(self, client: int) -> Plan:
-        return self.experiment.plan_of(client, *self.roster.means(client))
+        return self.own_plan(self.experiment.plan_of(client, *self.roster.means(client)))
+
+    def own_plan(self, dealt: Plan) -> Plan:
+        """Return what the planner's plan for a budget comes to under this strategy."""
+        return dealt
 
     def candidates(self) -> Sequence[int]:
         """Return the clients that may be sampled."""
@@ -141,6 +149,11 @@ class ModularStrategy(Strategy):
     @abstractmethod
     def assign(self, server_round: int, client: int) -> Job:
         """What a sampled client trains."""
+
+    def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
+        """Return each job that a client on this plan may be given in the course of a run."""
+        modules = plan.trainable_modules(self.experiment.costs)
+        return [self.experiment.job(server_round, client, plan, module) for module in modules]
 
     def choose_steps(self, server_round: int, client: int) -> int | None:
         """Return the client's local steps, or None to leave them to the settings."""
