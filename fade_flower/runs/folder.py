@@ -195,10 +195,12 @@ class RunFolder:
     def begin(self, settings: Settings, facts: Mapping[str, object]) -> None:
         """Mark the run as going, and go back to the last checkpoint."""
         rounds = self.rounds_done()
-        version = self.read_summary()["format_version"] if self.config.exists() else FORMAT_VERSION
-        # First, since it is what marks the folder as ours.
+        # The earlier summary, which is about to go, tells what the earlier settings meant.
+        if self.config.exists() and self.read_summary()["format_version"] < FORMAT_VERSION:
+            self.write_settings(self.read_settings())
+        # Before the other files, since it is what marks the folder as ours.
         self._write_summary(
-            {"format_version": version, "status": "running", "rounds": rounds, **facts}
+            {"format_version": FORMAT_VERSION, "status": "running", "rounds": rounds, **facts}
         )
         self.write_settings(settings)
         with writing(self.metrics), self.metrics.open("ab+") as file:

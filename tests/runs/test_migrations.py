@@ -1,5 +1,6 @@
 """Folders of earlier formats, as they are read and as they take today's format."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -33,8 +34,13 @@ def old(request):
     return RunFolder(shutil.copytree(Path(__file__).with_name(request.param), "run"))
 
 
-@pytest.mark.parametrize("writes", range(4))
+@pytest.mark.parametrize("writes", range(5))
 def test_a_kill_at_any_write_of_a_migration_leaves_the_same_settings(old, monkeypatch, writes):
+    # With this, the meaning of the stored budgets rests on the summary.
+    old.config.write_text(
+        re.sub("budgets = .*", 'budgets = "100%:2-modules"', old.config.read_text())
+    )
+    old.update_summary(partitions={"2-modules": ["conv1", "conv2", "conv3..fc2"]})
     settings, write, left = old.read_settings(), folder_module.write_whole, iter(range(writes))
 
     def write_until_killed(path, content):
@@ -43,13 +49,13 @@ def test_a_kill_at_any_write_of_a_migration_leaves_the_same_settings(old, monkey
         write(path, content)
 
     monkeypatch.setattr(folder_module, "write_whole", write_until_killed)
-    if is_whole := writes == 3:
+    if writes == 4:
         old.begin(settings, {})
     else:
         with pytest.raises(KeyboardInterrupt):
             old.begin(settings, {})
     assert old.read_settings() == settings
-    assert (summary(old.path)["format_version"] == FORMAT_VERSION) == is_whole
+    assert (summary(old.path)["format_version"] == FORMAT_VERSION) == (writes >= 2)
 
 
 def test_half_transfer_becomes_compression_also_when_the_config_is_run_again(old):
