@@ -18,8 +18,8 @@ class FadeExact(Fade):
     supports_privacy = True
     """Under privacy each client draws its own module, since no other's may depend on it."""
 
-    def cohort(self, server_round: int) -> list[int]:
-        cohort, costs = super().cohort(server_round), self.experiment.costs
+    def deal_modules(self, server_round: int, cohort: list[int]) -> None:
+        costs = self.experiment.costs
         by_partition = defaultdict[tuple[Span, ...], list[int]](list)
         # Shuffled, so that a layer meets every client's images.
         for client in self.random("modules", server_round).permutation(cohort).tolist():
@@ -38,7 +38,6 @@ class FadeExact(Fade):
                 module = min(in_turn, key=lambda span: counts[span.start : span.stop].mean())
                 counts[module.start : module.stop] += len(group)
                 self._modules |= dict.fromkeys(group.tolist(), module)
-        return cohort
 
     def choose_module(self, server_round: int, client: int, modules: tuple[Span, ...]) -> Span:
         if self.settings.is_private:

@@ -62,6 +62,8 @@ class FedMKD(ModularStrategy):
         unused = {"aggregation": "mean", "server-momentum": 0, "proximal-mu": 0}
         for key, value in (unused | {"compression": "none"}).items():
             self.require(key, value, because="it averages no weights")
+        if self._weighs:
+            raise FadeError("strategy: fedmkd averages no weights, so choose_weight has no effect.")
         assert experiment.data
         assert experiment.data.public is not None
         self.public = experiment.data.public

@@ -93,8 +93,9 @@ class FedRolex(ModularStrategy):
         names = {name for sums in updates.groups.values() for name in sums}
         totals = {name: torch.zeros_like(current[name], dtype=torch.float64) for name in names}
         weights = {name: torch.zeros_like(total) for name, total in totals.items()}
-        for share, sums in sorted(updates.groups.items()):
-            for name, at in self.windows(Width(float(share), self.widest), server_round):
+        widths = {job.group: job.width for job, _ in self.outcome.done}
+        for group, sums in sorted(updates.groups.items()):
+            for name, at in self.windows(widths[group], server_round):
                 if name in sums:
                     totals[name][at] += sums[name].total()
                     weights[name][at] += sums[name].weight

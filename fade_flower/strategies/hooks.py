@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 CHOOSING = {
     "candidates",
     "cohort",
+    "deal_modules",
     "assign",
     "job_for",
     "jobs",

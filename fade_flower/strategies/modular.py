@@ -146,6 +146,9 @@ class ModularStrategy(Strategy):
             )
         return sorted(cohort - gone)
 
+    def deal_modules(self, server_round: int, cohort: list[int]) -> None:
+        """Decide for the whole cohort at once, before `assign` is asked about each client."""
+
     @abstractmethod
     def assign(self, server_round: int, client: int) -> Job:
         """What a sampled client trains."""
@@ -186,6 +189,7 @@ class ModularStrategy(Strategy):
                 else None
             )
 
+        self.deal_modules(server_round, cohort)
         gone = self.settings.withdrawn_clients
         jobs = [self.assign(server_round, client) for client in cohort if client not in gone]
         if self.uses_partitions:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TINY, checkpoint, random_images, train
+from helpers import TINY, assert_all, checkpoint, metrics, random_images, train, weights
 
 from fade_flower import FadeError, strategies
 from fade_flower.launch.app_folder import merged
@@ -23,6 +23,14 @@ class Logged(Fade):
 class First(Fade):
     def choose_module(self, server_round, client, modules):
         return modules[0]
+
+class Fixed(FadeAuto):
+    def cohort(self, server_round):
+        return [0, 2]
+
+class Weighted(HeteroFL):
+    def choose_weight(self, server_round, client):
+        return client
 
 @dataclass
 class Lucky(SFAT):
@@ -61,6 +69,19 @@ def test_it_is_public_and_passes_its_settings_on(name, model):
 def test_a_subclass_that_adds_nothing_gives_the_same_weights(name):
     own = train("own", SHORT | {"strategy": f"mine:My{SHIPPED[name].__name__}"})
     assert checkpoint(own) == checkpoint(train("shipped", SHORT | {"strategy": name}))
+
+
+def test_fade_auto_deals_modules_to_a_subclasss_own_cohort(script):
+    script(lambda call, name, tensor: tensor)
+    given = {"strategy": "mine:Fixed", "budgets": "2-modules", "num-server-rounds": 1}
+    [line] = metrics(train("run", SHORT | given))
+    assert (line["clients"], len(set(line["module_starts"]))) == ([0, 2], 2)
+
+
+def test_heterofl_averages_by_a_subclasss_own_weights(script):
+    script(lambda call, name, tensor: tensor * 0 + call.job.client)
+    run = train("run", SHORT | {"strategy": "mine:Weighted", "budgets": "full"})
+    assert_all(weights(run)["conv2.conv.weight"], (0 * 0 + 1 * 1 + 2 * 2) / 3)
 
 
 def test_a_dataclass_may_add_options_to_its_parents():
