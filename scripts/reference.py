@@ -45,8 +45,8 @@ bare name of one in `strategies/`. A command that fails says why, and its exit s
 
 API = """# Python API
 
-The names on this page keep working in every later release, and so do the commands, the settings
-and the files of a [run folder](run-folder.md). Everything else in the package may change.
+The names on this page, the commands and the settings change only with an upgrade step in the
+changelog, and a [run folder](run-folder.md) opens in every later release. The rest may change.
 [Running](running.md#from-python) has an example of the functions, and
 [the second tutorial](tutorials/method.md) has one of the classes."""
 

@@ -28,7 +28,7 @@ from fade_flower.wire.arrays import decode, encode
 
 
 class FedRolex(ModularStrategy):
-    """The slice moves on by one channel each round, so the whole model is trained."""
+    """Each client trains a slice of the channels, which moves on by one in each round."""
 
     norm_sharings = ("measured",)
 
@@ -111,7 +111,7 @@ class FedRolex(ModularStrategy):
 
 
 class HeteroFL(FedRolex):
-    """The slice is always the first channels, so the model is as wide as its largest client."""
+    """Each client trains the first channels, so the model is as wide as its largest client."""
 
     def attach(self, experiment: Experiment) -> None:
         super().attach(experiment)
