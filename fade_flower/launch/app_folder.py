@@ -19,6 +19,7 @@ from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.launch.own_imports import sources_of, with_imports
 from fade_flower.own_code import own_settings, own_strategy
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.migrations import can_be_repeated
 from fade_flower.settings import Settings
 from fade_flower.settings.fields import Scalar
 from fade_flower.settings.presets import PRESETS
@@ -175,7 +176,7 @@ def merged(*configs: Config) -> dict[str, object]:
 def _settings_in(file: Path) -> dict[str, object]:
     """A run's own config is read as the run's settings are, so that it repeats that run."""
     given = read_config(file)
-    if file.name == "config.toml":
+    if file.name == "config.toml" and can_be_repeated(given):
         with suppress(FadeError):  # It need not lie in a run folder.
             return RunFolder(file.parent).migrated(given)
     return given

@@ -69,6 +69,11 @@ def _read_image_files(settings: Stored) -> bool:
     return is_own and not str(settings.get("data-dir")).lower().endswith(".npz")
 
 
+def can_be_repeated(stored: Mapping[str, object]) -> bool:
+    """A new run cannot have merged layers, so a config that asks for them is left to be refused."""
+    return not stored.get("merge-frozen-layers")
+
+
 def _meant_by_n_modules(
     settings: Stored, partitions: Mapping[str, list[str]], budget: re.Match[str]
 ) -> str:

@@ -80,6 +80,8 @@ def test_a_run_keeps_its_layers_where_a_frozen_one_was_merged(script, monkeypatc
     run.update_summary(format_version=2)
     stored = read_config(run.config) | {"merge-frozen-layers": True}
     run.config.write_text(tomli_w.dumps(stored))
+    with pytest.raises(FadeError, match="merge-frozen-layers: this setting was removed"):
+        new_settings(merged(run.config))
 
     fade_flower.run(out=run.path, resume=True, runtime="local", num_server_rounds=3)
     first_modules = [
