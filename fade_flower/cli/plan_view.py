@@ -31,17 +31,21 @@ def show_plans(plans: dict[str, Any]) -> None:
             f"and {size_text(whole['download_bytes'])} a round for the whole model"
         )
     for budget in plans["budgets"]:
-        modules = budget["modules"]
+        label = ", ".join(filter(None, [budget["budget"], budget["kind"]]))
+        title = f"\n{budget['share']:.0%} of clients on {label}: "
+        if not (modules := budget["modules"]):
+            console.print(title + budget["trains"], style="bold")
+            continue
         memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]
         flops = [module["flops"] for module in modules]
-        compute = (sum(flops) if budget.get("way") in IN_TURN else fmean(flops)) / whole["flops"]
-        label = ", ".join(filter(None, [budget["budget"], budget["kind"]]))
+        in_turn = budget.get("in_turn") or budget.get("way") in IN_TURN
+        compute = (sum(flops) if in_turn else fmean(flops)) / whole["flops"]
         console.print(
-            f"\n{budget['share']:.0%} of clients on {label}: "
-            f"{memory:.0%} of the whole's memory, {compute:.0%} of its compute",
-            style="bold",
+            f"{title}{memory:.0%} of the whole's memory, {compute:.0%} of its compute", style="bold"
         )
-        table = partial(_table, modules, whole["memory_bytes"], plans["batch_size"])
+        if "trains" in budget:
+            console.print(f" Each trains {budget['trains']}.")
+        table = partial(_table, modules, whole, plans["batch_size"])
         console.print(table(has_bar=_fits(table(has_bar=True), console)))
         needs = max(module["memory_bytes"] for module in modules) + plans["fixed_cost_bytes"]
         console.print(f" With the runtime, a device's process takes up to {size_text(needs)}.")
@@ -69,7 +73,10 @@ def _empty_table(first: str, *numbers: str) -> Table:
     return table
 
 
-def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int, *, has_bar: bool) -> Table:
+def _table(
+    modules: list[dict[str, Any]], whole: dict[str, Any], batch: int, *, has_bar: bool
+) -> Table:
+    names = _short_names(whole["layers"])
     in_pieces = any(module["micro_batch"] < batch for module in modules)
     table = _empty_table("module", "parameters", "GFLOP", "memory", *["batch"] * in_pieces)
     table.columns[0].overflow = "fold"
@@ -78,9 +85,10 @@ def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int, *, has_b
         table.add_column(no_wrap=True)
     table.add_column("saves by", min_width=len("recomputed,"))
     for module in modules:
-        filled = max(1, round(BAR * module["memory_bytes"] / whole_bytes))
+        filled = max(1, round(BAR * min(1, module["memory_bytes"] / whole["memory_bytes"])))
+        ends = (names[module["layers"][at]] for at in (0, -1))
         table.add_row(
-            Text(_label(module["layers"])),
+            Text("..".join(dict.fromkeys(ends))),
             f"{module['parameters']:,}",
             f"{module['flops'] / 1e9:,.1f}",
             size_text(module["memory_bytes"]),
@@ -91,9 +99,16 @@ def _table(modules: list[dict[str, Any]], whole_bytes: int, batch: int, *, has_b
     return table
 
 
-def _label(layers: list[str]) -> str:
-    first, last = (".".join(name.split(".")[-2:]) for name in (layers[0], layers[-1]))
-    return first if len(layers) == 1 else f"{first}..{last}"
+def _short_names(layers: list[str]) -> dict[str, str]:
+    """Each name's last two parts, or as many more as tell it from every other layer's."""
+
+    def shortened(name: str) -> str:
+        parts = name.split(".")
+        ends = (".".join(parts[-count:]) for count in range(2, len(parts)))
+        unique = (end for end in ends if sum(f".{n}".endswith(f".{end}") for n in layers) == 1)
+        return next(unique, name)
+
+    return {name: shortened(name) for name in layers}
 
 
 def _savings(module: dict[str, Any]) -> list[str]:

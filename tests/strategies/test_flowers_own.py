@@ -1,10 +1,14 @@
 from pathlib import Path
 
 import pytest
-from helpers import all_in, assert_all, metrics, start_of, train, weights
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp.strategy import FedAvg
+from helpers import TINY, all_in, assert_all, metrics, start_of, train, weights
 
 from fade_flower import FadeError
+from fade_flower.launch.app_folder import load_apps
 from fade_flower.runs.migrations import migrated_settings
+from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 WEIGHT = "conv2.conv.weight"
 
@@ -88,3 +92,11 @@ def test_what_would_never_reach_a_client_is_refused():
     with pytest.raises(FadeError, match="never sends eta_l"):
         train("a", given := flowers("FedAdam", "eta = 0.1, eta_l = 0.5"))
     assert migrated_settings(given, 2)["strategy-options"] == "eta = 0.1"
+
+
+def test_a_node_follows_the_config_of_flowers_own_loop(script):
+    calls = script(lambda call, name, tensor: tensor)
+    grid = LocalGrid(load_apps()[1], simulated_nodes(2), TINY)
+    model = ArrayRecord({n: t for n, t in start_of().items() if not n.startswith("head@")})
+    FedAvg(fraction_evaluate=0).start(grid, model, 1, train_config=ConfigRecord({"lr": 0.375}))
+    assert [call.job.recipe.learning_rate for call in calls.values()] == [0.375, 0.375]
