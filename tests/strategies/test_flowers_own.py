@@ -94,9 +94,13 @@ def test_what_would_never_reach_a_client_is_refused():
     assert migrated_settings(given, 2)["strategy-options"] == "eta = 0.1"
 
 
-def test_a_node_follows_the_config_of_flowers_own_loop(script):
-    calls = script(lambda call, name, tensor: tensor)
-    grid = LocalGrid(load_apps()[1], simulated_nodes(2), TINY)
-    model = ArrayRecord({n: t for n, t in start_of().items() if not n.startswith("head@")})
-    FedAvg(fraction_evaluate=0).start(grid, model, 1, train_config=ConfigRecord({"lr": 0.375}))
-    assert [call.job.recipe.learning_rate for call in calls.values()] == [0.375, 0.375]
+def test_a_node_follows_the_config_of_flowers_own_loop():
+    grid = LocalGrid(load_apps()[1], simulated_nodes(2), TINY | {"local-steps": 1, "momentum": 0})
+    start = {name: t for name, t in start_of().items() if not name.startswith("head@")}
+
+    def step_at(rate):
+        config = ConfigRecord({"lr": rate})
+        result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord(start), 1, train_config=config)
+        return (result.arrays.to_torch_state_dict()[WEIGHT] - start[WEIGHT]).norm()
+
+    assert step_at(0.2) / step_at(0.1) == pytest.approx(2, rel=1e-3)
