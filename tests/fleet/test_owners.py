@@ -20,6 +20,8 @@ from fade_flower.fleet import kit
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.app_folder import lay_out, shipped_app
 from fade_flower.launch.guard import free_port
+from fade_flower.launch.signing import digest_of_app
+from fade_flower.launch.superlink import flowers_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.deployment, pytest.mark.xdist_group("owners")]
 
@@ -222,6 +224,12 @@ def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_
     fleet = fleet_of(1)
     port = ServerFolder.find(fleet.path).port
     lay_out(app := Path("app").resolve(), shipped_app())
+    shutil.copytree(app, other := Path("other").resolve())
+    with (other / "client_app.py").open("a") as file:
+        file.write("UNAPPROVED = True\n")
+    # With no signature to fetch, it refuses while the message is still on its way.
+    fleet.edit("device-0/device.toml", "bundles = []", f'bundles = ["{digest_of_app(app)}"]')
+    fleet.edit("device-0/device.toml", "signers =", "# signers =")
     given = RUN | all_in(1, dataset="folder", epsilon="auto")
     with (
         delaying(port, seconds=0.15) as slow,
@@ -229,23 +237,23 @@ def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_
     ):
         fleet.edit("device-0/device.toml", f"port = {port}", f"port = {slow}")
         flower_home = read_until(server, "FLWR_HOME=").rpartition("=")[2].strip()
-        fleet.server.environment["FLWR_HOME"] = flower_home
+        fleet.server.environment |= flowers_environment(Path(flower_home))
         Thread(target=server.stdout.read, daemon=True).start()
         fleet.switch_on(0)
+        until(lambda: "Joining" in Path("device-0.log").read_text())
 
-        def run(out):
-            Path("run.toml").write_text(tomli_w.dumps(given | {"output-dir": str(app / out)}))
+        def run(app, out):
+            Path("run.toml").write_text(
+                tomli_w.dumps(given | {"output-dir": str(fleet.home / out)})
+            )
             return fleet.server.run("flwr", "run", app, "--stream", "--run-config", "run.toml")[0]
 
         try:
-            with (app / "client_app.py").open("a") as file:
-                file.write("UNSIGNED = True\n")
-            assert "its owner has not approved this code" in run("refused")
-            assert fleet.server.run(*FADE, "fleet", "sign", fleet.path, "--app", app)[1] == 0
-            assert "round 1/1" in run("served")
+            assert "its owner has not approved this code" in run(other, "refused")
+            assert "round 1/1" in run(app, "served")
         finally:
             server.terminate()
-    assert checkpoint(app / "served") == checkpoint(fleet.simulated("simulated", {}, 1))
+    assert checkpoint("served") == checkpoint(fleet.simulated("simulated", {}, 1))
     assert Path("device-0.log").read_text().count("Joining") == 1
 
 
