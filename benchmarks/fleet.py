@@ -32,7 +32,7 @@ ROWS: dict[str, tuple[int, dict[str, object]]] = {
     "next to nothing, encrypted": (3, EMPTY | {"encryption": "ckks"}),
 }
 SHARED = {"num-server-rounds": 9, "local-steps": 1, "attack-steps": 1, "report": False}
-SHARED |= {"evaluate-every": 0, "evaluate-samples": 1, "test-samples": 1}
+SHARED |= {"strategy": "fade", "evaluate-every": 0, "evaluate-samples": 1, "test-samples": 1}
 
 
 def measure(home: Path, devices: int, given: dict[str, object]) -> list[float]:

@@ -19,8 +19,7 @@ FADE = [sys.executable, "-m", "fade_flower"]
 CPU = torch.device("cpu")
 
 MEASURED = ("seconds", "devices", "device_seconds", "device_peak_bytes", "energy")
-TINY = {
-    "strategy": "fade",
+SHARED_BY_ROWS = {
     "num-clients": 12,
     "clients-per-round": 4,
     "num-server-rounds": 2,
@@ -36,6 +35,7 @@ TINY = {
     "skip-tactics": False,
     "report": False,
 }
+TINY = {"strategy": "fade"} | SHARED_BY_ROWS
 
 
 def tiny(changes=None):

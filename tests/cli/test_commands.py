@@ -20,7 +20,7 @@ def test_a_log_gets_plain_lines(fade):
     assert "left  validation: clean" in lines[-6]
     assert lines[-3].startswith(f"  clean accuracy   {result['clean_accuracy']:.1%}  (95% interval")
     assert lines[-1] == f"Run folder: {Path('a b').resolve()}"
-    assert (result["status"], result["rounds"], result["attack"]) == ("finished", 2, "pgd-20")
+    assert (result["status"], result["rounds"], result["attack"]) == ("finished", 2, "cascade")
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):

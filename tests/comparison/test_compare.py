@@ -8,13 +8,13 @@ from statistics import mean, stdev
 
 import numpy as np
 import pytest
-from helpers import TINY, as_pairs, metrics, random_images, summary
+from helpers import SHARED_BY_ROWS, as_pairs, metrics, random_images, summary
 
 from fade_flower import api
 from fade_flower.report import comparison
 from fade_flower.training.local import Trainer
 
-SMALL = TINY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02}
+SMALL = SHARED_BY_ROWS | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02}
 SMALL |= {"test-samples": 30, "evaluate-samples": 30}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from helpers import FADE, TINY, checkpoint, summary
+from helpers import FADE, SHARED_BY_ROWS, checkpoint, summary
 
 from fade_flower import api
 from fade_flower.cli.compare_file import Flags, design_of
@@ -17,7 +17,12 @@ from fade_flower.comparison import scoring
 from fade_flower.errors import FadeError
 from fade_flower.hardware import threads_limited_to
 
-SMALL = TINY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02, "test-samples": 30}
+SMALL = SHARED_BY_ROWS | {
+    "model": "mine:build",
+    "budgets": "2-modules",
+    "epsilon": 0.02,
+    "test-samples": 30,
+}
 ROWS = """
 [rows.joint]
 label = "Joint & plain"

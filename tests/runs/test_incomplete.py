@@ -156,7 +156,7 @@ def test_a_comparison_rebuilds_its_own_files_without_training(fade, script, monk
     before, run = files_in("c"), Path("c/runs/fade/seed-0")
     calls.clear()
     for damage in (Path.unlink, halve):
-        for path in ("c/comparison.json", "c/table.csv", run / "evaluation-pgd.json"):
+        for path in ("c/comparison.json", "c/table.csv", run / "evaluation-cascade.json"):
             damage(Path(path))
         assert not fade(*words)[0]
         assert (files_in("c"), calls) == (before, {})

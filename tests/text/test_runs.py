@@ -27,7 +27,7 @@ def test_it_learns_and_predicts_and_exports(fade, log):
     assert "training texts are cut after 12 tokens" in log.text
     for page in ("report.html", "model-card.md"):
         text = (run / page).read_text()
-        assert "PGD-20 on the embeddings at radius 0.3" in text.replace("\\", "")
+        assert "cascade on the embeddings at radius 0.3" in text.replace("\\", "")
         assert "up to 2 typed edits" in text
 
     Path("lines.txt").write_text("lost card\n\neuro fee\n")
