@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 
 def avoid_reentrant_checkpoints() -> None:
     """Have every later checkpoint in this process take the form that is not reentrant."""
-    checkpoint.CheckpointFunction.apply = staticmethod(_not_reentrant)  # type: ignore[method-assign,assignment]
+    checkpoint.CheckpointFunction.apply = staticmethod(_not_reentrant)
 
 
 def _not_reentrant(function: Callable[..., Any], preserve_rng_state: bool, *inputs: Any) -> Any:

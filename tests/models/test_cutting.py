@@ -211,7 +211,8 @@ def test_a_cut_model_is_copied_traced_and_exported_like_any_other():
     write(forward, more)
     model = Experiment(tiny(MINE)).architecture.build().eval()
     example, pixels = (torch.rand(2, 1, 28, 28),), torch.rand(5, 1, 28, 28)
-    exported = torch.export.export(model, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    exported = torch.export.export(model, example, dynamic_shapes=any_batch, strict=False)
     for other in (copy.deepcopy(model), torch.jit.trace(model, example), exported.module()):
         torch.testing.assert_close(other(pixels), model(pixels))
 

@@ -50,7 +50,8 @@ def save_hf(kind, folder="theirs"):
     auto = "AutoModel" if kind == "dinov2" else "AutoModelForImageClassification"
     model = getattr(transformers, auto).from_config(HF_CONFIGS[kind])
     model.save_pretrained(folder)
-    steps = {"image_mean": HALVES[0], "image_std": HALVES[1], "size": {"shortest_edge": 32}}
+    size = {"height": 32, "width": 32} if kind == "vit" else {"shortest_edge": 32}
+    steps = {"image_mean": HALVES[0], "image_std": HALVES[1], "size": size}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(steps))
     return model.eval()
 

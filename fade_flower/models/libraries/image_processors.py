@@ -34,7 +34,7 @@ def processing_in(folder: Path, config: Any, size: tuple[int, int]) -> Processin
             folder, config=config, trust_remote_code=False
         )
     # A model that was made grey often keeps the processor for colour.
-    given = max(channels, np.size(getattr(processor, "image_mean", None)))
+    given = max(channels, np.size(getattr(processor, "image_mean", 0)))
 
     def processed(colour: NDArray[np.integer]) -> NDArray[np.float64]:
         image = np.tile(colour.astype(np.uint8), (*size, 1))
@@ -42,7 +42,7 @@ def processing_in(folder: Path, config: Any, size: tuple[int, int]) -> Processin
         pixels = np.asarray(output.get("pixel_values", ()), np.float64)
         if pixels.ndim != 4 or pixels.shape[1] != given:
             raise ValueError("it turns an image into patches or tokens")
-        return pixels[0]
+        return pixels[0, ...]
 
     def at_centre(colour: NDArray[np.integer]) -> NDArray[np.float64]:
         _, height, width = (pixels := processed(colour)).shape
