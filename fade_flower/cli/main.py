@@ -30,7 +30,7 @@ class Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:  # It may quote the file names that a shell filled in.
-            error.message = escaped(error.message)
+            error.message = escaped(error.message)  # type: ignore[misc]
             raise
 
 

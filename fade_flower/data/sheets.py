@@ -14,6 +14,8 @@ from fade_flower.errors import FadeError, did_you_mean
 
 __all__ = ["Column", "Sheet"]
 
+FENCE = "```"
+
 
 class Sheet:
     """This is a table with a header. The first `expected` column is what its rows are about."""
@@ -57,8 +59,10 @@ class Sheet:
     def rows(self, places: Mapping[str, int]) -> Iterator[tuple[int, dict[str, str]]]:
         """Yield each row's line and its cells, as written. The first place is the main column."""
         check_count(self.path, self._records())
-        above = enumerate(islice(read_lines(self.path), self._line - 1), 1)
-        if titles := [line for line, text in above if visible(text).strip(f'"{SEPARATORS}')]:
+        above = list(map(visible, islice(read_lines(self.path), self._line - 1)))
+        # A table that was copied from a page of Markdown begins and ends with a fence.
+        fence = FENCE if above and above[-1].startswith(FENCE) else None
+        if titles := [line for line, text in enumerate(above, 1) if text.strip(f'"{SEPARATORS}')]:
             self._note_skipped(f"above the header on line {self._line}", titles)
         width, last, main = len(self.header), max(places.values()), next(iter(places.values()))
         named = [at for at, cell in enumerate(self.header) if cell]
@@ -68,7 +72,7 @@ class Sheet:
         for line, written, cells in self._records():
             is_short = len(cells) <= last
             is_repeat = may_repeat and self.header[main] in written and self._is_header(cells)
-            if is_repeat or self._is_comment(cells, is_short=is_short):
+            if is_repeat or cells == [fence] or self._is_comment(cells, is_short=is_short):
                 skipped.append(line)
                 continue
             self._check_width(line, cells, main, named[-1])
@@ -98,7 +102,7 @@ class Sheet:
     def _is_comment(self, cells: list[str], *, is_short: bool) -> bool:
         """A text may begin with `#`, so among texts a comment must also lack a needed cell."""
         first = cells[0].lstrip()
-        if not first.startswith(("#", "```")) or any(map(visible, cells[1:])):
+        if not first.startswith(("#", FENCE)) or any(map(visible, cells[1:])):
             return False
         return is_short or (not self._is_prose and bool(COMMENT.match(first)))
 

@@ -71,7 +71,7 @@ def lists(places: Mapping[str, object]) -> Iterator[str]:
         if is_list or BRACKETED.fullmatch(text):
             yield (
                 f"{place}: {value!r} could be several labels, and a row may have only one. "
-                "Keep one or, if it is one name or number, write it without the separator"
+                "Keep one. Write a fraction with a point, and a name without that separator"
             )
 
 

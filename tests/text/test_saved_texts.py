@@ -113,6 +113,7 @@ READ = [
     ("a.csv", "message,type\na,text\nb,image\n", ["a", "b"], ""),
     ("a.csv", "sentence\ntext\nc\n", ["text", "c"], ""),
     ("a.csv", "text\n" + "long " * 30_000, ["long " * 30_000], ""),
+    ("a.csv", "```csv\ntext\na, b\nc\n```", AB, "repeated headers: 5"),
     ("a.csv", "My texts\ntext\na, b\nc\n", AB, "above the header on line 2: 1"),
     ("a.csv", "sentence\n\ntext\nc\n", ["text", "c"], ""),
     ("a.csv", "text\nQuestion; id\na; b\n", ["Question; id", "a; b"], ""),
