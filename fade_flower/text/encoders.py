@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -27,7 +28,7 @@ from fade_flower.text.layers import Block, Embeddings, FirstToken, MeanOfTokens
 from fade_flower.text.samples import TOKENIZER
 
 TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer*", *tokenizing.SPECIAL_FILES),
     *("vocab.*", "merges.txt", "*.model", "bpe.codes"),
 )
 WITH_EMBEDDINGS = "from=embeddings"
@@ -71,20 +72,24 @@ class TextModels(Transformers):
         return CLASSIFIERS[type(config)]
 
     @cached_property
+    def _tokenizer_folder(self) -> Path:
+        return self._folder("config.json", *TOKENIZER_FILES)
+
+    @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        folder = self._folder("config.json", *TOKENIZER_FILES)
         with failing_as(f"cannot read the tokenizer of {self.name}"), quiet("transformers"):
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self._tokenizer_folder, trust_remote_code=False
+            )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # It makes one up from nothing.
             raise FadeError(f"model: {self.name} has no tokenizer. Save that into its folder too.")
         return tokenizer
 
     @cached_property
     def written_tokenizer(self) -> Tensor:
-        with failing_as(f"cannot save the tokenizer of {self.name}"), quiet("transformers"):
-            content = bytearray(tokenizing.written(self.tokenizer))
+        content = bytearray(tokenizing.written(self.tokenizer, self._tokenizer_folder))
         return torch.frombuffer(content, dtype=torch.uint8)
 
     def describe(self, spec: DataSpec) -> Description:

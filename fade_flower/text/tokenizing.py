@@ -12,6 +12,8 @@ from fade_flower.models.libraries.base import failing_as, quiet
 
 # The bytes are a tokenizer.json, or else this mark and the files of a tokenizer in Python.
 FILES_MARK = b"files:"
+CONFIG = "tokenizer_config.json"
+SPECIAL_FILES = "special_tokens_map.json", "added_tokens.json"
 
 
 class Tokens(NamedTuple):
@@ -26,22 +28,24 @@ class Tokenizer(Protocol):
         """Write it for transformers. `special` names its special tokens."""
 
 
-def written(tokenizer: Any) -> bytes:
-    """Return a tokenizer of transformers as `tokenizer_from` takes it."""
+def written(tokenizer: Any, folder: Path) -> bytes:
+    """Return a tokenizer of transformers, read from this folder, as `tokenizer_from` takes it."""
     if hasattr(tokenizer, "backend_tokenizer"):
         return str(tokenizer.backend_tokenizer.to_str()).encode()
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        paths = sorted(filter(Path.is_file, Path(folder).iterdir()))
-        files = {path.name: b64encode(path.read_bytes()).decode() for path in paths}
-    return FILES_MARK + json.dumps(files).encode()
+    # The files that it came from, since BERTweet's loses its merges when it is saved again.
+    paths = (folder / name for name in (*tokenizer.vocab_files_names.values(), *SPECIAL_FILES))
+    files = {path.name: b64encode(path.read_bytes()).decode() for path in paths if path.is_file()}
+    given = json.loads(path.read_bytes()) if (path := folder / CONFIG).exists() else {}
+    config = {key: value for key, value in given.items() if not key.endswith(("_file", "auto_map"))}
+    config["tokenizer_class"] = type(tokenizer).__name__
+    return FILES_MARK + json.dumps({"files": files, "config": config}).encode()
 
 
 @lru_cache(maxsize=1)
 def tokenizer_from(content: bytes, length: int) -> Tokenizer:
     """Return a tokenizer that gives at most `length` tokens."""
     if content.startswith(FILES_MARK):
-        return _InPython(json.loads(content.removeprefix(FILES_MARK)), length)
+        return _InPython(**json.loads(content.removeprefix(FILES_MARK)), length=length)
     return _Compiled(content, length)
 
 
@@ -76,23 +80,21 @@ class _Compiled:
 class _InPython:
     """One of transformers' own classes, such as those of PhoBERT and the Japanese BERTs."""
 
-    def __init__(self, files: Mapping[str, str], length: int) -> None:
+    def __init__(self, files: Mapping[str, str], config: dict[str, Any], length: int) -> None:
         from transformers import AutoTokenizer
 
-        self._folder = tempfile.TemporaryDirectory()  # Some classes copy their files to save.
-        with failing_as("cannot load its tokenizer"), quiet("transformers"):
-            for name, content in files.items():
-                Path(self._folder.name, Path(name).name).write_bytes(b64decode(content))
-            self._own = AutoTokenizer.from_pretrained(
-                self._folder.name,
-                trust_remote_code=False,
-                model_max_length=length,
-                split_special_tokens=True,
-            )
+        self._files = files
+        self._config = config | {"model_max_length": length, "split_special_tokens": True}
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(folder, {})
+            with failing_as("cannot load its tokenizer"), quiet("transformers"):
+                self._own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def tokens(self, text: str) -> Tokens:
         found = self._own(text, truncation=True, return_overflowing_tokens=True)
         return Tokens(found["input_ids"], bool(found.get("overflowing_tokens")))
 
     def save(self, folder: str, special: Mapping[str, str]) -> None:
-        self._own.save_pretrained(folder)
+        for name, content in self._files.items():
+            Path(folder, Path(name).name).write_bytes(b64decode(content))
+        Path(folder, CONFIG).write_text(json.dumps(self._config, indent=2))

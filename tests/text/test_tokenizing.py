@@ -15,6 +15,7 @@ from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_trained
 from fade_flower.text.inputs import PADDING
 from fade_flower.text.samples import Texts
+from fade_flower.text.tokenizing import tokenizer_from, written
 
 pytestmark = pytest.mark.slow
 
@@ -40,3 +41,15 @@ def test_a_run_keeps_a_tokenizer_that_is_written_in_python():
     theirs = transformers.pipeline("text-classification", "out")(given, truncation=True)
     for each, found in zip(fade_flower.predict(run, given), theirs, strict=True):
         assert found == {"label": each.label, "score": pytest.approx(each.probability, abs=1e-4)}
+
+
+@pytest.mark.parametrize("kind", ["PhobertTokenizer", "BertweetTokenizer"])
+def test_its_merges_survive_the_journey_and_the_export(kind):
+    Path("vocab.txt").write_text("he@@ 1\nllo 1\n")
+    Path("bpe.codes").write_text("h e 5\nl l 4\nll o</w> 3\n")
+    ours = tokenizer_from(written(getattr(transformers, kind).from_pretrained("."), Path()), 9)
+    Path("out").mkdir()
+    ours.save("out", {})
+    exported = transformers.AutoTokenizer.from_pretrained("out")
+    # Four special tokens come first: <s>, <pad>, </s> and <unk>.
+    assert ours.tokens("hello x").ids == exported("hello x").input_ids == [0, 4, 5, 3, 2]
