@@ -8,7 +8,7 @@ Both apps run in this process, with a device for each client, on the shipped sam
 import logging
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
@@ -19,19 +19,20 @@ from fade_flower.errors import FadeError
 from fade_flower.launch.app_folder import load_apps
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server import collector
+from fade_flower.settings.fields import Scalar
 from fade_flower.training.job import Job
 from fade_flower.training.local import Trained, Trainer
 from fade_flower.updates.bounding import Excess, bound
 from fade_flower.wire.local_grid import LocalGrid
 from finishing import print_table
 
-Given = Mapping[str, object]
+Given = dict[str, Scalar]
 Fault = Callable[[str, Tensor, Tensor], Tensor]
 """From a tensor's name, its start and its trained value, to what the device sends."""
 
 SHARED: Given = {"num-server-rounds": 8, "local-steps": 4, "batch-size": 16, "attack-steps": 1}
-SHARED = {**SHARED, "evaluate-every": 0, "test-samples": 4, "report": False, "device": "cpu"}
-SHARED = {**SHARED, "budgets": "25%:full, 25%:2-modules, 50%:3-modules"}
+SHARED |= {"evaluate-every": 0, "test-samples": 4, "report": False, "device": "cpu"}
+SHARED |= {"budgets": "25%:full, 25%:2-modules, 50%:3-modules"}
 SHORT: Given = {"num-server-rounds": 2, "local-steps": 2, "budgets": "full"}
 HONEST: dict[str, Given] = {
     "`fade-auto`": {},

@@ -96,7 +96,7 @@ def certify(fleet: Path, names: list[str]) -> None:
 def sign(fleet: Path, digest: str, key: Path | None = None) -> str:
     """Add a signature of this bundle to the server's folder, and return the signer."""
     server = ServerFolder.find(fleet)
-    if not key and not (key := server.path.parent / SIGNING_KEY).exists():
+    if not (key := key or server.path.parent / SIGNING_KEY).exists():
         raise FadeError(
             f"{key} is not here. Sign on the machine that has the fleet's authority, and copy "
             f"{server.signatures(digest).parent} from there. Or make a key with "
