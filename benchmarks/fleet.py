@@ -31,7 +31,12 @@ ROWS: dict[str, tuple[int, dict[str, object]]] = {
     "next to nothing, masked": (3, EMPTY | {"secure-aggregation": True}),
     "next to nothing, encrypted": (3, EMPTY | {"encryption": "ckks"}),
 }
-SHARED = {"num-server-rounds": 9, "local-steps": 1, "attack-steps": 1, "report": False}
+SHARED: dict[str, object] = {
+    "num-server-rounds": 9,
+    "local-steps": 1,
+    "attack-steps": 1,
+    "report": False,
+}
 SHARED |= {"strategy": "fade", "evaluate-every": 0, "evaluate-samples": 1, "test-samples": 1}
 
 

@@ -47,7 +47,9 @@ class Cascade:
             if not len(images):
                 break
             attack = SeededAttack(replace(self.attack, steps=steps), seed + stage)
-            pairs = zip(batches[images], targets[images, ranks].split(batches.size), strict=True)
+            pairs = zip(
+                batches[images], torch.split(targets[images, ranks], batches.size), strict=True
+            )
             found = [_highest_margin(attack, model, *batch, own) for batch, own in pairs]
             best[images, ranks] = best[images, ranks].maximum(torch.cat(found))
         return best.isposinf().any(dim=1)

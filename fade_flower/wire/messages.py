@@ -173,7 +173,7 @@ class EvalRequest(Header):
     clients: dict[int, int] = {}
     """Where each has a model of its own: the clients, and the last round of each."""
     attack: AttackChoice
-    block: int = Field(BATCH, ge=1, le=BATCH)
+    block: Annotated[int, Field(ge=1, le=BATCH)] = BATCH
     first: int = 0
     stop: int = MAX_IMAGES
     """A device's long test is asked for in parts: these are the places of this one's images."""
@@ -185,7 +185,7 @@ class EvalRequest(Header):
 class EvalReply(Header):
     score: Score
     by_class: dict[Annotated[int, Field(ge=0, lt=MAX_CLASSES)], Score] = {}
-    held: int = Field(0, ge=0, le=MAX_IMAGES)
+    held: Annotated[int, Field(ge=0, le=MAX_IMAGES)] = 0
     """How many images a device has for the whole test."""
     duplicates: Duplicates = Duplicates()
     """Those in a device's own data."""
