@@ -1,13 +1,15 @@
 """A name with a terminal's control codes is shown with those spelt out, wherever it is shown."""
 
+import io
 import logging
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
 from fade_flower import FadeError
 from fade_flower.cli.terminal import grid, plain_console
-from fade_flower.escapes import escaped
+from fade_flower.escapes import EscapedStream, escaped
 from fade_flower.launch.display import displayed
 
 NAME = "a\x1b[2J\x1b]0;b\x07\x9b1m\r\u202ec"
@@ -39,6 +41,17 @@ def test_consoles_escape_lines_and_headers(capsys):
         display.show(NAME)
     plain_console().print(NAME, grid([NAME], [["cell"]]))
     assert capsys.readouterr().out.count(SHOWN) == 3
+
+
+def test_a_bar_keeps_its_own_control_codes(monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with redirect_stdout(EscapedStream(terminal := io.StringIO())), displayed() as display:
+        display.bar.refresh()
+        display.show(NAME)
+    assert "\x1b[2K" in terminal.getvalue()  # It erases the bar's line.
+    assert "\\x1b" not in terminal.getvalue().replace(SHOWN, "")
+    assert SHOWN in terminal.getvalue()
 
 
 def test_the_command_escapes_what_it_prints(fade):
