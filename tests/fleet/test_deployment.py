@@ -109,7 +109,8 @@ def test_the_result_matches_the_simulation(story):
     # An image's random start follows its place in the set, so robust accuracy may differ.
     for real, simulated in zip(metrics(deployed), metrics(story.simulated), strict=True):
         assert real | NOT_COMPARED == simulated | NOT_COMPARED
-    assert summary(deployed)["samples"] == summary(story.simulated)["samples"] == 12
+    held_out = len(story.experiment.data.test)
+    assert summary(deployed)["samples"] == summary(story.simulated)["samples"] == held_out
     assert story.is_clean
 
 

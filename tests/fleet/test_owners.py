@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 from threading import Thread
 from types import SimpleNamespace
 
@@ -153,11 +154,13 @@ def test_devices_score_each_class_on_their_own_images(story, fade):
         )
         for images in sorted((story.home / "images").iterdir())
     ]
-    assert [row["samples"] for row in story.report["by_client"]] == [3, 3]
+    assert [row["samples"] for row in story.report["by_client"]] == [s["samples"] for s in scores]
     for key in ("clean_accuracy", "robust_accuracy"):
         assert [row[key] for row in story.report["by_client"]] == [each[key] for each in scores]
         for at, row in enumerate(story.report["by_class"]):
-            assert row[key] == sum(each["by_class"][at][key] for each in scores) / 2
+            own = [each["by_class"][at] for each in scores]
+            mean = fmean([each[key] for each in own], [each["samples"] for each in own])
+            assert row[key] == pytest.approx(mean)
     assert [row["class"] for row in story.report["by_class"]] == ["ant", "bee", "cat"]
 
 
