@@ -75,7 +75,7 @@ def random_images(folder: Path, shape: list[int]) -> dict[str, object]:
     channels, *sides = shape
     pixels = np.random.default_rng(0).integers(256, size=(200, *sides, channels), dtype=np.uint8)
     labels = np.arange(len(pixels)) % 10
-    np.savez(file := folder / "images.npz", x=pixels, y=labels, x_test=pixels, y_test=0 * labels)
+    np.savez(file := folder / "images.npz", x=pixels, y=labels, x_test=~pixels, y_test=0 * labels)
     size = "x".join(map(str, sides))
     return {"dataset": "folder", "data-dir": file, "augment": True, "image-size": size}
 

@@ -44,7 +44,7 @@ def write_work(folder: Path, model: str, device: str) -> None:
     count = CLIENTS * (steps * BATCH + 10) * 10 // 9
     pixels = np.random.default_rng(0).integers(256, size=(count, *SHAPES[model]), dtype=np.uint8)
     labels = np.arange(count) % 10
-    np.savez(folder / "images.npz", x=pixels, y=labels, x_test=pixels[:10], y_test=labels[:10])
+    np.savez(folder / "images.npz", x=pixels, y=labels, x_test=~pixels[:10], y_test=labels[:10])
     work = {
         "model": model,
         "device": device,

@@ -19,7 +19,7 @@ FADE = [sys.executable, "-m", "fade_flower"]
 CPU = torch.device("cpu")
 
 MEASURED = ("seconds", "devices", "device_seconds", "device_peak_bytes", "energy")
-SHARED_BY_ROWS = {
+ANY_STRATEGY = {
     "num-clients": 12,
     "clients-per-round": 4,
     "num-server-rounds": 2,
@@ -35,7 +35,7 @@ SHARED_BY_ROWS = {
     "skip-tactics": False,
     "report": False,
 }
-TINY = {"strategy": "fade"} | SHARED_BY_ROWS
+TINY = {"strategy": "fade"} | ANY_STRATEGY
 
 
 def tiny(changes=None):

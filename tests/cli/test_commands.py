@@ -16,9 +16,10 @@ def test_a_log_gets_plain_lines(fade):
     lines, result = printed.splitlines(), summary("a b")
     assert status == 0
     assert "\x1b" not in printed
-    assert lines[-7].startswith("round 1/2  loss ")
-    assert "left  validation: clean" in lines[-6]
-    assert lines[-3].startswith(f"  clean accuracy   {result['clean_accuracy']:.1%}  (95% interval")
+    assert lines[-8].startswith("round 1/2  loss ")
+    assert "left  validation: clean" in lines[-7]
+    assert lines[-4].startswith(f"  clean accuracy   {result['clean_accuracy']:.1%}  (95% interval")
+    assert lines[-2].startswith(f"  under PGD-20     {result['pgd_accuracy']:.1%}")
     assert lines[-1] == f"Run folder: {Path('a b').resolve()}"
     assert (result["status"], result["rounds"], result["attack"]) == ("finished", 2, "cascade")
 
@@ -77,7 +78,15 @@ def test_a_new_app_folder_supplies_defaults_and_configs(fade, monkeypatch):
 
 @pytest.mark.slow
 def test_a_plan_needs_no_data(fade):
-    given = ["--set", "dataset=cifar100", "--set", "data-dir=absent", "--set", "budgets=8MiB"]
+    given = [
+        "fade",
+        "--set",
+        "dataset=cifar100",
+        "--set",
+        "data-dir=absent",
+        "--set",
+        "budgets=8MiB",
+    ]
     plans = json.loads(fade("plan", *given, "--json")[1])
     [budget], whole = plans["budgets"], plans["whole_model"]
     assert budget["budget_bytes"] == 8 * 2**20

@@ -10,7 +10,7 @@ from fade_flower.cli import doctor
 from fade_flower.fleet import kit
 from fade_flower.launch.guard import free_port
 
-QUICK = "--set", "attack-steps=1", "--set", "device=cpu"
+QUICK = "--set", "attack-steps=1", "--set", "device=cpu", "--set", "strategy=fade"
 
 
 def failures(fade, *words):

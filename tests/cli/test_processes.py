@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 from family import read_until
-from helpers import FADE, ROOT, TINY, as_pairs, checkpoint, metrics, summary, train
+from helpers import ANY_STRATEGY, FADE, ROOT, TINY, as_pairs, checkpoint, metrics, summary, train
 
 from fade_flower.launch.guard import free_port
 from fade_flower.launch.runtimes import STAY_LOCAL, private_environment
@@ -158,7 +158,7 @@ def test_a_wheel_trains_outside_the_checkout(family, tmp_path):
     family.environment["PYTHONPATH"] = str(tmp_path / "site")
     where = "from fade_flower.launch.app_folder import shipped_app; print(shipped_app())"
     assert family.run(sys.executable, "-c", where)[0].startswith(str(tmp_path))
-    given = as_pairs(TINY | {"report": True, "norm-sharing": "local"})
+    given = as_pairs(ANY_STRATEGY | {"report": True, "norm-sharing": "local"})
     printed, status = family.run("site/bin/fade", "run", "example", *given, *ON_RAY, "--out", "a")
     assert status == 0, printed
     assert summary("a")["status"] == "finished"

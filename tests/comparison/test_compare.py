@@ -8,13 +8,13 @@ from statistics import mean, stdev
 
 import numpy as np
 import pytest
-from helpers import SHARED_BY_ROWS, as_pairs, metrics, random_images, summary
+from helpers import ANY_STRATEGY, as_pairs, metrics, random_images, summary
 
 from fade_flower import api
 from fade_flower.report import comparison
 from fade_flower.training.local import Trainer
 
-SMALL = SHARED_BY_ROWS | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02}
+SMALL = ANY_STRATEGY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02}
 SMALL |= {"test-samples": 30, "evaluate-samples": 30}
 
 
@@ -83,7 +83,7 @@ def test_an_interruption_keeps_the_rows_that_were_done(compare, monkeypatch):
     assert compare("fedavg", "fednova", "fade", *tune)[0] == 130
     assert table()["fade"] == before
     lines = Path("c/table.md").read_text().splitlines()[:5]
-    assert {line.count("|") for line in lines} == {10}
+    assert {line.count("|") for line in lines} == {11}
 
 
 def test_runs_on_other_images_are_not_mixed_in(compare):

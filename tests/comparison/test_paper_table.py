@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from helpers import FADE, SHARED_BY_ROWS, checkpoint, summary
+from helpers import ANY_STRATEGY, FADE, checkpoint, summary
 
 from fade_flower import api
 from fade_flower.cli.compare_file import Flags, design_of
@@ -17,7 +17,7 @@ from fade_flower.comparison import scoring
 from fade_flower.errors import FadeError
 from fade_flower.hardware import threads_limited_to
 
-SMALL = SHARED_BY_ROWS | {
+SMALL = ANY_STRATEGY | {
     "model": "mine:build",
     "budgets": "2-modules",
     "epsilon": 0.02,

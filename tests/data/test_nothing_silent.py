@@ -190,7 +190,7 @@ def test_all_unreadable_images_are_named_at_once(read):
 
 def test_an_image_that_exhausts_memory_says_so(monkeypatch):
     save_image(X[0], "a.png")
-    monkeypatch.setattr(pictures, "as_seen", lambda image: bytearray(2**60))
+    monkeypatch.setattr(pictures, "as_seen", lambda *given: bytearray(2**60))
     with pytest.raises(FadeError, match=r"a\.png: it is too large for the memory"):
         pictures.decoded("a.png", (3, 12, 12))
 

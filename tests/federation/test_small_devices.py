@@ -98,7 +98,9 @@ def test_nothing_is_written_during_a_step(monkeypatch):
         return loss
 
     monkeypatch.setattr(Update, "run", noted)
-    monkeypatch.setattr(frozen_cache, "write_whole", lambda *a: events.append("write") or write(*a))
+    monkeypatch.setattr(
+        frozen_cache, "write_whole", lambda *a, **k: events.append("write") or write(*a, **k)
+    )
     watched("a", {"num-server-rounds": 1})
     assert (events.count("begin"), events[0], metrics("a")[0]["clients"]) == (1, "write", [0])
 
@@ -212,6 +214,7 @@ def test_under_privacy_a_client_trains_one_module():
 @pytest.mark.parametrize("has_base", [False, True])
 def test_quantised_pieces_are_read_from_the_disk_as_they_would_be_from_memory(has_base):
     given = {"compression": "int4", "data-dir": "images", "budgets": "9MiB"}
+    given["hold-out"] = "position"  # By content, a server fits the sets to its small classes.
     watched("start", {"num-server-rounds": 1})
     given |= {"start-weights": "start" * has_base}
     plan = Experiment(tiny(GIVEN | given)).plan_of(0)

@@ -114,7 +114,7 @@ def test_the_test_is_shared_out_and_any_share_gives_the_same_score(learnt_run):
         return app(message, context)
 
     spread = summary(train("a", given, nodes=3, through=second_fails))
-    assert shares == [[0, 300], [100], [200]]
+    assert shares == [[0], [100], [200]]  # The server scores the last block, which is alone.
     assert spread["samples"] == 350
     assert 0.1 < spread["robust_accuracy"] < spread["clean_accuracy"]
     assert spread == summary(train("b", given, through=all_fail))

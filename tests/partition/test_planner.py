@@ -33,7 +33,8 @@ from fade_flower.training.prefix import model_to_evaluate
 
 
 def costs_of(**given):
-    settings = Settings.read({key.replace("_", "-"): value for key, value in given.items()})
+    given = {"strategy": "fade"} | {key.replace("_", "-"): value for key, value in given.items()}
+    settings = Settings.read(given)
     return Costs(Architecture(settings.model, load_spec(settings), settings.norm), settings)
 
 
@@ -139,7 +140,7 @@ def test_measuring_a_clients_own_statistics_allocates_no_more_than_its_plan(slic
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_devices_process_stays_within_its_plan():
     command = [sys.executable, ROOT / "benchmarks/memory.py", "rows.jsonl", "--models", "vgg11"]
-    subprocess.run([*command, "--only", "conv7 lean"], check=True)
+    subprocess.run([*command, "--only", "conv7 lean", "--set", "strategy=fade"], check=True)
     row = json.loads(Path("rows.jsonl").read_text())
     # Weights, gradients and momentum of a 512 x 512 convolution take 27 MiB.
     assert 27 * 2**20 < row["measured"] <= row["planned"]
@@ -182,8 +183,8 @@ def test_an_attack_on_pixels_keeps_to_the_bytes_that_fade_has(vgg):
     assert made.modules == plan(Modules(4), vgg).modules
     assert made.memory_plan[made.modules[-1]].recomputed
     reference = costs_of(model="vgg11", dataset="cifar10", strategy="fade-plus", fast_path=False)
-    with pytest.raises(FadeError, match="too little to attack the pixels through the prefix"):
-        plan(Modules(4), reference)
+    plain = plan(Modules(4), reference)  # It has no way to save memory, so it takes more.
+    assert (plain.modules, plain.budget_bytes > made.budget_bytes) == (made.modules, True)
 
 
 def test_named_cuts(vgg):

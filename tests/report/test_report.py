@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, SHARED_BY_ROWS, as_pairs, random_images, summary, train
+from helpers import ANY_STRATEGY, ROOT, as_pairs, random_images, summary, train
 from playwright.sync_api import sync_playwright
 
 from fade_flower import predict
@@ -27,7 +27,7 @@ CLASSES = [MARKUP, r"$\frac$ & 50%", "猫"]
 @pytest.fixture
 def own_images():
     np.savez("a.npz", x=random_images(120), y=np.array(CLASSES * 40))
-    return SHARED_BY_ROWS | {"dataset": "folder", "data-dir": "a.npz", "num-clients": 4}
+    return ANY_STRATEGY | {"dataset": "folder", "data-dir": "a.npz", "num-clients": 4}
 
 
 @pytest.fixture

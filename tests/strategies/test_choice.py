@@ -5,7 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, all_in, checkpoint, metrics, random_images, summary, tiny, train
+from helpers import (
+    ANY_STRATEGY,
+    ROOT,
+    TINY,
+    all_in,
+    checkpoint,
+    metrics,
+    random_images,
+    summary,
+    tiny,
+    train,
+)
 
 import fade_flower
 from fade_flower import FadeError
@@ -83,7 +94,7 @@ def test_strategies_share_their_cohorts(script):
 
 def test_the_example_covers_each_layer_in_turn(script):
     script(lambda call, name, tensor: tensor)
-    given = TINY | all_in(2, budgets="cuts=conv2+conv4", num_server_rounds=3)
+    given = ANY_STRATEGY | all_in(2, budgets="cuts=conv2+conv4", num_server_rounds=3)
     run = fade_flower.run("example", given, strategy_options="luck = 0", runtime="local")
     assert [line["module_starts"] for line in metrics(run)] == [[0, 2], [4, 0], [2, 4]]
 

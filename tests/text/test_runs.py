@@ -52,7 +52,7 @@ def test_it_learns_and_predicts_and_exports(fade, log):
 
     again = json.loads(fade("evaluate", run, "--attack", "edits", "--samples", 9, "--json")[1])
     assert again["robust_accuracy"] == edited["robust_accuracy"]
-    assert "choose pgd or edits" in fade("evaluate", run, "--attack", "autoattack")[0]
+    assert "choose cascade, pgd or edits" in fade("evaluate", run, "--attack", "autoattack")[0]
 
 
 @pytest.mark.parametrize(
