@@ -22,6 +22,7 @@ from fade_flower.comparison.scoring import evaluation_of, stored_evaluation
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.sizing import BATCH
 from fade_flower.experiment import Experiment
+from fade_flower.launch.display import displayed
 from fade_flower.processes import ending_with_parent
 from fade_flower.runs.folder import NOT_STORED, RunFolder
 from fade_flower.runs.progress import ERROR, ROUND_LINE, VALIDATION
@@ -67,7 +68,8 @@ class Run(BaseModel):
             resume = {"resume": not self.folder.is_empty()}
             api.run(self.given, self._shortened, resume, runtime=self.runtime)
         if self.attack:
-            evaluation_of(self.folder, self.attack)
+            with displayed():
+                evaluation_of(self.folder, self.attack)
 
 
 class InTurn:

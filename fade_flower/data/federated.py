@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fade_flower.data import splits
+from fade_flower.data.cache import digest
 from fade_flower.data.duplicates import Duplicates
 from fade_flower.data.held_out import set_aside
 from fade_flower.data.partitioners import NOBODY, partitioned
@@ -38,6 +39,8 @@ class FederatedData:
     """Where the data names them."""
     duplicates: Duplicates = field(default_factory=Duplicates)
     spared: int = 0
+    test_fingerprint: str = ""
+    """Of the content of a test set that the user has set aside."""
 
     def shard(self, client: int) -> Samples:
         return self.train[self.shard_rows[client]]
@@ -117,7 +120,14 @@ def _federated(dataset: Dataset, settings: Settings, warn: bool) -> FederatedDat
         named,
         sets.duplicates,
         sets.spared,
+        _test_fingerprint(dataset),
     )
+
+
+def _test_fingerprint(dataset: Dataset) -> str:
+    if dataset.test is None or dataset.keys is None:
+        return ""
+    return digest([np.unique(dataset.keys[dataset.test.rows]).tobytes()])
 
 
 def _rows_of_withdrawn(settings: Settings, dataset: Dataset) -> Rows:

@@ -22,6 +22,7 @@ from fade_flower.evaluation.accuracy import (
 )
 from fade_flower.evaluation.batches import Batches
 from fade_flower.evaluation.cascade import Cascade
+from fade_flower.evaluation.sizing import BATCH
 from fade_flower.settings import Settings
 
 # Targeted APGD's loss compares the four highest logits.
@@ -158,6 +159,10 @@ class AttackChoice:
     radius: float
     steps: int = STEPS
     restarts: int = 1
+
+    def block(self, usual: int) -> int:
+        """Return the images in a block of its test. AutoAttack is costly to start for each."""
+        return BATCH if self.name == "autoattack" else usual
 
     def attacker(self, classes: int, settings: Settings) -> Attacker:
         settings = settings.model_copy(update={"epsilon": self.radius})

@@ -37,8 +37,10 @@ def bytes_per_image(costs: "Costs", batch: int = BATCH, plan: MemoryPlan = PLAIN
     return (costs.evaluation_memory(batch, plan) - costs.evaluation_weights(plan)) // batch
 
 
-def block_size(costs: "Costs") -> int:
-    """Return the images in a block of a test: fewer for a costly model, to show progress sooner."""
+def block_size(costs: "Costs", device: torch.device) -> int:
+    """Return the images in a block of a test: on a CPU, few enough to show progress often."""
+    if device.type == "cuda":
+        return BATCH
     return halved_to(max(LEAST_BLOCK, int(FLOPS_A_BLOCK / costs.evaluation_flops(1))))
 
 

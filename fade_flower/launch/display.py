@@ -30,7 +30,7 @@ class Display(logging.Handler):
         self.warned: set[str] = set()
         self.task = self.bar.add_task("starting", total=None, details="")
         self.tested: re.Match[str] | None = None
-        """The latest line of a test's progress."""
+        """The latest line of the first test. Any later one is a check, or at another radius."""
         self.printed = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -38,7 +38,9 @@ class Display(logging.Handler):
 
     def show(self, line: str) -> None:
         if match := TEST_LINE.fullmatch(line):
-            self.tested, done, total = match, int(match["done"]), int(match["total"])
+            if not (self.tested and self.tested["done"] == self.tested["total"]):
+                self.tested = match
+            done, total = int(match["done"]), int(match["total"])
             label, details = f"tested {done}/{total}", match["details"]
             self.bar.update(
                 self.task, completed=done, total=total, description=label, details=details

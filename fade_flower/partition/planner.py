@@ -43,17 +43,21 @@ def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
 
 
 def _on_cut(modules: Partition, budget: Modules | Cuts, costs: Costs) -> Plan:
-    """Plan these modules. Those with heads keep to FADE's bytes, if any memory plan can."""
-    size = _plain_size(modules, costs if costs.is_exact else costs.on_features)
+    """Plan these modules within FADE's bytes, if a memory plan that changes no update can."""
+    settings, size = costs.settings, _plain_size(modules, costs.on_features)
 
     def plans() -> Iterator[Plan | None]:
-        yield fitted(modules, budget, size, costs)
-        # The prefix, which an attack on pixels keeps, has pushed a module over.
-        if isinstance(budget, Modules):
-            cuts = most_even(costs.whole.stop, BASIC.least_memory(costs))
-            yield fitted(next(islice(cuts, budget.count - 1, None)), budget, size, costs)
-        if costs.settings.fast_path:
-            yield fitted(modules, budget, size, costs, savings_for(costs)[-1])
+        if settings.module_loss != "model":
+            yield fitted(modules, budget, size, costs)
+            # The other layers, which an attack on pixels runs, have pushed a module over.
+            if isinstance(budget, Modules) and not costs.is_exact:
+                cuts = most_even(costs.whole.stop, BASIC.least_memory(costs))
+                yield fitted(next(islice(cuts, budget.count - 1, None)), budget, size, costs)
+            if settings.fast_path and not settings.chooses_loss:
+                yield fitted(modules, budget, size, costs, savings_for(costs)[-1])
+        if settings.chooses_loss:
+            least = max(map(BASIC.least_memory(costs), modules))
+            yield fitted(modules, budget, least, costs)
         yield fitted(modules, budget, _plain_size(modules, costs), costs)
 
     return next(filter(None, plans()))

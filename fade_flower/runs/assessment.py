@@ -186,7 +186,9 @@ class Assessment(BaseAssessment):
             self._personal(batch) if self.is_personal else one_model(ModelUnderTest(attacked))
         )
         images = self.data.test.sample(settings.test_samples)
-        self.eval_set = EvalSet(models_under_test, images, self.device, batch, block_size(costs))
+        self.eval_set = EvalSet(
+            models_under_test, images, self.device, batch, block_size(costs, self.device)
+        )
 
     def _personal(self, batch: int) -> ModelsUnderTest:
         """By the run's own settings, so that the model does not adapt to another radius."""
@@ -205,11 +207,12 @@ class Assessment(BaseAssessment):
         )
 
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
-        images = in_test_order(self.eval_set.images.sample(samples), self.eval_set.block)
+        block = attack.block(self.eval_set.block)
+        images = in_test_order(self.eval_set.images.sample(samples), block)
         attacker = attack.attacker(len(self.spec.classes), self.settings)
         groups = images.labels, self.data.owners_of(images)
         self.so_far, lines = NO_SCORES, ProgressLines(attack)
-        for rows, verdicts in replace(self.eval_set, images=images).blocks(attacker):
+        for rows, verdicts in replace(self.eval_set, images=images, block=block).blocks(attacker):
             by_group = (scores_by(each[rows], verdicts) for each in groups)
             self.so_far = self.so_far.plus(Scores(Score.of(verdicts), *by_group))
             lines.log(self.so_far.total, len(images))

@@ -27,7 +27,7 @@ def data_warnings(summary: Mapping[str, Any], settings: Settings) -> list[str]:
     if start["may_know_test"]:
         found.append(
             f"The start-weights may have been trained on many of the test {noun}, since their run "
-            "set its own aside in another way. The accuracy may then be far too high. Test on "
+            "had another test set. The accuracy may then be far too high. Test on "
             f"{noun} that it never had. If it is of an earlier version, and the data is unchanged, "
             "hold-out = 'position' gives its test set."
         )

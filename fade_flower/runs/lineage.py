@@ -15,7 +15,7 @@ from fade_flower.runs.privacy_claim import START, UNKNOWN_START
 from fade_flower.settings import Settings
 
 Facts = Mapping[str, Any]
-SPARED = "spared"
+SPARED, TEST_FINGERPRINT = "spared", "test_fingerprint"
 
 
 def start_facts(experiment: Experiment) -> dict[str, Any]:
@@ -23,7 +23,8 @@ def start_facts(experiment: Experiment) -> dict[str, Any]:
     settings, data = experiment.settings, experiment.data
     # The count has no noise, so a private run withholds it.
     own = {SPARED: data.spared} if data and data.spared and not settings.is_private else {}
-    return own | ({START: _start_record(experiment)} if settings.start_weights else {})
+    known = {TEST_FINGERPRINT: data.test_fingerprint} if data and data.test_fingerprint else {}
+    return own | known | ({START: _start_record(experiment)} if settings.start_weights else {})
 
 
 def _start_record(experiment: Experiment) -> Facts:
@@ -42,7 +43,9 @@ def _record(experiment: Experiment, folder: RunFolder, summary: Facts, then: Set
     shares_classes = not {*classes}.isdisjoint(map(names.key, summary["images"]["classes"]))
     are_own = then.has_own_images and experiment.settings.has_own_images
     is_related = are_own and (is_same or shares_classes)
-    may_know_test = before["may_know_test"] or _tests_on_trained(experiment, stored, is_unchanged)
+    may_know_test = before["may_know_test"] or _tests_on_trained(
+        experiment, stored, is_unchanged, summary.get(TEST_FINGERPRINT)
+    )
     spent = None
     if is_same and (privacy := summary.get("privacy")):
         earlier = before["privacy_spent"] or {"epsilon": 0, "delta": 0}
@@ -52,6 +55,7 @@ def _record(experiment: Experiment, folder: RunFolder, summary: Facts, then: Set
         SPARED: is_related * (before[SPARED] + summary.get(SPARED, 0) * (not is_unchanged)),
         "trained_plainly": is_same and (before["trained_plainly"] or not then.is_private),
         "privacy_spent": spent,
+        "is_all_counted": bool(spent) and (not then.start_weights or before["is_all_counted"]),
     }
 
 
@@ -65,7 +69,10 @@ def _is_same_place(then: Settings, now: Settings) -> bool:
 
 
 def _tests_on_trained(
-    experiment: Experiment, stored: Mapping[str, tuple[int, int]], is_unchanged: bool
+    experiment: Experiment,
+    stored: Mapping[str, tuple[int, int]],
+    is_unchanged: bool,
+    its_test: str | None,
 ) -> bool:
     """Say whether our test may hold what a run with these bounds, or with none, trained on."""
     spec, data = experiment.architecture.spec, experiment.data
@@ -76,5 +83,6 @@ def _tests_on_trained(
         return not stored or bool((test > bounds.in_order(stored, spec.classes).held).any())
     # The user's own test set is safe if that run had it too, and kept its copies out of training.
     if stored:
-        return any(bound for bound, _ in stored.values())
+        is_another = data is not None and data.test_fingerprint != its_test
+        return is_another or any(bound for bound, _ in stored.values())
     return data is not None and data.duplicates.not_trained_on > 0

@@ -11,6 +11,7 @@ UNKNOWN_START: Mapping[str, Any] = {
     "spared": 0,
     "trained_plainly": False,
     "privacy_spent": None,
+    "is_all_counted": False,
 }
 
 
@@ -25,8 +26,10 @@ def privacy_claim(summary: Mapping[str, Any]) -> str:
         )
     if earlier := start["privacy_spent"]:
         total = {key: summary["privacy"][key] + earlier[key] for key in earlier}
+        is_sure = start["is_all_counted"]
+        this = "This" if is_sure else "If the earliest start-weights were not trained on it, this"
         return (
-            f"This run and those behind its start-weights have spent {_spending(total)} on the "
+            f"{this} run and those behind its start-weights have spent {_spending(total)} on the "
             f"same data. That holds for clients that had the same examples in each. This run's "
             f"rounds alone spent {own}."
         )

@@ -84,6 +84,7 @@ class ProgressLines:
 
     def __init__(self, attack: "AttackChoice") -> None:
         self.title = attack_title(attack.name + f"-{attack.steps}" * (attack.name == "pgd"))
+        self.title += f" at radius {attack.radius:.4g}" * (attack.name != "edits")
         self.began = self.logged = time.monotonic()
 
     def log(self, score: "Score", total: int) -> None:

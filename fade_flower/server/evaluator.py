@@ -17,18 +17,17 @@ from fade_flower.data.source import MAX_IMAGES
 from fade_flower.errors import FadeError
 from fade_flower.evaluation.accuracy import (
     NO_SCORES,
-    Attacker,
     ByGroup,
     Score,
     Scores,
     added,
     attack_of,
-    judge,
     rows_of,
 )
 from fade_flower.evaluation.attackers import AttackChoice
 from fade_flower.evaluation.causes import Cause, with_dependence
 from fade_flower.evaluation.dependence import dependence
+from fade_flower.evaluation.eval_set import EvalSet, in_test_order, one_model
 from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.evaluation.sizing import (
     BATCH,
@@ -74,7 +73,9 @@ class Evaluator:
         self.image_bytes = bytes_per_image(experiment.costs)
         self.duplicates: dict[int, Duplicates] = {}
         """What each client that has answered says of its data."""
-        self.test_block = block_size(experiment.costs)
+        # Devices that hold the images do the work, whatever hardware the server has.
+        where = experiment.device if experiment.data else torch.device("cpu")
+        self.test_block = block_size(experiment.costs, where)
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
         """For the round's line of metrics."""
@@ -105,9 +106,9 @@ class Evaluator:
         if data is None or settings.is_personal:
             score = self.ask_nodes(arrays, "test", samples, attack).total
         else:
-            attacker = attack.attacker(len(data.spec.classes), settings)
+            images = in_test_order(data.test.sample(samples), self.test_block)
             backbone = self._backbone(released(arrays))
-            score = self._score_alone(backbone, data.test.sample(samples), attacker)
+            score = self._score_alone(backbone, images, attack, self.test_block)
         report = score.report(attack_of(settings), attack.name)
         return report | settings.task.wording(settings, attack.name)
 
@@ -130,13 +131,11 @@ class Evaluator:
         request, backbone = self._request(part, samples, attack), self._backbone(released(arrays))
         images = held_out(data, request)
         if part == "validation" and settings.evaluate_beside:
-            attacker = attack.attacker(len(data.spec.classes), settings)
-            return Scores(self._score_alone(backbone, images, attacker), {}, {})
+            return Scores(self._score_alone(backbone, images, attack), {}, {})
         starts, scores = range(0, len(images), request.block), NO_SCORES
         at_once = max(len(self.roster.simulated), workers_on(experiment.device, settings)[0])
-        count = at_once * math.ceil(
-            len(starts) / at_once / (2 * MOST_PARTS if part == "test" else 1)
-        )
+        parts = 2 * MOST_PARTS if part == "test" else 1
+        count = at_once * max(1, math.ceil(len(starts) / at_once / parts))
         lines = ProgressLines(attack)
         for first in range(0, len(starts), count):
             by_class = self._share_out(backbone, images, request, starts[first : first + count])
@@ -144,12 +143,19 @@ class Evaluator:
             lines.log(scores.total, len(images))
         return scores
 
-    def _score_alone(self, backbone: Tensors, images: Samples, attacker: Attacker) -> Score:
+    def _score_alone(
+        self, backbone: Tensors, images: Samples, attack: AttackChoice, block: int = 0
+    ) -> Score:
         """On this thread, while the nodes and their workers may be at the next round."""
         experiment, device = self.experiment, self.experiment.device
         tested = model_under_test(experiment.architecture, backbone, device)
         batch = fitting_batch(self.image_bytes, device)
-        return Score.of(judge(tested, images, attacker, device, batch))
+        attacker = attack.attacker(len(experiment.architecture.spec.classes), experiment.settings)
+        eval_set = EvalSet(one_model(tested), images, device, batch, block or max(1, len(images)))
+        score, lines = Score(), ProgressLines(attack)
+        for _, verdicts in eval_set.blocks(attacker):
+            lines.log(score := score + Score.of(verdicts), len(images))
+        return score
 
     def _backbone(self, arrays: Mapping[str, Array]) -> Tensors:
         return decode({n: arrays[n] for n in names_of(self.experiment.architecture.layers)})
@@ -163,7 +169,7 @@ class Evaluator:
             part=part,
             samples=samples,
             attack=attack,
-            block=self.test_block if part == "test" else BATCH,
+            block=attack.block(self.test_block) if part == "test" else BATCH,
             batch=BATCH,
             image_bytes=self.image_bytes,
             store=self.store,

@@ -84,7 +84,8 @@ def default_strategy(given: Mapping[str, object]) -> str:
     if chosen.get("module-loss") == "model":
         return "fade-exact"
     has_heads = chosen.get("attack-on") == "features" or chosen.get("module-loss") == "head"
-    return "fade" if has_heads or NEED_HEADS & chosen.keys() else "fade-auto"
+    has_heads |= any(given[key] not in (0, "0") for key in NEED_HEADS & chosen.keys())
+    return "fade" if has_heads else "fade-auto"
 
 
 def preset_name(given: Mapping[str, object]) -> str:

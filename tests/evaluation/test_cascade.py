@@ -119,6 +119,14 @@ def test_a_run_reports_its_progress_and_both_attacks(small_blocks, log, fade):
         )
 
 
+def test_a_run_whose_validation_set_is_empty_is_still_tested(monkeypatch):
+    def only_the_test(data, request):
+        return data.test[: 2 * (request.part == "test")]
+
+    monkeypatch.setattr(evaluator, "held_out", only_the_test)
+    assert summary(train("a", all_in(2, budgets="full", num_server_rounds=1)))["samples"] == 2
+
+
 def test_ctrl_c_gives_the_figure_so_far(small_blocks, log, fade, monkeypatch):
     run, blocks = train("a", all_in(2, budgets="full", num_server_rounds=1)), []
 

@@ -195,6 +195,11 @@ def test_a_run_warns_if_its_start_weights_may_know_its_test_set():
     assert warns("e", "by-position", **{"hold-out": "position"})
     save(IMAGES[:50], x_test=IMAGES[50:60], y_test=[0, 1] * 5)
     assert warns("f", "by-content")
+    begun("own-test")
+    save(IMAGES[:40], x_test=IMAGES[50:60], y_test=[0, 1] * 5)
+    assert not warns("g", "own-test")
+    save(IMAGES[10:60], x_test=IMAGES[:10], y_test=[0, 1] * 5)
+    assert warns("h", "own-test")
 
 
 def test_a_run_counts_the_test_images_that_a_client_once_had_to_train_on():
@@ -244,3 +249,6 @@ def test_an_epsilon_is_claimed_only_as_far_as_the_start_weights_allow():
     assert "have spent epsilon 4.5 at delta 3e-05" in claim("f", "e")
     assert claim("g", "plain", **{"data-dir": "other.npz"}).startswith("If the start-weights")
     assert claim("h", "bare.safetensors").startswith("If the start-weights")
+    assert claim("i", "h").startswith("If the earliest start-weights")
+    assert claim("j", "i").startswith("If the earliest start-weights")
+    assert claim("k", "f").startswith("This run and those behind")

@@ -73,6 +73,7 @@ def test_n_modules_is_a_cut_into_n_modules(strategy):
 
 def test_by_default_each_small_client_trains_one_module_by_the_whole_loss():
     given = {key: value for key, value in TINY.items() if key not in ("strategy", "budgets")}
+    given["skip-tactics"] = True  # An attack in pieces has other random starts.
     run = train("a", {"clients-per-round": 12, "num-server-rounds": 1}, base=given)
     [line], cut = metrics(run), Experiment(tiny({"budgets": "2-modules"})).plans[0].modules
     assert summary(run)["strategy"] == "fade-auto"
@@ -90,12 +91,21 @@ def test_by_default_each_small_client_trains_one_module_by_the_whole_loss():
         ({"attack-on": "pixels", "head-decay": "auto"}, "fade-auto"),
         ({"attack-on": "Features"}, "fade"),
         ({"feature-epsilon": 0.1}, "fade"),
+        ({"output-decay": 0}, "fade-auto"),
         ({"module-loss": "head"}, "fade"),
         ({"module-loss": "model"}, "fade-exact"),
     ],
 )
 def test_the_default_gives_way_to_settings_that_it_has_no_use_for(given, strategy):
     assert Settings.read(given).strategy == strategy
+
+
+def test_on_a_given_cut_it_keeps_to_the_bytes_that_fade_takes():
+    given = {"budgets": "2-modules", "batch-size": 50}
+    auto, fade = Experiment(tiny(given | AUTO)), Experiment(tiny(given)).plans[0]
+    assert auto.plans[0].modules == fade.modules
+    needs = [auto.costs.memory(*each) for each in auto.plans[0].memory_plan.items()]
+    assert max(needs) <= fade.budget_bytes
 
 
 def test_the_memory_of_n_modules_is_the_bytes_that_fade_takes():
