@@ -51,10 +51,11 @@ def write_run_report(folder: RunFolder) -> Path:
     if lines:
         layers = {"": (summary["layers"], lines)}
         unsaid = [] if sections else warning_lines(summary)
+        validated = "Validation is under PGD-20 alone." * settings.task.is_classifier
         examples, split = data_sections(folder, "this run")
         sections += [
             *examples,
-            Section("Learning curves", chart=charts.learning(lines), notes=unsaid),
+            Section("Learning curves", validated, charts.learning(lines), notes=unsaid),
             _memory(lines),
             Section(LAYERS_TITLE, EXPECTED * settings.is_private, charts.layers_trained(layers)),
             *split,
