@@ -1,6 +1,6 @@
-"""Check a GPU in ten minutes, and write what is found to one file.
+"""Check a GPU within 40 minutes, and write what is found to one file.
 
-    python3 scripts/gpu_quick.py [--device cpu] [--minutes 30] [--only memory] [--out FILE]
+    python3 scripts/gpu_quick.py [--device cpu] [--minutes 90] [--only memory] [--out FILE]
 
 It needs torch, NumPy and the wheels that `gpu_pack.py` has fetched, and installs nothing.
 This file imports only the standard library. `docs/gpu.md` describes the checks.
@@ -31,20 +31,20 @@ class Check(NamedTuple):
     name: str
     """A function of `benchmarks/gpu_checks.py`, and its arguments."""
     seconds: float
-    """Of the ten minutes. It also gets what earlier checks have left over."""
+    """Of the 40 minutes. It also gets what earlier checks have left over."""
 
 
 # The most telling come first. Without the very first, none of the others is run.
 CHECKS = [
-    Check("machine", 25),
-    Check("tests", 160),
-    Check("gradients", 70),
-    Check("memory", 75),
-    Check("accuracy reference", 35),
-    Check("accuracy eager", 30),
-    Check("accuracy cuda-graph", 25),
-    Check("accuracy compiled", 60),
-    Check("speed", 105),
+    Check("machine", 30),
+    Check("tests", 1000),
+    Check("gradients", 100),
+    Check("memory", 200),
+    Check("accuracy reference", 120),
+    Check("accuracy eager", 200),
+    Check("accuracy cuda-graph", 200),
+    Check("accuracy compiled", 250),
+    Check("speed", 300),
 ]
 
 
@@ -162,7 +162,7 @@ def run_all(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--minutes", type=int, default=10, help="in all")
+    parser.add_argument("--minutes", type=int, default=40, help="in all")
     parser.add_argument("--only", default="", help="checks whose name holds this text")
     parser.add_argument("--out", type=Path, default=time.strftime("gpu-report-%Y%m%d-%H%M%S.txt"))
     arguments = parser.parse_args()
