@@ -37,9 +37,8 @@ class Flags:
         tuned, varied = self.tuned or row.tuned, (*row.varied, *self.varied)
         for key in self.shared.keys() & {*NOT_STORED, *(a.key for a in (*varied, tuned) if a)}:
             raise FadeError(f"--set: {key} is decided by another part of the comparison.")
-        given = merged(
-            merged(*self.bases), *configs, self.shared
-        )  # A row may replace a base whole.
+        # A row may replace a base whole.
+        given = merged(merged(*self.bases), *configs, self.shared)
         return replace(row, given=given, tuned=tuned, varied=varied)
 
 

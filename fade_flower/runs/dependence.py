@@ -13,10 +13,10 @@ from fade_flower.runs.trained import load_model, read_spec
 
 def checked_summary(folder: RunFolder) -> dict[str, Any]:
     """A run records that only as it finishes. The folder is not changed."""
-    summary = folder.read_summary()
-    if folder.read_settings().start_weights:
+    summary, settings = folder.read_summary(), folder.read_settings()
+    if settings.start_weights:
         summary.setdefault(START, UNKNOWN_START)
-    if "depends_on" not in summary and folder.read_settings().task.checks_model:
+    if "depends_on" not in summary and settings.task.checks_model:
         with suppress(FadeError):  # A report needs neither the model nor its code.
             causes = dependence(load_model(folder.path), read_spec(folder).shape)
             return with_dependence(summary, causes)

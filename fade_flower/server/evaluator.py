@@ -240,6 +240,7 @@ class Evaluator:
         backbone = self._backbone(arrays if settings.is_personal else released(arrays))
         scores, lines, held = NO_SCORES, ProgressLines(attack), dict[int, int]()
         complete = {client for node, own in hosts.items() if queues[node] for client in own}
+        total = len(held_out(data, request)) if data else 0
         while asked := {node: queue.pop(0) for node, queue in queues.items() if queue}:
             replies = self._send(asked, backbone)
             for node, own in asked.items():
@@ -257,7 +258,7 @@ class Evaluator:
                 self.duplicates[hosts[node][0]] = reply.duplicates
                 by_client = {next(iter(own.clients)): reply.score}
                 scores = scores.plus(Scores(reply.score, reply.by_class, by_client))
-            lines.log(scores.total, len(held_out(data, request)) if data else sum(held.values()))
+            lines.log(scores.total, total if data else sum(held.values()))
         if part == "test" and not scores.total.samples:
             advice = "The warnings say why" if by_class else "Resume the run to ask them again"
             raise FadeError(f"No device has tested the model. {advice}.")
