@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -50,6 +50,7 @@ class Experiment:
         """As the guard against collapse has raised them."""
         self.data: FederatedData | None = None
         self._fill: float = 1
+        self._memory, self._flops = dict[Hashable, int](), dict[Hashable, int]()
         if settings.data_is_on_devices and ask_devices:
             spec = ask_devices()
         else:
@@ -131,6 +132,11 @@ class Experiment:
         return self.job_costs_at(job.width).by_loss(is_exact=job.has_suffix).on(job.gpu)
 
     def memory_of(self, job: Job) -> int:
+        if (kind := (job.kind, job.gpu)) not in self._memory:
+            self._memory[kind] = self._planned_memory(job)
+        return self._memory[kind]
+
+    def _planned_memory(self, job: Job) -> int:
         costs, objective = self.costs_of(job), job.recipe.objective
         if job.stages:
             return costs.memory_in_stages({s.module: s.memory_plan for s in job.stages}, objective)
@@ -146,9 +152,11 @@ class Experiment:
     def step_flops(self, job: Job, samples: int) -> int:
         """Of one local step, for a client with this many images."""
         batch = self.settings.batch_size
-        costs, stages = self.costs_of(job), job.stages or [job]
-        flops = sum(costs.flops(each.module, each.memory_plan, each.recipe) for each in stages)
-        return int(flops * self._fill) * min(batch, samples) // batch
+        if job.kind not in self._flops:
+            costs, stages = self.costs_of(job), job.stages or [job]
+            flops = (costs.flops(each.module, each.memory_plan, each.recipe) for each in stages)
+            self._flops[job.kind] = sum(flops)
+        return int(self._flops[job.kind] * self._fill) * min(batch, samples) // batch
 
     def evaluation_flops(self, attack_steps: int) -> float:
         """For one sample, at most. At a radius of 0 nothing is attacked."""
@@ -214,6 +222,12 @@ class Experiment:
     @property
     def _cuts_with_heads(self) -> range:
         return range(1, len(self.architecture.layers) if may_use_heads(self.settings) else 1)
+
+    def classifiers(self) -> set[str]:
+        """Return the names of the weights that give logits, in the model and in each head."""
+        features, architecture = self.costs.features, self.architecture
+        heads = (architecture.head(stop, features[stop].shape) for stop in self._cuts_with_heads)
+        return {name for part in (architecture.layers[-1], *heads) for name in part.classifier}
 
     def start_tensors(self) -> Tensors:
         """The backbone, and a head at every cut, so that any partition finds its heads."""

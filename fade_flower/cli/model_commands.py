@@ -15,6 +15,7 @@ from fade_flower.errors import FadeError
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.settings import Settings
 from fade_flower.settings.tasks import WITH_PGD
 
@@ -28,10 +29,16 @@ AttackName = Annotated[
     ),
 ]
 
+Round = Annotated[
+    int | None,
+    Option("--round", min=1, help="Take the model of this round, if the run has kept it."),
+]
+
 
 def evaluate(
     run_dir: RunDir,
     attack: AttackName = None,
+    server_round: Round = None,
     samples: Annotated[
         int | None, Option(min=0, help="Most test examples. 0: all. Default: as in the run.")
     ] = None,
@@ -60,7 +67,7 @@ def evaluate(
         raise FadeError("--steps and --restarts are PGD's, and no other attack has them.")
     if fleet and data_dir:
         raise FadeError("--data-dir: with --fleet, each device has its own data.")
-    folder = RunFolder(run_dir)
+    folder = folder_at(run_dir, server_round)
     changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
     given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
     given["collapse-guard"] = False  # It would refuse a radius of 0.
@@ -72,6 +79,12 @@ def evaluate(
         given = dict.fromkeys(("epsilon", "train-epsilon", "attack-step-size"), "auto") | given
         given["threat"] = other
     settings = Settings.read({**stored.written(), **given})
+    if (
+        fleet
+        and settings.keeps_state
+        and folder.round not in (None, folder.read_summary()["rounds"])
+    ):
+        raise FadeError("--round: the devices keep their own BatchNorm of the last round alone.")
     if not settings.task.is_classifier:
         raise FadeError(settings.task.why_no_attack)
     settings.task.check_attack(attack)
@@ -86,7 +99,7 @@ def evaluate(
 
     most = 1 if settings.threat == "linf" else math.inf
     radii = [min(most, share * settings.radius) for share in CURVE] if curve else []
-    request = Request(attack, steps, restarts, radii, checks)
+    request = Request(attack, steps, restarts, radii, checks, folder.round)
     if fleet:
         from fade_flower.launch.fleet_server import evaluate_on_fleet
 
@@ -140,13 +153,14 @@ def predict(
             help="Images, folders of them, .npz files, or what else the model reads.",
         ),
     ],
+    server_round: Round = None,
     as_json: AsJson = False,
 ) -> None:
     """Classify inputs with a run's model: a line of input, label and probability for each."""
     from fade_flower.cli.predictions_view import show_json, show_lines
     from fade_flower.runs.prediction import predictions
 
-    (show_json if as_json else show_lines)(predictions(RunFolder(run_dir), inputs))
+    (show_json if as_json else show_lines)(predictions(folder_at(run_dir, server_round), inputs))
 
 
 def export(
@@ -158,11 +172,12 @@ def export(
             "or NAME/ for a folder that timm or transformers loads."
         ),
     ],
+    server_round: Round = None,
 ) -> None:
     """Write a run's model, with its classes and preprocessing, for use without this package."""
     from fade_flower.runs import export
 
-    _, code, takes = export.export(RunFolder(run_dir), out)
+    _, code, takes = export.export(folder_at(run_dir, server_round), out)
     print(f"Wrote {out}. It gives logits, and takes {takes}")
     print("The classes and the preprocessing come with it. To load it:")
     print(textwrap.indent(code, "  "))

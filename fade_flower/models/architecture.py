@@ -16,7 +16,7 @@ from fade_flower.errors import FadeError
 from fade_flower.models.backbones import PLAIN, Backbone, Choices
 from fade_flower.models.cloning import clone, is_clonable
 from fade_flower.models.graph import Graph, joined
-from fade_flower.models.heads import build_head
+from fade_flower.models.heads import build_head, classifier_in
 from fade_flower.models.narrowing import WHOLE, Width, narrow
 from fade_flower.models.norms import FrozenStatistics, freeze_statistics, is_batch_norm
 from fade_flower.models.skeletons import constants_of, make_traceable
@@ -30,6 +30,8 @@ MAX_LAYERS = 128
 # A checkpoint holds the strategy's state under the first prefix. Tensors under the second take
 # the place of their namesakes in the model that is tested and saved, but not in training.
 SERVER_STATE, MODEL_ONLY = "server@", "server@model/"
+# The state of `keep`, and within it the model that takes the place of the last in the same way.
+KEPT, KEPT_MODEL = "server@keep/", "server@keep/model/"
 
 
 class Span(NamedTuple):
@@ -117,6 +119,12 @@ class Part:
         return frozenset(name for name in self.blanks if name.rpartition(".")[0] in paths)
 
     @cached_property
+    def classifier(self) -> frozenset[str]:
+        """The names of the tensors that give the logits, if this part ends a module."""
+        last = classifier_in(self.skeleton)
+        return self._owned_by(lambda module: module is last)
+
+    @cached_property
     def statistics(self) -> frozenset[str]:
         return self.norms & self.buffers
 
@@ -147,7 +155,7 @@ def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
 def released(checkpoint: Mapping[str, T]) -> dict[str, T]:
     """The backbone and heads as others should use them."""
     trained = {name: t for name, t in checkpoint.items() if not name.startswith(SERVER_STATE)}
-    return trained | under(MODEL_ONLY, checkpoint)
+    return trained | under(MODEL_ONLY, checkpoint) | under(KEPT_MODEL, checkpoint)
 
 
 def names_of(parts: Iterable[Part]) -> list[str]:

@@ -35,3 +35,8 @@ def build_head(features: tuple[int, ...], classes: int, kind: str = "grid") -> n
         flatten=nn.Flatten(),
         linear=nn.Linear(channels * cells, classes),
     )
+
+
+def classifier_in(model: nn.Module) -> nn.Linear | None:
+    """Return the last linear layer."""
+    return next((m for m in reversed([*model.modules()]) if isinstance(m, nn.Linear)), None)

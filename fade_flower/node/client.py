@@ -65,7 +65,7 @@ def run_job(
         samples=trained.samples,
         loss=0 if settings.is_private else trained.loss,
         seconds=round(time.monotonic() - began, 3),
-        peak_bytes=peak_bytes(trainer.device),
+        peak_bytes=peak_bytes(trainer.device) if is_alone else 0,
         unclipped=upload.unclipped,
     )
     return report, {job.returned_as(name): part for name, part in update.items()}

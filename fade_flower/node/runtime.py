@@ -4,18 +4,20 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
 from fade_flower.data.federated import FederatedData
 from fade_flower.hardware import has_bfloat16, pick_device
+from fade_flower.models.architecture import Architecture
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
 from fade_flower.training.fast import cuda
-from fade_flower.training.fast.graph_engine import EAGER, GraphEngine, kind_of
+from fade_flower.training.fast.graph_engine import EAGER, GraphEngine
+from fade_flower.training.fast.spares import Spares
 from fade_flower.training.job import Job
-from fade_flower.training.local import Engine, eager, unbudgeted
+from fade_flower.training.local import Engine, eager, quickest, unbudgeted
 from fade_flower.wire.messages import TrainRequest
 
 # More streams than this gained nothing in bare trials of VGG-11 on an H100.
@@ -44,6 +46,7 @@ class NodeRuntime:
     """For the server's log."""
     bfloat16: bool = False
     prefix_values: int = 0
+    spares: Spares | None = None
 
     def path_names(self, job: Job, settings: Settings) -> set[str]:
         """The paths by which such jobs have trained."""
@@ -52,7 +55,8 @@ class NodeRuntime:
         if not settings.fast_path:
             return {"reference"}
         is_lowered = job.recipe.attack.radius and (self.bfloat16 or job.memory_plan.bfloat16)
-        paths = self.engine.paths[kind_of(job)] if isinstance(self.engine, GraphEngine) else {EAGER}
+        is_lowered = is_lowered or (self.bfloat16 and job.recipe.allows_bfloat16)
+        paths = self.engine.paths[job.kind] if isinstance(self.engine, GraphEngine) else {EAGER}
         return {f"{path}+bfloat16" if is_lowered else path for path in paths.copy()}
 
     def in_order(self, jobs: list[Job]) -> list[Job]:
@@ -61,7 +65,7 @@ class NodeRuntime:
             return jobs
         kinds = defaultdict[Hashable, list[Job]](list)
         for job in jobs:
-            kinds[kind_of(job)].append(job)
+            kinds[job.kind].append(job)
         places = {job: at / len(own) for own in kinds.values() for at, job in enumerate(own)}
         return sorted(jobs, key=places.__getitem__)
 
@@ -78,6 +82,9 @@ def runtime_for(host: Host, request: TrainRequest) -> NodeRuntime:
     bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
     engine = unbudgeted(device, bfloat16=bfloat16)
     runtime = NodeRuntime(device, data, *workers_on(device, settings), engine, bfloat16=bfloat16)
+    if device.type == "cpu" and settings.fast_path and not cuda.has_graphs(device):
+        architecture = host.architecture(settings, request.spec, request.blueprint)
+        return replace(runtime, spares=_spares(architecture, device, bfloat16))
     if not (cuda.has_graphs(device) and settings.fast_path and settings.cuda_graphs):
         return runtime
     if (key := (host.run_id, settings)) not in _on_gpu:
@@ -89,6 +96,12 @@ def runtime_for(host: Host, request: TrainRequest) -> NodeRuntime:
             c: max(least, _graph_bytes(size)) for c, size in request.planned_bytes.items()
         }
     return _on_gpu[key]
+
+
+@lru_cache(maxsize=1)
+def _spares(architecture: Architecture, device: torch.device, bfloat16: bool) -> Spares:
+    """They last as long as the architecture, which is made for one run and its settings."""
+    return Spares(partial(quickest, device=device, bfloat16=bfloat16), architecture)
 
 
 def workers_on(device: torch.device, settings: Settings) -> tuple[int, int]:
@@ -136,4 +149,4 @@ def compiles(request: TrainRequest, data: FederatedData) -> bool:
         return settings.compile
     steps = sum(job.local_steps(settings, len(data.shard(job.client))) for job in jobs)
     rounds_left = settings.num_server_rounds - jobs[0].server_round + 1
-    return rounds_left * steps >= STEPS_THAT_REPAY_COMPILING * len(set(map(kind_of, jobs)))
+    return rounds_left * steps >= STEPS_THAT_REPAY_COMPILING * len({job.kind for job in jobs})

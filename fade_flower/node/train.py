@@ -48,7 +48,12 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
     settings, runtime = request.settings, runtime_for(host, request)
     architecture = host.architecture(settings, request.spec, request.blueprint)
     trainer = settings.task.trainer()(
-        settings, architecture, runtime.device, runtime.engine, runtime.prefix_values
+        settings,
+        architecture,
+        runtime.device,
+        runtime.engine,
+        runtime.prefix_values,
+        runtime.spares,
     )
     store = host.store(request.store) if request.store else None
 

@@ -15,7 +15,7 @@ from fade_flower.report.wording import energy_rows, quantity
 from fade_flower.runs.data_warnings import DUPLICATES
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.result_lines import privacy_lines
+from fade_flower.runs.result_lines import kept_lines, privacy_lines
 from fade_flower.runs.trained import ORIGIN
 from fade_flower.settings import Settings
 
@@ -39,6 +39,7 @@ def write_model_card(folder: RunFolder) -> Path:
             f"{summary['status']}.",
             f"It began from {_start(summary, settings)}.",
             _what_trained(settings),
+            *kept_lines(summary),
             digest and f"SHA-256 of {folder.model.name}: {digest}",
             f"{', '.join(versions)}, on {summary['hardware']}.",
         ),

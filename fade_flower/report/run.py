@@ -16,6 +16,7 @@ from fade_flower.runs.result_lines import (
     attack_name,
     attack_text,
     data_name,
+    kept_lines,
     noun_of,
     pgd_beside,
     privacy_lines,
@@ -72,7 +73,7 @@ def _result(summary: Mapping[str, Any], title: str) -> Section:
         return [kind, f"{summary[f'{kind}_accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
 
     beside = [["under PGD-20 alone", f"{share:.1%}", ""] for share in pgd_beside(summary)]
-    notes = [*warning_lines(summary), *privacy_lines(summary)]
+    notes = [*warning_lines(summary), *kept_lines(summary), *privacy_lines(summary)]
     if not summary.get("comparable", True):
         notes += [f"Not comparable with a global test: {summary['caveat']}.", summary["model_note"]]
     return Section(

@@ -48,6 +48,7 @@ class Request:
     curve: Sequence[float] = ()
     """Further radii."""
     checks: bool = True
+    round: int | None = None
 
 
 class Interrupted(KeyboardInterrupt):
@@ -94,6 +95,7 @@ class BaseAssessment(ABC):
     def _described(self, request: Request, scores: Scores) -> dict[str, Any]:
         return {
             "dataset": self.settings.dataset,
+            **({"round": request.round} if request.round else {}),
             **scores.total.report(attack_of(self.settings, request.steps), request.attack),
             **self._named(request),
             **self.protocol,
@@ -158,7 +160,8 @@ class BaseAssessment(ABC):
 
     def oddities(self) -> list[str]:
         found = data_warnings(self.summary, self.settings)
-        if self.settings.norm_sharing == "measured" and self.summary["status"] != "finished":
+        is_going = self.summary["status"] != "finished" and not self.folder.round
+        if self.settings.norm_sharing == "measured" and is_going:
             found.append("The run is not finished, so its BatchNorm statistics may be out of date.")
         return found
 
@@ -169,7 +172,7 @@ class Assessment(BaseAssessment):
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         super().__init__(folder, settings)
         self.device = pick_device(settings.device)
-        self.architecture, tensors = read_trained(folder.path)
+        self.architecture, tensors = read_trained(folder)
         model = assembled(self.architecture, tensors)
         self.data: FederatedData = load_data(settings, self.spec, warn=True).for_model(tensors)
         del tensors

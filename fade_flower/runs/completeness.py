@@ -40,7 +40,7 @@ def state_is_on_devices(folder: RunFolder, settings: Settings) -> bool:
 def check_client_states(folder: RunFolder, settings: Settings) -> None:
     if not settings.keeps_state or state_is_on_devices(folder, settings):
         return
-    if lost := clients_without_state(folder, folder.path, settings):
+    if lost := clients_without_state(folder, folder.checkpoint.parent, settings):
         listed = ", ".join(map(str, lost[:MOST_LISTED])) + ", ..." * (len(lost) > MOST_LISTED)
         raise folder.lost(folder.clients, f"these clients lack their state: {listed}")
 

@@ -57,7 +57,7 @@ def image_model(folder: RunFolder, kind: str, target: str) -> Exported:
 
 
 def _exportable(folder: RunFolder) -> Exportable:
-    architecture, tensors = read_trained(folder.path)
+    architecture, tensors = read_trained(folder)
     model = assembled(architecture, tensors).requires_grad_(False)
     classes = architecture.spec.classes
     if not (settings := folder.read_settings()).task.is_classifier:

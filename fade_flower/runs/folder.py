@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from itertools import count, islice
@@ -38,6 +38,9 @@ _ONE_UPDATE_AT_A_TIME = threading.Lock()
 
 
 class RunFolder:
+    round: int | None = None
+    """The round whose model it gives, if that was asked for in place of the run's own."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().resolve()
         check_utf8(self.path, "The folder")
@@ -218,6 +221,14 @@ class RunFolder:
         if self.read_summary()["format_version"] < FORMAT_VERSION:
             self.update_summary(format_version=FORMAT_VERSION)
 
+    def add_lines(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """They count once a checkpoint of their round, or of a later one, is saved."""
+        if lines:
+            with writing(self.metrics), self.metrics.open("ab") as file:
+                file.write(b"".join(json.dumps(line).encode() + b"\n" for line in lines))
+                file.flush()
+                os.fsync(file.fileno())
+
     def save_round(
         self,
         line: Mapping[str, Any],
@@ -226,10 +237,7 @@ class RunFolder:
         totals: Mapping[str, object],
     ) -> None:
         """Without `backbone` for a run that writes its model only when it ends."""
-        with writing(self.metrics), self.metrics.open("ab") as file:
-            file.write(json.dumps(line).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        self.add_lines([line])
         if backbone:  # It goes first, so that it is never older than the checkpoint.
             self.save_model(backbone, line["round"])
         write_tensors(self.checkpoint, tensors, line["round"])

@@ -32,6 +32,11 @@ AS_BEFORE: Stored = {
     "gradient-clip": 0,
     "modality": "images",
     "hold-out": "position",
+    "server-optimizer": "sgd",
+    "server-learning-rate": 1,
+    "final-attack-steps": 0,
+    "collapse-guard": False,
+    "bfloat16-update": False,
 }
 
 N_MODULES = re.compile(r"(?<=:)(\d+)-modules")

@@ -76,7 +76,7 @@ def predictions(folder: RunFolder, given: Sequence[str]) -> Iterator[Prediction]
         )
     if note := folder.read_summary().get("model_note"):
         log.warning("%s", note)
-    architecture, tensors = read_trained(folder.path)
+    architecture, tensors = read_trained(folder)
     inputs = settings.task.given(given, settings, architecture, tensors)
     return _classified(inputs, assembled(architecture, tensors), architecture.spec.classes)
 

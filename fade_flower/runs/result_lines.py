@@ -6,6 +6,8 @@ from typing import Any
 from fade_flower.runs.privacy_claim import privacy_claim
 from fade_flower.settings.choices import OWN_DATASETS
 
+LAST_MODEL = "last_model"
+
 
 def attack_title(name: str) -> str:
     return {"autoattack": "AutoAttack", "cascade": "the attack cascade"}.get(
@@ -52,9 +54,10 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
         return f"{report[f'{kind}_accuracy']:.1%}  (95% interval {low:.1%} to {high:.1%})"
 
     strong = report.get("strong_attack")
+    of_round = f" round {report['round']}" if "round" in report else ""
     return [
-        f"Tested on {report['samples']:,} {noun_of(report)} of {data_name(report['dataset'])}, "
-        f"under {attack_text(report)}",
+        f"Tested{of_round} on {report['samples']:,} {noun_of(report)} of "
+        f"{data_name(report['dataset'])}, under {attack_text(report)}",
         f"  clean accuracy   {figure('clean')}",
         f"  robust accuracy  {figure('robust')}",
         *(
@@ -64,6 +67,18 @@ def accuracy_lines(report: Mapping[str, Any]) -> list[str]:
         *(f"Not comparable with a global test: {c}." for c in filter(None, [report.get("caveat")])),
         *warning_lines(report),
         *(accuracy_lines({"dataset": report["dataset"], **strong}) if strong else ()),
+    ]
+
+
+def kept_lines(summary: Mapping[str, Any]) -> list[str]:
+    """Say which model was tested, if it need not be the last, and how the last does."""
+    if not (last := summary.get(LAST_MODEL)):
+        return []
+    best = summary.get("best_round")
+    kept = f"that of round {best}, whose validation was the best" if best else "the rounds' average"
+    return [
+        f"This model is {kept}. The last round's has {last['clean_accuracy']:.1%} clean and "
+        f"{last['robust_accuracy']:.1%} robust accuracy."
     ]
 
 

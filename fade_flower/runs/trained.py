@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from contextlib import suppress
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from fade_flower.models.architecture import (
 from fade_flower.models.backbones import layout_in
 from fade_flower.own_code import OWN_NAME
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.runs.provenance import changed_modules, recorded_code
 from fade_flower.seeds import rng, seeded_torch
 from fade_flower.settings import Settings
@@ -114,19 +115,19 @@ def assembled(
     return assemble(layers, own).eval()
 
 
-def load_model(run_dir: str | PathLike[str]) -> nn.Module:
-    """Return the run's model, on the CPU and in eval mode.
+def load_model(run_dir: str | PathLike[str], round: int | None = None) -> nn.Module:
+    """Return the run's model, or that of a `round` that it has kept, on the CPU and in eval mode.
 
     A model for images takes pixels in [0, 1]. A text model is of transformers' own class.
     """
-    architecture, tensors = read_trained(run_dir)
+    architecture, tensors = read_trained(folder_at(run_dir, round))
     if architecture.has_plain_inputs:
         return assembled(architecture, tensors)
     return architecture.backbone.original(tensors)
 
 
-def read_trained(run_dir: str | PathLike[str]) -> tuple[Architecture, Tensors]:
-    folder = RunFolder(fspath(run_dir))
+def read_trained(run: RunFolder | str | PathLike[str]) -> tuple[Architecture, Tensors]:
+    folder = run if isinstance(run, RunFolder) else folder_at(run)
     settings = folder.read_settings()
     before, tensors = folder.model_round(), folder.read_model()
     # A run that is going may have replaced the file meanwhile.

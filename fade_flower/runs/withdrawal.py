@@ -1,6 +1,5 @@
-"""Withdrawing clients: kept checkpoints, and a new run from the last that they had no part in."""
+"""Withdrawing clients: a new run from the last kept checkpoint that they had no part in."""
 
-import os
 import shutil
 from collections.abc import Set
 from itertools import islice
@@ -9,40 +8,17 @@ from pathlib import Path
 from fade_flower.data.bounds import HELD_OUT
 from fade_flower.errors import FadeError
 from fade_flower.files import write_whole, writing
-from fade_flower.models.architecture import MODEL_ONLY, Tensors
+from fade_flower.models.architecture import released
 from fade_flower.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
 from fade_flower.runs.data_warnings import UNCHECKED
 from fade_flower.runs.fingerprint import SEAL
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
+from fade_flower.runs.kept_rounds import CHECKPOINT, CLIENTS, NORMS, kept_at, link_tree
 from fade_flower.runs.privacy_claim import START
 from fade_flower.runs.provenance import CODE
 from fade_flower.runs.trained import ORIGIN
 from fade_flower.settings import Settings
-
-CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
-
-
-def _kept_at(folder: RunFolder, server_round: int) -> Path:
-    return folder.kept / f"round-{server_round}"
-
-
-def _link_tree(source: Path, target: Path, *left_out: str) -> None:
-    """Files here are replaced and never changed, so a hard link is as good as a copy."""
-    if source.exists():
-        shutil.copytree(
-            source, target, ignore=shutil.ignore_patterns(*left_out), copy_function=os.link
-        )
-
-
-def keep_checkpoint(folder: RunFolder, tensors: Tensors, server_round: int) -> None:
-    """With the clients' state, and without the BatchNorm that any client may have measured."""
-    shutil.rmtree(place := _kept_at(folder, server_round), ignore_errors=True)
-    with writing(place):
-        place.mkdir(parents=True)
-        _link_tree(folder.clients, place / CLIENTS, folder.run_id.name)
-    lasting = {name: t for name, t in tensors.items() if MODEL_ONLY not in name}
-    write_tensors(place / CHECKPOINT, lasting, server_round)
 
 
 def delete_state(folder: RunFolder, clients: Set[int]) -> None:
@@ -66,7 +42,7 @@ def last_clean_round(folder: RunFolder, first: int | None) -> int:
     if state_is_on_devices(folder, settings):
         return 0  # A device keeps only its latest state.
     rounds = range((first or len(folder.read_metrics())) - 1, 0, -1)
-    return next((n for n in rounds if _is_whole(folder, _kept_at(folder, n), settings)), 0)
+    return next((n for n in rounds if _is_whole(folder, kept_at(folder, n), settings)), 0)
 
 
 def _is_whole(folder: RunFolder, kept: Path, settings: Settings) -> bool:
@@ -88,11 +64,11 @@ def branch(source: RunFolder, target: RunFolder, settings: Settings, server_roun
         return
     with writing(target.kept):
         for number in range(1, server_round + 1):
-            if (kept := _kept_at(source, number)).exists():
-                shutil.copytree(kept, _kept_at(target, number))
-        _link_tree(_kept_at(target, server_round) / CLIENTS, target.clients)
+            if (kept := kept_at(source, number)).exists():
+                shutil.copytree(kept, kept_at(target, number), ignore=shutil.ignore_patterns(NORMS))
+        link_tree(kept_at(target, server_round) / CLIENTS, target.clients)
     with source.metrics.open("rb") as file:
         write_whole(target.metrics, b"".join(islice(file, server_round)))
-    tensors = source.read_tensors(_kept_at(source, server_round) / CHECKPOINT)
-    target.save_model(without_heads(tensors), server_round)
+    tensors = source.read_tensors(kept_at(source, server_round) / CHECKPOINT)
+    target.save_model(without_heads(released(tensors)), server_round)
     write_tensors(target.checkpoint, tensors, server_round)

@@ -15,7 +15,7 @@ from fade_flower.evaluation.personal import protocol
 from fade_flower.experiment import Experiment
 from fade_flower.files import write_whole
 from fade_flower.runs.assessment import BaseAssessment, Request
-from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.runs.trained import read_spec
 from fade_flower.server.admission import check_node
 from fade_flower.server.evaluator import Evaluator
@@ -38,8 +38,8 @@ class Order(BaseModel):
 
 
 class FleetAssessment(BaseAssessment):
-    def __init__(self, roster: Roster) -> None:
-        settings, folder = roster.settings, RunFolder(roster.settings.output_dir)
+    def __init__(self, roster: Roster, server_round: int | None) -> None:
+        settings, folder = roster.settings, folder_at(roster.settings.output_dir, server_round)
         super().__init__(folder, settings)
         experiment = Experiment(settings, ask_devices=partial(read_spec, folder))
         roster.gather()
@@ -59,5 +59,7 @@ def main(grid: Grid, context: Context) -> None:
     with plain_output():
         order = Order.model_validate_json(os.environ[ORDER_VARIABLE])
         roster = Roster(grid, Settings.read(grid.run.override_config), trains=False)
-        report = FleetAssessment(roster).report(order.request) | {"tested_on": "devices"}
+        report = FleetAssessment(roster, order.request.round).report(order.request) | {
+            "tested_on": "devices"
+        }
         write_whole(order.report, json.dumps(report).encode())

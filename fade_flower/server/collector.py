@@ -106,7 +106,7 @@ class Collector:
 
     def _needs(self, node: int) -> tuple[set[str], set[str]]:
         """The names of its jobs' modules, and of what they only run. None is in its cache."""
-        jobs, architecture = self.bundles[node], self.architecture
+        jobs, architecture = self._unlike_jobs(node), self.architecture
         trained = {
             job.sent_as(n) for job in jobs for n in names_of(job.trained_parts(architecture))
         }
@@ -114,13 +114,17 @@ class Collector:
         cached = set().union(*self._cached_groups(node).values())
         return trained - cached, received - trained - cached
 
+    def _unlike_jobs(self, node: int) -> list[Job]:
+        """One for each set of tensors that the node's jobs need."""
+        return list({(job.kind, job.sent_as("")): job for job in self.bundles[node]}.values())
+
     def _stores(self, node: int) -> bool:
         return node in self.devices and self.devices[node].memory_plan.stores
 
     def _cached_groups(self, node: int) -> dict[str, frozenset[str]]:
         architecture, groups = self.architecture, dict[str, frozenset[str]]()
         # A slice of the channels, or a client's own model, is made anew in each round.
-        for job in (job for job in self.bundles[node] if not job.sent_as("")):
+        for job in (job for job in self._unlike_jobs(node) if not job.sent_as("")):
             parts, trainable = job.parts(architecture), job.trainable(architecture)
             groups |= cached_groups(parts, trainable, stored=self._stores(node))
             groups |= base_groups(parts, self.settings)

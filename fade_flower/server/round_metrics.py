@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from flwr.app import MetricRecord
 
@@ -19,7 +20,7 @@ def planned_cost(job: Job, experiment: Experiment) -> Cost:
     settings, samples = experiment.settings, experiment.samples_of(job.client)
     flops = experiment.step_flops(job, samples) * job.local_steps(settings, samples)
     memory_plan = MemoryPlan() if settings.skip_tactics else job.memory_plan
-    memory = experiment.costs_of(job).memory(job.module, memory_plan)
+    memory = experiment.memory_of(replace(job, memory_plan=memory_plan, stages=()))
     return Cost(flops, memory, experiment.memory_of(job) if job.memory_plan.stores else memory)
 
 
@@ -38,7 +39,9 @@ def round_metrics(
         experiment.step_flops(job, report.samples) * count
         for (job, report), count in zip(done, steps, strict=True)
     )
-    moved = [traffic(job, architecture, settings) for job in jobs]
+    kinds = {(job.kind, job.calibrates, job.has_own_model): job for job in jobs}
+    traffic_of = {kind: traffic(job, architecture, settings) for kind, job in kinds.items()}
+    moved = [traffic_of[job.kind, job.calibrates, job.has_own_model] for job in jobs]
     samples = sum(report.samples for _, report in done)
     return MetricRecord(
         {

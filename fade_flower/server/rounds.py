@@ -3,20 +3,21 @@
 import copy
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 
 from fade_flower.data.duplicates import Duplicates
-from fade_flower.models.architecture import Tensors, names_of, released
+from fade_flower.models.architecture import KEPT, Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
 from fade_flower.runs.data_warnings import data_warnings, duplicate_facts
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.frozen import FrozenFile
+from fade_flower.runs.kept_rounds import BEST_ROUND, keep_checkpoint
 from fade_flower.runs.migrations import migrated_checkpoint
 from fade_flower.runs.outcome_warnings import (
     bounding_warnings,
@@ -26,14 +27,14 @@ from fade_flower.runs.outcome_warnings import (
 )
 from fade_flower.runs.progress import RoundLines
 from fade_flower.runs.recording import PATHS
-from fade_flower.runs.result_lines import privacy_lines
+from fade_flower.runs.result_lines import LAST_MODEL, kept_lines, privacy_lines
 from fade_flower.runs.saving import saving_aside
 from fade_flower.runs.trained import ORIGIN, outputs_record
-from fade_flower.runs.withdrawal import keep_checkpoint
 from fade_flower.server.collapse_guard import CollapseGuard
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.exchange import exchange
 from fade_flower.server.failures import RoundLost
+from fade_flower.server.keeping import KEEPERS
 from fade_flower.server.replies import has_update
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_hook import Line
@@ -51,6 +52,19 @@ class NoMoreRounds(Exception):
     """Raised by a strategy in place of a round. The run is finished, for this reason."""
 
 
+class Finished(NamedTuple):
+    line: Line
+    seconds: float
+
+
+class Checkpoint(NamedTuple):
+    arrays: Mapping[str, Array]
+    facts: Mapping[str, Any]
+    """For the summary."""
+    failure: Exception | None
+    """Of its round's validation."""
+
+
 def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) -> None:
     with evaluator.roster.opened:
         _train(strategy, evaluator, folder)
@@ -66,7 +80,7 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
     if not done and (origin := experiment.architecture.backbone.origin):
         folder.update_summary(**{ORIGIN: asdict(origin)})
     arrays = ArrayRecord(encode(start))
-    guard = CollapseGuard(experiment, arrays)
+    guard, keeper = CollapseGuard(experiment, arrays), KEEPERS[settings.keep](experiment, arrays)
     lines, paths = RoundLines(last), set(folder.read_summary().get(PATHS, ()))
 
     def model_in(checkpoint: Tensors) -> Tensors:
@@ -83,32 +97,34 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
     strategy.summary()
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
-    def save(line: Line, arrays: ArrayRecord, seconds: float, failure: Exception | None) -> None:
+    def save(rounds: list[Finished], checkpoint: Checkpoint) -> None:
         """A validation that has failed ends the run, but only once its round is safe."""
-        if not settings.is_private:  # A round's length would tell of who was sampled.
-            line["seconds"] = round(seconds, 3)
+        line, (arrays, facts, failure) = rounds[-1].line, checkpoint
         if settings.evaluate_beside:
-            failure = _validate(line, arrays, evaluator)
-        tensors = decode(arrays)
+            live = {name: each for name, each in arrays.items() if not name.startswith(KEPT)}
+            failure = _validate(line, ArrayRecord(live), evaluator)
+        tensors, saved = decode(arrays), [each.line for each in rounds]
         model = model_in(tensors)
         outputs = outputs_record(experiment.architecture, model, line["round"])
-        stored, totals = frozen.left_out_of(tensors), {**hook.add_up([line]), **outputs}
-        folder.save_round(line, stored, None if frozen.tensors else model, totals)
-        if settings.keep_every and line["round"] % settings.keep_every == 0:
+        stored, totals = frozen.left_out_of(tensors), {**hook.add_up(saved), **outputs, **facts}
+        if settings.keeps(line["round"]):
             keep_checkpoint(folder, stored, line["round"])
-        lines.log(line, seconds)
-        if board:
-            board(line)
-        try:
-            strategy.log_round(copy.deepcopy(line))
-        except Exception as error:  # A dashboard that is down should not cost a run.
-            log.warning("log_round failed in round %d: %r", line["round"], error)
+        folder.add_lines(saved[:-1])
+        folder.save_round(line, stored, None if frozen.tensors else model, totals)
+        for each, seconds in rounds:
+            lines.log(each, seconds)
+            if board:
+                board(each)
+            try:
+                strategy.log_round(copy.deepcopy(each))
+            except Exception as error:  # A dashboard that is down should not cost a run.
+                log.warning("log_round failed in round %d: %r", each["round"], error)
         if failure:
             log.info("Round %d is saved without its validation. --resume goes on.", line["round"])
             raise failure
 
     logging_to = board_for(folder, done) if settings.tensorboard else nullcontext()
-    with logging_to as board, saving_aside() as saver:
+    with logging_to as board, saving_aside(save) as saver:
         for server_round in range(done + 1, last + 1):
             began, line = time.monotonic(), Line(round=server_round)
             try:
@@ -124,17 +140,27 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
                 paths |= evaluator.roster.paths
                 folder.update_summary(**{PATHS: sorted(paths)})
             failure = None if settings.evaluate_beside else _validate(line, arrays, evaluator)
-            arrays = guard.review(line, arrays)
-            checkpoint = ArrayRecord({**arrays, **guard.state()})
-            saver.start(partial(save, line, checkpoint, time.monotonic() - began, failure))
+            keeper.review(line, arrays)
+            arrays, seconds = guard.review(line, arrays), time.monotonic() - began
+            if not settings.is_private:  # A round's length would tell of who was sampled.
+                line["seconds"] = round(seconds, 3)
+            state = {**arrays, **guard.state(), **keeper.state}
+            saver.add(Finished(line, seconds), Checkpoint(state, keeper.facts(), failure))
             # A client keeps its state for only one round behind, and so does the record of sums.
             if failure or evaluator.store or settings.hidden_by:
                 saver.wait()
+            elif _is_worth_saving(server_round, evaluator.roster):
+                saver.start()
 
+    kept = ArrayRecord({**arrays, **keeper.state})
     if frozen.tensors and (done := folder.rounds_done()):
-        folder.save_model(model_in(decode(arrays)), done)
+        folder.save_model(model_in(decode(kept)), done)
     log.info("Testing the model")
-    report, history = evaluator.test(arrays), folder.read_metrics()
+    report, history = evaluator.test(kept) | keeper.facts(), folder.read_metrics()
+    if keeper.state:
+        is_last = report.get(BEST_ROUND) == len(history)
+        last_model = report if is_last else evaluator.test(arrays)
+        report[LAST_MODEL] = {k: v for k, v in last_model.items() if k.endswith("_accuracy")}
     if bounded := bounding_warnings(history):
         report["warnings"] = [*report.get("warnings", ()), *bounded]
     if experiment.data is None:
@@ -148,9 +174,17 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
         )
     folder.update_summary(status="finished", **report, costs=total_costs(history))
     summary = folder.read_summary()
-    for text in (*settings.task.result_lines(summary), *privacy_lines(summary)):
+    notes = *kept_lines(summary), *privacy_lines(summary)
+    for text in (*settings.task.result_lines(summary), *notes):
         log.info(text)
     log.info("Run folder: %s", folder.path)
+
+
+def _is_worth_saving(server_round: int, roster: Roster) -> bool:
+    """However quick it was: it has cost privacy or devices' work, or its save does more."""
+    settings = roster.settings
+    is_marked = settings.keeps(server_round) or settings.validates(server_round)
+    return is_marked or settings.is_private or bool(roster.devices)
 
 
 def _validate(line: Line, arrays: ArrayRecord, evaluator: Evaluator) -> Exception | None:

@@ -8,7 +8,9 @@ OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart", "freelb"), ("pgd", "n-fg
 THREATS = ("linf", "l2")
 # The guard raises the attack's steps to no more than this.
 GUARD_STEPS = 10
-OPTIMIZERS, SCHEDULES = (AUTO, "sgd", *presets.RATES), ("linear", "cosine", "constant")
+OPTIMIZERS = (AUTO, "sgd", "adamw", "relative-adamw")
+SERVER_OPTIMIZERS, KEEPS = ("sgd", "adam", "relative-adam"), ("last", "best", "average")
+SCHEDULES = ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual", "local-dual")
 ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model", "best")

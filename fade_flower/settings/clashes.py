@@ -48,6 +48,7 @@ def clashes(settings: "Settings") -> Iterator[str]:
     yield from _data_clashes(settings)
     yield from _update_clashes(settings)
     yield from _attack_clashes(settings)
+    yield from _keep_clashes(settings)
     yield from _energy_clashes(settings)
     yield from _bound_clashes(settings)
     yield from _private_clashes(settings) if settings.is_private else _idle_privacy(settings)
@@ -154,6 +155,20 @@ def _attack_clashes(settings: "Settings") -> Iterator[str]:
         "round-time": (0, "the steps that it adds would break that limit"),
     }
     yield from _unmet(needs, settings, "collapse-guard")
+
+
+def _keep_clashes(settings: "Settings") -> Iterator[str]:
+    if settings.keep == "last":
+        return
+    if settings.is_personal or not settings.task.is_classifier:
+        yield f"keep: {settings.strategy} has no single classifier to keep here. Leave it out"
+    elif settings.keep == "average":
+        needs = {"norm-sharing": ("mean", "the average would have no BatchNorm of its own")}
+        yield from _unmet(needs, settings, "keep = 'average'")
+    elif not settings.evaluate_every:
+        yield "evaluate-every: keep = 'best' goes by the validations, so it cannot be 0"
+    elif settings.evaluate_beside:
+        yield "evaluate-beside: keep = 'best' needs a round's validation before it goes on"
 
 
 def _energy_clashes(settings: "Settings") -> Iterator[str]:

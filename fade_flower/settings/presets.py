@@ -1,6 +1,6 @@
 """The parts that each strategy comes with."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from fade_flower.settings import values
 
@@ -19,8 +19,7 @@ PLAIN: Parts = {
     "objective": "adversarial",
     "module-loss": "head",
 }
-# For a learning-rate that is left alone, whose default is meant for SGD.
-RATES = {"adamw": 0.001, "relative-adamw": 0.03}
+PLAIN_SERVER: Parts = {"server-optimizer": "sgd", "server-learning-rate": 1, "server-momentum": 0}
 FEDDYNAT: Parts = {"aggregation": "fednova", "local-steps-decay": 0.5}
 PLUS: Parts = {"attack-on": "pixels", "logit-adjustment": 1.0, "server-momentum": 0.6}
 PRESETS: dict[str, Parts] = {
@@ -36,13 +35,13 @@ PRESETS: dict[str, Parts] = {
     "fedprox": {"proximal-mu": 0.01},
     "fednova": {"aggregation": "fednova"},
     "fedbn": {"norm-sharing": "local"},
-    "heterofl": {"norm-sharing": "measured"},
-    "fedrolex": {"norm-sharing": "measured"},
+    "heterofl": {"norm-sharing": "measured", "gradient-clip": 1.0},
+    "fedrolex": {"norm-sharing": "measured", "gradient-clip": 1.0},
     "fedprophet": {"output-decay": 1e-5},
     "fedepth": {"attack-on": "pixels"},
     "sfat": {},
     "calfat": {"objective": "fade_flower.strategies.calfat:Calibrated", "logit-adjustment": 1.0},
-    "fedmkd": {},
+    "fedmkd": {"gradient-clip": 0.0},
 }
 # Each strategy's module in `fade_flower.strategies`, and its class.
 CLASSES = {
@@ -70,11 +69,11 @@ CLASSES = {
 PLAIN_STRATEGIES = ("fade", "fedavg", "sfat")
 # What the authors use for settings that have no `auto`, if those are left alone.
 AUTHORS: dict[str, Parts] = {
-    "heterofl": {"gradient-clip": 1.0},
-    "fedrolex": {"gradient-clip": 1.0},
     "fedprophet": {"epsilon-delay": 0.2, "epsilon-ramp": 0.0},
 }
-ATTACK_STEPS = {"n-fgsm": 1}
+OUR_OWN = ("fade-auto", "fade-exact", "fade-plus")
+# These train every layer at once, so their attack is always on the pixels.
+WITHOUT_MODULES = {*PRESETS} - {*OUR_OWN, "fade", "fedprophet", "fedepth", "fedmkd"}
 NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
 
 
@@ -101,7 +100,11 @@ def inherited_by(kind: object) -> str:
     return next((name for name in shipped if name not in PLAIN_STRATEGIES), "")
 
 
-def left_alone(strategy: str, given: Container[str]) -> Parts:
-    """They belong together, so a user who sets one of them gets none."""
-    parts = AUTHORS.get(strategy, {})
-    return {} if any(key in given for key in parts) else parts
+def parts_for(given: Mapping[str, object]) -> Parts:
+    """Return the strategy's values. Its authors' belong together, so whoever sets one gets none."""
+    name = preset_name(given)
+    authors = AUTHORS.get(name, {})
+    parts = PLAIN | PRESETS.get(name, {}) | ({} if authors.keys() & given.keys() else authors)
+    if values.plain_name(given.get("allocation")) == "per-device":
+        parts |= {"aggregation": "fednova"}  # It corrects for the unequal steps.
+    return parts

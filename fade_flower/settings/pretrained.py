@@ -14,6 +14,7 @@ from fade_flower.settings.fields import Scalar
 from fade_flower.settings.tasks import architecture_name, task_recipe
 
 CONVOLUTIONAL: dict[str, Scalar] = {
+    "num-server-rounds": 60,
     "server-momentum": 0.0,
     "optimizer": "relative-adamw",
     "learning-rate": 0.03,

@@ -25,7 +25,7 @@ from fade_flower.settings.fields import (
     Scalar,
     explained,
 )
-from fade_flower.settings.pretrained import pretrained_recipe
+from fade_flower.settings.recipes import with_recipe
 from fade_flower.settings.removed import REMOVED, without_removed
 
 if TYPE_CHECKING:
@@ -61,19 +61,8 @@ class Settings(
         given = without_removed(given)
         if ":" not in str(given.get("strategy")):  # A shipped strategy goes by its own name.
             given = {**given, "parent-strategy": ""}
-        if steps := presets.ATTACK_STEPS.get(values.plain_name(given.get("attack"))):
-            given = {"attack-steps": steps, **given}
-        recipe = tasks.task_defaults(given) | pretrained_recipe(given)
-        given = {**given, **{k: v for k, v in recipe.items() if values.is_auto(given.get(k))}}
-        given = {"strategy": presets.default_strategy(given), **given}
-        name = presets.preset_name(given)
-        given = {**presets.left_alone(name, given), **given}
-        parts = presets.PLAIN | presets.PRESETS.get(name, {})
-        if values.plain_name(given.get("allocation")) == "per-device":
-            parts |= {"aggregation": "fednova"}  # It corrects for the unequal steps.
-        if rate := presets.RATES.get(values.plain_name(given.get("optimizer"))):
-            given = {"learning-rate": rate, **given}
-        return {**given, **{k: v for k, v in parts.items() if values.is_auto(given.get(k))}}
+        task = {k: v for k, v in tasks.task_defaults(given).items() if values.is_auto(given.get(k))}
+        return with_recipe({"strategy": presets.default_strategy(given), **given, **task}, DEFAULTS)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -107,6 +96,11 @@ class Settings(
     @property
     def most_attack_steps(self) -> int:
         return max(self.attack_steps, self.final_attack_steps, GUARD_STEPS * self.collapse_guard)
+
+    @property
+    def has_adaptive_server(self) -> bool:
+        """The server's optimiser sets the length of a step, whatever the clients' rate."""
+        return self.server_optimizer != "sgd"
 
     @property
     def augments(self) -> bool:
@@ -219,6 +213,9 @@ class Settings(
     def validates(self, server_round: int) -> bool:
         is_due = self.evaluate_every > 0 and server_round % self.evaluate_every == 0
         return is_due or server_round == self.num_server_rounds
+
+    def keeps(self, server_round: int) -> bool:
+        return self.keep_every > 0 and server_round % self.keep_every == 0
 
     def resolved(self) -> Self:
         """Pin what depends on other settings, so that extending the run cannot move it."""

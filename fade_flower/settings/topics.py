@@ -21,6 +21,7 @@ from fade_flower.settings.choices import (
     FLEETS,
     HEADS,
     HOLD_OUTS,
+    KEEPS,
     MODELS,
     MODULE_LOSSES,
     NORM_SHARINGS,
@@ -28,6 +29,7 @@ from fade_flower.settings.choices import (
     OBJECTIVES,
     OPTIMIZERS,
     SCHEDULES,
+    SERVER_OPTIMIZERS,
     SPLITS,
     STRATEGIES,
 )
@@ -103,7 +105,7 @@ class Federation(BaseModel):
         "this is on, unless you set `num-clients` or `clients-per-round`.",
     )
     num_server_rounds: Count = setting(
-        60, "How many rounds the run takes in all.", ge=1, le=1_000_000
+        240, "How many rounds the run takes in all.", ge=1, le=1_000_000
     )
     seed: Count = setting(
         0, "The seed of the split, the starting weights and every random draw.", ge=0, lt=2**32
@@ -121,9 +123,21 @@ class Averaging(BaseModel):
     trim_share: Number = setting(
         0.2, "The share of the values that `trimmed-mean` drops at each end.", gt=0, lt=0.5
     )
+    server_optimizer: Annotated[str, BeforeValidator(one_of(SERVER_OPTIMIZERS))] = setting(
+        AUTO,
+        f"How the server steps along the round's change: {listed(SERVER_OPTIMIZERS)}. `auto` goes "
+        "by [the recipe](recipes.md).",
+    )
+    server_learning_rate: Number = setting(
+        AUTO,
+        "The rate of the server's step. `auto` is 1 for `sgd`, and the recipe's for Adam.",
+        gt=0,
+        le=1e6,
+    )
     server_momentum: Number = setting(
         AUTO,
-        "The momentum of the server's step. `auto` is 0, unless the strategy has its own.",
+        "The momentum of the server's step, or Adam's first beta. `auto` is the recipe's for Adam, "
+        "and else 0, unless the strategy has its own.",
         ge=0,
         lt=1,
     )
@@ -264,9 +278,9 @@ class Training(BaseModel):
         "each round.",
     )
     local_steps: StepRange = setting(
-        4,
+        AUTO,
         "How many steps a client takes in a round. With a range such as `2..8`, each client "
-        "draws its own number.",
+        "draws its own number. `auto` goes by [the recipe](recipes.md).",
     )
     local_epochs: Count = setting(
         0,
@@ -274,22 +288,27 @@ class Training(BaseModel):
         ge=0,
         le=1000,
     )
-    batch_size: Count = setting(50, "How many examples go into a step.", ge=2, le=65_536)
+    batch_size: Count = setting(32, "How many examples go into a step.", ge=2, le=65_536)
     learning_rate: Number = setting(
-        0.07,
-        "The highest learning rate of the schedule. Unless you set it, `adamw` takes 0.001 and "
-        "`relative-adamw` takes 0.03.",
+        AUTO,
+        "The clients' highest learning rate. `auto` goes by [the recipe](recipes.md).",
         gt=0,
     )
     classifier_rate: Number = setting(
         1, "A factor on the learning rate of the linear layer that gives the logits.", gt=0, le=1000
     )
-    momentum: Number = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
+    momentum: Number = setting(
+        AUTO,
+        "SGD's momentum, or AdamW's first beta. With 0, SGD has no state, which saves memory. "
+        "`auto` is 0.9, or 0 for SGD under the server's Adam.",
+        ge=0,
+        lt=1,
+    )
     weight_decay: Number = setting(0.0001, "The weight decay of all layers but the heads.", ge=0)
     gradient_clip: Number = setting(
-        0,
-        "The greatest L2 length of a step's gradient, where 0 sets no limit. Unless you set it, "
-        "`heterofl` and `fedrolex` take 1.",
+        AUTO,
+        "The greatest L2 length of a step's gradient, where 0 sets no limit. `auto` goes by "
+        "[the recipe](recipes.md).",
         ge=0,
     )
     proximal_mu: Number = setting(
@@ -384,14 +403,15 @@ class Attacks(BaseModel):
     )
     attack_options: Options = setting("", "The attack's own arguments, as inline TOML.")
     attack_steps: Count = setting(
-        10,
-        "How many steps the attack takes in training. Unless you set it, `n-fgsm` takes 1.",
+        AUTO,
+        "How many steps the attack takes in training. `auto` goes by [the recipe](recipes.md).",
         ge=1,
         le=10_000,
     )
     final_attack_steps: Count = setting(
-        0,
-        "How many steps the attack takes towards the end of the run. 0 keeps `attack-steps`.",
+        AUTO,
+        "How many steps the attack takes towards the end of the run. 0 keeps `attack-steps`, as "
+        "`auto` does if you set those.",
         ge=0,
         le=10_000,
     )
@@ -399,9 +419,9 @@ class Attacks(BaseModel):
         0.2, "The last share of the schedule, in which `final-attack-steps` holds.", gt=0, le=1
     )
     collapse_guard: bool = setting(
-        False,
+        AUTO,
         "If robustness collapses, go back to the last good validation and give the attack more "
-        "steps.",
+        "steps. `auto` does so under the recipe's one-step attack.",
     )
     attack_step_share: Radius = setting(
         AUTO,
@@ -434,13 +454,19 @@ class Evaluation(BaseModel):
     """[Evaluation](evaluation.md)"""
 
     evaluate_every: Count = setting(
-        10,
-        "How many rounds lie between validations. With 0, only the last round is validated.",
+        AUTO,
+        "How many rounds lie between validations. With 0, only the last round is validated. "
+        "`auto` is 10, or an eighth of the run if that is more.",
         ge=0,
     )
     evaluate_samples: Count = setting(500, "The most examples in a validation. 0 takes all.", ge=0)
     evaluate_beside: bool = setting(False, "Let the server validate while the next round trains.")
     test_samples: Count = setting(0, "The most examples in the final test. 0 takes all.", ge=0)
+    keep: Annotated[str, BeforeValidator(one_of(KEEPS))] = setting(
+        "last",
+        "[Which model](evaluation.md#which-model-is-kept) is tested and saved: that of the `last` "
+        "round, that of the `best` validation, or an `average` of the later rounds.",
+    )
 
 
 class Energy(BaseModel):
@@ -520,8 +546,8 @@ class Privacy(BaseModel):
     )
     keep_every: Count = setting(
         0,
-        "How many rounds lie between the checkpoints that are kept for `fade withdraw`. 0 keeps "
-        "none.",
+        "How many rounds lie between the checkpoints that are kept for `fade withdraw` and "
+        "`--round`. 0 keeps none.",
         ge=0,
     )
 
@@ -538,6 +564,9 @@ class Speed(BaseModel):
     bfloat16_attack: bool = setting(
         True,
         "Let simulated clients and devices' GPUs attack in bfloat16, where the hardware has it.",
+    )
+    bfloat16_update: bool = setting(
+        True, "Let simulated clients that attack in bfloat16 compute their gradient in it too."
     )
     skip_tactics: bool = setting(
         True,

@@ -29,6 +29,7 @@ from fade_flower.models.narrowing import SHARES, WHOLE, Width
 from fade_flower.partition.plans import Plan
 from fade_flower.seeds import draw_seed, seeded_torch
 from fade_flower.settings.budgets import Bytes, size_text
+from fade_flower.settings.presets import PLAIN_SERVER
 from fade_flower.strategies.modular import RELEASED, ModularStrategy
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
@@ -59,7 +60,7 @@ class FedMKD(ModularStrategy):
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
-        unused = {"aggregation": "mean", "server-momentum": 0, "proximal-mu": 0}
+        unused = {"aggregation": "mean", **PLAIN_SERVER, "proximal-mu": 0}
         for key, value in (unused | {"compression": "none"}).items():
             self.require(key, value, because="it averages no weights")
         if self._weighs:

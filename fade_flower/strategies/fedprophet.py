@@ -23,10 +23,11 @@ from fade_flower.models.architecture import SERVER_STATE, Span, Tensors, names_o
 from fade_flower.partition.cuts import Partition, packed_greedily
 from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
-from fade_flower.strategies.modular import VELOCITY, ModularStrategy
+from fade_flower.strategies.modular import ModularStrategy
 from fade_flower.training.job import Job
 from fade_flower.training.recipe import Recipe, attack_step_share, radius_share
 from fade_flower.updates.aggregation import Updates
+from fade_flower.updates.server_optimisers import STATE
 
 ALPHA_STEP, RATIO_TOLERANCE, SCORES_IN_A_MEAN = 0.1, 0.05, 5
 BEST, SCORES = "best/", "scores"
@@ -204,8 +205,8 @@ class FedProphet(ModularStrategy):
         return float(clean / max(1, robust))
 
     def _take_best(self) -> Tensors:
-        """The server's momentum belongs to the model that is given up."""
-        best, spent = under(BEST, self.state), (BEST, SCORES, VELOCITY)
+        """The state of the server's optimiser belongs to the model that is given up."""
+        best, spent = under(BEST, self.state), (BEST, SCORES, *STATE)
         self.state = {name: t for name, t in self.state.items() if not name.startswith(spent)}
         return best
 

@@ -23,6 +23,7 @@ from fade_flower.models.architecture import Tensors, under
 from fade_flower.seeds import draw_seed
 from fade_flower.server.serving import flowers_log_from
 from fade_flower.settings import values
+from fade_flower.settings.presets import PLAIN_SERVER
 from fade_flower.strategies import attributes
 from fade_flower.strategies.fedavg import FedAvg
 from fade_flower.training.flower_config import FOLLOWED, following
@@ -56,7 +57,8 @@ class FlowersOwn(FedAvg):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("aggregation", "mean", because="it combines the updates itself")
-        self.require("server-momentum", 0, because="it takes the server's step itself")
+        for key, value in PLAIN_SERVER.items():
+            self.require(key, value, because="it takes the server's step itself")
         self._check_nothing_dropped()
         active = self.settings.num_clients - len(self.settings.withdrawn_clients)
         self._check_enough(cohort := min(active, self.settings.clients_per_round))

@@ -35,7 +35,6 @@ class FedRolex(ModularStrategy):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("aggregation", "mean", because="each weight has clients of its own")
-        self.require("server-momentum", 0, because="it would move weights that nobody held")
 
     def attach(self, experiment: Experiment) -> None:
         super().attach(experiment)
@@ -99,12 +98,18 @@ class FedRolex(ModularStrategy):
                 if name in sums:
                     totals[name][at] += sums[name].total()
                     weights[name][at] += sums[name].weight
-        return {
-            name: torch.where(weights[name] > 0, total / weights[name], current[name]).to(
-                current[name]
-            )
-            for name, total in sorted(totals.items())
-        }
+        self._held = {name: weight > 0 for name, weight in weights.items()}
+        means = {n: (total / weights[n]).to(current[n]) for n, total in sorted(totals.items())}
+        return self._where_held(means, current)
+
+    def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        """The server's momentum moves no weight that nobody held."""
+        self._held = {}
+        return self._where_held(super().step(server_round, current, updates), current)
+
+    def _where_held(self, changed: Tensors, current: Tensors) -> Tensors:
+        held = self._held
+        return changed | {n: torch.where(held[n], changed[n], current[n]) for n in held}
 
     def describe(self, plan: Plan) -> str:
         return f"{self.slice_for(plan)[0].share:.0%} of each layer's channels"
@@ -120,9 +125,9 @@ class HeteroFL(FedRolex):
     def offset(self, server_round: int) -> int:
         return 0
 
-    def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+    def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
         """Channels that no client ever trains are switched off."""
-        changed = super().combine(server_round, current, updates)
+        changed = super().step(server_round, current, updates)
         for name, at in self.windows(Width(self.widest, self.widest), server_round):
             if name in changed:
                 kept, changed[name] = changed[name][at], torch.zeros_like(changed[name])

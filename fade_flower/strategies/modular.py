@@ -28,21 +28,24 @@ from fade_flower.server.collector import Collector, Outcome
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_metrics import planned_cost, round_metrics
+from fade_flower.settings import Settings
 from fade_flower.settings.values import MAX_STEPS
 from fade_flower.strategies.announcing import announce
 from fade_flower.strategies.hooks import collector_for, privacy_for
 from fade_flower.strategies.norm_calibration import calibrate_norms, check_calibration
 from fade_flower.strategies.statistics import check_measurable
 from fade_flower.training.job import Job
-from fade_flower.updates.aggregation import Updates, Work, rule_for, with_momentum
+from fade_flower.training.recipe import rate_share
+from fade_flower.updates.aggregation import Updates, Work, rule_for
+from fade_flower.updates.server_optimisers import server_optimiser_for
 from fade_flower.updates.sums import not_finite
 from fade_flower.updates.transforms import BASE, has_bases, lacking_bases, transforms_for
-from fade_flower.wire.arrays import decode, encode
+from fade_flower.wire.arrays import decode, encode, record_of
 from fade_flower.wire.messages import store_place
 
 log = logging.getLogger(__name__)
 
-VELOCITY, CLIPPING_NORM = "velocity/", "clipping-norm"
+CLIPPING_NORM = "clipping-norm"
 RELEASED = MODEL_ONLY.removeprefix(SERVER_STATE)
 
 
@@ -89,6 +92,7 @@ class ModularStrategy(Strategy):
         """Check the settings before anything is written. Call `super()`, then raise FadeError."""
         self.attach(experiment)
         self.rule, self._warnings = rule_for(self.settings), failures.Warnings()
+        self.optimiser = server_optimiser_for(self.settings, experiment.classifiers())
         self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
         if self._weighs:
             self.require("aggregation", "mean", "fednova", because="that ignores weights")
@@ -278,14 +282,15 @@ class ModularStrategy(Strategy):
         arrays |= encode(changed)
         if self.store:
             self._note_last_rounds(server_round, outcome)
-        if self.settings.norm_sharing != "mean" and self.settings.validates(server_round):
+        is_used = self.settings.validates(server_round) or self.settings.keeps(server_round)
+        if self.settings.norm_sharing != "mean" and is_used:
             norms = calibrate_norms(self, server_round, arrays)
             self.state |= {RELEASED + name: tensor for name, tensor in norms.items()}
         if outcome.bounded:
             metrics[BOUNDED] = sorted(outcome.bounded)
         metrics.update(self.conclude(server_round, current | changed))
         arrays |= encode({SERVER_STATE + name: t for name, t in self.saved_state().items()})
-        return ArrayRecord(arrays), metrics
+        return record_of(arrays), metrics
 
     def _updates(self, server_round: int, outcome: Outcome) -> Updates:
         settings, work = self.settings, []
@@ -316,19 +321,22 @@ class ModularStrategy(Strategy):
         norm = torch.tensor(self._privacy.clipping_norm, dtype=torch.float64)
         return self.state | ({CLIPPING_NORM: norm} if self.settings.dp_clipping_quantile else {})
 
+    def own_schedule(self, server_round: int) -> tuple[Settings, int]:
+        """Return the settings whose schedule this round follows, and its number within that."""
+        return self.settings, server_round
+
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
         changed = self.combine(server_round, current, updates)
-        if momentum := self.settings.server_momentum:
-            trainable = changed.keys() & {name for work in updates.work for name in work.trainable}
-            moved, velocities = with_momentum(
-                current, changed, under(VELOCITY, self.state), sorted(trainable), momentum
-            )
-            changed |= moved
-            self.state |= {VELOCITY + name: velocity for name, velocity in velocities.items()}
+        trainable = frozenset().union(*(work.trainable for work in updates.work))
+        means = {name: tensor for name, tensor in changed.items() if name in trainable}
+        share = rate_share(*self.own_schedule(server_round))
+        moved, state = self.optimiser.step(current, means, self.state, share)
+        changed |= moved
+        self.state |= state
         for name in not_finite(changed):
             raise FadeError(
                 f"The server's step made {name} infinite in round {server_round}. "
-                "Lower learning-rate, or the server's own rate or momentum."
+                "Lower learning-rate, server-learning-rate or server-momentum."
             )
         return changed
 

@@ -18,7 +18,7 @@ CPU, MOST_CHARACTERS = torch.device("cpu"), 300
 
 @torch.no_grad()
 def edited_examples(folder: RunFolder, data: FederatedData, whose: str, edits: str) -> Section:
-    (architecture, tensors), settings = read_trained(folder.path), folder.read_settings()
+    (architecture, tensors), settings = read_trained(folder), folder.read_settings()
     model, classes = assembled(architecture, tensors), data.spec.classes
     clean = cast(Texts, data.test.sample(PAIRS).for_model(tensors))
     attack = Edits(settings.edit_count, settings.edit_queries)

@@ -28,7 +28,7 @@ def exported(folder: RunFolder, kind: str, target: str) -> Exported:
             f"A text model cannot be exported as {kind}, since it needs its tokenizer. End the "
             "name in / for a folder that transformers loads, or in .safetensors for the weights."
         )
-    architecture, tensors = cast(tuple[TextArchitecture, Tensors], read_trained(folder.path))
+    architecture, tensors = cast(tuple[TextArchitecture, Tensors], read_trained(folder))
     model: Any = architecture.backbone.original(tensors)
     with tempfile.TemporaryDirectory() as scratch, quiet("transformers"):
         model.save_pretrained(scratch)

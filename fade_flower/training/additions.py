@@ -36,9 +36,14 @@ class LabelShares(nn.Module):
 
     def __init__(self, labels: NDArray[np.int64], classes: int, tau: float) -> None:
         super().__init__()
-        counts = np.bincount(labels, minlength=classes) + 1  # A missing class stays possible.
-        offsets = torch.tensor(tau * np.log(counts / counts.sum()), dtype=torch.get_default_dtype())
-        self.register_buffer("offsets", offsets)
+        self.tau = tau
+        self.register_buffer("offsets", torch.zeros(classes))
+        self.count(labels)
+
+    def count(self, labels: NDArray[np.int64]) -> None:
+        """Take the shares from this client's labels."""
+        counts = np.bincount(labels, minlength=len(self.offsets)) + 1  # No class is impossible.
+        self.offsets.copy_(torch.from_numpy(self.tau * np.log(counts / counts.sum())))
 
     def forward(self, logits: Tensor) -> Tensor:
         return logits + self.offsets

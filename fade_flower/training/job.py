@@ -1,6 +1,8 @@
 """What the server asks of one client."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fade_flower.hardware import Gpu
 from fade_flower.models.architecture import Architecture, Part, Span, Tensors
@@ -42,6 +44,13 @@ class Job:
     """The budget in bytes to which that device holds its GPU, if it has one."""
     stages: tuple["Job", ...] = ()
     """It trains its module as these smaller ones, one after another."""
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Jobs of one kind do the same work, on other examples and at other rates."""
+        stages = tuple(stage.kind for stage in self.stages)
+        recipe = self.recipe.without_rates()
+        return self.module, self.has_suffix, self.width, self.memory_plan, recipe, stages
 
     def local_steps(self, settings: Settings, samples: int) -> int:
         return self.steps or local_steps(settings, self.server_round, self.client, samples)

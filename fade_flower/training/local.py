@@ -19,6 +19,7 @@ from fade_flower.settings import Settings
 from fade_flower.training import norms
 from fade_flower.training.additions import Frozen, LabelShares
 from fade_flower.training.attacks import AttackSpec, pgd
+from fade_flower.training.fast.spares import Spare, Spares
 from fade_flower.training.fast.update import FastUpdate
 from fade_flower.training.job import Job
 from fade_flower.training.memory_plan import MemoryPlan
@@ -35,13 +36,22 @@ def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bo
     return FastUpdate(module, job.recipe, job.memory_plan, **speed).run(batches)
 
 
-def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
-    """The quickest eager engine, for clients that are not held to their planned memory."""
+def quickest(module: nn.Sequential, job: Job, *, device: torch.device, bfloat16: bool) -> Update:
+    """Return the update for a client that is not held to its planned memory."""
     on_cpu = device.type == "cpu"
-    mixed = on_cpu and not bfloat16
-    return partial(
-        eager, bfloat16=bfloat16, mixed_layout=mixed, copies_frozen=True, quick_products=on_cpu
+    return FastUpdate(
+        *(module, job.recipe, job.memory_plan),
+        bfloat16=bfloat16,
+        mixed_layout=on_cpu and not bfloat16,
+        copies_frozen=True,
+        quick_products=on_cpu,
     )
+
+
+def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
+    """Return the engine that runs the `quickest` update."""
+    update_for = partial(quickest, device=device, bfloat16=bfloat16)
+    return lambda module, batches, job: update_for(module, job).run(batches)
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,7 @@ class Trainer:
     engine: Engine = eager
     prefix_values: int = 0
     """The prefix takes batches together, up to so many values. 0: one at a time."""
+    spares: Spares | None = None
 
     def train(self, job: Job, shard: Samples, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
@@ -164,19 +175,40 @@ class Trainer:
         if memory_plan.features_first:
             inputs = list(inputs)
 
-        own = self._working_copies(job, job.parts(architecture)[len(prefix) :], tensors)
-        *layers, last = recomputing(own, memory_plan, len(prefix))
-        if tau := settings.logit_adjustment:
-            shares = LabelShares(shard.labels, len(architecture.spec.classes), tau)
-            last = nn.Sequential(last, shares.to(self.device))
-        trainee = nn.Sequential(*before, *layers, last)
+        parts, trained = job.parts(architecture)[len(prefix) :], job.trained_parts(architecture)
+        if self.spares and not before and self.spares.suit(job):
+            spare = self.spares.take(job) or self._spare(job, shard, parts, tensors)
+            loss = spare.train(job, shard, tensors, inputs)
+            state = {name: spare.tensors[name].clone() for name in names_of(trained)}
+            self.spares.leave(job, spare)
+            return state, loss
+
+        own = self._working_copies(job, parts, tensors)
+        trainee = self._trainee(job, shard, before, own)
         trim_heap()
         if settings.fast_path:
             loss = self.engine(trainee, inputs, job)
         else:
             loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
-        state = {name: tensor for part in own for name, tensor in part.state_dict().items()}
-        return {name: state[name] for name in names_of(job.trained_parts(architecture))}, loss
+        state = _tensors_in(own)
+        return {name: state[name] for name in names_of(trained)}, loss
+
+    def _trainee(
+        self, job: Job, shard: Samples, before: Sequence[nn.Module], own: list[nn.Module]
+    ) -> nn.Sequential:
+        first = 0 if job.has_suffix else job.module.start
+        *layers, last = recomputing(own, job.memory_plan, first)
+        if tau := self.settings.logit_adjustment:
+            shares = LabelShares(shard.labels, len(self.architecture.spec.classes), tau)
+            last = nn.Sequential(last, shares.to(self.device))
+        return nn.Sequential(*before, *layers, last)
+
+    def _spare(self, job: Job, shard: Samples, parts: Sequence[Part], tensors: Tensors) -> Spare:
+        assert self.spares
+        own = self._working_copies(job, parts, {n: tensors[n].clone() for n in names_of(parts)})
+        trainee = self._trainee(job, shard, (), own)
+        shares = [each for each in trainee.modules() if isinstance(each, LabelShares)]
+        return Spare(self.spares.update_for(trainee, job), _tensors_in(own), shares)
 
     def _working_copies(self, job: Job, parts: Sequence[Part], tensors: Tensors) -> list[nn.Module]:
         """Weights that it does not train are read where they lie."""
@@ -187,3 +219,7 @@ class Trainer:
         for name, weights in (pair for each in copies for pair in each.named_parameters()):
             weights.requires_grad_(name in trainable)
         return copies
+
+
+def _tensors_in(modules: Iterable[nn.Module]) -> Tensors:
+    return {name: tensor for each in modules for name, tensor in each.state_dict().items()}

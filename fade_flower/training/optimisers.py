@@ -9,8 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from fade_flower.models.heads import classifier_in
 from fade_flower.training.attacks import Number, add_scaled
 from fade_flower.training.recipe import Recipe
+
+LEAST_SIZE = 0.02
+
+
+def size_of(weights: Tensor) -> Tensor:
+    """Return the root mean square, with a floor so that a tensor of zeros can move."""
+    size: Tensor = torch.linalg.vector_norm(weights) / weights.numel() ** 0.5
+    return size.clamp(LEAST_SIZE)
 
 
 class Optimiser(ABC):
@@ -18,8 +27,8 @@ class Optimiser(ABC):
         """Unless `head_decay` is None, the module's last child is its head."""
         self.recipe = recipe
         self.head = set() if recipe.head_decay is None else set(module[-1].parameters())
-        linear = [each for each in module[-1].modules() if isinstance(each, nn.Linear)]
-        self.classifier = set(linear[-1].parameters()) if linear else set()
+        linear = classifier_in(module[-1]) if recipe.classifier_rate != 1 else None
+        self.classifier = set(linear.parameters()) if linear else set()
         self.state = {p: self._new_state(p) for p in module.parameters() if p.requires_grad}
         self.anchors = {p: p.detach().clone() for p in self.state if recipe.proximal_mu}
 
@@ -60,11 +69,12 @@ class Sgd(Optimiser):
     """Spelt out, since torch's `sgd` adds in another order, which would change each run's bits."""
 
     def _new_state(self, weights: Tensor) -> list[Tensor]:
-        return [torch.zeros_like(weights)]
+        return [torch.zeros_like(weights)] if self.recipe.momentum else []
 
     def _move(self, weights: nn.Parameter, gradient: Tensor, rate: Number) -> None:
-        velocity = self.state[weights][0].mul_(self.recipe.momentum).add_(gradient)
-        add_scaled(weights, self._add_penalties(velocity, weights, self.recipe.weight_decay), -rate)
+        for velocity in self.state[weights]:
+            gradient = velocity.mul_(self.recipe.momentum).add_(gradient)
+        add_scaled(weights, self._add_penalties(gradient, weights, self.recipe.weight_decay), -rate)
 
 
 class AdamW(Optimiser):
@@ -99,11 +109,8 @@ class RelativeAdamW(AdamW):
     Published weights differ tenfold in scale, so no plain rate suits them all.
     """
 
-    LEAST_SCALE = 0.02
-
     def _move(self, weights: nn.Parameter, gradient: Tensor, rate: Number) -> None:
-        scale = (torch.linalg.vector_norm(weights) / weights.numel() ** 0.5).clamp(self.LEAST_SCALE)
-        super()._move(weights, gradient, rate * scale)
+        super()._move(weights, gradient, rate * size_of(weights))
 
 
 OPTIMISERS: dict[str, type[Optimiser]] = {

@@ -33,6 +33,8 @@ class Recipe:
     gradient_clip: float = 0
     classifier_rate: float = 1
     """A factor on the rate of the linear layer that gives the logits."""
+    allows_bfloat16: bool = False
+    """The weights' gradient may be computed in it. The weights and their step stay in float32."""
 
     def without_attack(self) -> Self:
         return replace(self, attack=replace(self.attack, radius=0, step_size=0), clean_share=0)
@@ -63,8 +65,9 @@ def local_steps(settings: Settings, server_round: int, client: int, samples: int
     """A client keeps its draw from a range for the whole run, as a device keeps its speed."""
     if settings.local_epochs:
         steps = min(MAX_STEPS, settings.local_epochs * max(1, samples // settings.batch_size))
+    elif (choices := settings.local_steps).least == choices.most:
+        steps = choices.most
     else:
-        choices = settings.local_steps
         steps = int(rng(settings.seed, "steps", client).integers(choices.least, choices.most + 1))
     return fallen(steps, settings.local_steps_decay, settings, server_round)
 
@@ -82,8 +85,8 @@ def attack_step_share(settings: Settings, steps: int) -> float:
     return min(1.25, 2.5 / steps) if given is None else given
 
 
-def learning_rate(settings: Settings, server_round: int) -> float:
-    """It rises in the warm-up, and follows its schedule. After that it keeps its last value."""
+def rate_share(settings: Settings, server_round: int) -> float:
+    """Return the schedule's factor on a learning rate. Past the end it keeps its last value."""
     length, schedule = settings.schedule_length, settings.learning_rate_schedule
     warm_up, decay = settings.learning_rate_warmup * length, settings.learning_rate_decay * length
     share = min(1, server_round / warm_up) if warm_up else 1
@@ -92,6 +95,12 @@ def learning_rate(settings: Settings, server_round: int) -> float:
     elif schedule == "linear" and decay:
         left = min(1, max(0, length - server_round + 1) / decay)
         share *= FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * left
+    return share
+
+
+def learning_rate(settings: Settings, server_round: int) -> float:
+    """Return the clients' rate. Under the server's Adam, the schedule is the server's."""
+    share = 1 if settings.has_adaptive_server else rate_share(settings, server_round)
     return settings.learning_rate * share
 
 
@@ -159,5 +168,6 @@ def recipe(
         objective=Choice(settings.objective).with_options(options(settings.objective_options)),
         optimiser="sgd" if settings.optimizer == AUTO else settings.optimizer,
         gradient_clip=settings.gradient_clip,
-        classifier_rate=settings.classifier_rate,
+        classifier_rate=1 if settings.has_adaptive_server else settings.classifier_rate,
+        allows_bfloat16=settings.bfloat16_update,
     )

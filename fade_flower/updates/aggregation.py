@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -104,14 +104,6 @@ def _trimmed(singles: list[Sum], share: float, dtype: torch.dtype) -> Tensor:
     in_order = torch.stack([single.mean(dtype) for single in singles]).sort(dim=0).values
     middle = in_order[cut : count - cut]
     return Sum(middle.sum(dim=0, dtype=torch.float64), 1, len(middle)).mean(dtype)
-
-
-def with_momentum(
-    current: Tensors, changed: Tensors, velocities: Tensors, names: Iterable[str], momentum: float
-) -> tuple[Tensors, Tensors]:
-    """FedAvgM (Hsu et al., 2019): the named tensors and their velocities, after the step."""
-    new = {n: changed[n] - current[n] + momentum * velocities.get(n, 0) for n in names}
-    return {name: current[name] + velocity for name, velocity in new.items()}, new
 
 
 @dataclass(frozen=True)

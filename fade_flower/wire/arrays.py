@@ -9,12 +9,13 @@ import threading
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from mmap import mmap
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
-from flwr.app import Array
+from flwr.app import Array, ArrayRecord
 from pydantic import Field, TypeAdapter
 
 from fade_flower.models.architecture import Tensors
@@ -24,6 +25,8 @@ from fade_flower.updates.transforms import ARRAY_BYTES
 WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**40)], ...], Field(max_length=16)]
 LAYOUT = TypeAdapter(dict[str, dict[str, Shape]])
+# Every round has the same few headers. Each follows its magic word, version and length.
+MOST_HEADERS, HEADER_START = 512, 10
 # numpy parses a header with `ast`, which is not thread-safe in some releases of Python.
 _ONE_HEADER_AT_A_TIME = threading.Lock()
 
@@ -46,10 +49,17 @@ def decode(arrays: Mapping[str, Array]) -> Tensors:
     return {name: _view(name, array.data) for name, array in arrays.items()}
 
 
+def record_of(arrays: Mapping[str, Array]) -> ArrayRecord:
+    """Return a record of these very arrays. Its constructor would make each one anew."""
+    record = ArrayRecord()
+    record.update(arrays)
+    return record
+
+
 def flatten(tensors: Mapping[str, torch.Tensor]) -> Flat:
     groups, filled = defaultdict[str, Tensors](dict), Counter[str]()
     for name, tensor in tensors.items():
-        kind = _kind(tensor)
+        kind = _kind(tensor.dtype)
         groups[f"{kind}-{filled[kind] // ARRAY_BYTES}"][name] = tensor.detach()
         filled[kind] += tensor.nbytes
     layout = {key: {n: tuple(t.shape) for n, t in own.items()} for key, own in groups.items()}
@@ -74,40 +84,53 @@ def tensors_in(data: bytes | mmap, shapes: Mapping[str, tuple[int, ...]], key: s
     return {name: chunk.view(shapes[name]) for name, chunk in zip(shapes, chunks, strict=True)}
 
 
-def _kind(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def _kind(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _joined(tensors: list[torch.Tensor], shape: tuple[int, ...] | None = None) -> Array:
     """Each tensor is copied once, from any device and layout, into the bytes that are sent."""
-    dtype, sizes = np.dtype(_kind(tensors[0])), [tensor.numel() for tensor in tensors]
-    file, count = io.BytesIO(), sum(sizes)
+    count = sum(tensor.numel() for tensor in tensors)
     shape = (count,) if shape is None else shape
-    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(file, header)
-    start = file.tell()
+    kind, header = _header_for(tensors[0].dtype, shape)
+    file = io.BytesIO(header)
     if count:
-        file.seek(start + count * dtype.itemsize - 1)
+        file.seek(len(header) + count * tensors[0].element_size() - 1)
         file.write(b"\0")
-        _fill(torch.from_numpy(np.frombuffer(file.getbuffer(), dtype, count, start)), tensors)
+        _fill(torch.from_numpy(np.frombuffer(file.getbuffer(), kind, count, len(header))), tensors)
     # With no view of it left, BytesIO hands over its buffer without a copy.
-    return Array(dtype.name, shape, "numpy.ndarray", file.getvalue())
+    return Array(kind, shape, "numpy.ndarray", file.getvalue())
+
+
+@lru_cache(MOST_HEADERS)
+def _header_for(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[str, bytes]:
+    kind, file = np.dtype(_kind(dtype)), io.BytesIO()
+    header = {"descr": kind.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    return kind.name, file.getvalue()
 
 
 def _fill(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
-    for chunk, tensor in zip(torch.split(flat, [t.numel() for t in tensors]), tensors, strict=True):
+    chunks = flat.split_with_sizes([t.numel() for t in tensors]) if len(tensors) > 1 else [flat]
+    for chunk, tensor in zip(chunks, tensors, strict=True):
         chunk.view(tensor.shape).copy_(tensor)
 
 
 def _view(name: str, data: bytes | mmap) -> torch.Tensor:
-    file = data if isinstance(data, mmap) else io.BytesIO(data)
     try:
-        np.lib.format.read_magic(file)
-        with _ONE_HEADER_AT_A_TIME:
-            shape, column_major, dtype = np.lib.format.read_array_header_1_0(file)
-        if dtype not in WIRE_TYPES:
-            raise ValueError(f"type {dtype}")
-        flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+        start = HEADER_START + int.from_bytes(data[HEADER_START - 2 : HEADER_START], "little")
+        shape, column_major, dtype = _parsed(data[:start])
+        flat = np.frombuffer(data, dtype, math.prod(shape), start)
         return torch.from_numpy(flat.reshape(shape, order="F" if column_major else "C"))
     except Exception as error:  # numpy's parser of headers raises many kinds.
         raise BadUpdate(f"{name} is not a plain array: {error}") from None
+
+
+@lru_cache(MOST_HEADERS)
+def _parsed(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    np.lib.format.read_magic(file := io.BytesIO(header))
+    with _ONE_HEADER_AT_A_TIME:
+        shape, column_major, dtype = np.lib.format.read_array_header_1_0(file)
+    if dtype not in WIRE_TYPES:
+        raise ValueError(f"type {dtype}")
+    return shape, column_major, dtype

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple
-from typing import Annotated, Literal, Self, TypeVar
+from functools import lru_cache
+from typing import Annotated, Literal, Self, TypeVar, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -228,10 +229,16 @@ def read_header(content: RecordDict, kind: type[H]) -> H:
         raise BadUpdate(f"its header is over the limit of {MAX_HEADER:,} characters")
     text = record.get("json")
     try:
-        return kind.model_validate_json(text if isinstance(text, str) else "")
+        return cast(H, _parsed(kind, text if isinstance(text, str) else ""))
     except ValidationError as error:
         first = error.errors()[0]
         raise BadUpdate(f"its header is wrong at {first['loc']}: {first['msg']}") from None
+
+
+@lru_cache(maxsize=1)
+def _parsed(kind: type[Header], text: str) -> Header:
+    """A header is often read twice in a row: to see where it goes, and then there."""
+    return kind.model_validate_json(text)
 
 
 def read_reply(reply: Message | None, kind: type[H]) -> H:

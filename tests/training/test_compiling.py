@@ -14,7 +14,7 @@ from fade_flower.models.architecture import Span
 from fade_flower.models.heads import build_head
 from fade_flower.training.attacks import AttackSpec
 from fade_flower.training.fast import compiling
-from fade_flower.training.fast.graph_engine import GraphEngine, kind_of
+from fade_flower.training.fast.graph_engine import GraphEngine
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
 from fade_flower.training.memory_plan import MemoryPlan
@@ -102,7 +102,7 @@ def test_a_compiled_gradient_that_is_off_by_more_than_rounding_is_not_used(share
         [Batch(torch.rand(4, 3, 4, 4), torch.arange(4) % 3, 0)],
     )
     graphs(module, batches, JOB)
-    assert graphs.paths[kind_of(JOB)] == {path}
+    assert graphs.paths[JOB.kind] == {path}
     if path == "cuda-graph":
         eager(expected, batches, JOB)
         torch.testing.assert_close(module.state_dict(), expected.state_dict())
@@ -120,5 +120,5 @@ def test_a_graph_that_fails_only_when_compiled_steps_down_by_one():
     batches = [Batch(torch.rand(4, 3, 4, 4), torch.arange(4) % 3, 0)]
     for client in range(2):
         graphs(nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), batches, replace(JOB, client=client))
-    assert graphs.paths[kind_of(JOB)] == {"eager", "cuda-graph"}
+    assert graphs.paths[JOB.kind] == {"eager", "cuda-graph"}
     assert graphs.notes == {"Going on without torch.compile: its replay gave no finite loss"}

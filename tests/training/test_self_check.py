@@ -14,7 +14,7 @@ from fade_flower.data.batches import Batch
 from fade_flower.models.architecture import Span
 from fade_flower.training.attacks import AttackSpec
 from fade_flower.training.fast import cuda, graph_engine
-from fade_flower.training.fast.graph_engine import GraphEngine, kind_of
+from fade_flower.training.fast.graph_engine import GraphEngine
 from fade_flower.training.job import Job
 from fade_flower.training.local import eager
 from fade_flower.training.memory_plan import MemoryPlan
@@ -107,7 +107,7 @@ def test_a_faulty_replay_is_never_used(record, fault):
         assert_as_eager(engine)
     [note] = engine.notes
     assert "without a CUDA graph" in note
-    assert (engine.paths[kind_of(JOB)], engine.pool.idle) == ({"eager"}, [])
+    assert (engine.paths[JOB.kind], engine.pool.idle) == ({"eager"}, [])
 
 
 def going_wrong(record, fault, *, after):
@@ -126,7 +126,7 @@ def test_a_replay_that_goes_wrong_in_a_later_clients_last_step_costs_nothing(rec
     assert_as_eager(engine)
     assert not engine.notes
     assert_as_eager(engine)
-    assert (engine.paths[kind_of(JOB)], len(engine.notes), engine.pool.idle) == (
+    assert (engine.paths[JOB.kind], len(engine.notes), engine.pool.idle) == (
         {"cuda-graph", "eager"},
         1,
         [],
@@ -139,7 +139,7 @@ def test_the_whole_check_is_repeated(record, monkeypatch):
     engine = engine_of(going_wrong(record, SUBTLE_FAULTS["learns nothing"], after=7))
     for _ in range(3):
         assert_as_eager(engine)
-    assert engine.paths[kind_of(JOB)] == {"cuda-graph", "eager"}
+    assert engine.paths[JOB.kind] == {"cuda-graph", "eager"}
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])

@@ -23,11 +23,6 @@ NO_ROOM = "the GPU's memory does not hold one for each kind of module"
 WITHOUT_COMPILER = "Going on without torch.compile"
 
 
-def kind_of(job: Job) -> Hashable:
-    """Jobs of one kind can replay one recording, given batches of one size."""
-    return job.module, job.width, job.memory_plan, job.recipe.without_rates()
-
-
 class GraphEngine:
     """An engine for `Trainer`. Its callers take turns: none runs while another records."""
 
@@ -83,7 +78,7 @@ class GraphEngine:
         return loss
 
     def _entry_for(self, job: Job, batch: Batch) -> Entry | None:
-        kind, pool, shape = kind_of(job), self.pool, batch.inputs.shape
+        kind, pool, shape = job.kind, self.pool, batch.inputs.shape
         size, is_rare = self.sizes.get(job.client, 1), shape[0] < self.batch_size
         wanted = Entry(kind, shape, size, is_rare, job.server_round)
         while (kind, CUDA_GRAPH) not in self.failed:
@@ -105,14 +100,14 @@ class GraphEngine:
         if graph.clients % CLIENTS_BETWEEN_CHECKS == 0:
             graph.check(module, first, job.recipe)
         loss = graph.train(module, chain([first], rest), job.recipe)
-        self.paths[kind_of(job)].add(_path_of(entry))
+        self.paths[job.kind].add(_path_of(entry))
         return loss
 
     def _recorded(self, module: nn.Sequential, batch: Batch, job: Job) -> RecordedStep:
         graph = RecordedStep(module, batch, job.recipe, job.memory_plan, bfloat16=self.bfloat16)
         graph.rehearse()
         repays = job.recipe.attack.radius and len(batch.labels) == self.batch_size
-        if self.compiler and repays and (kind_of(job), COMPILED) not in self.failed:
+        if self.compiler and repays and (job.kind, COMPILED) not in self.failed:
             try:
                 graph.compile(self.compiler, module)
             except Exception as error:  # Such as a machine without a C compiler.
@@ -134,11 +129,11 @@ class GraphEngine:
             if is_out_of_memory(error):  # Too late for this client, but not for the next.
                 self.pool.back_off(job.server_round)
             raise
-        self.paths[kind_of(job)].add(EAGER)
+        self.paths[job.kind].add(EAGER)
         return loss
 
     def _step_down(self, job: Job, path: str, reason: str) -> None:
-        if (failure := (kind_of(job), path)) not in self.failed:
+        if (failure := (job.kind, path)) not in self.failed:
             self.failed.add(failure)
             self.notes.add(f"{WITHOUT_COMPILER if path == COMPILED else WITHOUT_GRAPH}: {reason}")
             self._evict_failed()

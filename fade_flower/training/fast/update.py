@@ -23,6 +23,7 @@ class FastUpdate(Update):
         quick_products: bool = False,
     ) -> None:
         self.bfloat16 = bfloat16 or memory_plan.bfloat16
+        self.lowers_update = bfloat16 and recipe.allows_bfloat16 and memory_plan.folds
         copies_frozen &= not memory_plan.stores
         self.relayout = rewrites.to_channels_last(module, frozen_too=copies_frozen)
         self.mixed_layout = mixed_layout and memory_plan.folds
@@ -32,6 +33,8 @@ class FastUpdate(Update):
             self.module = rewrites.in_mixed_layout(module, tiled=self.relayout)
 
     def for_training(self, model: nn.Module) -> nn.Module:
+        if self.lowers_update:
+            return rewrites.Lowered(model)
         if self.mixed_layout:
             model = rewrites.in_mixed_layout(model, tiled=self.relayout)
         return with_quick_products(model) if self.quick_products else super().for_training(model)
