@@ -30,7 +30,7 @@ CLIENTS, BATCH, GIB = 100, 50, 2**30
 SHAPES = {"cnn7": (28, 28, 1)} | dict.fromkeys(("vgg11", "resnet18", "vit-small"), (32, 32, 3))
 # Clients a round, and steps of each. On a GPU, an epoch of a shard of 500 images.
 SIZES = {
-    "cpu": {"cnn7": (6, 3), "vgg11": (4, 2), "resnet18": (2, 1), "vit-small": (2, 2)},
+    "cpu": {"cnn7": (6, 3), "vgg11": (2, 1), "resnet18": (2, 1), "vit-small": (2, 1)},
     "cuda": dict.fromkeys(SHAPES, (30, 10)),
 }
 # Rounds to warm up, and rounds to time.
@@ -60,6 +60,7 @@ def write_work(folder: Path, model: str, device: str) -> None:
         "batch-size": BATCH,
         "attack-steps": 10,
         "learning-rate": 0.01,
+        "gradient-clip": 0,
         "epsilon-ramp": 0,
         "evaluate-every": 0,
     }

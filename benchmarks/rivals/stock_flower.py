@@ -6,7 +6,9 @@ As a program, it runs under `flwr run` with the given number of actors.
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -14,7 +16,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from rivals.work import SAMPLES, SETTINGS, end_round, new_model, train_client
+from rivals.work import SAMPLES, SETTINGS, Server, end_round, new_model, train_client
 
 PYPROJECT = """
 project = { name = "stock", version = "1.0.0" }
@@ -32,27 +34,38 @@ client = ClientApp()
 def train(message: Message, context: Context) -> Message:
     model = new_model()
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    train_client(model, int(context.node_config["partition-id"]))
+    server_round = message.content.config_records["config"]["server-round"]
+    train_client(model, int(context.node_config["partition-id"]), cast(int, server_round))
     metrics = MetricRecord({"num-examples": SAMPLES})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
 
 
-def after_round(server_round: int, arrays: ArrayRecord) -> None:
-    if server_round:
-        end_round()
+class WithServerStep(FedAvg):
+    """Flower's own FedAdam has no schedule, and would step BatchNorm's statistics too."""
+
+    own: Server
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord, MetricRecord | None]:
+        mean, metrics = super().aggregate_train(server_round, replies)
+        assert mean
+        self.own.step(dict(mean.to_torch_state_dict()))
+        end_round(self.own.model, server_round)
+        return ArrayRecord(self.own.model.state_dict()), metrics
 
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    strategy = FedAvg(
+    strategy = WithServerStep(
         fraction_train=1e-9,
         min_train_nodes=SETTINGS.clients_per_round,
         min_available_nodes=SETTINGS.num_clients,
         fraction_evaluate=0,
     )
-    start = ArrayRecord(new_model().state_dict())
-    strategy.start(grid, start, SETTINGS.num_server_rounds, evaluate_fn=after_round)
+    strategy.own = Server(new_model())
+    strategy.start(grid, ArrayRecord(strategy.own.model.state_dict()), SETTINGS.num_server_rounds)
 
 
 def launch(actors: int) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,37 +16,37 @@ from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 
-from rivals.work import SETTINGS, adversarial_loss, end_round, new_model, shard
+from rivals.work import SETTINGS, Server, adversarial_loss, end_round, local_sgd, new_model, shard
 
 
 class Robust(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = new_model()
+        self.model, self.server_round = new_model(), 1
 
-    def loss(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        return adversarial_loss(self.model, pixels, labels.long())
+    def loss(self, pixels: Tensor, labels: Tensor, offsets: Tensor) -> Tensor:
+        return adversarial_loss(self.model, self.server_round, pixels, labels.long(), offsets)
 
-    def metrics(self, pixels: Tensor, labels: Tensor) -> dict[str, Any]:
-        return {"samples": Weighted(len(labels), 1)}
+    def metrics(self, pixels: Tensor, *_: Tensor) -> dict[str, Any]:
+        return {"samples": Weighted(len(pixels), 1)}
 
 
 class RoundEnds(TrainingProcessCallback):  # type: ignore[misc]
     def after_central_iteration(self, *given: Any, **named: Any) -> tuple[bool, Any]:
         if os.environ.get("RANK", "0") == "0":
-            end_round()
+            end_round(robust.model, robust.server_round)
+        robust.server_round += 1
         return False, Metrics()
 
 
 if __name__ == "__main__":
-    robust = Robust()
-    local_sgd = partial(
-        torch.optim.SGD, momentum=SETTINGS.momentum, weight_decay=SETTINGS.weight_decay
-    )
+    torch.manual_seed(SETTINGS.seed)
+    server = Server(robust := Robust())
     model = PyTorchModel(
         robust,
         local_sgd,
-        central_optimizer=torch.optim.SGD(robust.parameters(), lr=1),
+        server.optimiser,
+        server.schedule,
         amp_dtype=torch.bfloat16 if "bfloat16" in sys.argv else None,
     )
     sampler = get_user_sampler("random", list(range(SETTINGS.num_clients)))
@@ -61,6 +60,7 @@ if __name__ == "__main__":
             local_num_epochs=1,
             local_learning_rate=SETTINGS.learning_rate,
             local_batch_size=SETTINGS.batch_size,
+            local_max_grad_norm=SETTINGS.gradient_clip or None,
         ),
         NNEvalHyperParams(local_batch_size=SETTINGS.batch_size),
         callbacks=[RoundEnds()],

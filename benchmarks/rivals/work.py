@@ -1,11 +1,12 @@
-"""What all rivals share: our model and shards, and PGD training as a textbook has it."""
+"""What all rivals share: our model, shards and schedules, and PGD training as a textbook has it."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fade_flower.data.federated import FederatedData, load_data
@@ -13,6 +14,8 @@ from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
+from fade_flower.training.recipe import learning_rate, rate_share, recipe
+from fade_flower.updates.server_optimisers import SECOND_BETA
 
 FOLDER = Path(os.environ["WORK_FOLDER"])
 SETTINGS = Settings.read(read_config(FOLDER / "work.toml"))
@@ -34,12 +37,23 @@ def new_model() -> nn.Sequential:
 
 
 @cache
-def shard(client: int) -> tuple[Tensor, Tensor]:
-    images = data().shard(client)[:SAMPLES]
+def _examples(client: int) -> tuple[Tensor, Tensor]:
+    images = data().shard(client)
     return images.inputs(device()), torch.tensor(images.labels, device=device())
 
 
-def end_round() -> None:
+def shard(client: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a round's images and labels, and for each what the client adds to its logits."""
+    pixels, labels = _examples(client)
+    counts = labels.bincount(minlength=len(data().spec.classes)) + 1
+    offsets = SETTINGS.logit_adjustment * (counts / counts.sum()).log()
+    rows = torch.randperm(len(labels))[:SAMPLES]
+    return pixels[rows], labels[rows], offsets.repeat(len(rows), 1)
+
+
+def end_round(model: nn.Module | None = None, server_round: int = 0) -> None:
+    if model and server_round == SETTINGS.num_server_rounds:
+        save_file(model.state_dict(), FOLDER / "run" / "model.safetensors")
     if device().type == "cuda":
         torch.cuda.synchronize()
     with (FOLDER / "run" / "metrics.jsonl").open("a") as file:
@@ -47,29 +61,53 @@ def end_round() -> None:
 
 
 def adversarial_loss(
-    model: nn.Module, pixels: Tensor, labels: Tensor, radius: float = SETTINGS.radius
+    model: nn.Module, server_round: int, pixels: Tensor, labels: Tensor, offsets: Tensor
 ) -> Tensor:
-    steps = SETTINGS.attack_steps
+    attack = recipe(SETTINGS, server_round).attack
+    radius = attack.radius
     model.eval()
     point = (pixels + torch.empty_like(pixels).uniform_(-radius, radius)).clamp(0, 1)
-    for _ in range(steps):
+    for _ in range(attack.steps):
         point.requires_grad_()
-        [gradient] = torch.autograd.grad(F.cross_entropy(model(point), labels), point)
-        point = point.detach() + 2.5 * radius / steps * gradient.sign()
+        [gradient] = torch.autograd.grad(F.cross_entropy(model(point) + offsets, labels), point)
+        point = point.detach() + attack.step_size * gradient.sign()
         point = point.clamp(pixels - radius, pixels + radius).clamp(0, 1)
     model.train()
-    return F.cross_entropy(model(point), labels)
+    return F.cross_entropy(model(point) + offsets, labels)
 
 
-def train_client(model: nn.Module, client: int) -> None:
-    optimiser = torch.optim.SGD(
-        model.parameters(),
-        lr=SETTINGS.learning_rate,
-        momentum=SETTINGS.momentum,
-        weight_decay=SETTINGS.weight_decay,
-    )
-    pixels, labels = shard(client)
-    for rows in torch.split(torch.randperm(SAMPLES), SETTINGS.batch_size):
+local_sgd = partial(torch.optim.SGD, momentum=SETTINGS.momentum, weight_decay=SETTINGS.weight_decay)
+
+
+def train_client(model: nn.Module, client: int, server_round: int) -> None:
+    optimiser = local_sgd(model.parameters(), lr=learning_rate(SETTINGS, server_round))
+    for batch in zip(*(torch.split(t, SETTINGS.batch_size) for t in shard(client)), strict=True):
         optimiser.zero_grad()
-        torch.autograd.backward(adversarial_loss(model, pixels[rows], labels[rows]))
+        torch.autograd.backward(adversarial_loss(model, server_round, *batch))
+        if SETTINGS.gradient_clip:
+            nn.utils.clip_grad_norm_(model.parameters(), SETTINGS.gradient_clip)
         optimiser.step()
+
+
+class Server:
+    """The model, and torch's own optimiser and schedule for the server's step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, weights = model, model.parameters()
+        rate, momentum = SETTINGS.server_learning_rate, SETTINGS.server_momentum
+        is_adam = SETTINGS.has_adaptive_server
+        self.optimiser = (
+            torch.optim.Adam(weights, rate, (momentum, SECOND_BETA))
+            if is_adam
+            else torch.optim.SGD(weights, rate, momentum)
+        )
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(
+            self.optimiser, lambda done: rate_share(SETTINGS, done + 1) if is_adam else 1
+        )
+
+    def step(self, mean: dict[str, Tensor]) -> None:
+        for name, weights in self.model.named_parameters():
+            weights.grad = weights.detach() - mean.pop(name).to(weights)
+        self.optimiser.step()
+        self.schedule.step()
+        self.model.load_state_dict(mean, strict=False)

@@ -13,15 +13,16 @@ from fade_flower.files import write_whole
 from fade_flower.runs.assessment import Assessment, Request
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.kept_rounds import BEST_ROUND
 from fade_flower.runs.outcome_warnings import COLLAPSE
 from fade_flower.runs.progress import validated
 from fade_flower.runs.result_lines import attack_title
 
 
 def validation_of(folder: RunFolder) -> tuple[float, float]:
-    """Of the model that it ends with, to which the guard may have gone back."""
-    lines = folder.read_metrics()
-    last = lines[lines[-1].get(COLLAPSE, {}).get("back_to_round", 0) - 1]
+    """Of its best round if it keeps that, or else of the one whose model it ends with."""
+    lines, best = folder.read_metrics(), folder.read_summary().get(BEST_ROUND)
+    last = lines[(best or lines[-1].get(COLLAPSE, {}).get("back_to_round", 0)) - 1]
     if "validation_samples" not in last:
         raise FadeError("its last round was not validated. Set evaluate-every to 1.")
     return last["validation_robust_accuracy"], last["validation_clean_accuracy"]

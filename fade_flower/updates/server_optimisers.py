@@ -73,7 +73,8 @@ class Adam(ServerOptimiser):
             if MOMENTS + name in state:
                 moments, steps = state[MOMENTS + name].clone(), state[STEPS + name].clone()
             else:
-                moments, steps = weights.new_zeros(2, *weights.shape), torch.zeros(())
+                moments = weights.new_zeros(2, *weights.shape)
+                steps = torch.zeros((), dtype=torch.float32)
             adam(
                 *([weights], [(weights - mean).contiguous()], [moments[0]], [moments[1]], []),
                 state_steps=[steps],

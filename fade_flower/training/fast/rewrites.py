@@ -1,6 +1,6 @@
 """Other forms of a model that compute the same function. They share its weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import TypeGuard
 
@@ -95,7 +95,7 @@ class ScaledConv(nn.Module):
     """The same without a copy of the weights. Unlike BatchNorm, it saves no map for autograd."""
 
     @torch.no_grad()
-    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+    def __init__(self, conv: nn.Module, norm: nn.BatchNorm2d) -> None:
         super().__init__()
         self.conv, scale = conv, _scale_of(norm)
         self.scale, self.shift = scale[:, None, None], _shift_of(norm, scale)[:, None, None]
@@ -110,6 +110,8 @@ def _fold(steps: list[nn.Module], fold: Fold) -> tuple[nn.Module, int] | None:
         case [conv, norm] if is_plain_conv(conv, AdaptedConv) and is_plain_batch_norm(norm):
             return fold(conv, norm), 2
         case [WideConv() as wide, norm] if is_plain_batch_norm(norm):
+            if wide.conv.weight.numel() >= WIDE_WEIGHTS:  # Its maps are smaller than its kernel.
+                return ScaledConv(wide.for_attack(wide.conv), norm), 2
             return wide.for_attack(fold(wide.conv, norm)), 2
         case [WideConv() as wide, *_]:
             return wide.for_attack(wide.conv), 1
@@ -174,12 +176,19 @@ def in_mixed_layout(model: nn.Module, *, tiled: bool) -> nn.Module:
     return rewritten(model, partial(_widen, tiled=tiled))
 
 
-def to_channels_last(model: nn.Module, *, frozen_too: bool = True) -> bool:
+def wide_in(model: nn.Module) -> set[Tensor]:
+    """Return the kernels that stay in the default layout. Turning one costs as much as a pass."""
+    return {each.conv.weight for each in model.modules() if isinstance(each, WideConv)}
+
+
+def to_channels_last(
+    model: nn.Module, *, frozen_too: bool = True, but: Container[Tensor] = frozenset()
+) -> bool:
     if possible := takes_channels_last(model):
         # A prefix is read in place, from its message.
         for child in (child for child in model.children() if not isinstance(child, Frozen)):
             for weights in child.parameters():
-                if frozen_too or weights.requires_grad:
+                if (frozen_too or weights.requires_grad) and weights not in but:
                     weights.data = channels_last(weights.data)
     return possible
 

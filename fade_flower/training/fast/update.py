@@ -25,12 +25,15 @@ class FastUpdate(Update):
         self.bfloat16 = bfloat16 or memory_plan.bfloat16
         self.lowers_update = bfloat16 and recipe.allows_bfloat16 and memory_plan.folds
         copies_frozen &= not memory_plan.stores
-        self.relayout = rewrites.to_channels_last(module, frozen_too=copies_frozen)
+        self.relayout = rewrites.takes_channels_last(module)
         self.mixed_layout = mixed_layout and memory_plan.folds
+        mixed = (
+            rewrites.in_mixed_layout(module, tiled=self.relayout) if self.mixed_layout else module
+        )
+        rewrites.to_channels_last(module, frozen_too=copies_frozen, but=rewrites.wide_in(mixed))
         self.quick_products = quick_products and memory_plan.folds
         super().__init__(module, recipe, memory_plan)
-        if self.mixed_layout:
-            self.module = rewrites.in_mixed_layout(module, tiled=self.relayout)
+        self.module = mixed
 
     def for_training(self, model: nn.Module) -> nn.Module:
         if self.lowers_update:
