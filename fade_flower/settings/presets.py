@@ -41,7 +41,7 @@ PRESETS: dict[str, Parts] = {
     "fedepth": {"attack-on": "pixels"},
     "sfat": {},
     "calfat": {"objective": "fade_flower.strategies.calfat:Calibrated", "logit-adjustment": 1.0},
-    "fedmkd": {"gradient-clip": 0.0},
+    "fedmkd": {"learning-rate": 0.07, "gradient-clip": 0.0},
 }
 # Each strategy's module in `fade_flower.strategies`, and its class.
 CLASSES = {
@@ -72,8 +72,6 @@ AUTHORS: dict[str, Parts] = {
     "fedprophet": {"epsilon-delay": 0.2, "epsilon-ramp": 0.0},
 }
 OUR_OWN = ("fade-auto", "fade-exact", "fade-plus")
-# These train every layer at once, so their attack is always on the pixels.
-WITHOUT_MODULES = {*PRESETS} - {*OUR_OWN, "fade", "fedprophet", "fedepth", "fedmkd"}
 NEED_HEADS = {"feature-epsilon", "feature-step-size", "head-decay", "output-decay"}
 
 

@@ -1,6 +1,6 @@
 """What a pretrained model takes for the settings that the user left alone.
 
-They were tuned on validation data. `docs/pretrained.md` has the method.
+They were tuned on validation data. `docs/recipes.md` has the method.
 """
 
 import re
@@ -10,11 +10,11 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from fade_flower.settings import presets, values
+from fade_flower.settings.choices import LITTLE_ARITHMETIC
 from fade_flower.settings.fields import Scalar
-from fade_flower.settings.tasks import architecture_name, task_recipe
+from fade_flower.settings.tasks import architecture_name, modality_of, task_recipe
 
 CONVOLUTIONAL: dict[str, Scalar] = {
-    "num-server-rounds": 60,
     "server-momentum": 0.0,
     "optimizer": "relative-adamw",
     "learning-rate": 0.03,
@@ -34,6 +34,11 @@ TRANSFORMER: dict[str, Scalar] = {
 }
 # Adapters start at zero, so their scale says nothing.
 ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
+# Adam would enlarge the decay of a weight that has no other gradient, as most embeddings have none.
+ONE_STEP: dict[str, Scalar] = {"optimizer": "sgd", "weight-decay": 0, "local-steps": 1}
+ONE_STEP |= {"num-server-rounds": 100, "batch-size": 16}
+SERVER_RATES, TEXT_SERVER_RATE = {"adam": 0.0003, "relative-adam": 0.03}, 0.0002
+LEAST_FRESH_ROUNDS, LEAST_PRETRAINED_ROUNDS = 120, 60
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
 PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
 OF_THE_OPTIMISER = ("optimizer", "learning-rate", "classifier-rate", "gradient-clip")
@@ -41,11 +46,12 @@ OF_THE_OPTIMISER = ("optimizer", "learning-rate", "classifier-rate", "gradient-c
 
 def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     """Empty unless the model is pretrained. Without what would clash with the user's choices."""
-    library, _, name = str(given.get("model", "")).partition(":")
-    if library.strip().lower() not in values.LIBRARIES or _is_off(given.get("pretrained")):
+    if not _is_pretrained(given):
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
-    recipe = task_recipe(given) or _for_images(name.strip(), chosen.get("trainable") == "lora")
+    recipe = task_recipe(given) or _for_images(given)
+    if chosen.get("recipe") == LITTLE_ARITHMETIC:
+        recipe = _with_one_step(recipe, chosen.get("server-optimizer"))
     preset = presets.PRESETS.get(presets.preset_name(given), {})
     usual = "fednova" if chosen.get("allocation") == "per-device" else preset.get("aggregation")
     needs_sgd = chosen.get("aggregation", usual) == "fednova"
@@ -54,6 +60,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
         OF_THE_OPTIMISER: optimizer != recipe["optimizer"],
         ("learning-rate-schedule",): "learning-rate-decay" in chosen,
         ("epsilon-delay",): "epsilon-ramp" in chosen,
+        ("epsilon-ramp",): "epsilon-delay" in chosen,
         ("objective",): "objective" in preset,
         ("augment",): chosen.get("dataset") not in PHOTOGRAPHS,
     }
@@ -61,16 +68,47 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     return {key: value for key, value in recipe.items() if key not in left_out}
 
 
+def least_rounds_for_one_step(given: Mapping[str, object]) -> int | None:
+    """Return from how many rounds on one step in each is enough. None where it is not tuned."""
+    if not _is_pretrained(given):
+        return LEAST_FRESH_ROUNDS if modality_of(given) == "images" else None
+    return None if task_recipe(given) or _has_adapters(given) else LEAST_PRETRAINED_ROUNDS
+
+
 def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
     """The settings of a run that have the recipe's value."""
-    keys = "model", "modality", "pretrained", "trainable", "dataset"
+    keys = "model", "modality", "pretrained", "trainable", "dataset", "recipe"
     about_the_model = {key: written[key] for key in keys}
     return {k: v for k, v in pretrained_recipe(about_the_model).items() if written[k] == v}
 
 
-def _for_images(name: str, has_adapters: bool) -> dict[str, Scalar]:
+def _with_one_step(recipe: dict[str, Scalar], asked_for: str | None) -> dict[str, Scalar]:
+    """The clients' AdamW moves to the server, with its rate."""
+    kind = "relative-adam" if recipe["optimizer"] == "relative-adamw" else "adam"
+    rate = TEXT_SERVER_RATE if recipe["optimizer"] == "sgd" else recipe["learning-rate"]
+    if asked_for in SERVER_RATES and asked_for != kind:
+        rate = SERVER_RATES[asked_for]
+    left_out = {"learning-rate", "gradient-clip", "server-momentum"}
+    if recipe is CONVOLUTIONAL:  # It has been tried with the usual cheap attack.
+        recipe, left_out = recipe | {"epsilon-ramp": 0.3}, left_out | {"attack-steps"}
+    kept = {key: value for key, value in recipe.items() if key not in left_out}
+    server = {} if asked_for == "sgd" else {"server-optimizer": kind, "server-learning-rate": rate}
+    return kept | ONE_STEP | server
+
+
+def _is_pretrained(given: Mapping[str, object]) -> bool:
+    library = str(given.get("model", "")).partition(":")[0].strip().lower()
+    return library in values.LIBRARIES and not _is_off(given.get("pretrained"))
+
+
+def _has_adapters(given: Mapping[str, object]) -> bool:
+    return values.plain_name(given.get("trainable")) == "lora"
+
+
+def _for_images(given: Mapping[str, object]) -> dict[str, Scalar]:
+    name = str(given["model"]).partition(":")[2].strip()
     recipe = TRANSFORMER if _is_transformer(name) else CONVOLUTIONAL
-    return recipe | ADAPTERS if has_adapters else recipe
+    return recipe | ADAPTERS if _has_adapters(given) else recipe
 
 
 def _is_off(switch: object) -> bool:

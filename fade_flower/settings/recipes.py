@@ -1,48 +1,60 @@
-"""What training takes for the settings that the user left alone: the optimisers and the attack.
+"""What training takes for the settings that the user left alone.
 
-The values were tuned on validation data. `docs/recipes.md` has the method.
+`little-arithmetic` asks each client for one gradient, and has the server step with Adam.
+`few-rounds` has clients take several steps. `docs/recipes.md` says how the values were tuned.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
 
 from fade_flower.settings import presets, values
+from fade_flower.settings.choices import FEW_ROUNDS, LITTLE_ARITHMETIC
 from fade_flower.settings.fields import Scalar
-from fade_flower.settings.pretrained import pretrained_recipe
+from fade_flower.settings.pretrained import least_rounds_for_one_step, pretrained_recipe
 
 Given = Mapping[str, object]
 Recipe = dict[str, Scalar]
 
-USUAL_ROUNDS = 240
-LEAST_ROUNDS_FOR_ADAM = 120
-"""With fewer, one step a round is too little training."""
-SGD_RATE, CLIP = 0.25, 1
-CLIENT_RATES = {"adamw": 0.001, "relative-adamw": 0.03}
-WITH_SGD: Recipe = {"server-learning-rate": 1, "local-steps": 4, "momentum": 0.9}
-WITH_ADAM: Recipe = {"server-momentum": 0.5, "local-steps": 1}
-SERVER_RATES = {"adam": 0.02, "relative-adam": 0.1}
+RECIPES: dict[str, Recipe] = {
+    LITTLE_ARITHMETIC: {
+        "server-optimizer": "adam",
+        "num-server-rounds": 400,
+        "local-steps": 1,
+        "batch-size": 16,
+    },
+    FEW_ROUNDS: {
+        "server-optimizer": "sgd",
+        "num-server-rounds": 60,
+        "local-steps": 4,
+        "batch-size": 50,
+    },
+}
 # Whoever sets one of these has the clients' steps in mind, whose length Adam would undo.
 OF_LOCAL_STEPS = {"optimizer", "learning-rate", "momentum", "local-steps", "local-epochs"}
 OF_LOCAL_STEPS |= {"server-momentum", "server-learning-rate", "proximal-mu", "local-steps-decay"}
 OF_LOCAL_STEPS |= {"aggregation", "allocation"}
 
+SGD_RATE, LONGEST_STEP = 0.25, 0.25
+CLIENT_RATES = {"adamw": 0.001, "relative-adamw": 0.03}
+SERVER_RATES, FIRST_BETA = {"adam": 0.015, "relative-adam": 0.1}, 0.5
+
 PLAIN_ATTACK: Recipe = {"attack-steps": 10, "final-attack-steps": 0, "collapse-guard": False}
-CHEAP_ATTACK: Recipe = {"attack-steps": 1, "final-attack-steps": 4, "collapse-guard": True}
-# One step is too few on features, and has been tried with the plain objective alone.
 SHORT_ATTACK: Recipe = PLAIN_ATTACK | {"attack-steps": 3}
-OF_THE_ATTACK = {"attack", "attack-options", "attack-steps", "attack-steps-decay"}
+CHEAP_ATTACK: Recipe = {"attack-steps": 1, "final-attack-steps": 4}
+OF_THE_ATTACK = {"attack", "attack-options", "attack-steps-decay"}
 OF_THE_ATTACK |= {"attack-step-share", "attack-step-size", "feature-step-size"}
 VALIDATIONS, LEAST_BETWEEN_VALIDATIONS = 8, 10
 
 
 def with_recipe(given: Given, defaults: Given) -> dict[str, object]:
-    """Return the settings with each `auto` of the strategy and the recipe filled in.
+    """Return the settings with each `auto` of the recipe and the strategy filled in.
 
     Each source gives only what those before it have left open.
     """
-    chosen = {key for key in given if _is_set(given, key, defaults)}
-    filled = _under(given, pretrained_recipe(given))
-    filled = _under(filled, {"server-optimizer": _server_optimizer(filled, chosen)})
+    chosen = {key for key in given if _is_set(given[key], defaults.get(key))}
+    filled = _under(given, {"recipe": _recipe_for(given, chosen)})
+    filled = _under(filled, pretrained_recipe(filled))
+    filled = _under(filled, RECIPES.get(values.plain_name(filled["recipe"]), RECIPES[FEW_ROUNDS]))
     filled = _under(filled, _for_the_server(filled))
     filled = _under(filled, presets.parts_for(filled))
     filled = _under(filled, _for_the_clients(filled))
@@ -55,9 +67,8 @@ def _under(given: Given, more: Given) -> dict[str, object]:
     return {**given, **{key: v for key, v in more.items() if values.is_auto(given.get(key))}}
 
 
-def _is_set(given: Given, key: str, defaults: Given) -> bool:
-    usual = values.plain_name(defaults.get(key))
-    return not values.is_auto(given[key]) and values.plain_name(given[key]) != usual
+def _is_set(value: object, default: object) -> bool:
+    return not (values.is_auto(value) or values.plain_name(value) == values.plain_name(default))
 
 
 def _number(given: Given, key: str, otherwise: float = 0) -> float:
@@ -67,45 +78,46 @@ def _number(given: Given, key: str, otherwise: float = 0) -> float:
 
 
 def _rounds(given: Given) -> int:
-    rounds = _number(given, "num-server-rounds", USUAL_ROUNDS)
-    return int(_number(given, "schedule-rounds") or rounds)
+    """Return the schedule's length, or 0 if that is still open."""
+    return int(_number(given, "schedule-rounds") or _number(given, "num-server-rounds"))
 
 
-def _server_optimizer(given: Given, chosen: set[str]) -> str:
-    """A published method keeps its own step."""
-    is_ours = presets.preset_name(given) in presets.OUR_OWN
-    is_open = _rounds(given) >= LEAST_ROUNDS_FOR_ADAM and not chosen & OF_LOCAL_STEPS
-    return "adam" if is_ours and is_open else "sgd"
+def _recipe_for(given: Given, chosen: set[str]) -> str:
+    """A published method keeps its own step on the server."""
+    if "server-optimizer" in chosen:
+        is_adam = values.plain_name(given["server-optimizer"]) in SERVER_RATES
+        return LITTLE_ARITHMETIC if is_adam else FEW_ROUNDS
+    least = least_rounds_for_one_step(given)
+    is_open = presets.preset_name(given) in presets.OUR_OWN and not chosen & OF_LOCAL_STEPS
+    is_long = least is not None and (_rounds(given) or least) >= least
+    return LITTLE_ARITHMETIC if is_open and is_long else FEW_ROUNDS
 
 
 def _for_the_server(given: Given) -> Recipe:
-    if not (rate := SERVER_RATES.get(values.plain_name(given["server-optimizer"]))):
-        return WITH_SGD
-    has_sgd = values.plain_name(given.get("optimizer")) not in CLIENT_RATES
-    return WITH_ADAM | {"server-learning-rate": rate, "momentum": 0 if has_sgd else 0.9}
+    if rate := SERVER_RATES.get(values.plain_name(given["server-optimizer"])):
+        return {"server-learning-rate": rate, "server-momentum": FIRST_BETA}
+    return {"server-learning-rate": 1}
 
 
 def _for_the_clients(given: Given) -> Recipe:
     """A lower rate is clipped less, so that its longest step stays the same."""
     if rate := CLIENT_RATES.get(values.plain_name(given.get("optimizer"))):
-        return {"learning-rate": rate, "gradient-clip": 0}
-    rate = _number(given, "learning-rate") or SGD_RATE
-    return {"learning-rate": SGD_RATE, "gradient-clip": round(CLIP * max(1, SGD_RATE / rate), 2)}
+        return {"learning-rate": rate, "gradient-clip": 0, "momentum": 0.9}
+    clip = max(1, round(LONGEST_STEP / (_number(given, "learning-rate") or SGD_RATE), 2))
+    has_one_step = _number(given, "local-steps") == 1 and not _number(given, "local-epochs")
+    is_stateless = has_one_step and values.plain_name(given["recipe"]) == LITTLE_ARITHMETIC
+    return {"learning-rate": SGD_RATE, "gradient-clip": clip, "momentum": 0.9 * (not is_stateless)}
 
 
 def _attack(given: Given, chosen: set[str]) -> Recipe:
+    """One step is too few on features, and for TRADES."""
     if values.plain_name(given.get("attack")) == "n-fgsm":
         return PLAIN_ATTACK | {"attack-steps": 1}
     if chosen & OF_THE_ATTACK or not values.is_auto(given.get("attack-steps")):
         return PLAIN_ATTACK
     attacked, objective = (values.plain_name(given[key]) for key in ("attack-on", "objective"))
-    is_on_pixels = attacked == "pixels" or presets.preset_name(given) in presets.WITHOUT_MODULES
-    if not is_on_pixels or objective != "adversarial":
+    if (attacked, objective) != ("pixels", "adversarial"):
         return SHORT_ATTACK
-    return CHEAP_ATTACK | {"collapse-guard": _can_be_guarded(given, chosen)}
-
-
-def _can_be_guarded(given: Given, chosen: set[str]) -> bool:
     radius = _number(given, "train-epsilon", _number(given, "epsilon", 1))
     watches = _number(given, "evaluate-every", 1) and not chosen & {"evaluate-beside", "round-time"}
-    return bool(radius and watches)
+    return CHEAP_ATTACK | {"collapse-guard": bool(radius and watches)}

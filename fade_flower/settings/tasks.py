@@ -30,7 +30,6 @@ ENCODER_NAMES = re.compile("bert|minilm")
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}
 TEXT |= {"bfloat16-update": False}  # Its accuracy has been checked on images alone.
 PRETRAINED_TEXT: dict[str, Scalar] = {
-    "num-server-rounds": 60,
     "gradient-clip": 0,
     "server-momentum": 0.0,
     "optimizer": "adamw",

@@ -28,6 +28,7 @@ from fade_flower.settings.choices import (
     NORMS,
     OBJECTIVES,
     OPTIMIZERS,
+    RECIPES,
     SCHEDULES,
     SERVER_OPTIMIZERS,
     SPLITS,
@@ -105,7 +106,10 @@ class Federation(BaseModel):
         "this is on, unless you set `num-clients` or `clients-per-round`.",
     )
     num_server_rounds: Count = setting(
-        240, "How many rounds the run takes in all.", ge=1, le=1_000_000
+        AUTO,
+        "How many rounds the run takes in all. `auto` goes by [the recipe](recipes.md).",
+        ge=1,
+        le=1_000_000,
     )
     seed: Count = setting(
         0, "The seed of the split, the starting weights and every random draw.", ge=0, lt=2**32
@@ -257,6 +261,11 @@ class Model(BaseModel):
 class Training(BaseModel):
     """[Training](parts.md)"""
 
+    recipe: Annotated[str, BeforeValidator(one_of(RECIPES))] = setting(
+        AUTO,
+        f"[Which defaults](recipes.md) the rounds, steps and optimisers take: {listed(RECIPES)}. "
+        "`auto` is the first for a long run of our own strategies.",
+    )
     objective: Annotated[str, BeforeValidator(values.shipped_or_own(OBJECTIVES, A_CLASS))] = (
         setting(
             AUTO,
@@ -288,7 +297,12 @@ class Training(BaseModel):
         ge=0,
         le=1000,
     )
-    batch_size: Count = setting(32, "How many examples go into a step.", ge=2, le=65_536)
+    batch_size: Count = setting(
+        AUTO,
+        "How many examples go into a step. `auto` goes by [the recipe](recipes.md).",
+        ge=2,
+        le=65_536,
+    )
     learning_rate: Number = setting(
         AUTO,
         "The clients' highest learning rate. `auto` goes by [the recipe](recipes.md).",
@@ -300,7 +314,7 @@ class Training(BaseModel):
     momentum: Number = setting(
         AUTO,
         "SGD's momentum, or AdamW's first beta. With 0, SGD has no state, which saves memory. "
-        "`auto` is 0.9, or 0 for SGD under the server's Adam.",
+        "`auto` is 0.9, or 0 for the single step of `little-arithmetic`.",
         ge=0,
         lt=1,
     )

@@ -1,6 +1,7 @@
 """Weighted sums of named tensors: begun on each node, merged and finished on the server."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -57,13 +58,17 @@ Sums = dict[str, Sum]
 
 def add_into(sums: Sums, more: Mapping[str, Sum]) -> None:
     """Never changes the tensors of `more`."""
+    by_scale = defaultdict[float, list[str]](list)
     for name, addend in more.items():
         if (held := sums.get(name)) is None:
             sums[name] = Sum(addend.values, addend.scale, addend.weight)
         else:
             total = held.values if isinstance(held, _Running) else held.total()
-            total.add_(addend.values, alpha=addend.scale)
             sums[name] = _Running(total, 1, held.weight + addend.weight)
+            by_scale[addend.scale].append(name)
+    for scale, names in by_scale.items():  # One call, during which other threads may run Python.
+        totals, addends = ([each[name].values for name in names] for each in (sums, more))
+        torch._foreach_add_(totals, addends, alpha=scale)
 
 
 class BadUpdate(Exception):
