@@ -25,6 +25,7 @@ ROWS: dict[str, dict[str, object]] = {
 }
 SHORT = {
     "strategy": "fade",
+    "recipe": "textbook",
     "num-server-rounds": 5,
     "evaluate-samples": 1,
     "test-samples": 1,

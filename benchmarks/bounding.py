@@ -32,7 +32,7 @@ Fault = Callable[[str, Tensor, Tensor], Tensor]
 
 SHARED: Given = {"num-server-rounds": 8, "local-steps": 4, "batch-size": 16, "attack-steps": 1}
 SHARED |= {"evaluate-every": 0, "test-samples": 4, "report": False, "device": "cpu"}
-SHARED |= {"budgets": "25%:full, 25%:2-modules, 50%:3-modules"}
+SHARED |= {"budgets": "25%:full, 25%:2-modules, 50%:3-modules", "recipe": "textbook"}
 SHORT: Given = {"num-server-rounds": 2, "local-steps": 2, "budgets": "full"}
 HONEST: dict[str, Given] = {
     "`fade-auto`": {},

@@ -13,9 +13,11 @@ from fade_flower import load_model
 from fade_flower.data.federated import load_data
 from fade_flower.runs.folder import RunFolder
 from finishing import finished, print_table
-from time_to_robust import WORK
 
 SAMPLES = 1000
+WORK: dict[str, object] = {"dataset": "fashion-mnist", "strategy": "fedavg", "budgets": "full"}
+WORK |= {"recipe": "textbook", "num-server-rounds": 80, "local-steps": 6}
+WORK |= {"logit-adjustment": 1, "server-momentum": 0.6}
 ATTACKS: dict[str, dict[str, object]] = {
     "pgd-10": {},
     "pgd-3": {"attack-steps": 3},

@@ -24,6 +24,7 @@ ENCODERS: dict[str, dict[str, object]] = {
     "skewed, mean": SKEWED | {"strategy-options": "server_epochs = 2, teachers = 'mean'"},
 }
 FEW = {"dataset": "folder", "epsilon": 0.15, "budgets": "2-modules", "split": "iid"}
+FEW |= {"recipe": "textbook"}
 FEW |= {"num-clients": 5, "clients-per-round": 5, "num-server-rounds": 20, "local-steps": 3}
 FEW |= {"batch-size": 32, "attack-steps": 3, "evaluate-every": 0, "bfloat16-attack": False}
 

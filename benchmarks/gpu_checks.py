@@ -36,8 +36,8 @@ LEAST_ACCURACY = {"cuda": (0.45, 0.22), "cpu": (0.3, 0.2)}
 PATHS: dict[str, dict[str, object]] = {
     "reference": {"fast-path": False},
     "eager": {"cuda-graphs": False, "bfloat16-attack": False},
-    "cuda-graph": {"compile": False},
-    "compiled": {"compile": True},
+    "cuda-graph": {"compile": False, "bfloat16-update": True},
+    "compiled": {"compile": True, "bfloat16-update": True},
 }
 TINY_WORK = {"num-server-rounds": 10, "clients-per-round": 2, "local-steps": 5, "batch-size": 32}
 TINY_WORK |= {"attack-steps": 1, "test-samples": 100}

@@ -17,6 +17,7 @@ import fade_flower
 
 SEEDS = range(3)
 WORK = {
+    "recipe": "textbook",
     "num-server-rounds": 40,
     "local-steps": 3,
     "attack-steps": 5,
@@ -26,8 +27,9 @@ WORK = {
 PATHS: dict[str, dict[str, object]] = {
     "reference": {"fast-path": False},
     "float32": {"bfloat16-attack": False},
-    "bfloat16": {},
-    "compiled": {"compile": True},
+    "bfloat16 attack": {},
+    "bfloat16": {"bfloat16-update": True},
+    "compiled": {"compile": True, "bfloat16-update": True},
 }
 
 

@@ -40,6 +40,7 @@ def measure_here(folder: str, clients: str, out: str) -> dict[str, float]:
     given = {"dataset": "folder", "data-dir": folder, "num-clients": clients, "split": "iid"}
     given |= {
         "strategy": "fade",
+        "recipe": "textbook",
         "batch-size": "8",
         "num-server-rounds": "10",
         "test-samples": "100",

@@ -60,7 +60,8 @@ def write_work(folder: Path, model: str, device: str) -> None:
         "batch-size": BATCH,
         "attack-steps": 10,
         "learning-rate": 0.01,
-        "gradient-clip": 0,
+        "recipe": "textbook",
+        "bfloat16-update": True,
         "epsilon-ramp": 0,
         "evaluate-every": 0,
     }

@@ -32,7 +32,7 @@ AS_BEFORE: Stored = {
     "gradient-clip": 0,
     "modality": "images",
     "hold-out": "position",
-    "recipe": "few-rounds",
+    "recipe": "textbook",
     "server-optimizer": "sgd",
     "server-learning-rate": 1,
     "final-attack-steps": 0,

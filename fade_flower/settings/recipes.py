@@ -1,14 +1,15 @@
 """What training takes for the settings that the user left alone.
 
 `little-arithmetic` asks each client for one gradient, and has the server step with Adam.
-`few-rounds` has clients take several steps. `docs/recipes.md` says how the values were tuned.
+`few-rounds` has clients take several clipped steps, and `textbook` is plain PGD-10 training.
+`docs/recipes.md` says how the values were tuned.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
 
 from fade_flower.settings import presets, values
-from fade_flower.settings.choices import FEW_ROUNDS, LITTLE_ARITHMETIC
+from fade_flower.settings.choices import FEW_ROUNDS, LITTLE_ARITHMETIC, TEXTBOOK
 from fade_flower.settings.fields import Scalar
 from fade_flower.settings.pretrained import least_rounds_for_one_step, pretrained_recipe
 
@@ -29,12 +30,13 @@ RECIPES: dict[str, Recipe] = {
         "batch-size": 50,
     },
 }
+RECIPES[TEXTBOOK] = RECIPES[FEW_ROUNDS] | {"evaluate-every": 10, "bfloat16-update": False}
 # Whoever sets one of these has the clients' steps in mind, whose length Adam would undo.
 OF_LOCAL_STEPS = {"optimizer", "learning-rate", "momentum", "local-steps", "local-epochs"}
 OF_LOCAL_STEPS |= {"server-momentum", "server-learning-rate", "proximal-mu", "local-steps-decay"}
 OF_LOCAL_STEPS |= {"aggregation", "allocation"}
 
-SGD_RATE, LONGEST_STEP = 0.25, 0.25
+SGD_RATE, LONGEST_STEP, UNCLIPPED_RATE = 0.25, 0.25, 0.07
 CLIENT_RATES = {"adamw": 0.001, "relative-adamw": 0.03}
 SERVER_RATES, FIRST_BETA = {"adam": 0.015, "relative-adam": 0.1}, 0.5
 
@@ -77,6 +79,10 @@ def _number(given: Given, key: str, otherwise: float = 0) -> float:
     return otherwise
 
 
+def _follows(given: Given, recipe: str) -> bool:
+    return values.plain_name(given["recipe"]) == recipe
+
+
 def _rounds(given: Given) -> int:
     """Return the schedule's length, or 0 if that is still open."""
     return int(_number(given, "schedule-rounds") or _number(given, "num-server-rounds"))
@@ -103,9 +109,11 @@ def _for_the_clients(given: Given) -> Recipe:
     """A lower rate is clipped less, so that its longest step stays the same."""
     if rate := CLIENT_RATES.get(values.plain_name(given.get("optimizer"))):
         return {"learning-rate": rate, "gradient-clip": 0, "momentum": 0.9}
+    if _follows(given, TEXTBOOK):
+        return {"learning-rate": UNCLIPPED_RATE, "gradient-clip": 0, "momentum": 0.9}
     clip = max(1, round(LONGEST_STEP / (_number(given, "learning-rate") or SGD_RATE), 2))
     has_one_step = _number(given, "local-steps") == 1 and not _number(given, "local-epochs")
-    is_stateless = has_one_step and values.plain_name(given["recipe"]) == LITTLE_ARITHMETIC
+    is_stateless = has_one_step and _follows(given, LITTLE_ARITHMETIC)
     return {"learning-rate": SGD_RATE, "gradient-clip": clip, "momentum": 0.9 * (not is_stateless)}
 
 
@@ -113,7 +121,8 @@ def _attack(given: Given, chosen: set[str]) -> Recipe:
     """One step is too few on features, and for TRADES."""
     if values.plain_name(given.get("attack")) == "n-fgsm":
         return PLAIN_ATTACK | {"attack-steps": 1}
-    if chosen & OF_THE_ATTACK or not values.is_auto(given.get("attack-steps")):
+    has_steps = not values.is_auto(given.get("attack-steps"))
+    if has_steps or chosen & OF_THE_ATTACK or _follows(given, TEXTBOOK):
         return PLAIN_ATTACK
     attacked, objective = (values.plain_name(given[key]) for key in ("attack-on", "objective"))
     if (attacked, objective) != ("pixels", "adversarial"):
