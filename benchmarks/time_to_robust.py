@@ -1,13 +1,15 @@
-"""How long it takes to train a robust model: a plain loop, our PGD-10, and the cheap attack.
+"""How long it takes to train a robust model: with our recipe, and in a plain loop under PGD-10.
 
-    python benchmarks/time_to_robust.py [--data-dir FASHION_MNIST] [--device cuda]
+    python benchmarks/time_to_robust.py [--data-dir FASHION_MNIST] [--device cuda] [--only ours]
 
-Each run has the machine to itself, and is timed from its program's start to its end. AutoAttack
-comes between them. Figures are appended to a file, so a second call carries on.
+The other simulators are also given our recipe, which is `time_to_robust.toml`. That needs
+`pip install ".[benchmark]"`. Each run has the machine to itself, and is timed from its program's
+start to its end. The tests come after. Figures are appended to a file, so a second call carries on.
 """
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -21,33 +23,32 @@ import tomli_w
 import torch
 
 from fade_flower.comparison.table import Spread
-from fade_flower.launch.app_folder import merged
+from fade_flower.launch.app_folder import Config, merged
 from finishing import print_table
-from speed import PLAIN, environment_for
+from speed import PLAIN, contenders, environment_for
 
 HERE = Path(__file__).parent
-WORK: dict[str, object] = {
-    "dataset": "fashion-mnist",
-    "strategy": "fedavg",
-    "budgets": "full",
-    "local-steps": 6,
-}
-WORK |= {"logit-adjustment": 1, "server-momentum": 0.6, "num-server-rounds": 80}
-# Only the guard needs validations, so only its run pays for them.
-UNTESTED = {"evaluate-every": 0, "test-samples": 1, "report": False}
-SAMPLES = 1000
+OURS = HERE / "time_to_robust.toml"
+TEXTBOOK = {"dataset": "fashion-mnist", "strategy": "fedavg", "recipe": "textbook"}
+TEXTBOOK |= {"logit-adjustment": "1", "server-momentum": "0.6"}
+TEXTBOOK |= {"num-server-rounds": "80", "local-steps": "6"}
+SAMPLES, BASELINE = 1000, "plain loop, PGD-10"
 
 
 class Row(NamedTuple):
-    configs: tuple[Any, ...] = ()
-    seeds: int = 3
+    program: str
+    """A pattern for names in `speed.py`. The last that matches trains the most clients at once."""
+    config: Config = OURS
+    seeds: int = 1
+    attacks: tuple[str, ...] = ("cascade",)
 
 
 ROWS = {
-    "ours, `cheap-attack`": Row(({"evaluate-every": 10}, "cheap-attack")),
-    "ours, PGD-10": Row(),
-    "ours, PGD-10, 60 rounds": Row(({"num-server-rounds": 60},), seeds=1),
-    PLAIN: Row(seeds=1),
+    BASELINE: Row(PLAIN, TEXTBOOK, attacks=("cascade", "autoattack")),
+    "plain loop, our recipe": Row(PLAIN, seeds=3),
+    "stock Flower, our recipe": Row("stock Flower.*"),
+    "pfl-research, our recipe": Row("pfl-research.* at once"),
+    "ours": Row("ours", seeds=3, attacks=("cascade", "autoattack")),
 }
 
 
@@ -56,9 +57,10 @@ class Benchmark(NamedTuple):
     out: Path
     given: dict[str, str]
 
-    def lines(self, **wanted: object) -> list[dict[str, Any]]:
-        found = map(json.loads, self.results.read_text().splitlines())
-        return [line for line in found if wanted.items() <= line.items()]
+    def found(self, name: str, key: str) -> dict[int, float]:
+        """Return the figures that are known, by seed."""
+        lines = map(json.loads, self.results.read_text().splitlines())
+        return {n["seed"]: n[key] for n in lines if n["name"] == name and key in n}
 
     def add(self, line: dict[str, Any]) -> None:
         with self.results.open("a") as file:
@@ -70,45 +72,43 @@ class Benchmark(NamedTuple):
 
     def python(self, folder: Path, *words: object, **more: str) -> bytes:
         environment = environment_for(folder, self.given["device"]) | more
-        return subprocess.check_output([sys.executable, "-m", *map(str, words)], env=environment)
+        return subprocess.check_output([sys.executable, *map(str, words)], env=environment)
 
     def train(self, name: str, seed: int) -> None:
         shutil.rmtree(folder := self.folder(name, seed), ignore_errors=True)
-        (run := folder / "run").mkdir(parents=True)
-        work = merged(WORK, UNTESTED, *ROWS[name].configs, self.given, {"seed": seed})
-        (config := folder / "work.toml").write_text(tomli_w.dumps(work))
-        ours = "fade_flower", "run", config, "--out", run
+        (folder / "run").mkdir(parents=True)
+        work = merged(ROWS[name].config, self.given, {"seed": seed})
+        (folder / "work.toml").write_text(tomli_w.dumps(work))
+        programs = contenders(folder, self.given["device"]).items()
+        *_, words = (words for each, words in programs if re.fullmatch(ROWS[name].program, each))
         began = time.monotonic()
-        self.python(folder, *(["rivals.plain_run"] if name == PLAIN else ours))
+        self.python(folder, *words)
         self.add({"name": name, "seed": seed, "seconds": round(time.monotonic() - began, 1)})
 
     def test(self, name: str, seed: int) -> None:
-        run = self.folder(name, seed) / "run"
-        if name == PLAIN:  # Its weights go into a run folder, so that they are tested like ours.
-            weights, short = run / "model.safetensors", ("--set", "num-server-rounds=1")
-            config, run = run.with_name("work.toml"), run.with_name("holder")
-            shutil.rmtree(run, ignore_errors=True)
-            self.python(run, "fade_flower", "run", config, *short, "--out", run)
-            shutil.copyfile(weights, run / weights.name)
-        flags = "--attack", "autoattack", "--samples", SAMPLES, "--no-checks", "--json"
-        found = json.loads(
-            self.python(run, "fade_flower", "evaluate", run, *flags, OMP_NUM_THREADS="1")
-        )
-        accuracies = {kind: found[f"{kind}_accuracy"] for kind in ("clean", "robust")}
-        self.add({"name": name, "seed": seed, **accuracies})
-
-    def is_tested(self, name: str, seed: int) -> bool:
-        return any("robust" in line for line in self.lines(name=name, seed=seed))
+        folder = self.folder(name, seed)
+        run, fade = folder / "run", ("-m", "fade_flower")
+        if name != "ours":  # Its weights go into a run folder, so that they are tested like ours.
+            shutil.rmtree(holder := folder / "holder", ignore_errors=True)
+            short = "--set", "num-server-rounds=1", "--set", "test-samples=1", "--out", holder
+            self.python(folder, *fade, "run", folder / "work.toml", *short, OMP_NUM_THREADS="1")
+            shutil.copyfile(run / "model.safetensors", holder / "model.safetensors")
+            run = holder
+        for attack in (each for each in ROWS[name].attacks if seed not in self.found(name, each)):
+            flags = "--attack", attack, "--samples", SAMPLES, "--no-checks", "--json"
+            report = self.python(folder, *fade, "evaluate", run, *flags, OMP_NUM_THREADS="1")
+            clean, robust = (json.loads(report)[f"{k}_accuracy"] for k in ("clean", "robust"))
+            self.add({"name": name, "seed": seed, "clean": clean, attack: robust})
 
     def cells(self, name: str) -> list[str]:
-        def of(key: str, row: str = name) -> list[float]:
-            return list({n["seed"]: n[key] for n in self.lines(name=row) if key in n}.values())
-
-        seconds = (
-            f"{fmean(of('seconds')):.0f} ({min(of('seconds')):.0f} to {max(of('seconds')):.0f})"
-        )
-        ratio = f"{fmean(of('seconds', PLAIN)) / fmean(of('seconds')):.1f}"
-        return [name, *(str(Spread.of(of(kind))) for kind in ("clean", "robust")), seconds, ratio]
+        seconds, baseline = (self.found(each, "seconds").values() for each in (name, BASELINE))
+        scores = ([*self.found(name, key).values()] for key in ("clean", "cascade", "autoattack"))
+        return [
+            *(name, str(len(seconds))),
+            *(str(Spread.of(each)) if each else "" for each in scores),
+            f"{fmean(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})",
+            f"{fmean(baseline) / fmean(seconds):.1f}" if baseline else "",
+        ]
 
 
 def main() -> None:
@@ -117,20 +117,23 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/time-to-robust"))
     parser.add_argument("--data-dir", default="")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", default="", help="a pattern for the rows' names")
     arguments = parser.parse_args()
     arguments.results.touch()
     given = {"data-dir": arguments.data_dir, "device": arguments.device}
     benchmark = Benchmark(arguments.results, arguments.out.resolve(), given)
 
-    runs = [(name, seed) for seed in range(3) for name, row in ROWS.items() if seed < row.seeds]
-    runs = [run for run in runs if not benchmark.is_tested(*run)]
-    with ThreadPoolExecutor(cores := torch.get_num_threads()) as pool:
-        for some in (runs[at : at + cores] for at in range(0, len(runs), cores)):
-            for name, seed in some:
-                benchmark.train(name, seed)
-            list(pool.map(lambda run: benchmark.test(*run), some))
-    header = ["", "clean %", "AutoAttack %", "seconds", "plain / this"]
-    print_table(header, map(benchmark.cells, ROWS))
+    rows = {name: row for name, row in ROWS.items() if re.search(arguments.only, name)}
+    runs = [(name, seed) for seed in range(3) for name, row in rows.items() if seed < row.seeds]
+    runs = [(n, seed) for n, seed in runs if seed not in benchmark.found(n, rows[n].attacks[-1])]
+    for name, seed in runs:
+        is_timed = seed in benchmark.found(name, "seconds")
+        if not (is_timed and (benchmark.folder(name, seed) / "run/model.safetensors").exists()):
+            benchmark.train(name, seed)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(lambda run: benchmark.test(*run), runs))
+    header = ["", "seeds", "clean %", "cascade %", "AutoAttack %", "seconds", "speed-up"]
+    print_table(header, map(benchmark.cells, rows))
 
 
 if __name__ == "__main__":

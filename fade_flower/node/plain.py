@@ -10,7 +10,7 @@ from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
-from fade_flower.settings.choices import FEW_ROUNDS
+from fade_flower.settings.choices import MULTI_STEP
 from fade_flower.settings.schema import edited
 from fade_flower.settings.values import whole_number
 from fade_flower.training.flower_config import following
@@ -25,7 +25,7 @@ from fade_flower.wire.messages import ARRAYS
 def train_whole(context: Context, content: RecordDict) -> RecordDict:
     """The node trains as the client with its own `partition-id`, by the run config."""
     # The other recipe counts on our own server's step.
-    given = {"recipe": FEW_ROUNDS} | edited(context.run_config)
+    given = {"recipe": MULTI_STEP} | edited(context.run_config)
     host, settings = Host.of(context), Settings.read(given)
     host.refuse_plain_updates()
     host.approved.check(settings, reads_files=True)

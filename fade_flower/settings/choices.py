@@ -10,7 +10,7 @@ THREATS = ("linf", "l2")
 GUARD_STEPS = 10
 OPTIMIZERS = (AUTO, "sgd", "adamw", "relative-adamw")
 SERVER_OPTIMIZERS, KEEPS = ("sgd", "adam", "relative-adam"), ("last", "best", "average")
-RECIPES = LITTLE_ARITHMETIC, FEW_ROUNDS, TEXTBOOK = "little-arithmetic", "few-rounds", "textbook"
+RECIPES = ONE_STEP, MULTI_STEP, TEXTBOOK = "one-step", "multi-step", "textbook"
 SCHEDULES = ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual", "local-dual")

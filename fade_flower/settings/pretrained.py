@@ -10,7 +10,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from fade_flower.settings import presets, values
-from fade_flower.settings.choices import LITTLE_ARITHMETIC
+from fade_flower.settings.choices import ONE_STEP
 from fade_flower.settings.fields import Scalar
 from fade_flower.settings.tasks import architecture_name, modality_of, task_recipe
 
@@ -35,8 +35,8 @@ TRANSFORMER: dict[str, Scalar] = {
 # Adapters start at zero, so their scale says nothing.
 ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
 # Adam would enlarge the decay of a weight that has no other gradient, as most embeddings have none.
-ONE_STEP: dict[str, Scalar] = {"optimizer": "sgd", "weight-decay": 0, "local-steps": 1}
-ONE_STEP |= {"num-server-rounds": 100, "batch-size": 16}
+STATELESS: dict[str, Scalar] = {"optimizer": "sgd", "weight-decay": 0, "local-steps": 1}
+STATELESS |= {"num-server-rounds": 100, "batch-size": 16}
 SERVER_RATES, TEXT_SERVER_RATE = {"adam": 0.0003, "relative-adam": 0.03}, 0.0002
 LEAST_FRESH_ROUNDS, LEAST_PRETRAINED_ROUNDS = 120, 60
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
@@ -46,11 +46,11 @@ OF_THE_OPTIMISER = ("optimizer", "learning-rate", "classifier-rate", "gradient-c
 
 def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     """Empty unless the model is pretrained. Without what would clash with the user's choices."""
-    if not _is_pretrained(given):
+    if not is_pretrained(given):
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
     recipe = task_recipe(given) or _for_images(given)
-    if chosen.get("recipe") == LITTLE_ARITHMETIC:
+    if chosen.get("recipe") == ONE_STEP:
         recipe = _with_one_step(recipe, chosen.get("server-optimizer"))
     preset = presets.PRESETS.get(presets.preset_name(given), {})
     usual = "fednova" if chosen.get("allocation") == "per-device" else preset.get("aggregation")
@@ -70,7 +70,7 @@ def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
 
 def least_rounds_for_one_step(given: Mapping[str, object]) -> int | None:
     """Return from how many rounds on one step in each is enough. None where it is not tuned."""
-    if not _is_pretrained(given):
+    if not is_pretrained(given):
         return LEAST_FRESH_ROUNDS if modality_of(given) == "images" else None
     return None if task_recipe(given) or _has_adapters(given) else LEAST_PRETRAINED_ROUNDS
 
@@ -93,10 +93,10 @@ def _with_one_step(recipe: dict[str, Scalar], asked_for: str | None) -> dict[str
         recipe, left_out = recipe | {"epsilon-ramp": 0.3}, left_out | {"attack-steps"}
     kept = {key: value for key, value in recipe.items() if key not in left_out}
     server = {} if asked_for == "sgd" else {"server-optimizer": kind, "server-learning-rate": rate}
-    return kept | ONE_STEP | server
+    return kept | STATELESS | server
 
 
-def _is_pretrained(given: Mapping[str, object]) -> bool:
+def is_pretrained(given: Mapping[str, object]) -> bool:
     library = str(given.get("model", "")).partition(":")[0].strip().lower()
     return library in values.LIBRARIES and not _is_off(given.get("pretrained"))
 

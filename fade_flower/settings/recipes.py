@@ -1,7 +1,7 @@
 """What training takes for the settings that the user left alone.
 
-`little-arithmetic` asks each client for one gradient, and has the server step with Adam.
-`few-rounds` has clients take several clipped steps, and `textbook` is plain PGD-10 training.
+`one-step` asks each client for one gradient, and has the server step with Adam.
+`multi-step` has clients take several clipped steps, and `textbook` is plain PGD-10 training.
 `docs/recipes.md` says how the values were tuned.
 """
 
@@ -9,36 +9,40 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from fade_flower.settings import presets, values
-from fade_flower.settings.choices import FEW_ROUNDS, LITTLE_ARITHMETIC, TEXTBOOK
+from fade_flower.settings.choices import MULTI_STEP, ONE_STEP, TEXTBOOK
 from fade_flower.settings.fields import Scalar
-from fade_flower.settings.pretrained import least_rounds_for_one_step, pretrained_recipe
+from fade_flower.settings.pretrained import (
+    is_pretrained,
+    least_rounds_for_one_step,
+    pretrained_recipe,
+)
 
 Given = Mapping[str, object]
 Recipe = dict[str, Scalar]
 
 RECIPES: dict[str, Recipe] = {
-    LITTLE_ARITHMETIC: {
-        "server-optimizer": "adam",
-        "num-server-rounds": 400,
+    ONE_STEP: {
+        "server-optimizer": "relative-adam",
+        "num-server-rounds": 360,
         "local-steps": 1,
-        "batch-size": 16,
+        "batch-size": 32,
     },
-    FEW_ROUNDS: {
+    MULTI_STEP: {
         "server-optimizer": "sgd",
         "num-server-rounds": 60,
         "local-steps": 4,
         "batch-size": 50,
     },
 }
-RECIPES[TEXTBOOK] = RECIPES[FEW_ROUNDS] | {"evaluate-every": 10, "bfloat16-update": False}
+RECIPES[TEXTBOOK] = RECIPES[MULTI_STEP] | {"evaluate-every": 10, "bfloat16-update": False}
 # Whoever sets one of these has the clients' steps in mind, whose length Adam would undo.
 OF_LOCAL_STEPS = {"optimizer", "learning-rate", "momentum", "local-steps", "local-epochs"}
 OF_LOCAL_STEPS |= {"server-momentum", "server-learning-rate", "proximal-mu", "local-steps-decay"}
 OF_LOCAL_STEPS |= {"aggregation", "allocation"}
 
-SGD_RATE, LONGEST_STEP, UNCLIPPED_RATE = 0.25, 0.25, 0.07
+SGD_RATE, LONGEST_STEP, UNCLIPPED_RATE = 0.5, 0.25, 0.07
 CLIENT_RATES = {"adamw": 0.001, "relative-adamw": 0.03}
-SERVER_RATES, FIRST_BETA = {"adam": 0.015, "relative-adam": 0.1}, 0.5
+SERVER_RATES, FIRST_BETA = {"adam": 0.01, "relative-adam": 0.08}, 0.5
 
 PLAIN_ATTACK: Recipe = {"attack-steps": 10, "final-attack-steps": 0, "collapse-guard": False}
 SHORT_ATTACK: Recipe = PLAIN_ATTACK | {"attack-steps": 3}
@@ -56,7 +60,7 @@ def with_recipe(given: Given, defaults: Given) -> dict[str, object]:
     chosen = {key for key in given if _is_set(given[key], defaults.get(key))}
     filled = _under(given, {"recipe": _recipe_for(given, chosen)})
     filled = _under(filled, pretrained_recipe(filled))
-    filled = _under(filled, RECIPES.get(values.plain_name(filled["recipe"]), RECIPES[FEW_ROUNDS]))
+    filled = _under(filled, RECIPES.get(values.plain_name(filled["recipe"]), RECIPES[MULTI_STEP]))
     filled = _under(filled, _for_the_server(filled))
     filled = _under(filled, presets.parts_for(filled))
     filled = _under(filled, _for_the_clients(filled))
@@ -92,11 +96,11 @@ def _recipe_for(given: Given, chosen: set[str]) -> str:
     """A published method keeps its own step on the server."""
     if "server-optimizer" in chosen:
         is_adam = values.plain_name(given["server-optimizer"]) in SERVER_RATES
-        return LITTLE_ARITHMETIC if is_adam else FEW_ROUNDS
+        return ONE_STEP if is_adam else MULTI_STEP
     least = least_rounds_for_one_step(given)
     is_open = presets.preset_name(given) in presets.OUR_OWN and not chosen & OF_LOCAL_STEPS
     is_long = least is not None and (_rounds(given) or least) >= least
-    return LITTLE_ARITHMETIC if is_open and is_long else FEW_ROUNDS
+    return ONE_STEP if is_open and is_long else MULTI_STEP
 
 
 def _for_the_server(given: Given) -> Recipe:
@@ -109,11 +113,11 @@ def _for_the_clients(given: Given) -> Recipe:
     """A lower rate is clipped less, so that its longest step stays the same."""
     if rate := CLIENT_RATES.get(values.plain_name(given.get("optimizer"))):
         return {"learning-rate": rate, "gradient-clip": 0, "momentum": 0.9}
-    if _follows(given, TEXTBOOK):
+    if _follows(given, TEXTBOOK) or (is_pretrained(given) and _follows(given, MULTI_STEP)):
         return {"learning-rate": UNCLIPPED_RATE, "gradient-clip": 0, "momentum": 0.9}
     clip = max(1, round(LONGEST_STEP / (_number(given, "learning-rate") or SGD_RATE), 2))
     has_one_step = _number(given, "local-steps") == 1 and not _number(given, "local-epochs")
-    is_stateless = has_one_step and _follows(given, LITTLE_ARITHMETIC)
+    is_stateless = has_one_step and _follows(given, ONE_STEP)
     return {"learning-rate": SGD_RATE, "gradient-clip": clip, "momentum": 0.9 * (not is_stateless)}
 
 

@@ -314,7 +314,7 @@ class Training(BaseModel):
     momentum: Number = setting(
         AUTO,
         "SGD's momentum, or AdamW's first beta. With 0, SGD has no state, which saves memory. "
-        "`auto` is 0.9, or 0 for the single step of `little-arithmetic`.",
+        "`auto` is 0.9, or 0 for the single step of `one-step`.",
         ge=0,
         lt=1,
     )

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fade_flower.models.architecture import Part, Tensors
 from fade_flower.training.job import Job
-from fade_flower.training.optimisers import RelativeAdamW
+from fade_flower.training.optimisers import LEAST_SIZE
 from fade_flower.updates.sums import Sum, Sums, is_variance
 
 Kind = Literal["weights", "statistics", "counters"]
@@ -130,7 +130,7 @@ def _measure(single: Single, key: Key, names: list[str]) -> _Measure:
     size, length = (math.hypot(*each) for each in zip(*lengths, strict=True))
     values = max(1, sum(single.starts[name].numel() for name in names))
     # Weights may start at zero, and statistics near it.
-    least = RelativeAdamW.LEAST_SCALE if key[1] == "weights" else 1
+    least = LEAST_SIZE if key[1] == "weights" else 1
     return _Measure(length, max(size, least * math.sqrt(values), 1), values)
 
 

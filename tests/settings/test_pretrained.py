@@ -7,7 +7,7 @@ from fade_flower.settings.choices import STRATEGIES
 from fade_flower.settings.pretrained import CONVOLUTIONAL, TRANSFORMER, recipe_in_use
 from fade_flower.settings.schema import DEFAULTS, edited
 
-RESNET = {"model": "timm:resnet18.a1_in1k", "dataset": "cifar10"}
+RESNET = {"model": "timm:resnet18.a1_in1k", "dataset": "cifar10", "recipe": "multi-step"}
 
 
 def written(**given):
@@ -52,7 +52,7 @@ def test_an_app_folders_untouched_defaults_are_left_alone():
 @pytest.mark.parametrize("change", [{"model": "resnet18"}, {"pretrained": "false"}])
 def test_other_models_keep_the_usual_defaults(change):
     made = written(**change)
-    usual = Settings.read({}).written()
+    usual = Settings.read({"recipe": "multi-step"}).written()
     assert {key: made[key] for key in CONVOLUTIONAL} == {key: usual[key] for key in CONVOLUTIONAL}
 
 
@@ -62,7 +62,7 @@ def test_digits_are_not_mirrored():
 
 @pytest.mark.parametrize("change", [{"optimizer": "sgd"}, {"strategy": "feddynat"}])
 def test_sgd_is_not_given_the_rate_of_adamw(change):
-    assert written(**change)["learning-rate"] == DEFAULTS["learning-rate"]
+    assert written(**change)["learning-rate"] == 0.07
 
 
 @pytest.mark.parametrize(

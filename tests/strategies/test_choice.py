@@ -55,7 +55,7 @@ class Killed(BaseException):
 
 
 def test_each_strategy_has_a_config_of_its_name():
-    named = {n: c["strategy"] for n, c in CONFIGS.items() if n not in ("example", "cheap-attack")}
+    named = {n: c["strategy"] for n, c in CONFIGS.items() if "strategy" in c and n != "example"}
     assert named == {name: name for name in SHIPPED}
 
 

@@ -23,7 +23,7 @@ EXACT = {"strategy": "fade-exact"}
 def test_a_modules_gradient_is_the_whole_models(module, memory_plan):
     given = {"dataset": "folder", "data-dir": write_tree("images", count=50), "budgets": "full"}
     given |= {"local-steps": 1, "weight-decay": 0, "learning-rate-decay": 0, "logit-adjustment": 0}
-    experiment = Experiment(tiny(given | EXACT))
+    experiment = Experiment(tiny(given | EXACT | {"recipe": "textbook"}))
     architecture, shard = experiment.architecture, experiment.data.shard(0)
     job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
     trainer, start = Trainer(experiment.settings, architecture, CPU), experiment.start_tensors()
