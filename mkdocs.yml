@@ -31,6 +31,7 @@ nav:
       - pretrained.md
       - own-model.md
       - text.md
+      - recipes.md
       - parts.md
       - cheap-attacks.md
       - evaluation.md

@@ -1,6 +1,7 @@
 """Writing files so that a kill leaves the old version or the new one, never half of either."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from filelock import FileLock, Timeout
 from fade_flower.errors import FadeError
 
 DRAFT_SUFFIX, LOCK = ".draft", ".lock"
+NORMS = "norms.safetensors"
 OWNERS_RIGHTS, OTHERS_RIGHTS = 0o700, 0o077
 
 
@@ -90,6 +92,19 @@ def only_writer(folder: Path, *, rival: str, patience: float) -> Iterator[None]:
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FadeError(f"{folder} is not empty, and is never overwritten. Choose another name.")
+
+
+def kept_round(folder: Path) -> int:
+    """Return N for a run's `kept/round-N`, and 0 for any other folder."""
+    match = re.fullmatch(r"kept/round-(\d{1,9})", "/".join(folder.resolve().parts[-2:]))
+    return int(match[1]) if match else 0
+
+
+def run_of(weights: Path) -> Path:
+    """Return the folder that says where these weights came from, if they are a run's."""
+    is_file = weights.name in ("model.safetensors", "checkpoint.safetensors")
+    folder = weights.parent if is_file else weights
+    return folder.resolve().parent.parent if kept_round(folder) else folder
 
 
 def cache_home() -> Path:

@@ -19,6 +19,7 @@ from pydantic import Field, TypeAdapter
 from fade_flower.data import names
 from fade_flower.data.content import Keys
 from fade_flower.data.samples import Pairs
+from fade_flower.files import run_of
 from fade_flower.settings import Settings
 
 BUCKETS, TEST_BUCKETS = 1000, 100
@@ -140,8 +141,7 @@ def in_order(stored: Mapping[str, tuple[int, int]], classes: Sequence[str]) -> B
 
 def start_folder(settings: Settings) -> Path:
     """Return the folder that says where the start-weights came from, if they are a run's."""
-    path = Path(settings.start_weights)
-    return path.parent if path.name in ("model.safetensors", "checkpoint.safetensors") else path
+    return run_of(Path(settings.start_weights))
 
 
 def stored_bounds(folder: Path) -> dict[str, tuple[int, int]]:

@@ -13,6 +13,7 @@ from torch import nn
 
 from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
+from fade_flower.files import run_of
 from fade_flower.models.blueprint import Blueprint, Whole, blueprint_in
 from fade_flower.models.convnets import convnet
 from fade_flower.models.libraries import LIBRARIES, Description, Library
@@ -102,7 +103,7 @@ def with_image_size(settings: Settings) -> Settings:
     return settings.model_copy(update={"image_size": size})
 
 
-def _with_pixels_of(run_folder: str, description: Description) -> Description:
+def _with_pixels_of(run_folder: Path, description: Description) -> Description:
     """Weights from an earlier run need their pixels as that run gave them."""
     earlier = Blueprint.read(written).description if (written := blueprint_in(run_folder)) else None
     if earlier is None or len(earlier.mean) != len(description.mean):
@@ -123,7 +124,7 @@ class Backbone:
         if self.library:
             description = blueprint.description if blueprint else self.library.describe(spec)
             if choices.start_weights and not blueprint:
-                description = _with_pixels_of(choices.start_weights, description)
+                description = _with_pixels_of(run_of(Path(choices.start_weights)), description)
             self._create = partial(self.library.created, description.config)
         else:
             function = SHIPPED.get(model) or own_function(model, values.options(choices.options))

@@ -8,7 +8,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from fade_flower.models.architecture import SERVER_STATE, Tensors
+from fade_flower.errors import FadeError
+from fade_flower.files import NORMS
+from fade_flower.models.architecture import KEPT, SERVER_STATE, Tensors
 
 FROZEN_FILE, DIGEST = "frozen.safetensors", f"{SERVER_STATE}frozen-sha256"
 
@@ -55,3 +57,13 @@ def find_frozen(path: Path, checkpoint: Tensors) -> Tensors:
 def with_frozen(path: Path, checkpoint: Tensors) -> Tensors:
     """The checkpoint at `path`, whole. Raises FileNotFoundError."""
     return find_frozen(path, checkpoint) | {n: t for n, t in checkpoint.items() if n != DIGEST}
+
+
+def of_its_round(path: Path, checkpoint: Tensors) -> Tensors:
+    """Return the checkpoint at `path` with its round's own model, whichever the run would keep."""
+    norms = path.with_name(NORMS)
+    own = {name: tensor for name, tensor in checkpoint.items() if not name.startswith(KEPT)}
+    try:
+        return own | (load_file(norms) if norms.exists() else {})
+    except SafetensorError:
+        raise FadeError(f"{norms} is damaged. Restore it, or choose another round.") from None

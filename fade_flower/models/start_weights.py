@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from fade_flower.data.names import key
 from fade_flower.errors import FadeError, unknown_choice
+from fade_flower.files import kept_round, run_of
 from fade_flower.models.architecture import Architecture, Part, Tensors, released
-from fade_flower.models.frozen_file import with_frozen
+from fade_flower.models.frozen_file import of_its_round, with_frozen
 from fade_flower.models.graph import Graph
 from fade_flower.models.lora import DOWN, UP, merged
 from fade_flower.models.resnet import LARGE_IMAGE, our_name
@@ -38,7 +39,7 @@ def read_start_weights(
     for name in fresh:
         if name not in names:
             raise FadeError(f"fresh-layers: {unknown_choice(name, names)}.")
-    file, classes = _file_in(source), _run_classes(source)
+    file, classes = _file_in(source), _run_classes(run_of(source) if source.is_dir() else source)
     given = _load(file, is_resnet=architecture.model in ("resnet18", "resnet34"))
     has_other_classes = classes not in (None, list(map(key, architecture.spec.classes)))
     taken: Tensors = {}
@@ -95,7 +96,10 @@ def _file_in(source: Path) -> Path:
 
 def _load(path: Path, *, is_resnet: bool) -> Tensors:
     try:
-        tensors = merged(released(with_frozen(path, load_file(path))))
+        tensors = with_frozen(path, load_file(path))
+        tensors = merged(
+            released(of_its_round(path, tensors) if kept_round(path.parent) else tensors)
+        )
     except (OSError, SafetensorError) as error:
         raise FadeError(
             f"start-weights: cannot read {path}: {error}. Give a run folder or a safetensors file."

@@ -10,7 +10,7 @@ from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
-from fade_flower.settings.choices import MULTI_STEP
+from fade_flower.settings.choices import TEXTBOOK
 from fade_flower.settings.schema import edited
 from fade_flower.settings.values import whole_number
 from fade_flower.training.flower_config import following
@@ -24,8 +24,8 @@ from fade_flower.wire.messages import ARRAYS
 
 def train_whole(context: Context, content: RecordDict) -> RecordDict:
     """The node trains as the client with its own `partition-id`, by the run config."""
-    # The other recipe counts on our own server's step.
-    given = {"recipe": MULTI_STEP} | edited(context.run_config)
+    # The other recipes count on our own server's step, schedule and guard.
+    given = {"recipe": TEXTBOOK} | edited(context.run_config)
     host, settings = Host.of(context), Settings.read(given)
     host.refuse_plain_updates()
     host.approved.check(settings, reads_files=True)

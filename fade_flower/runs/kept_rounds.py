@@ -1,22 +1,20 @@
 """The rounds that a run keeps beside its last, and a view of its folder as one of them left it."""
 
 import os
-import re
 import shutil
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fade_flower.errors import FadeError
-from fade_flower.files import writing
+from fade_flower.files import NORMS, kept_round, writing
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
 
 if TYPE_CHECKING:
     from fade_flower.models.architecture import Tensors
 
-CHECKPOINT, CLIENTS, NORMS = "checkpoint.safetensors", "clients", "norms.safetensors"
+CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
 BEST_ROUND = "best_round"
-PLACE = re.compile(r"round-(\d{1,9})")
 MOST_LISTED = 12
 
 
@@ -56,8 +54,8 @@ class AtRound(RunFolder):
         super().__init__(run.path)
         self.round, done = server_round, run.rounds_done()
         self._is_best = server_round == run.read_summary().get(BEST_ROUND)
-        found = (PLACE.fullmatch(file.parent.name) for file in run.kept.glob(f"*/{CHECKPOINT}"))
-        kept = {int(match[1]) for match in found if match and int(match[1]) < done}
+        found = (kept_round(file.parent) for file in run.kept.glob(f"*/{CHECKPOINT}"))
+        kept = {number for number in found if 0 < number < done}
         rounds = sorted({*kept, done, run.read_summary().get(BEST_ROUND, 0)} - {0})
         if server_round not in rounds:
             raise FadeError(f"round: {run.path} has not kept round {server_round}. {_hint(rounds)}")
@@ -72,20 +70,20 @@ class AtRound(RunFolder):
         return self.round if self.read_settings().keep == "last" else 0
 
     def read_model(self) -> "Tensors":
-        from fade_flower.models.architecture import KEPT, MODEL_ONLY, released
+        from fade_flower.models.architecture import MODEL_ONLY, released
+        from fade_flower.models.frozen_file import of_its_round
 
         if self._is_best:
             return RunFolder(self.path).read_model()
-        tensors = self.read_tensors(self.checkpoint)
-        if (norms := self.checkpoint.with_name(NORMS)).exists():
-            tensors |= self.read_tensors(norms)
+        tensors = of_its_round(self.checkpoint, self.read_tensors(self.checkpoint))
+        has_norms = any(name.endswith(".running_mean") for name in tensors)
         is_measured = any(name.startswith(MODEL_ONLY) for name in tensors)
-        if self.read_settings().norm_sharing != "mean" and not is_measured:
+        if has_norms and not is_measured and self.read_settings().norm_sharing != "mean":
             raise FadeError(
                 f"round: the clients' BatchNorm was not kept with round {self.round}, so its "
                 "model cannot be used. Choose another round."
             )
-        return without_heads(released({n: t for n, t in tensors.items() if KEPT not in n}))
+        return without_heads(released(tensors))
 
 
 def _hint(rounds: list[int]) -> str:
@@ -97,8 +95,8 @@ def _hint(rounds: list[int]) -> str:
 def folder_at(run_dir: str | PathLike[str], server_round: int | None = None) -> RunFolder:
     """Return the run with its own model, or with a round's. Its `kept/round-N` names one too."""
     folder = RunFolder(fspath(run_dir))
-    if (match := PLACE.fullmatch(folder.path.name)) and folder.path.parent.name == "kept":
-        if server_round not in (None, int(match[1])):
+    if number := kept_round(folder.path):
+        if server_round not in (None, number):
             raise FadeError(f"round: {folder.path} is not round {server_round}. Name its run.")
-        folder, server_round = RunFolder(folder.path.parent.parent), int(match[1])
+        folder, server_round = RunFolder(folder.path.parent.parent), number
     return folder if server_round is None else AtRound(folder, server_round)

@@ -56,9 +56,10 @@ def knows_one_class(report: Mapping[str, Any]) -> bool:
 
 
 def weakness_warnings(report: Mapping[str, Any], settings: Settings, classes: int) -> list[str]:
+    rate = "server-learning-rate" if settings.has_adaptive_server else "learning-rate"
     if knows_one_class(report) or report["clean_interval"][1] < TIMES_CHANCE / classes:
         return [
-            "The model does little better than guessing. Try more rounds, a lower learning-rate, "
+            f"The model does little better than guessing. Try more rounds, a lower {rate}, "
             "or a longer epsilon-delay and epsilon-ramp."
         ]
     if (
@@ -66,7 +67,7 @@ def weakness_warnings(report: Mapping[str, Any], settings: Settings, classes: in
         and report["robust_interval"][1] < SHARE_OF_CLEAN * report["clean_accuracy"]
     ):
         return [
-            "The model has almost no robustness at this radius. Try a higher learning-rate, a "
+            f"The model has almost no robustness at this radius. Try a higher {rate}, a "
             "shorter epsilon-delay and epsilon-ramp, more attack-steps or more rounds."
         ]
     return []

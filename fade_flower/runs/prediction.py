@@ -19,6 +19,7 @@ from fade_flower.errors import FadeError
 from fade_flower.evaluation.sizing import BATCH, shrinking
 from fade_flower.file_names import printable
 from fade_flower.runs.folder import RunFolder
+from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.runs.trained import assembled, read_trained
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def predict(run_dir: Name, *inputs: Name | Iterable[Name]) -> list[Prediction]:
     """
     groups = ([each] if isinstance(each, str | PathLike) else each for each in inputs)
     given = [fspath(name) for group in groups for name in group]
-    return list(predictions(RunFolder(fspath(run_dir)), given))
+    return list(predictions(folder_at(run_dir), given))
 
 
 def predictions(folder: RunFolder, given: Sequence[str]) -> Iterator[Prediction]:

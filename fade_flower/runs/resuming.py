@@ -20,7 +20,7 @@ FREE_ON_RESUME = {
     *OF_THE_MACHINE,
     *IN_A_TEST,
     *("num-server-rounds", "round-deadline", "min-replies", "max-samples", "update-bound"),
-    *("secure-range", "withdrawn", "keep-every"),
+    *("secure-range", "withdrawn", "keep-every", "collapse-guard"),
     *("evaluate-every", "evaluate-samples", "evaluate-beside", "test-samples"),
 }
 CLIENTS_PLACE = {"dataset", "data-dir", "split", "num-clients"}

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from fade_flower.data.bounds import HELD_OUT
 from fade_flower.errors import FadeError
-from fade_flower.files import write_whole, writing
+from fade_flower.files import NORMS, write_whole, writing
 from fade_flower.models.architecture import released
 from fade_flower.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
 from fade_flower.runs.data_warnings import UNCHECKED
 from fade_flower.runs.fingerprint import SEAL
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
-from fade_flower.runs.kept_rounds import CHECKPOINT, CLIENTS, NORMS, kept_at, link_tree
+from fade_flower.runs.kept_rounds import CHECKPOINT, CLIENTS, kept_at, link_tree
 from fade_flower.runs.privacy_claim import START
 from fade_flower.runs.provenance import CODE
 from fade_flower.runs.trained import ORIGIN

@@ -9,6 +9,7 @@ from flwr.app import Array, ArrayRecord
 from fade_flower.experiment import Experiment
 from fade_flower.models.architecture import KEPT, KEPT_MODEL, Tensors, released, under
 from fade_flower.runs.kept_rounds import BEST_ROUND
+from fade_flower.runs.outcome_warnings import COLLAPSE
 from fade_flower.server.round_hook import Line
 from fade_flower.wire.arrays import decode, encode
 
@@ -41,7 +42,7 @@ class Best(Last):
     """By robust accuracy on validation data, as Rice et al. (2020) advise, and then by clean."""
 
     def review(self, line: Line, arrays: ArrayRecord) -> None:
-        if "validation_samples" not in line:
+        if "validation_samples" not in line or COLLAPSE in line:
             return
         score = [line["validation_robust_accuracy"], line["validation_clean_accuracy"]]
         if score >= self._score()[:2]:
@@ -61,7 +62,8 @@ class Average(Last):
 
     def review(self, line: Line, arrays: ArrayRecord) -> None:
         model, share = self._model_in(arrays), (POWER + 1) / (line["round"] + POWER)
-        for name, average in decode(under(KEPT_MODEL, self.state)).items():
+        earlier = {} if COLLAPSE in line else self.state  # The guard has given those rounds up.
+        for name, average in decode(under(KEPT_MODEL, earlier)).items():
             if average.is_floating_point():
                 model[name] = average.lerp(model[name], share)
         self.state = encode({KEPT_MODEL + name: tensor for name, tensor in model.items()})

@@ -140,8 +140,8 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
                 paths |= evaluator.roster.paths
                 folder.update_summary(**{PATHS: sorted(paths)})
             failure = None if settings.evaluate_beside else _validate(line, arrays, evaluator)
-            keeper.review(line, arrays)
             arrays, seconds = guard.review(line, arrays), time.monotonic() - began
+            keeper.review(line, arrays)
             if not settings.is_private:  # A round's length would tell of who was sampled.
                 line["seconds"] = round(seconds, 3)
             state = {**arrays, **guard.state(), **keeper.state}

@@ -149,7 +149,10 @@ def _attack_clashes(settings: "Settings") -> Iterator[str]:
     if not (settings.task.is_classifier and settings.training_radius):
         yield "collapse-guard: nothing is attacked in this run's training. Leave it out"
     if not settings.evaluate_every:
-        yield "evaluate-every: collapse-guard watches the validations, so it cannot be 0"
+        yield (
+            "evaluate-every: collapse-guard watches the validations, so it cannot be 0. "
+            "To go without both, set collapse-guard = false"
+        )
     needs = {
         "evaluate-beside": (False, "the next round would begin before the guard has decided"),
         "round-time": (0, "the steps that it adds would break that limit"),

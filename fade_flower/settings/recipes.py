@@ -16,6 +16,7 @@ from fade_flower.settings.pretrained import (
     least_rounds_for_one_step,
     pretrained_recipe,
 )
+from fade_flower.settings.tasks import task_in
 
 Given = Mapping[str, object]
 Recipe = dict[str, Scalar]
@@ -37,7 +38,7 @@ RECIPES: dict[str, Recipe] = {
 RECIPES[TEXTBOOK] = RECIPES[MULTI_STEP] | {"evaluate-every": 10, "bfloat16-update": False}
 # Whoever sets one of these has the clients' steps in mind, whose length Adam would undo.
 OF_LOCAL_STEPS = {"optimizer", "learning-rate", "momentum", "local-steps", "local-epochs"}
-OF_LOCAL_STEPS |= {"server-momentum", "server-learning-rate", "proximal-mu", "local-steps-decay"}
+OF_LOCAL_STEPS |= {"server-momentum", "proximal-mu", "local-steps-decay"}
 OF_LOCAL_STEPS |= {"aggregation", "allocation"}
 
 SGD_RATE, LONGEST_STEP, UNCLIPPED_RATE = 0.5, 0.25, 0.07
@@ -74,6 +75,8 @@ def _under(given: Given, more: Given) -> dict[str, object]:
 
 
 def _is_set(value: object, default: object) -> bool:
+    with suppress(ValueError):
+        return values.number(value) != values.number(default)
     return not (values.is_auto(value) or values.plain_name(value) == values.plain_name(default))
 
 
@@ -97,6 +100,8 @@ def _recipe_for(given: Given, chosen: set[str]) -> str:
     if "server-optimizer" in chosen:
         is_adam = values.plain_name(given["server-optimizer"]) in SERVER_RATES
         return ONE_STEP if is_adam else MULTI_STEP
+    if "dp-noise-multiplier" in chosen and "dp-epsilon" not in chosen:
+        return MULTI_STEP  # Each further round would spend more privacy.
     least = least_rounds_for_one_step(given)
     is_open = presets.preset_name(given) in presets.OUR_OWN and not chosen & OF_LOCAL_STEPS
     is_long = least is not None and (_rounds(given) or least) >= least
@@ -115,10 +120,22 @@ def _for_the_clients(given: Given) -> Recipe:
         return {"learning-rate": rate, "gradient-clip": 0, "momentum": 0.9}
     if _follows(given, TEXTBOOK) or (is_pretrained(given) and _follows(given, MULTI_STEP)):
         return {"learning-rate": UNCLIPPED_RATE, "gradient-clip": 0, "momentum": 0.9}
-    clip = max(1, round(LONGEST_STEP / (_number(given, "learning-rate") or SGD_RATE), 2))
+    clip = max(1, round(LONGEST_STEP / (_number(given, "learning-rate") or _sgd_rate(given)), 2))
     has_one_step = _number(given, "local-steps") == 1 and not _number(given, "local-epochs")
     is_stateless = has_one_step and _follows(given, ONE_STEP)
-    return {"learning-rate": SGD_RATE, "gradient-clip": clip, "momentum": 0.9 * (not is_stateless)}
+    return {
+        "learning-rate": _sgd_rate(given),
+        "gradient-clip": clip,
+        "momentum": 0.9 * (not is_stateless),
+    }
+
+
+def _sgd_rate(given: Given) -> float:
+    """The high rate is safe only under its clip, and without a strong pull on the weights."""
+    clip = _number(given, "gradient-clip", 1)
+    if not clip or _number(given, "proximal-mu") > 1:
+        return UNCLIPPED_RATE
+    return SGD_RATE if clip <= 1 else max(UNCLIPPED_RATE, LONGEST_STEP / clip)
 
 
 def _attack(given: Given, chosen: set[str]) -> Recipe:
@@ -129,7 +146,7 @@ def _attack(given: Given, chosen: set[str]) -> Recipe:
     if has_steps or chosen & OF_THE_ATTACK or _follows(given, TEXTBOOK):
         return PLAIN_ATTACK
     attacked, objective = (values.plain_name(given[key]) for key in ("attack-on", "objective"))
-    if (attacked, objective) != ("pixels", "adversarial"):
+    if (attacked, objective) != ("pixels", "adversarial") or not task_in(given).is_classifier:
         return SHORT_ATTACK
     radius = _number(given, "train-epsilon", _number(given, "epsilon", 1))
     watches = _number(given, "evaluate-every", 1) and not chosen & {"evaluate-beside", "round-time"}

@@ -1,4 +1,4 @@
-"""These settings no longer exist. Stored configs and app folders list them, switched off."""
+"""What older configs and app folders list: settings that no longer exist, and former defaults."""
 
 from collections.abc import Mapping
 
@@ -9,8 +9,25 @@ REMOVED = {
         "that layer in one nn.Sequential with its neighbour"
     ),
 }
+FORMER_DEFAULTS: dict[str, object] = {
+    "num-server-rounds": 60,
+    "local-steps": 4,
+    "batch-size": 50,
+    "learning-rate": 0.07,
+    "momentum": 0.9,
+    "gradient-clip": 0,
+    "attack-steps": 10,
+    "final-attack-steps": 0,
+    "collapse-guard": False,
+    "evaluate-every": 10,
+}
 
 
 def without_removed(given: Mapping[str, object]) -> dict[str, object]:
     """Drop those that are off, which asks for nothing. One that is on is left to be refused."""
     return {k: v for k, v in given.items() if k not in REMOVED or str(v).lower() != "false"}
+
+
+def former_defaults(config: Mapping[str, object]) -> dict[str, object]:
+    """Return what an app folder from before the recipes lists where its user has chosen nothing."""
+    return {} if "recipe" in config else FORMER_DEFAULTS

@@ -26,7 +26,7 @@ from fade_flower.settings.fields import (
     explained,
 )
 from fade_flower.settings.recipes import with_recipe
-from fade_flower.settings.removed import REMOVED, without_removed
+from fade_flower.settings.removed import REMOVED, former_defaults, without_removed
 
 if TYPE_CHECKING:
     from fade_flower.task import Task
@@ -229,7 +229,8 @@ DEFAULTS: dict[str, Scalar] = {key: field.default for key, field in FIELDS.items
 
 def edited(config: Mapping[str, object]) -> dict[str, object]:
     """What an app's `pyproject.toml` has changed from the defaults."""
-    return {key: value for key, value in config.items() if DEFAULTS.get(key) != value}
+    former = former_defaults(config)
+    return {k: v for k, v in config.items() if v not in (DEFAULTS.get(k), former.get(k))}
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -36,6 +36,13 @@ def announce(strategy: "ModularStrategy") -> None:
             "Raise clients-per-round or num-server-rounds, or try fade-auto",
             *(settings.hidden_by, roster.least_group, groups, most),
         )
+    if settings.task.is_classifier:
+        log.info(
+            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d, and %s at %g on the "
+            "server",
+            *(settings.recipe, settings.num_server_rounds, settings.local_steps.written()),
+            *(settings.batch_size, settings.server_optimizer, settings.server_learning_rate),
+        )
     if recipe := recipe_in_use(settings.written()):
         listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
-        log.info("  by the recipe for pretrained models: %s", listed)
+        log.info("  for a pretrained model: %s", listed)

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 import torch
-from helpers import all_in, assert_all, checkpoint, start_of, summary, train
+from helpers import all_in, assert_all, checkpoint, start_of, summary, tiny, train
 from safetensors.torch import load_file
 
 from fade_flower import FadeError, load_model
+from fade_flower.data.bounds import start_folder
 from fade_flower.runs import saving
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.evaluator import Evaluator
@@ -100,6 +101,30 @@ def test_a_kept_round_has_its_measured_batch_norm(strategy, fade):
     (long / "kept/round-1/norms.safetensors").unlink()
     with pytest.raises(FadeError, match="BatchNorm was not kept with round 1"):
         load_model(long, 1)
+
+
+def test_a_model_without_batch_norm_needs_none_measured():
+    run = train("a", RUN | {"strategy": "heterofl", "norm": "none", "num-server-rounds": 1})
+    torch.testing.assert_close(load_model(run, 1).state_dict(), load_model(run).state_dict())
+
+
+def test_a_kept_round_as_start_weights_is_that_rounds_model_with_its_runs_record(counting):
+    run = train("a", RUN | {"keep": "average", "keep-every": 2})
+    given = RUN | {"start-weights": str(run / "kept/round-2"), "num-server-rounds": 1}
+    assert counting(load_model(train("b", given))) == pytest.approx(3, abs=1e-3)
+    assert start_folder(tiny(given)) == run.resolve()
+
+
+def test_the_average_leaves_out_the_rounds_that_the_guard_has_given_up(counting, monkeypatch):
+    def validation(evaluator, arrays):
+        robust = 0.5 * next(good)
+        found = {"clean_accuracy": 0.8, "robust_accuracy": robust, "samples": 1000}
+        return {f"validation_{key}": value for key, value in found.items()}
+
+    good = iter([True, True, False])
+    monkeypatch.setattr(Evaluator, "validation", validation)
+    given = {"keep": "average", "collapse-guard": True, "num-server-rounds": 3}
+    assert counting(load_model(train("a", RUN | given))) == pytest.approx(2, abs=1e-3)
 
 
 def test_a_round_left_by_a_run_that_was_set_back_is_not_offered(counting):

@@ -34,6 +34,8 @@ def written(given, *keys):
         ({"local-steps": 1}, "multi-step"),
         ({"aggregation": "median"}, "multi-step"),
         ({"model": RESNET, "trainable": "lora"}, "multi-step"),
+        ({"server-learning-rate": 0.05, "proximal-mu": "auto", "round-time": 0.0}, "one-step"),
+        ({"dp-noise-multiplier": 1}, "multi-step"),
         (TEXT, "multi-step"),
     ],
     ids=str,
@@ -64,11 +66,27 @@ def test_a_lower_rate_is_clipped_less(rate, clip):
 
 
 @pytest.mark.parametrize(
+    ("given", "rate"),
+    [({"gradient-clip": 0}, 0.07), ({"gradient-clip": 2}, 0.125), ({"proximal-mu": 2}, 0.07)],
+)
+def test_the_high_rate_needs_its_clip(given, rate):
+    assert Settings.read(given).learning_rate == rate
+
+
+def test_the_former_defaults_in_an_older_app_folder_count_as_left_alone():
+    older = {"model": VIT, "learning-rate": 0.07, "local-steps": 4, "batch-size": 64}
+    assert edited(older) == {"model": VIT, "batch-size": 64}
+    assert edited(older | {"recipe": "auto"}) == older
+
+
+@pytest.mark.parametrize(
     ("given", "attack"),
     [
         ({}, (1, 4, True)),
         ({"evaluate-every": 0}, (1, 4, False)),
         ({"evaluate-beside": True}, (1, 4, False)),
+        ({"round-time": "0.0"}, (1, 4, True)),
+        ({"strategy": "fedmkd", "attack-on": "pixels"}, (3, 0, False)),
         ({"epsilon": 0}, (1, 4, False)),
         ({"strategy": "fade"}, (3, 0, False)),
         ({"objective": "trades"}, (3, 0, False)),
