@@ -29,15 +29,14 @@ def test_every_row_has_valid_settings_and_a_folder_of_its_own(size, tmp_path):
     assert len(set(map(Lab(tmp_path, size, 1, {}, 1).folder, rows))) == len(rows)
 
 
-def test_every_row_of_the_long_table_is_valid_and_makes_15_passes():
+def test_every_row_of_the_long_table_is_valid_and_takes_as_many_steps():
     file = ROOT / "experiments/table/fashion-mnist.toml"
     for row in design_of([str(file)], Flags((), {}, (), None)).spread().rows:
         settings = Settings.read(row.given)
         rounds = range(1, settings.num_server_rounds + 1)
         steps = sum(local_steps(settings, number, 0, 540) for number in rounds)
-        cohort = 20 if row.name == "capable" else settings.clients_per_round
-        # The capable fifth of the clients passes over its own fifth of the images.
-        assert steps * cohort * settings.batch_size >= 15 * 540 * (20 if cohort == 20 else 100)
+        assert steps == pytest.approx(800, rel=0.01)
+        assert (settings.clients_per_round, settings.batch_size) == (10, 32)
 
 
 @pytest.mark.parametrize("size", ["cpu", "paper"])

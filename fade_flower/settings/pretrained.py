@@ -36,8 +36,8 @@ TRANSFORMER: dict[str, Scalar] = {
 ADAPTERS: dict[str, Scalar] = {"optimizer": "adamw", "learning-rate": 0.003}
 # Adam would enlarge the decay of a weight that has no other gradient, as most embeddings have none.
 STATELESS: dict[str, Scalar] = {"optimizer": "sgd", "weight-decay": 0, "local-steps": 1}
-STATELESS |= {"num-server-rounds": 100, "batch-size": 16}
-SERVER_RATES, TEXT_SERVER_RATE = {"adam": 0.0003, "relative-adam": 0.03}, 0.0002
+STATELESS |= {"num-server-rounds": 125, "batch-size": 16}
+SERVER_RATES, TEXT_SERVER_RATE = {"adam": 0.0003, "relative-adam": 0.04}, 0.0002
 LEAST_FRESH_ROUNDS, LEAST_PRETRAINED_ROUNDS = 120, 60
 TRANSFORMER_NAMES = re.compile("vit|deit|beit|swin|dino|eva|former")
 PHOTOGRAPHS = ("cifar10", "cifar100", "folder", "table")
@@ -83,11 +83,11 @@ def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
 
 
 def _with_one_step(recipe: dict[str, Scalar], asked_for: str | None) -> dict[str, Scalar]:
-    """The clients' AdamW moves to the server, with its rate."""
+    """The clients' AdamW moves to the server."""
     kind = "relative-adam" if recipe["optimizer"] == "relative-adamw" else "adam"
     rate = TEXT_SERVER_RATE if recipe["optimizer"] == "sgd" else recipe["learning-rate"]
-    if asked_for in SERVER_RATES and asked_for != kind:
-        rate = SERVER_RATES[asked_for]
+    if "relative-adam" in (kind, asked_for):
+        rate = SERVER_RATES.get(asked_for or kind, rate)
     left_out = {"learning-rate", "gradient-clip", "server-momentum"}
     if recipe is CONVOLUTIONAL:  # It has been tried with the usual cheap attack.
         recipe, left_out = recipe | {"epsilon-ramp": 0.3}, left_out | {"attack-steps"}

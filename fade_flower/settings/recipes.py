@@ -41,7 +41,9 @@ OF_LOCAL_STEPS = {"optimizer", "learning-rate", "momentum", "local-steps", "loca
 OF_LOCAL_STEPS |= {"server-momentum", "proximal-mu", "local-steps-decay"}
 OF_LOCAL_STEPS |= {"aggregation", "allocation"}
 
-SGD_RATE, LONGEST_STEP, UNCLIPPED_RATE = 0.5, 0.25, 0.07
+# Under Adam the clients' rate matters only to differential privacy, whose clip it should reach.
+SGD_RATES = {ONE_STEP: 0.5, MULTI_STEP: 0.25}
+LONGEST_STEP, UNCLIPPED_RATE = 0.25, 0.07
 CLIENT_RATES = {"adamw": 0.001, "relative-adamw": 0.03}
 SERVER_RATES, FIRST_BETA = {"adam": 0.01, "relative-adam": 0.08}, 0.5
 
@@ -135,7 +137,8 @@ def _sgd_rate(given: Given) -> float:
     clip = _number(given, "gradient-clip", 1)
     if not clip or _number(given, "proximal-mu") > 1:
         return UNCLIPPED_RATE
-    return SGD_RATE if clip <= 1 else max(UNCLIPPED_RATE, LONGEST_STEP / clip)
+    usual = SGD_RATES[ONE_STEP if _follows(given, ONE_STEP) else MULTI_STEP]
+    return usual if clip <= 1 else max(UNCLIPPED_RATE, LONGEST_STEP / clip)
 
 
 def _attack(given: Given, chosen: set[str]) -> Recipe:

@@ -88,8 +88,8 @@ def test_under_a_floor_masks_cancel_only_for_the_same_work(keys):
             and context.node_config["partition-id"]
         ):
             header = dict(message.content[HEADER])
-            assert header["json"].count('"learning_rate":0.5') == 1
-            header["json"] = header["json"].replace('"learning_rate":0.5', '"learning_rate":1e-30')
+            assert header["json"].count('"learning_rate":0.25') == 1
+            header["json"] = header["json"].replace('"learning_rate":0.25', '"learning_rate":1e-30')
             message.content = RecordDict({**message.content})
             message.content[HEADER].update(header)
         return app(message, context)

@@ -123,4 +123,4 @@ def test_a_recipe_clashes_with_no_choice_and_survives_being_stored(strategy, rec
 def test_the_presets_go_with_a_baseline():
     little, few = (merged("fade", name) for name in ("little-arithmetic", "few-rounds"))
     assert written(little, "strategy", "local-steps") == ("fade", 1)
-    assert written(few, "server-optimizer", "num-server-rounds") == ("sgd", 30)
+    assert written(few, "server-optimizer", "num-server-rounds") == ("sgd", 60)
