@@ -102,8 +102,8 @@ def _recipe_for(given: Given, chosen: set[str]) -> str:
     if "server-optimizer" in chosen:
         is_adam = values.plain_name(given["server-optimizer"]) in SERVER_RATES
         return ONE_STEP if is_adam else MULTI_STEP
-    if "dp-noise-multiplier" in chosen and "dp-epsilon" not in chosen:
-        return MULTI_STEP  # Each further round would spend more privacy.
+    if chosen & {"dp-noise-multiplier", "dp-epsilon"}:
+        return MULTI_STEP  # Each round spends privacy, so many rounds need more noise.
     least = least_rounds_for_one_step(given)
     is_open = presets.preset_name(given) in presets.OUR_OWN and not chosen & OF_LOCAL_STEPS
     is_long = least is not None and (_rounds(given) or least) >= least

@@ -35,7 +35,7 @@ def written(given, *keys):
         ({"aggregation": "median"}, "multi-step"),
         ({"model": RESNET, "trainable": "lora"}, "multi-step"),
         ({"server-learning-rate": 0.05, "proximal-mu": "auto", "round-time": 0.0}, "one-step"),
-        ({"dp-noise-multiplier": 1}, "multi-step"),
+        ({"dp-epsilon": 8}, "multi-step"),
         (TEXT, "multi-step"),
     ],
     ids=str,
