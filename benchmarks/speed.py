@@ -30,7 +30,7 @@ CLIENTS, BATCH, GIB = 100, 50, 2**30
 SHAPES = {"cnn7": (28, 28, 1)} | dict.fromkeys(("vgg11", "resnet18", "vit-small"), (32, 32, 3))
 # Clients a round, and steps of each. On a GPU, an epoch of a shard of 500 images.
 SIZES = {
-    "cpu": {"cnn7": (6, 3), "vgg11": (2, 1), "resnet18": (2, 1), "vit-small": (2, 1)},
+    "cpu": {"cnn7": (6, 3), "vgg11": (4, 2), "resnet18": (2, 1), "vit-small": (2, 2)},
     "cuda": dict.fromkeys(SHAPES, (30, 10)),
 }
 # Rounds to warm up, and rounds to time.
@@ -87,7 +87,7 @@ def contenders(folder: Path, device: str) -> dict[str, list[str]]:
     # NCCL, which pfl uses on GPUs, refuses two processes on one card.
     most = widths[-1] if on_cpu else 1
     mixed = {f"pfl-research, {most} at once, bfloat16": pfl(most, "bfloat16")}
-    switches = ["bfloat16-attack=false", "clients-at-once=1"]
+    switches = ["bfloat16-attack=false", "bfloat16-update=false", "clients-at-once=1"]
     switches += [] if on_cpu else ["compile=false", "cuda-graphs=false"]
     return {
         PLAIN: ["-m", "rivals.plain"],

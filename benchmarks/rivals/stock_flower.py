@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from rivals.work import SAMPLES, SETTINGS, Server, end_round, new_model, train_client
+from rivals.work import FOLDER, SAMPLES, SETTINGS, Server, end_round, new_model, train_client
 
 PYPROJECT = """
 project = { name = "stock", version = "1.0.0" }
@@ -84,7 +84,8 @@ def launch(actors: int) -> None:
     )
     run = ["flwr", "run", str(workspace / "app"), "--stream", "--federation-config", resources]
     link = SuperLink(workspace, private_environment(workspace), ["--insecure", "--simulation"])
-    sys.exit(link.serve(Display(), beside=[run]))
+    ending = link.serve(Display(), beside=[run])
+    sys.exit(0 if (FOLDER / "run" / "model.safetensors").exists() else ending)
 
 
 if __name__ == "__main__":

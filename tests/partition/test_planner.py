@@ -33,7 +33,8 @@ from fade_flower.training.prefix import model_to_evaluate
 
 
 def costs_of(**given):
-    given = {"strategy": "fade"} | {key.replace("_", "-"): value for key, value in given.items()}
+    given = {key.replace("_", "-"): value for key, value in given.items()}
+    given = {"strategy": "fade", "recipe": "textbook"} | given
     settings = Settings.read(given)
     return Costs(Architecture(settings.model, load_spec(settings), settings.norm), settings)
 
@@ -46,7 +47,7 @@ def vgg():
 def test_flops_of_a_linear_layer_by_hand():
     # 50 samples through 64 x 10 weights. Each of 10 attack steps goes forward and back to the
     # input; the update goes forward and back to the weights. Then the prefix, once.
-    costs, one_pass = costs_of(recipe="textbook"), 2 * 50 * 64 * 10
+    costs, one_pass = costs_of(), 2 * 50 * 64 * 10
     convolutions = 9 * (784 * 8 + 196 * 8 * 16 + 196 * 16 * 16 + 49 * 16 * 32 + 49 * 32 * 64)
     prefix = 2 * 50 * (convolutions + 64 * 9 * 64)
     assert costs.flops(Span(6, 7), MemoryPlan()) == 22 * one_pass + prefix

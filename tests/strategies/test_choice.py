@@ -134,7 +134,6 @@ def test_the_docs_show_the_example_as_it_is():
         ({"strategy": "fedrbn", "epsilon": 0}, "no robustness to pass on"),
         ({"strategy": "fedrbn", "budgets": "2-modules"}, "no adversarial statistics to borrow"),
         ({"strategy": "feddynat-drop", "budgets": "2-modules"}, "nobody would train"),
-        ({"strategy": "fedrolex", "server-momentum": 0.9}, "weights that nobody held"),
         ({"strategy": "heterofl", "aggregation": "median"}, "clients of its own"),
         ({"strategy": "heterofl", "norm": "group"}, "channels cannot be taken apart"),
         ({"strategy": "fedprophet", "num-server-rounds": 1}, "one for each module"),

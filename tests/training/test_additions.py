@@ -38,7 +38,7 @@ def test_a_step_equals_one_written_out(module, fast, memory_plan):
     given = {"dataset": "folder", "data-dir": write_tree("images", count=50), "fast-path": fast}
     given |= {"strategy": "fade-plus", "budgets": "full", "local-steps": 1, "weight-decay": 0}
     given |= {"head-decay": 0, "epsilon-ramp": 0, "learning-rate-decay": 0, "train-epsilon": 0.2}
-    experiment = Experiment(tiny(given | {"attack-step-size": 0.1}))
+    experiment = Experiment(tiny(given | {"attack-step-size": 0.1, "recipe": "textbook"}))
     job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     start, shard = experiment.start_tensors(), experiment.data.shard(0)
