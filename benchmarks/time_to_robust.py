@@ -45,7 +45,7 @@ class Row(NamedTuple):
 
 ROWS = {
     BASELINE: Row(PLAIN, TEXTBOOK, attacks=("cascade", "autoattack")),
-    "plain loop, our recipe": Row(PLAIN, seeds=3),
+    "plain loop, our recipe": Row(PLAIN),
     "stock Flower, our recipe": Row("stock Flower.*"),
     "pfl-research, our recipe": Row("pfl-research.* at once"),
     "ours": Row("ours", seeds=3, attacks=("cascade", "autoattack")),

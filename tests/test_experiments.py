@@ -30,7 +30,7 @@ def test_every_row_has_valid_settings_and_a_folder_of_its_own(size, tmp_path):
 
 
 def test_every_row_of_the_long_table_is_valid_and_takes_as_many_steps():
-    file = ROOT / "experiments/table/fashion-mnist.toml"
+    file = ROOT / "experiments/table/one-step.toml"
     for row in design_of([str(file)], Flags((), {}, (), None)).spread().rows:
         settings = Settings.read(row.given)
         rounds = range(1, settings.num_server_rounds + 1)

@@ -29,7 +29,7 @@ if __name__ == "__main__":
             record, most=1, bfloat16=bfloat16, compiler="inductor", batch_size=BATCH["cuda"]
         )
     shards = map(shard, range(SETTINGS.clients_per_round))
-    pixels, labels, _ = (
+    pixels, labels, _offsets = (
         torch.split(torch.cat(each), BATCH[device().type]) for each in zip(*shards, strict=True)
     )
     whole = recipe(SETTINGS, 1)

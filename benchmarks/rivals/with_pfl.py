@@ -46,7 +46,6 @@ if __name__ == "__main__":
         robust,
         local_sgd,
         server.optimiser,
-        server.schedule,
         amp_dtype=torch.bfloat16 if "bfloat16" in sys.argv else None,
     )
     sampler = get_user_sampler("random", list(range(SETTINGS.num_clients)))

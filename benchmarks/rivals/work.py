@@ -14,6 +14,7 @@ from fade_flower.hardware import pick_device
 from fade_flower.models.architecture import Architecture
 from fade_flower.settings import Settings
 from fade_flower.settings.sources import read_config
+from fade_flower.training.optimisers import size_of
 from fade_flower.training.recipe import learning_rate, rate_share, recipe
 from fade_flower.updates.server_optimisers import SECOND_BETA
 
@@ -90,24 +91,26 @@ def train_client(model: nn.Module, client: int, server_round: int) -> None:
 
 
 class Server:
-    """The model, and torch's own optimiser and schedule for the server's step."""
+    """The model, and torch's own optimiser for the server's step."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, weights = model, model.parameters()
+        self.model, self.server_round = model, 0
+        groups = [{"params": [weights]} for weights in model.parameters()]
         rate, momentum = SETTINGS.server_learning_rate, SETTINGS.server_momentum
-        is_adam = SETTINGS.has_adaptive_server
-        self.optimiser = (
-            torch.optim.Adam(weights, rate, (momentum, SECOND_BETA))
-            if is_adam
-            else torch.optim.SGD(weights, rate, momentum)
-        )
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(
-            self.optimiser, lambda done: rate_share(SETTINGS, done + 1) if is_adam else 1
-        )
+        self.optimiser: torch.optim.Optimizer = torch.optim.SGD(groups, rate, momentum)
+        if SETTINGS.has_adaptive_server:
+            self.optimiser = torch.optim.Adam(groups, rate, (momentum, SECOND_BETA))
+            self.optimiser.register_step_pre_hook(self._set_rates)
+
+    def _set_rates(self, *_: object) -> None:
+        self.server_round += 1
+        rate = SETTINGS.server_learning_rate * rate_share(SETTINGS, self.server_round)
+        is_relative = SETTINGS.server_optimizer == "relative-adam"
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate * size_of(group["params"][0]).item() if is_relative else rate
 
     def step(self, mean: dict[str, Tensor]) -> None:
         for name, weights in self.model.named_parameters():
             weights.grad = weights.detach() - mean.pop(name).to(weights)
         self.optimiser.step()
-        self.schedule.step()
         self.model.load_state_dict(mean, strict=False)

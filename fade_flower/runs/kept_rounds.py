@@ -50,6 +50,8 @@ def keep_checkpoint(folder: RunFolder, tensors: "Tensors", server_round: int) ->
 class AtRound(RunFolder):
     """A run folder whose model is the one that a given round ended with."""
 
+    round: int
+
     def __init__(self, run: RunFolder, server_round: int) -> None:
         super().__init__(run.path)
         self.round, done = server_round, run.rounds_done()

@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-L, C = TypeVar("L"), TypeVar("C")
+L = TypeVar("L")
+C = TypeVar("C")
 
 # The first rounds are saved one by one, so that a fault shows at once. After them, a kill loses
 # only the rounds that ended within so many seconds of the last save.

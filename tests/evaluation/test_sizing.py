@@ -148,7 +148,12 @@ def figures(run):
         {"test-samples": 110, "clients-at-once": 2},
         {"evaluate-beside": True},
         {"strategy": "fedbn"},
-        {"strategy": "fedprophet", "budgets": "2-modules", "num-server-rounds": 2},
+        {
+            "strategy": "fedprophet",
+            "budgets": "2-modules",
+            "num-server-rounds": 2,
+            "recipe": "textbook",
+        },
     ],
     ids=["side by side", "beside", "fedbn", "fedprophet"],
 )
