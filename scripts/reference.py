@@ -35,8 +35,8 @@ each config, and last `--set`. A later one wins. All are checked before training
 - A setting that is *per cut* takes one value for all cuts, and exceptions by name, as in
   `"0.06, conv3: 0.04"`. A radius or a step applies to the module that starts at that cut, and
   `head-decay` to the one that ends there.
-- A pretrained model has [other defaults](recipes.md#pretrained-models) for some settings, and so has
-  [one for text](text.md#the-recipe)."""
+- A pretrained model has [other defaults](recipes.md#pretrained-models) for some settings, and so
+  has [one for text](text.md#the-recipe)."""
 
 COMMANDS = """# Commands
 

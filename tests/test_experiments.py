@@ -7,6 +7,7 @@ from helpers import ROOT
 from torch import nn
 
 from fade_flower.cli.compare_file import Flags, design_of
+from fade_flower.comparison.kept import Origin, Outcome
 from fade_flower.launch.app_folder import merged
 from fade_flower.settings import Settings
 from fade_flower.training.recipe import local_steps
@@ -76,3 +77,28 @@ def test_the_gradient_gap_by_hand():
     rest.weight.data = torch.tensor([[2.0, 2], [0, 0]])
     gap = gap_between(module, head, rest, torch.ones(1, 1), torch.zeros(1, dtype=torch.long))
     assert gap == pytest.approx((math.sqrt(1.25), math.sqrt(1.25 / 2), math.sqrt(0.5)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "table/fashion-mnist",
+        "table/one-step",
+        "table/variants",
+        "recipes/presets",
+        "text/robust",
+        "text/banking77",
+        "recipes/elsewhere",
+    ],
+)
+def test_the_kept_results_are_of_the_settings_that_their_table_has_today(name):
+    design = design_of([str(ROOT / f"experiments/{name}.toml")], Flags((), {}, (), None)).spread()
+    checked = 0
+    for row in design.rows:
+        for file in (design.results / row.folder({}, 0).parts[1]).rglob("seed-0.json"):
+            tuned = dict([file.parent.name.split("=")]) if row.tuned else {}
+            stored = Outcome.model_validate_json(file.read_bytes()).origin
+            settings = Settings.read(row.given | tuned).resolved()
+            assert not stored.difference(Origin.of(settings, stored.data_fingerprint, {})), file
+            checked += 1
+    assert checked

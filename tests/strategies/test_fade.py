@@ -176,7 +176,7 @@ def test_a_client_receives_what_it_needs_and_uploads_what_it_trained():
 
 
 def test_flowers_own_fedavg_drives_the_same_client_app():
-    changes = {"num-clients": 2, "clients-per-round": 2, "budgets": "full"}
+    changes = {"num-clients": 2, "clients-per-round": 2, "budgets": "full", "recipe": "textbook"}
     experiment, _, grid = federation(changes)
     start = experiment.start_tensors()
     backbone = ArrayRecord(encode({n: start[n] for n in names_of(experiment.architecture.layers)}))
