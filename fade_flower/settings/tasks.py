@@ -28,7 +28,7 @@ STRONG_ATTACKS = ("autoattack", "edits")
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}
-TEXT |= {"bfloat16-update": False}  # Its accuracy has been checked on images alone.
+TEXT |= {"bfloat16-update": False}  # Its accuracy has not been checked on text.
 PRETRAINED_TEXT: dict[str, Scalar] = {
     "gradient-clip": 0,
     "server-momentum": 0.0,
