@@ -55,10 +55,11 @@ class AtRound(RunFolder):
     def __init__(self, run: RunFolder, server_round: int) -> None:
         super().__init__(run.path)
         self.round, done = server_round, run.rounds_done()
-        self._is_best = server_round == run.read_summary().get(BEST_ROUND)
+        best = run.read_summary().get(BEST_ROUND, 0)
+        self._is_best = server_round == best
         found = (kept_round(file.parent) for file in run.kept.glob(f"*/{CHECKPOINT}"))
         kept = {number for number in found if 0 < number < done}
-        rounds = sorted({*kept, done, run.read_summary().get(BEST_ROUND, 0)} - {0})
+        rounds = sorted({*kept, done, best} - {0})
         if server_round not in rounds:
             raise FadeError(f"round: {run.path} has not kept round {server_round}. {_hint(rounds)}")
         if server_round in kept:

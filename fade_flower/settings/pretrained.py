@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from fade_flower.settings import presets, values
 from fade_flower.settings.choices import ONE_STEP
 from fade_flower.settings.fields import Scalar
-from fade_flower.settings.tasks import architecture_name, modality_of, task_recipe
+from fade_flower.settings.tasks import architecture_name, has_adapters, modality_of, task_recipe
 
 CONVOLUTIONAL: dict[str, Scalar] = {
     "server-momentum": 0.0,
@@ -72,7 +72,7 @@ def least_rounds_for_one_step(given: Mapping[str, object]) -> int | None:
     """Return from how many rounds on one step in each is enough. None where it is not tuned."""
     if not is_pretrained(given):
         return LEAST_FRESH_ROUNDS if modality_of(given) == "images" else None
-    return None if task_recipe(given) or _has_adapters(given) else LEAST_PRETRAINED_ROUNDS
+    return None if task_recipe(given) or has_adapters(given) else LEAST_PRETRAINED_ROUNDS
 
 
 def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
@@ -101,14 +101,10 @@ def is_pretrained(given: Mapping[str, object]) -> bool:
     return library in values.LIBRARIES and not _is_off(given.get("pretrained"))
 
 
-def _has_adapters(given: Mapping[str, object]) -> bool:
-    return values.plain_name(given.get("trainable")) == "lora"
-
-
 def _for_images(given: Mapping[str, object]) -> dict[str, Scalar]:
     name = str(given["model"]).partition(":")[2].strip()
     recipe = TRANSFORMER if _is_transformer(name) else CONVOLUTIONAL
-    return recipe | ADAPTERS if _has_adapters(given) else recipe
+    return recipe | ADAPTERS if has_adapters(given) else recipe
 
 
 def _is_off(switch: object) -> bool:

@@ -104,14 +104,17 @@ def task_defaults(given: Mapping[str, object]) -> dict[str, Scalar]:
     return {"modality": modality, **(TEXT if modality == "text" else {})}
 
 
+def has_adapters(given: Mapping[str, object]) -> bool:
+    return values.plain_name(given.get("trainable")) == "lora"
+
+
 def task_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
     """For a pretrained model. Empty if the task goes by the model."""
     if modality_of(given) != "text":
         return {}
-    has_adapters = values.plain_name(given.get("trainable")) == "lora"
     if "minilm" in architecture_name(str(given.get("model", "")).partition(":")[2]):
-        return PRETRAINED_TEXT | (MINILM_WITH_ADAPTERS if has_adapters else MINILM)
-    return PRETRAINED_TEXT | (WITH_ADAPTERS if has_adapters else {})
+        return PRETRAINED_TEXT | (MINILM_WITH_ADAPTERS if has_adapters(given) else MINILM)
+    return PRETRAINED_TEXT | (WITH_ADAPTERS if has_adapters(given) else {})
 
 
 def task_in(given: Mapping[str, object]) -> "Task":
