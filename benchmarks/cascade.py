@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from fade_flower.evaluation.attackers import AttackChoice
+from fade_flower.core.evaluation.attackers import AttackChoice
 from fade_flower.runs.assessment import Assessment
 from fade_flower.runs.folder import RunFolder
 from finishing import finished, print_table

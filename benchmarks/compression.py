@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from fade_flower.comparison.table import Spread
-from fade_flower.settings.sources import read_pairs
+from fade_flower.core.options.sources import read_pairs
 from finishing import SMALL, finished, print_table
 
 FRESH = "fade-plus", SMALL, {"budgets": "2-modules", "num-server-rounds": 100, "test-samples": 5000}

@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import fade_flower
-from fade_flower.models.narrowing import WHOLE, Width
-from fade_flower.partition.cuts import most_even
-from fade_flower.partition.savings import Savings
+from fade_flower.core.models.narrowing import WHOLE, Width
+from fade_flower.core.partition.cuts import most_even
+from fade_flower.core.partition.savings import Savings
+from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.runs.assessment import Assessment, Request
 from fade_flower.runs.folder import RunFolder
-from fade_flower.training.memory_plan import PLAIN
 from fade_flower.wire.messages import TrainRequest
 from frontier_figure import KINDS, Line, draw, table
 from frontier_methods import METHODS, OWN, Method

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from pydantic.dataclasses import dataclass
 
-from fade_flower.partition.plans import Plan
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.strategies.fade_exact import FadeExact
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import MemoryPlan
 
 
 @dataclass

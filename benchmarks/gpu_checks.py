@@ -23,9 +23,9 @@ import psutil
 import torch
 
 import fade_flower
-from fade_flower.hardware import describe, gpu_of, pick_device
-from fade_flower.memory import free_bytes, measure_fixed_cost
-from fade_flower.settings.budgets import size_text
+from fade_flower.core.hardware import describe, gpu_of, pick_device
+from fade_flower.core.memory import free_bytes, measure_fixed_cost
+from fade_flower.core.options.budgets import size_text
 
 ROOT = Path(__file__).resolve().parent.parent
 BOARD_FILES = ("/proc/device-tree/model", "/etc/nv_tegra_release", "/proc/driver/nvidia/version")

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.core.hardware import has_bfloat16
+from fade_flower.core.models.architecture import assemble
+from fade_flower.core.training.fast.compiling import Compiled
+from fade_flower.core.training.fast.rewrites import Lowered, channels_last, folded
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import has_bfloat16
-from fade_flower.models.architecture import assemble
 from fade_flower.settings import Settings
-from fade_flower.training.fast.compiling import Compiled
-from fade_flower.training.fast.rewrites import Lowered, channels_last, folded
 
 
 def gradient(model: nn.Module, inputs: Tensor, labels: Tensor, *, of_weights: bool) -> Tensor:

@@ -22,17 +22,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from fade_flower.data.samples import DataSpec
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Tensors, names_of
+from fade_flower.core.models.convnets import convnet
+from fade_flower.core.options.fields import Scalar
+from fade_flower.core.training.fast import cuda
+from fade_flower.core.training.fast.replay import RecordedStep, Step
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Trainer
 from fade_flower.launch.app_folder import load_apps
-from fade_flower.models.architecture import Tensors, names_of
-from fade_flower.models.convnets import convnet
 from fade_flower.node import train as node_train
-from fade_flower.settings.fields import Scalar
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.fast import cuda
-from fade_flower.training.fast.replay import RecordedStep, Step
-from fade_flower.training.job import Job
-from fade_flower.training.local import Trainer
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 ROUNDS, WARM_UP, CLIENTS = 12, 2, 30

@@ -29,20 +29,20 @@ import torch
 from flwr.app import Message, MessageType
 
 from fade_flower.cli.joining import ALLOCATOR
-from fade_flower.evaluation.attackers import AttackChoice
+from fade_flower.core.evaluation.attackers import AttackChoice
+from fade_flower.core.hardware import gpu_of, pick_device, shares_memory
+from fade_flower.core.models.architecture import Span, Tensors, names_of
+from fade_flower.core.models.narrowing import Width
+from fade_flower.core.options.budgets import Budget, Bytes, Modules, parse_budget
+from fade_flower.core.options.sources import read_pairs
+from fade_flower.core.partition.costs import Costs, fixed_cost
+from fade_flower.core.partition.planner import least_size, plan
+from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.launch.app_folder import current_app
-from fade_flower.models.architecture import Span, Tensors, names_of
-from fade_flower.models.narrowing import Width
-from fade_flower.partition.costs import Costs, fixed_cost
-from fade_flower.partition.planner import least_size, plan
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.settings.choices import MODELS
-from fade_flower.settings.sources import read_pairs
 from fade_flower.settings.tasks import modality_of
-from fade_flower.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.wire.local_grid import LocalGrid
 from fade_flower.wire.messages import (
     EvalReply,
@@ -175,7 +175,7 @@ def measure_all(arguments: argparse.Namespace) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             experiment = experiment_for(model, folder, changes, arguments.shape)
-            is_mkd = not experiment.settings.task.is_classifier
+            is_mkd = not experiment.settings.traits.is_classifier
             own = encoder_cases(experiment) if is_mkd else cases(experiment, arguments.budgets)
             for name, header, planned in own:
                 if (model, name) in done or not re.search(arguments.only, name):

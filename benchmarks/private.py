@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fade_flower.comparison.scoring import validation_of
 from fade_flower.comparison.table import Spread
+from fade_flower.core.options.sources import read_pairs
 from fade_flower.runs.folder import RunFolder
-from fade_flower.settings.sources import read_pairs
 from finishing import SMALL, finished, print_table
 
 SHARED: dict[str, object] = {"num-clients": 5000, "clients-per-round": 200, "local-steps": 1}

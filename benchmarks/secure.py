@@ -20,12 +20,12 @@ from typing import Any, cast
 from flwr.app import Context, Message, MessageType
 from flwr.clientapp import ClientApp
 
-from fade_flower import memory
 from fade_flower.comparison.table import Spread
+from fade_flower.core import memory
+from fade_flower.core.options.sources import read_pairs
 from fade_flower.energy.model import network_joules
 from fade_flower.launch.app_folder import load_apps, merged
 from fade_flower.runs.folder import RunFolder
-from fade_flower.settings.sources import read_pairs
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 from finishing import SMALL, print_table
 

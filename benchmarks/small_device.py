@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from fade_flower.core.options.sources import read_pairs
 from fade_flower.runs.folder import RunFolder
-from fade_flower.settings.sources import read_pairs
 from one_device import joined, run_signed, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}

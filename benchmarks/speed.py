@@ -22,7 +22,7 @@ import numpy as np
 import tomli_w
 import torch
 
-from fade_flower.hardware import has_bfloat16
+from fade_flower.core.hardware import has_bfloat16
 from fade_flower.launch.runtimes import STAY_LOCAL
 from stopwatch import time_rounds
 

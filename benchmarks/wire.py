@@ -8,10 +8,10 @@ from pathlib import Path
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import TypeAdapter
 
-from fade_flower.models.architecture import Architecture, Tensors, names_of
+from fade_flower.core.models.architecture import Architecture, Tensors, names_of
+from fade_flower.core.updates.traffic import cached_groups
+from fade_flower.core.updates.transforms import transforms_for
 from fade_flower.server.delivery import next_piece
-from fade_flower.updates.traffic import cached_groups
-from fade_flower.updates.transforms import transforms_for
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.frozen import FROZEN, FrozenArrays, names_in
 from fade_flower.wire.messages import EvalRequest, TrainRequest, pack
@@ -33,7 +33,7 @@ def packed(
             job.sent_as(""),
         )
         frozen = {name: tensors[name] for part in parts for name in part.frozen}
-        for transform in transforms_for(header.settings):
+        for transform in transforms_for(header.settings.sharing):
             tensors = transform.download(tensors, bases={}) | frozen
     else:
         stores, prefix = header.memory_plan.stores, ""

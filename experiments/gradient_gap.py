@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.core.models.architecture import assemble
+from fade_flower.core.training.attacks import pgd
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import assemble
 from fade_flower.runs.folder import RunFolder
-from fade_flower.training.attacks import pgd
 
 SAMPLES = 500
 

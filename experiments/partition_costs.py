@@ -12,14 +12,14 @@ from unittest.mock import MagicMock
 import numpy as np
 from torch.utils.flop_counter import FlopCounterMode
 
-from fade_flower.data.images import Images
+from fade_flower.core.data.images import Images
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.options.sources import read_config
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.local import Trainer
 from fade_flower.data.published import published_spec
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span
-from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
-from fade_flower.settings.sources import read_config
-from fade_flower.training.local import Trainer
 from rows import HERE
 
 BUDGETS = ("full", "2-modules", "3-modules")

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from fade_flower.own_code import look_in_working_directory
+from fade_flower.core.options.own_code import look_in_working_directory
 
 Digests = dict[str, str]
 Trees = dict[str, ast.Module]

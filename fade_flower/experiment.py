@@ -9,26 +9,26 @@ from pathlib import Path
 
 import numpy as np
 
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.hardware import Gpu, pick_device
+from fade_flower.core.models.architecture import Span, Tensors
+from fade_flower.core.models.narrowing import WHOLE, Width
+from fade_flower.core.options.budgets import Bytes, Modules
+from fade_flower.core.partition.choosing import Device, may_use_heads
+from fade_flower.core.partition.costs import Costs
+from fade_flower.core.partition.planner import capped, check_cut_names, plan
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.seeds import draw_seed, rng, seeded_torch
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.recipe import RoundRecipe, recipe
 from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.data.samples import DataSpec
+from fade_flower.dealing import deal_budgets, deal_kinds
 from fade_flower.errors import FadeError
-from fade_flower.hardware import Gpu, pick_device
-from fade_flower.models.architecture import Span, Tensors, architecture_of
-from fade_flower.models.backbones import resumed_blueprint
-from fade_flower.models.narrowing import WHOLE, Width
-from fade_flower.models.start_weights import StartWeights, read_start_weights
-from fade_flower.partition.choosing import Device, may_use_heads
-from fade_flower.partition.costs import Costs
-from fade_flower.partition.dealing import deal_budgets, deal_kinds
-from fade_flower.partition.planner import capped, check_cut_names, plan
-from fade_flower.partition.plans import Plan
-from fade_flower.seeds import draw_seed, rng, seeded_torch
+from fade_flower.run_model.layout import architecture_of, resumed_blueprint
+from fade_flower.run_model.start_weights import StartWeights, read_start_weights
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Bytes, Modules
 from fade_flower.settings.fleet_file import read_fleet
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.training.recipe import Recipe, recipe
 
 log = logging.getLogger(__name__)
 
@@ -204,7 +204,7 @@ class Experiment:
 
     def recipe(
         self, settings: Settings, server_round: int, module: Span, *, is_exact: bool = False
-    ) -> Recipe:
+    ) -> RoundRecipe:
         architecture = self.architecture
         has_head = module.stop < len(architecture.layers) and not is_exact
         attacked = self.costs.attacked(module).start

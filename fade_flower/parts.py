@@ -1,6 +1,6 @@
 """The base classes of an objective and an attack of your own. `docs/parts.md` has examples."""
 
-from fade_flower.training.attacks import Attack, Ball
-from fade_flower.training.objectives import Objective, Trainee
+from fade_flower.core.training.attacks import Attack, Ball
+from fade_flower.core.training.objectives import Objective, Trainee
 
 __all__ = ["Attack", "Ball", "Objective", "Trainee"]

@@ -3,21 +3,23 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fade_flower.core.options.client import Traits
+from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.errors import FadeError
-from fade_flower.settings.tasks import WITH_PGD
 
 if TYPE_CHECKING:
+    from fade_flower.core.evaluation.accuracy import Attacker
+    from fade_flower.core.evaluation.attackers import AttackChoice
+    from fade_flower.core.models.architecture import Architecture, Tensors
+    from fade_flower.core.partition.costs import Costs
+    from fade_flower.core.training.local import Trainer
     from fade_flower.data.federated import FederatedData
     from fade_flower.data.reader import Reader
-    from fade_flower.evaluation.accuracy import Attacker
-    from fade_flower.models.architecture import Architecture, Tensors
-    from fade_flower.partition.costs import Costs
     from fade_flower.report.page import Section
     from fade_flower.runs.exportable import Exported
     from fade_flower.runs.folder import RunFolder
     from fade_flower.runs.prediction import Given
     from fade_flower.settings import Settings
-    from fade_flower.training.local import Trainer
 
 
 class Task:
@@ -28,14 +30,10 @@ class Task:
     """The server keeps `public-share` of the training images for itself."""
     keeps_state = False
     """Each client keeps something between its rounds."""
-    is_classifier = True
+    traits = Traits()
     result_title = why_no_attack = ""
     """For one that is no classifier."""
-    noun, size_setting = "images", "image-size"
-    is_padded = False
-    """Inputs and features are sequences of any length, padded with zeros, and have no bounds."""
-    feature_radius_share = 0.4
-    """Of the radius on the inputs."""
+    noun = "images"
     strong_attack, strong_attack_has_radius = "autoattack", True
     checks_model = True
     """It may be anyone's, and so may mask its gradients, or answer by chance."""
@@ -50,19 +48,19 @@ class Task:
 
     def sized(self, settings: "Settings") -> "Settings":
         """For reading a user's data: with what the model says of the size of its inputs."""
-        from fade_flower.models.backbones import with_image_size
+        from fade_flower.run_model.layout import with_image_size
 
         return with_image_size(settings)
 
     def architecture(self) -> type["Architecture"]:
         """It gives a module its head."""
-        from fade_flower.models.architecture import Architecture
+        from fade_flower.core.models.architecture import Architecture
 
         return Architecture
 
     def trainer(self) -> type["Trainer"]:
         """It makes a client's batches, and trains on them."""
-        from fade_flower.training.local import Trainer
+        from fade_flower.core.training.local import Trainer
 
         return Trainer
 
@@ -81,15 +79,12 @@ class Task:
                 f"--attack: for {self.noun}, choose {', '.join(WITH_PGD)} or {self.strong_attack}."
             )
 
-    def strong_attacker(self, settings: "Settings", classes: int) -> "Attacker":
-        from fade_flower.evaluation.attackers import AutoAttack, require_autoattack
-
-        require_autoattack()
-        return AutoAttack(settings.radius, classes, settings.threat)
+    def attacker(self, attack: "AttackChoice", settings: "Settings", classes: int) -> "Attacker":
+        return attack.attacker(classes, settings)
 
     def strong_facts(self, classes: int) -> dict[str, Any]:
         """For its report."""
-        from fade_flower.evaluation.attackers import autoattack_parts
+        from fade_flower.core.evaluation.attackers import autoattack_parts
 
         return {"attack_parts": autoattack_parts(classes)}
 

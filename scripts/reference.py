@@ -76,7 +76,7 @@ def settings_page() -> Iterator[str]:
 
     yield SETTINGS
     yield section("What most runs set", first := MOST_USED.split())
-    topics = [each for each in reversed(Settings.__bases__) if issubclass(each, BaseModel)]
+    topics = [each for each in Settings.__bases__[-2::-1] if issubclass(each, BaseModel)]
     for topic in sorted(topics, key=lambda topic: topic is TaskSettings):
         keys = (name.replace("_", "-") for name in topic.model_fields)
         yield section(topic.__doc__, (key for key in keys if key not in first))

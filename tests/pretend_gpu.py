@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fade_flower.core.training.fast.graph_engine import GraphEngine
 from fade_flower.node import runtime, workers
 from fade_flower.node import train as node_train
-from fade_flower.training.fast.graph_engine import GraphEngine
 
 aten = torch.ops.aten
 CUDA, GIB = torch.device("cuda", 0), 2**30

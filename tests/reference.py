@@ -5,9 +5,9 @@ from statistics import fmean
 import torch
 import torch.nn.functional as F
 
-from fade_flower.seeds import seeded_torch
-from fade_flower.training.attacks import eval_mode, noise_like, pgd
-from fade_flower.training.norms import norm_momentum
+from fade_flower.core.seeds import seeded_torch
+from fade_flower.core.training.attacks import eval_mode, noise_like, pgd
+from fade_flower.core.training.norms import norm_momentum
 
 
 def divergence(attacked, clean):

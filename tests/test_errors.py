@@ -1,7 +1,7 @@
 import pytest
 
+from fade_flower.core.options.budgets import parse_size
 from fade_flower.errors import did_you_mean
-from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.choices import MODELS, STRATEGIES
 from fade_flower.settings.schema import FIELDS
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from fade_flower.cli.compare_file import Flags, design_of
 from fade_flower.comparison.kept import Origin, Outcome
+from fade_flower.core.training.recipe import local_steps
 from fade_flower.launch.app_folder import merged
 from fade_flower.settings import Settings
-from fade_flower.training.recipe import local_steps
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import pytest
 from disk import files_limited_to
 from helpers import write_tree
 
-from fade_flower.files import writing
+from fade_flower.core.files import writing
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import psutil
 import pytest
 from helpers import CPU
 
-from fade_flower import memory
-from fade_flower.limits import left_in_cgroups
+from fade_flower.core import memory
+from fade_flower.core.limits import left_in_cgroups
 
 V1 = "memory.limit_in_bytes", "total_rss 300\ntotal_shmem 100\ntotal_cache 500\n"
 V2 = "memory.max", "anon 300\nshmem 100\nfile 500\n"

@@ -4,16 +4,16 @@ from functools import partial
 
 import torch
 
-from fade_flower import memory
-from fade_flower.data.batches import Batch
-from fade_flower.hardware import has_bfloat16
-from fade_flower.models.architecture import Span
-from fade_flower.training.fast import cuda
-from fade_flower.training.fast.graph_engine import GraphEngine
-from fade_flower.training.job import Job
-from fade_flower.training.local import unbudgeted
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import recipe
+from fade_flower.core import memory
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.hardware import has_bfloat16
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.training.fast import cuda
+from fade_flower.core.training.fast.graph_engine import GraphEngine
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import unbudgeted
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import recipe
 from rivals.work import SETTINGS, device, end_round, new_model, shard
 
 # Larger batches fall out of a CPU's cache.

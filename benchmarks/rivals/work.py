@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from fade_flower.core.hardware import pick_device
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.options.sources import read_config
+from fade_flower.core.training.optimisers import size_of
+from fade_flower.core.training.recipe import learning_rate, rate_share, recipe
+from fade_flower.core.updates.server_optimisers import SECOND_BETA
 from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.hardware import pick_device
-from fade_flower.models.architecture import Architecture
 from fade_flower.settings import Settings
-from fade_flower.settings.sources import read_config
-from fade_flower.training.optimisers import size_of
-from fade_flower.training.recipe import learning_rate, rate_share, recipe
-from fade_flower.updates.server_optimisers import SECOND_BETA
 
 FOLDER = Path(os.environ["WORK_FOLDER"])
 SETTINGS = Settings.read(read_config(FOLDER / "work.toml"))
@@ -98,7 +98,7 @@ class Server:
         groups = [{"params": [weights]} for weights in model.parameters()]
         rate, momentum = SETTINGS.server_learning_rate, SETTINGS.server_momentum
         self.optimiser: torch.optim.Optimizer = torch.optim.SGD(groups, rate, momentum)
-        if SETTINGS.has_adaptive_server:
+        if SETTINGS.sharing.has_adaptive_server:
             self.optimiser = torch.optim.Adam(groups, rate, (momentum, SECOND_BETA))
             self.optimiser.register_step_pre_hook(self._set_rates)
 

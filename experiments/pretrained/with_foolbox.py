@@ -10,7 +10,7 @@ from foolbox.attacks.projected_gradient_descent import LinfProjectedGradientDesc
 from foolbox.models.pytorch import PyTorchModel
 
 from fade_flower import load_model
-from fade_flower.data.images import as_tensor
+from fade_flower.core.data.images import as_tensor
 from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
 

@@ -15,18 +15,18 @@ from fade_flower.comparison.kept import Kept, Origin, Outcome
 from fade_flower.comparison.record import Record, RecordLost, RowRecord, Tuning, is_comparison
 from fade_flower.comparison.scoring import result_of, validation_of
 from fade_flower.comparison.table import Table
+from fade_flower.core.evaluation.attackers import require_autoattack
+from fade_flower.core.files import check_unused, only_writer
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.attackers import require_autoattack
-from fade_flower.files import check_unused, only_writer
 from fade_flower.launch.checking import checked, current_code
 from fade_flower.launch.display import displayed
-from fade_flower.own_code import own_settings
 from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.provenance import Code, changes, check_same_code
 from fade_flower.runs.recording import check_same_run, fingerprint_of
 from fade_flower.runs.resuming import new_settings, settle
 from fade_flower.settings import Settings
+from fade_flower.settings.own_names import own_settings
 
 MAX_REASON = 200
 Choice = Mapping[str, str]
@@ -116,7 +116,7 @@ class Comparison:
         for run in runs:
             with _advising(run.folder):
                 seeds.append(settle(run.given))
-        if not seeds[0].task.is_classifier:
+        if not seeds[0].traits.is_classifier:
             raise FadeError(seeds[0].task.why_no_attack)
         seeds[0].task.check_attack(self.design.attack)
         with displayed():

@@ -16,12 +16,12 @@ from fade_flower.comparison.design import (
     Row,
     names_of_configs,
 )
+from fade_flower.core.options.fields import explained
+from fade_flower.core.options.sources import read_toml, with_plain_keys
+from fade_flower.core.options.values import one_of
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.launch.app_folder import merged, named_configs
 from fade_flower.runs.folder import NOT_STORED
-from fade_flower.settings.fields import explained
-from fade_flower.settings.sources import read_toml, with_plain_keys
-from fade_flower.settings.values import one_of
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,17 @@ from typing import Any, TypeVar
 import torch
 from pydantic import BaseModel
 
-from fade_flower import api, memory
+from fade_flower import api
 from fade_flower.comparison.scoring import evaluation_of, stored_evaluation
+from fade_flower.core import memory
+from fade_flower.core.evaluation.sizing import BATCH
+from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.sizing import BATCH
 from fade_flower.experiment import Experiment
 from fade_flower.launch.display import displayed
 from fade_flower.processes import ending_with_parent
 from fade_flower.runs.folder import NOT_STORED, RunFolder
 from fade_flower.runs.progress import ERROR, ROUND_LINE, VALIDATION
-from fade_flower.training.memory_plan import PLAIN
 
 T = TypeVar("T")
 R = TypeVar("R")

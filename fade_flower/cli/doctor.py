@@ -18,16 +18,17 @@ from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 
+from fade_flower.core.files import writing
+from fade_flower.core.options import values
+from fade_flower.core.options.budgets import parse_size, size_text
 from fade_flower.errors import FadeError
-from fade_flower.files import writing
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
-from fade_flower.settings import Settings, values
-from fade_flower.settings.budgets import parse_size, size_text
+from fade_flower.settings import Settings
 
 if TYPE_CHECKING:
     from fade_flower.cli.trial import Step
-    from fade_flower.data.samples import DataSpec
+    from fade_flower.core.data.samples import DataSpec
 
 LEAST_PYTHON = (3, 11)
 JETSON_MARK = Path("/etc/nv_tegra_release")
@@ -104,8 +105,8 @@ class Doctor:
 
     def convolution(self) -> str:
         from fade_flower.cli.trial import convolution_error
-        from fade_flower.hardware import describe, pick_device
-        from fade_flower.memory import measure_fixed_cost
+        from fade_flower.core.hardware import describe, pick_device
+        from fade_flower.core.memory import measure_fixed_cost
 
         device = pick_device(self.settings.device)
         if device.type == "cpu" and self.settings.device == "auto" and JETSON_MARK.exists():
@@ -126,8 +127,8 @@ class Doctor:
         return f"forward and backward agree with float64, on {describe(device)}{note}"
 
     def memory(self) -> str:
-        from fade_flower.hardware import pick_device
-        from fade_flower.memory import free_bytes
+        from fade_flower.core.hardware import pick_device
+        from fade_flower.core.memory import free_bytes
 
         free, budget = free_bytes(pick_device(self.settings.device)), self._budget()
         found = f"{size_text(free)} free beside the runtime"
@@ -153,7 +154,7 @@ class Doctor:
 
     def profile(self) -> str:
         from fade_flower.cli.profiling import profile_text
-        from fade_flower.hardware import pick_device
+        from fade_flower.core.hardware import pick_device
 
         assert self.profile_file
         device = pick_device(self.settings.device)
@@ -221,8 +222,8 @@ class Doctor:
         return f"{self.device.address} has a valid certificate, and knows this device's key"
 
     def _budget(self) -> int:
-        from fade_flower.hardware import pick_device
-        from fade_flower.memory import auto_budget
+        from fade_flower.core.hardware import pick_device
+        from fade_flower.core.memory import auto_budget
 
         if values.is_auto(self.memory_budget):
             return auto_budget(pick_device(self.settings.device))

@@ -11,15 +11,16 @@ import typer
 from typer import Argument, Option
 
 from fade_flower.cli.options import AsJson, Configs, Pairs
+from fade_flower.core.options import values
+from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
 from fade_flower.fleet import kit
 from fade_flower.fleet.credentials import Credentials
 from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder, checked_budget
 from fade_flower.launch.app_folder import merged
 from fade_flower.launch.display import displayed
-from fade_flower.settings import Settings, values
+from fade_flower.settings import Settings
 from fade_flower.settings.schema import FIELDS
-from fade_flower.settings.sources import read_pairs
 
 app = typer.Typer(
     help="Make and keep the keys of real devices, sign their code, and see how they fare.",

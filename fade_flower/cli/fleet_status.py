@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fade_flower.cli.terminal import grid, plain_console
+from fade_flower.core.options.budgets import size_text
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.fleet.status import Connections, Device, Devices
-from fade_flower.settings.budgets import size_text
 
 HEADER = ["client", "seen", "budget", "trains on", "round", "module", "seconds", "memory"]
 

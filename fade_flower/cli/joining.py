@@ -10,10 +10,10 @@ from pathlib import Path
 import tomli_w
 
 from fade_flower.cli.doctor import JETSON_MARK
+from fade_flower.core.file_names import check_utf8
+from fade_flower.core.files import write_whole
 from fade_flower.device.executor import Executor
 from fade_flower.errors import FadeError
-from fade_flower.file_names import check_utf8
-from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import DeviceFolder
 from fade_flower.launch.guard import HOST, free_port

@@ -11,13 +11,13 @@ from typer import Argument, Option
 from fade_flower.cli.options import AsJson, RunDir, chosen
 from fade_flower.comparison.design import ATTACKS
 from fade_flower.comparison.record import is_comparison
+from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.errors import FadeError
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.settings import Settings
-from fade_flower.settings.tasks import WITH_PGD
 
 CURVE = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 
@@ -85,7 +85,7 @@ def evaluate(
         and folder.round not in (None, folder.read_summary()["rounds"])
     ):
         raise FadeError("--round: the devices keep their own BatchNorm of the last round alone.")
-    if not settings.task.is_classifier:
+    if not settings.traits.is_classifier:
         raise FadeError(settings.task.why_no_attack)
     settings.task.check_attack(attack)
     if curve and attack not in WITH_PGD and not settings.task.strong_attack_has_radius:

@@ -3,20 +3,20 @@
 from functools import cache, partial
 from typing import Any
 
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.partition.choosing import Device, Way, longest, reason, typical_job, ways
+from fade_flower.core.partition.costs import Costs, fixed_cost
+from fade_flower.core.partition.planner import capped, plan
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.recipe import costliest_round
+from fade_flower.core.updates.traffic import cached_bytes, cached_parts, traffic
 from fade_flower.data.federated import load_spec
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span
-from fade_flower.partition.choosing import Device, Way, longest, reason, typical_job, ways
-from fade_flower.partition.costs import Costs, fixed_cost
-from fade_flower.partition.planner import capped, plan
-from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
 from fade_flower.settings.fleet_file import read_fleet
 from fade_flower.strategies.choice import strategy_of
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.training.recipe import costliest_round
-from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
 
 
 def without_data(settings: Settings) -> ModularStrategy:
@@ -33,7 +33,7 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
     experiment = strategy.experiment
     costs, spec = experiment.costs, experiment.architecture.spec
     whole = _describe_module(costs, costs.whole, PLAIN)
-    if not settings.task.is_classifier:  # Its clients have another loss, and other costs.
+    if not settings.traits.is_classifier:  # Its clients have another loss, and other costs.
         [whole] = _describe_jobs(strategy, strategy.own_plan(experiment.whole_plan))
     return {
         "model": settings.model,
@@ -42,13 +42,13 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
         "batch_size": settings.batch_size,
         "fixed_cost_bytes": fixed_cost(settings.model),
         "whole_model": whole,
-        "budgets": [_describe_budget(strategy, *each) for each in _plans(costs)],
+        "budgets": [_describe_budget(strategy, *each) for each in _plans(costs, strategy.settings)],
     }
 
 
-def _plans(costs: Costs) -> list[tuple[float, Plan, Device | None]]:
+def _plans(costs: Costs, settings: Settings) -> list[tuple[float, Plan, Device | None]]:
     """With their shares of the clients. Under `round-time`, for each kind of device."""
-    settings, plan_for = costs.settings, cache(partial(plan, costs=costs))
+    plan_for = cache(partial(plan, costs=costs))
     dealt = [(share, plan_for(budget)) for share, budget in settings.budgets.shares]
     if not settings.round_time:
         return [(share, made, None) for share, made in dealt]
@@ -57,7 +57,8 @@ def _plans(costs: Costs) -> list[tuple[float, Plan, Device | None]]:
     rest = (1 - sum(listed)) / (sum(fleet.shares) or 1)
     for named, own, weight in zip(fleet.kinds.items(), listed, fleet.shares, strict=True):
         for share, made in dealt:
-            budget = capped(made, (device := Device(*named)).kind.memory, plan_for).budget
+            budget = capped(made, named[1].memory, plan_for).budget
+            device = Device(*named)
             plans.append((share * (own + rest * weight), plan_for(budget, device=device), device))
     return plans
 
@@ -76,7 +77,7 @@ def _describe_budget(
         )
         return described | {"modules": _describe_jobs(strategy, made)}
     described["modules"] = _describe_modules(costs, made)
-    if costs.settings.chooses_loss:
+    if costs.options.chooses_loss:
         options = ways(made, costs)
         described["way"], described["reason"] = made.way, reason(made, options, costs, device)
         described["ways"] = [_describe_way(costs, way, device) for way in options]
@@ -114,7 +115,7 @@ def _describe_jobs(strategy: ModularStrategy, made: Plan) -> list[dict[str, Any]
         costs = experiment.costs_of(job).in_stages() if job.stages else experiment.costs_of(job)
         for each in job.stages or [job]:
             row = _describe_module(costs, each.module, each.memory_plan)
-            moved = traffic(each, experiment.architecture, strategy.settings)
+            moved = traffic(each, experiment.architecture, strategy.settings.sharing)
             row |= {
                 "download_bytes": moved.down,
                 "upload_bytes": moved.up,
@@ -130,14 +131,14 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         typical_job(costs, span, memory_plan),
     )
     parameters = sum(layer.parameters for layer in layers)
-    moved = traffic(job, costs.architecture, costs.settings)
+    moved = traffic(job, costs.architecture, costs.options.sharing)
     return {
         "layers": [layer.name for layer in layers],
         "parameters": parameters,
         "trainable_parameters": sum(layer.trainable_parameters for layer in layers),
         "download_bytes": moved.down,
         "frozen_bytes": cached_bytes(
-            cached_parts(job, costs.architecture, costs.settings), costs.settings
+            cached_parts(job, costs.architecture, costs.options.sharing), costs.options.sharing
         ),
         "upload_bytes": moved.up,
         "head_parameters": costs.parameters(span) - parameters,
@@ -145,7 +146,7 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         "flops": costs.flops(span, memory_plan),
         "pieces": memory_plan.chunks,
         "lean": memory_plan.sliced,
-        "micro_batch": memory_plan.micro_batch or costs.settings.batch_size,
+        "micro_batch": memory_plan.micro_batch or costs.options.batch_size,
         "recomputed_layers": max(0, memory_plan.recomputed - costs.attacked(span).start),
         "recomputes_attack": memory_plan.recomputes_attack,
         "frozen_weights": memory_plan.frozen_weights,

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fade_flower.core.options.budgets import size_text
+from fade_flower.core.partition.choosing import IN_TURN
 from fade_flower.launch.console import PlainConsole
-from fade_flower.partition.choosing import IN_TURN
-from fade_flower.settings.budgets import size_text
 
 BAR = 20
 PLACES = {"half": "float16", "disk": "disk"}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from fade_flower.file_names import legible, printable
+from fade_flower.core.file_names import legible, printable
 from fade_flower.runs.prediction import Prediction
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from fade_flower.cli.trial import Step
+from fade_flower.core.hardware import describe
+from fade_flower.core.options.budgets import size_text
 from fade_flower.energy import sensors
 from fade_flower.energy.meter import measured
-from fade_flower.hardware import describe
-from fade_flower.settings.budgets import size_text
 
 SECONDS_IDLE, SECONDS_AT_WORK = 3.0, 5.0
 

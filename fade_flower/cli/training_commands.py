@@ -12,13 +12,13 @@ from fade_flower import api
 from fade_flower.cli.compare_file import Flags, design_of
 from fade_flower.cli.options import AsJson, Configs, Pairs, RunDir, chosen
 from fade_flower.comparison.design import ATTACKS, MAX_SEEDS, Axis
+from fade_flower.core.files import check_unused
+from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
-from fade_flower.files import check_unused
 from fade_flower.launch.app_folder import lay_out, merged, shipped_app
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.resuming import new_settings
-from fade_flower.settings.sources import read_pairs
 
 Nodes = Annotated[int | None, Option(help="Simulated nodes. Default: suits the machine.")]
 Runtime = Annotated[

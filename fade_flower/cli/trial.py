@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fade_flower import memory
-from fade_flower.data.samples import DataSpec
+from fade_flower.core import memory
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.hardware import gpu_of
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Trainer
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import gpu_of
 from fade_flower.settings import Settings
 from fade_flower.settings.schema import DEFAULTS
-from fade_flower.training.job import Job
-from fade_flower.training.local import Trainer
 
 
 def convolution_error(device: torch.device) -> float:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fade_flower import api
+from fade_flower.core.files import check_unused
 from fade_flower.data.cache import forget_images
-from fade_flower.files import check_unused
 from fade_flower.launch.checking import check_code
 from fade_flower.runs import withdrawal
 from fade_flower.runs.folder import RunFolder

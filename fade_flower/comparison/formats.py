@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from fade_flower.comparison.table import Best, Table
-from fade_flower.files import write_whole
+from fade_flower.core.files import write_whole
 
 CSV_FIGURES = (
     *("clean_mean", "clean_std", "robust_mean", "robust_std"),

@@ -6,14 +6,14 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from fade_flower.comparison.record import Result
+from fade_flower.core.evaluation.accuracy import STEPS
+from fade_flower.core.files import write_whole, writing
+from fade_flower.core.options.fields import Scalar
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import STEPS
-from fade_flower.files import write_whole, writing
 from fade_flower.runs.migrations import FORMAT_VERSION, UNMARKED_FORMAT, migrated_settings
 from fade_flower.runs.provenance import Code
 from fade_flower.runs.resuming import OF_THE_MACHINE, without_effect
 from fade_flower.settings import Settings
-from fade_flower.settings.fields import Scalar
 from fade_flower.settings.schema import DEFAULTS
 
 

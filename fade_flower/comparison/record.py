@@ -6,10 +6,10 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
+from fade_flower.core.evaluation.causes import Cause
+from fade_flower.core.files import LOCK, write_whole
+from fade_flower.core.options.values import number
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.causes import Cause
-from fade_flower.files import LOCK, write_whole
-from fade_flower.settings.values import number
 
 FILE_NAME = "comparison.json"
 FORMAT_VERSION = 1

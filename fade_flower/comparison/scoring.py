@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fade_flower.comparison.record import Curve, Result
+from fade_flower.core.evaluation.accuracy import STEPS, Score
+from fade_flower.core.evaluation.causes import with_dependence
+from fade_flower.core.files import write_whole
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import STEPS, Score
-from fade_flower.evaluation.causes import with_dependence
-from fade_flower.files import write_whole
 from fade_flower.runs.assessment import Assessment, Request
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder

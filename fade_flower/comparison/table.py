@@ -7,7 +7,7 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from fade_flower.comparison.record import Record, Result, RowRecord
-from fade_flower.evaluation.causes import dependence_warnings
+from fade_flower.core.evaluation.causes import dependence_warnings
 from fade_flower.runs.result_lines import attack_text, attack_title, data_name
 
 MIB = 2**20

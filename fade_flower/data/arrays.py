@@ -14,13 +14,13 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from PIL import Image
 
+from fade_flower.core.file_names import check_utf8
+from fade_flower.core.options.values import MAX_CHANNELS
 from fade_flower.data import names
 from fade_flower.data.cache import digest, stamp
 from fade_flower.data.pictures import MAX_PIXELS, fitted
 from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Decoded, Item, Role, Shape
 from fade_flower.errors import FadeError
-from fade_flower.file_names import check_utf8
-from fade_flower.settings.values import MAX_CHANNELS
 
 IMAGE_WORDS, LABEL_WORDS = {"x", "images", "data"}, {"y", "labels", "targets"}
 BLOCK_BYTES = 2**24

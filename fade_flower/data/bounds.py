@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter
 
+from fade_flower.core.data.samples import Pairs
+from fade_flower.core.files import run_of
 from fade_flower.data import names
 from fade_flower.data.content import Keys
-from fade_flower.data.samples import Pairs
-from fade_flower.files import run_of
 from fade_flower.settings import Settings
 
 BUCKETS, TEST_BUCKETS = 1000, 100

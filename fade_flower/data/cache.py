@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fade_flower.files import cache_home, make_private, private_folder, writing
+from fade_flower.core.files import cache_home, make_private, private_folder, writing
 
 LAYOUT = 1
 PIXELS, ORIGIN = "pixels", "origin"

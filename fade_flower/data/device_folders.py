@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fade_flower.core.data.samples import Samples, grouped
+from fade_flower.core.files import make_private, writing
 from fade_flower.data.federated import FederatedData
 from fade_flower.data.reader import Reader
-from fade_flower.data.samples import Samples
-from fade_flower.data.splits import grouped
-from fade_flower.files import make_private, writing
 
 IMAGES = Reader()
 

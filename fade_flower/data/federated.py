@@ -9,6 +9,8 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from fade_flower.core.data.samples import Dataset, DataSpec, Rows, Samples, grouped
+from fade_flower.core.seeds import rng
 from fade_flower.data import splits
 from fade_flower.data.cache import digest
 from fade_flower.data.duplicates import Duplicates
@@ -16,9 +18,7 @@ from fade_flower.data.held_out import set_aside
 from fade_flower.data.partitioners import NOBODY, partitioned
 from fade_flower.data.published import load_published, published_spec
 from fade_flower.data.reader import Reader
-from fade_flower.data.samples import Dataset, DataSpec, Rows, Samples
 from fade_flower.errors import FadeError
-from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _federated(dataset: Dataset, settings: Settings, warn: bool) -> FederatedDat
     if settings.data_gives_split:
         assert dataset.owners is not None
         kept, owners, named = sets.kept, dataset.row_owners, dataset.clients
-        shard_rows = splits.grouped(dataset.owners[kept], settings.num_clients)
+        shard_rows = grouped(dataset.owners[kept], settings.num_clients)
     else:
         kept, shard_rows = _dealt(dataset, sets.kept, settings, warn)
         owners, named = None, ()

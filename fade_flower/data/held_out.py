@@ -6,12 +6,12 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from fade_flower.core.data.samples import Dataset, Pairs, Rows, Samples
+from fade_flower.core.seeds import rng
 from fade_flower.data import bounds, splits
 from fade_flower.data.bounds import BUCKETS, TEST_BUCKETS, Bounds, Numbers, buckets_of
 from fade_flower.data.content import Keys
 from fade_flower.data.duplicates import Duplicates
-from fade_flower.data.samples import Dataset, Pairs, Rows, Samples
-from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 
 FEWEST_PUBLIC = 2

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fade_flower.data.images import Images
+from fade_flower.core.data.images import Images
+from fade_flower.core.data.samples import DataSpec
 from fade_flower.data.names import file_name
-from fade_flower.data.samples import DataSpec
 
 
 def write_images(parts: Mapping[str, Images], spec: DataSpec, folder: Path) -> None:

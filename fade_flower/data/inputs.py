@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from fade_flower.core.file_names import printable
 from fade_flower.data import names, pictures
 from fade_flower.data.arrays import IMAGE_WORDS, Arrays, _by_role
 from fade_flower.data.quality import NEARLY_BLACK, RESCALE
 from fade_flower.data.source import MAX_IMAGES, Decoded, Shape
 from fade_flower.data.tree import _files, _is_image
 from fade_flower.errors import FadeError
-from fade_flower.file_names import printable
 
 log = logging.getLogger(__name__)
 

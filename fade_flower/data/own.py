@@ -13,20 +13,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fade_flower.core.data.images import Images
+from fade_flower.core.data.samples import Dataset, DataSpec, Samples, Withheld
+from fade_flower.core.file_names import check_utf8, legible
+from fade_flower.core.options.budgets import size_text
 from fade_flower.data import names, table
 from fade_flower.data.arrays import Arrays
 from fade_flower.data.cache import ORIGIN, PIXELS, cached, digest, forget_images, home_of
 from fade_flower.data.content import Keys, as_keys, image_key
 from fade_flower.data.image_table import ImageTable
-from fade_flower.data.images import Images
 from fade_flower.data.quality import QualityCheck
-from fade_flower.data.samples import Dataset, DataSpec, Samples, Withheld
 from fade_flower.data.source import ROLES, UNLABELLED, Listing, Role, Shape, Source
 from fade_flower.data.tree import LAYOUT, Tree, has_classes, loose_data
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.file_names import check_utf8, legible
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import size_text
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fade_flower.choices import build
+from fade_flower.core.options import values
+from fade_flower.core.options.choices import build
+from fade_flower.core.options.own_code import import_own, with_place
+from fade_flower.core.seeds import rng
 from fade_flower.data.splits import Labels, Owners
 from fade_flower.errors import FadeError, missing_extra
-from fade_flower.own_code import import_own, with_place
-from fade_flower.seeds import rng
-from fade_flower.settings import Settings, values
+from fade_flower.settings import Settings
 
 NOBODY = -1
 

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 
+from fade_flower.core.file_names import legible
 from fade_flower.data.source import Decoded, Shape
 from fade_flower.errors import FadeError
-from fade_flower.file_names import legible
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),

@@ -14,9 +14,9 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from fade_flower.core.data.images import Images
+from fade_flower.core.data.samples import Dataset, DataSpec
 from fade_flower.data.cache import cache_root, cached, digest, stamp
-from fade_flower.data.images import Images
-from fade_flower.data.samples import Dataset, DataSpec
 from fade_flower.errors import FadeError
 
 log = logging.getLogger(__name__)

@@ -10,17 +10,18 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from fade_flower.core.data.images import Images
+from fade_flower.core.data.samples import Dataset, DataSpec, Pairs, Samples, Withheld
+from fade_flower.core.options import values
 from fade_flower.data import names, own
 from fade_flower.data.bounds import LARGEST_SMALL_CLASS, told_ranges
 from fade_flower.data.content import Keys, as_keys
 from fade_flower.data.image_files import ImageFiles
 from fade_flower.data.image_folders import write_images
 from fade_flower.data.image_table import ImageTable
-from fade_flower.data.images import Images
-from fade_flower.data.samples import Dataset, DataSpec, Pairs, Samples, Withheld
 from fade_flower.data.source import Listing, Shape, Source
 from fade_flower.data.table import LabelledRows
-from fade_flower.settings import Settings, values
+from fade_flower.settings import Settings
 from fade_flower.settings.tasks import task_in
 
 log = logging.getLogger(__name__)

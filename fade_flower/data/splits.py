@@ -4,7 +4,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from fade_flower.data.samples import Rows
+from fade_flower.core.data.samples import Rows, grouped
 from fade_flower.errors import FadeError
 
 Labels = NDArray[np.int64]
@@ -12,12 +12,6 @@ Owners = NDArray[np.int64]
 
 MAJOR_SHARE = 0.8
 LEAST_SHARD = 2
-
-
-def grouped(numbers: NDArray[np.int64], groups: int = 0) -> list[Rows]:
-    """For each number from 0 up, the places that hold it, in order."""
-    counts = np.bincount(numbers, minlength=groups)
-    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts)[:-1])
 
 
 def hold_out(labels: Labels, owners: Owners, share: float, rng: Generator) -> NDArray[np.bool_]:

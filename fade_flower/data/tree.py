@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from fade_flower.core.file_names import check_utf8
 from fade_flower.data import names, pictures
 from fade_flower.data.cache import digest
 from fade_flower.data.image_files import ImageFiles
 from fade_flower.data.source import MAX_IMAGES, ROLES, UNLABELLED, Item, Role
 from fade_flower.errors import FadeError
-from fade_flower.file_names import check_utf8
 
 # Left behind by archivers and file servers. Names that start with a dot are skipped as well.
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}

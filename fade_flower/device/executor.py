@@ -18,11 +18,11 @@ from flwr.common.constant import ErrorCode
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 
+from fade_flower.core.files import writing
 from fade_flower.device import fork_server
 from fade_flower.device.approval import check_approved
 from fade_flower.device.tasks import Task, runtime_client
 from fade_flower.errors import FadeError
-from fade_flower.files import writing
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.folders import DeviceFolder
 from fade_flower.processes import ending_with_parent

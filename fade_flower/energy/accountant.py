@@ -9,6 +9,8 @@ from typing import Any
 
 from flwr.app import Message
 
+from fade_flower.core.evaluation.accuracy import STEPS
+from fade_flower.core.training.job import Job
 from fade_flower.energy import model, sensors
 from fade_flower.energy.clock import Fate, Turn, simulate
 from fade_flower.energy.downloads import Downloads
@@ -16,11 +18,9 @@ from fade_flower.energy.efforts import demand_of, efforts_of
 from fade_flower.energy.meter import Reading, measured, reading_in
 from fade_flower.energy.sharing import by_node, total
 from fade_flower.energy.totals import MODELLED, Account, Figure, Totals, entries_of
-from fade_flower.evaluation.accuracy import STEPS
 from fade_flower.experiment import Experiment
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_hook import Line, RoundHook
-from fade_flower.training.job import Job
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
+from fade_flower.core.options.values import MAX_STEPS
 from fade_flower.energy.model import Demand, Effort, network_joules
 from fade_flower.errors import FadeError
 from fade_flower.settings import Settings
 from fade_flower.settings.fleet_file import Kind
-from fade_flower.settings.values import MAX_STEPS
 
 # Beyond 5 K steps theta is under 1%, so more steps can gain nothing.
 MOST_STEPS_OVER_USUAL = 5

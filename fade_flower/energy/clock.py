@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from fade_flower.core.seeds import rng
 from fade_flower.energy.model import Effort
-from fade_flower.seeds import rng
 from fade_flower.settings import Settings
 
 # Flower's SuperLink gives up on a node after two missed heartbeats, of 30 s each.

@@ -1,9 +1,9 @@
 """Which frozen weights each client would hold by now, as a device that loses none."""
 
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.traffic import cached_bytes, cached_parts
 from fade_flower.experiment import Experiment
 from fade_flower.server.round_hook import Line
-from fade_flower.training.job import Job
-from fade_flower.updates.traffic import cached_bytes, cached_parts
 
 HELD = "frozen_layers"
 """Of the layers with frozen weights or bases, how many. A job always gets the first ones."""
@@ -15,12 +15,12 @@ class Downloads:
         self._held: dict[int, int] = {}
 
     def new_bytes(self, job: Job) -> int:
-        parts = cached_parts(job, self.architecture, self.settings)
-        return cached_bytes(parts[self._held.get(job.client, 0) :], self.settings)
+        parts = cached_parts(job, self.architecture, self.settings.sharing)
+        return cached_bytes(parts[self._held.get(job.client, 0) :], self.settings.sharing)
 
     def note(self, job: Job) -> dict[str, int]:
         """The job was sent. What this returns joins its client's entry in the round's line."""
-        parts = cached_parts(job, self.architecture, self.settings)
+        parts = cached_parts(job, self.architecture, self.settings.sharing)
         if not (held := max(self._held.get(job.client, 0), len(parts))):
             return {}
         self._held[job.client] = held

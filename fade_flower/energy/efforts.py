@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.traffic import traffic
 from fade_flower.energy.allocation import Aim, allocate
 from fade_flower.energy.downloads import Downloads
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.experiment import Experiment
-from fade_flower.training.job import Job
-from fade_flower.updates.traffic import traffic
 
 
 def demand_of(job: Job, experiment: Experiment, frozen_bytes: int) -> Demand:
     flops = experiment.step_flops(job, experiment.samples_of(job.client))
-    down, up = traffic(job, experiment.architecture, experiment.settings)
+    down, up = traffic(job, experiment.architecture, experiment.settings.sharing)
     return Demand(flops, down + frozen_bytes, up)
 
 

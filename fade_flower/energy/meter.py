@@ -12,9 +12,9 @@ from flwr.app import ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
 from pydantic import BaseModel, Field, ValidationError
 
+from fade_flower.core.hardware import pick_device
+from fade_flower.core.options.values import plain_name
 from fade_flower.energy import sensors
-from fade_flower.hardware import pick_device
-from fade_flower.settings.values import plain_name
 
 RECORD, MAX_CHARACTERS = "energy", 1000
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from fade_flower.core.file_names import check_utf8
+from fade_flower.core.options import values
+from fade_flower.core.options.budgets import parse_size
+from fade_flower.core.options.fields import Count
+from fade_flower.core.options.sources import read_toml, with_plain_keys
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.file_names import check_utf8
 from fade_flower.fleet.bundles import DIGEST, public_key_of
-from fade_flower.settings import values
-from fade_flower.settings.budgets import parse_size
 from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.settings.clashes import LEAST_GROUP, MOST_LEAST_GROUP
-from fade_flower.settings.fields import Count
-from fade_flower.settings.sources import read_toml, with_plain_keys
 
 MAX_DEVICES = 10_000
 LOOPBACK = "127.0.0.1"

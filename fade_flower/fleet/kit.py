@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from fade_flower.core.files import check_unused, write_whole, writing
 from fade_flower.errors import FadeError
-from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.fleet import bundles, certificates
 from fade_flower.fleet.credentials import KEY_HOLDER
 from fade_flower.fleet.folders import LOOPBACK, MAX_DEVICES, DeviceFolder, ServerFolder, host

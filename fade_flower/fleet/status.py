@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
-from fade_flower.files import write_whole
+from fade_flower.core.files import write_whole
 
 STATUS_VARIABLE = "FADE_FLEET_STATUS"
 """Names the folder to a ServerApp."""

@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING
 import tomli_w
 
 import fade_flower_assets
+from fade_flower.core.files import check_unused, write_whole, writing
+from fade_flower.core.options.fields import Scalar
+from fade_flower.core.options.sources import read_config, read_toml, with_plain_keys
+from fade_flower.core.options.values import plain_name
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.files import check_unused, write_whole, writing
 from fade_flower.launch.own_imports import sources_of, with_imports
-from fade_flower.own_code import own_settings, own_strategy
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.migrations import can_be_repeated
 from fade_flower.settings import Settings
-from fade_flower.settings.fields import Scalar
+from fade_flower.settings.own_names import own_settings, own_strategy
 from fade_flower.settings.presets import PRESETS
 from fade_flower.settings.schema import DEFAULTS, FIELDS, edited
-from fade_flower.settings.sources import read_config, read_toml, with_plain_keys
-from fade_flower.settings.values import plain_name
 
 if TYPE_CHECKING:
     from flwr.clientapp import ClientApp

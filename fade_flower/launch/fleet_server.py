@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fade_flower.core.files import write_whole
 from fade_flower.errors import FadeError
-from fade_flower.files import write_whole
 from fade_flower.fleet import certificates
 from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE, ServerFolder, address_of
 from fade_flower.fleet.status import STATUS_VARIABLE

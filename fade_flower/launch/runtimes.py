@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fade_flower.files import cache_home, state_home, write_whole
+from fade_flower.core.files import cache_home, state_home, write_whole
 from fade_flower.launch.app_folder import current_app, lay_out, load_apps
 from fade_flower.launch.cluster import Machine, federation_config, survey, usual_nodes
 from fade_flower.launch.display import Display

@@ -12,8 +12,8 @@ from fade_flower.errors import FadeError
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.app_folder import current_app, lay_out, pack_code
-from fade_flower.own_code import chosen_columns, outside_settings, own_settings
 from fade_flower.settings import Settings
+from fade_flower.settings.own_names import chosen_columns, outside_settings, own_settings
 
 NAMING = ("strategy", "model", "model-options", "objective", "attack", "split")
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import tomli_w
 
+from fade_flower.core.file_names import legible
+from fade_flower.core.files import write_whole
 from fade_flower.errors import FadeError
-from fade_flower.file_names import legible
-from fade_flower.files import write_whole
 from fade_flower.launch.display import Display
 from fade_flower.launch.guard import HOST, PLAN, free_port
 from fade_flower.proxies import proxy_variables

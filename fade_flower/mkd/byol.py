@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.core.models.architecture import Part, Tensors, assemble, names_of, under
+from fade_flower.core.seeds import seeded_torch
+from fade_flower.core.training import optimisers
+from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.mkd.encoders import PROJECTION, two_layers
-from fade_flower.models.architecture import Part, Tensors, assemble, names_of, under
-from fade_flower.seeds import seeded_torch
-from fade_flower.training import optimisers
-from fade_flower.training.recipe import Recipe
 
 TARGET_DECAY = 0.99
 PREDICTOR = "predictor/"
@@ -41,7 +41,7 @@ def predictor_from(state: Mapping[str, Tensor], seed: int, device: torch.device)
     return predictor.to(device)
 
 
-def optimiser_for(models: Iterable[nn.Module], recipe: Recipe) -> optimisers.Optimiser:
+def optimiser_for(models: Iterable[nn.Module], recipe: RoundRecipe) -> optimisers.Optimiser:
     return optimisers.optimiser_for(nn.Sequential(*models), replace(recipe, head_decay=None))
 
 
@@ -55,7 +55,7 @@ def train(
     predictor: nn.Module,
     target: nn.Module,
     pairs: Iterable[tuple[Tensor, Tensor]],
-    recipe: Recipe,
+    recipe: RoundRecipe,
     seed: int,
     loss_of: Loss = lambda view, projections, byol: byol,
 ) -> float:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.mkd import byol
-from fade_flower.training.recipe import Recipe
 
 DISTILLATION_SHARE, TEMPERATURE = 0.9, 0.1
 
@@ -39,7 +39,7 @@ def distillation_loss(teachers: Sequence[nn.Module], *, attention: bool) -> byol
 
 
 def align(
-    encoders: Sequence[nn.Module], anchor: nn.Module, views: Iterable[Tensor], recipe: Recipe
+    encoders: Sequence[nn.Module], anchor: nn.Module, views: Iterable[Tensor], recipe: RoundRecipe
 ) -> None:
     """Train each client's encoder towards the server's."""
     optimiser = byol.optimiser_for(encoders, recipe)

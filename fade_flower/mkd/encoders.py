@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from torch import nn
 
-from fade_flower.models.architecture import META, Architecture, Part, Span
-from fade_flower.models.blocks import MeanOverPlaces, chain
+from fade_flower.core.models.architecture import META, Architecture, Part, Span
+from fade_flower.core.models.blocks import MeanOverPlaces, chain
 
 PROJECTOR, PROJECTOR_HIDDEN, PROJECTION = "head@projector", 256, 64
 

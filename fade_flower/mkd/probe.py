@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from flwr.app import ArrayRecord
 from torch import Tensor, nn
 
-from fade_flower.data.samples import Samples
-from fade_flower.evaluation.causes import with_dependence
-from fade_flower.evaluation.sizing import fitting_batch, shrinking
+from fade_flower.core.data.samples import Samples
+from fade_flower.core.evaluation.causes import with_dependence
+from fade_flower.core.evaluation.sizing import fitting_batch, shrinking
+from fade_flower.core.models.blocks import MeanOverPlaces
 from fade_flower.mkd.byol import network
-from fade_flower.models.blocks import MeanOverPlaces
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.wire.arrays import decode
 

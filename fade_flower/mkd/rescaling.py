@@ -9,8 +9,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from fade_flower.models.narrowing import Mixer
-from fade_flower.models.norms import is_batch_norm
+from fade_flower.core.models.narrowing import Mixer
+from fade_flower.core.models.norms import is_batch_norm
 
 
 @torch.no_grad()

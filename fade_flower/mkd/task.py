@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from fade_flower.core.options.client import Traits
 from fade_flower.runs.result_lines import warning_lines
 from fade_flower.task import Task
 
 if TYPE_CHECKING:
-    from fade_flower.models.architecture import Architecture
-    from fade_flower.partition.costs import Costs
+    from fade_flower.core.models.architecture import Architecture
+    from fade_flower.core.partition.costs import Costs
+    from fade_flower.core.training.local import Trainer
     from fade_flower.settings import Settings
-    from fade_flower.training.local import Trainer
 
 USUAL_LOSS = "adversarial", "pgd", "head"
 
 
 class Byol(Task):
-    reads_labels = is_classifier = False
+    reads_labels, traits = False, Traits(is_classifier=False)
     has_public_set = keeps_state = True
     result_title = "Linear probe"
     why_no_attack = (
@@ -43,7 +44,7 @@ class Byol(Task):
     def costs(self, classifier: "Costs") -> "Costs":
         from fade_flower.mkd.costs import ByolCosts
 
-        return ByolCosts(classifier.architecture, classifier.settings)
+        return ByolCosts(classifier.architecture, classifier.options)
 
     def result_lines(self, summary: Mapping[str, Any]) -> list[str]:
         if summary["probe_accuracy"] is None:

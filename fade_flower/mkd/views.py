@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
-from fade_flower.data.batches import batches
-from fade_flower.data.samples import Samples
+from fade_flower.core.data.batches import batches
+from fade_flower.core.data.samples import Samples
 
 LEAST_AREA, MOST_STRETCH = 0.4, 4 / 3
 JITTER, CHANCE_OF_JITTER, CHANCE_OF_GREY = 0.4, 0.8, 0.2

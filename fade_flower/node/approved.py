@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
-from fade_flower.own_code import chosen_columns, is_outside, outside_settings
 from fade_flower.settings import Settings
-from fade_flower.training.job import Job
+from fade_flower.settings.own_names import chosen_columns, is_outside, outside_settings
 
 
 @dataclass(frozen=True)

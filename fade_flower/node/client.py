@@ -3,16 +3,16 @@
 import time
 from threading import Event
 
-from fade_flower.data.samples import Samples
-from fade_flower.evaluation.personal import own_norms
-from fade_flower.memory import peak_bytes
-from fade_flower.models.architecture import Tensors, blanks_of
+from fade_flower.core.data.samples import Samples
+from fade_flower.core.memory import peak_bytes
+from fade_flower.core.models.architecture import Tensors, blanks_of
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Trained, Trainer
+from fade_flower.core.updates.aggregation import rule_for
+from fade_flower.core.updates.sums import Sum, Sums, check_sums
+from fade_flower.core.updates.transforms import BASE, Upload, transforms_for
+from fade_flower.personal import own_norms
 from fade_flower.runs.client_store import ClientStore
-from fade_flower.training.job import Job
-from fade_flower.training.local import Trained, Trainer
-from fade_flower.updates.aggregation import rule_for
-from fade_flower.updates.sums import Sum, Sums, check_sums
-from fade_flower.updates.transforms import BASE, Upload, transforms_for
 from fade_flower.wire.messages import Report
 
 Result = tuple[Report, Sums]
@@ -32,12 +32,12 @@ def run_job(
 
     An update that `is_alone` in its reply stays packed. Any other has to be added up.
     """
-    began, settings = time.monotonic(), trainer.settings
+    began, sharing = time.monotonic(), trainer.options.sharing
     shard = shard.for_model(tensors)
     kept = store.load(job.client, job.last_round) if store else {}
     tensors |= kept
-    transforms, architecture = transforms_for(settings), trainer.architecture
-    uploads = job.uploads(architecture, settings.norm_sharing) if transforms else {}
+    transforms, architecture = transforms_for(sharing), trainer.architecture
+    uploads = job.uploads(architecture, sharing.norms) if transforms else {}
     moving = {n for n, blank in uploads.items() if any(t.needs_start(blank) for t in transforms)}
     starts = {name: t for name, t in tensors.items() if name.removeprefix(BASE) in moving}
     for transform in transforms:
@@ -55,7 +55,7 @@ def run_job(
         transform.encode(upload)
         if not is_alone:
             transform.unpack(upload.tensors, uploads)
-    update = rule_for(settings).contribute(trained)
+    update = rule_for(sharing).contribute(trained)
     check_sums(update, trained.tensors, of_changes=bool(starts))
     if store and not job.calibrates:  # Also after a module without BatchNorm: jobs name the round.
         check_sums({name: Sum.of(t, 1) for name, t in trained.kept.items()}, trained.kept)
@@ -63,7 +63,7 @@ def run_job(
 
     report = Report(
         samples=trained.samples,
-        loss=0 if settings.is_private else trained.loss,
+        loss=0 if sharing.is_private else trained.loss,
         seconds=round(time.monotonic() - began, 3),
         peak_bytes=peak_bytes(trainer.device) if is_alone else 0,
         unclipped=upload.unclipped,

@@ -9,10 +9,9 @@ import torch
 from flwr.app import RecordDict
 from torch import nn
 
-from fade_flower import memory
-from fade_flower.data.federated import FederatedData
-from fade_flower.data.samples import Samples
-from fade_flower.evaluation.accuracy import (
+from fade_flower.core import memory
+from fade_flower.core.data.samples import Samples
+from fade_flower.core.evaluation.accuracy import (
     ByGroup,
     ModelUnderTest,
     Score,
@@ -20,21 +19,22 @@ from fade_flower.evaluation.accuracy import (
     judge,
     scores_by,
 )
-from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
-from fade_flower.evaluation.personal import personal_models
-from fade_flower.evaluation.sizing import TooLittleMemory, halved_to, room_for_images, whole
-from fade_flower.hardware import pick_device, threads_limited_to
-from fade_flower.models.architecture import Architecture, Tensors, assemble
+from fade_flower.core.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
+from fade_flower.core.evaluation.sizing import TooLittleMemory, halved_to, room_for_images, whole
+from fade_flower.core.hardware import pick_device, threads_limited_to
+from fade_flower.core.models.architecture import Architecture, Tensors, assemble
+from fade_flower.core.training.fast.products import with_quick_products
+from fade_flower.core.training.fast.rewrites import ready_to_attack
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.prefix import model_to_evaluate
+from fade_flower.core.training.recomputing import recomputing
+from fade_flower.core.training.stored import store_frozen
+from fade_flower.data.federated import FederatedData
 from fade_flower.node.frozen_cache import Take
 from fade_flower.node.hosting import Host
 from fade_flower.node.runtime import workers_on
 from fade_flower.node.workers import run_parallel
-from fade_flower.training.fast.products import with_quick_products
-from fade_flower.training.fast.rewrites import ready_to_attack
-from fade_flower.training.local import Trainer
-from fade_flower.training.prefix import model_to_evaluate
-from fade_flower.training.recomputing import recomputing
-from fade_flower.training.stored import store_frozen
+from fade_flower.personal import personal_models
 from fade_flower.wire.messages import EvalReply, EvalRequest, pack
 
 SECONDS_FOR_A_BATCH = 86_400
@@ -88,7 +88,7 @@ def score_batches(
     settings, device = request.settings, pick_device(request.settings.device)
     tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
     tested = ModelUnderTest(with_quick_products(tested.model))
-    attacker = request.attack.attacker(len(request.spec.classes), settings)
+    attacker = settings.task.attacker(request.attack, settings, len(request.spec.classes))
     starts = request.starts or []
     room, (workers, threads) = _room(request, device), workers_on(device, settings)
     workers = max(1, min(workers, len(starts), room))
@@ -145,7 +145,7 @@ def _score_clients(
         model = nn.Sequential(*recomputing(model, plan))
         models_under_test = one_model(ModelUnderTest(model))
     del tensors
-    attacker = request.attack.attacker(len(request.spec.classes), settings)
+    attacker = settings.task.attacker(request.attack, settings, len(request.spec.classes))
     eval_set = EvalSet(models_under_test, images, device, batch, request.block)
     blocks = eval_set.blocks(attacker, request.first, request.stop)
     by_class = added(scores_by(images.labels[rows], verdicts) for rows, verdicts in blocks)

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
+from fade_flower.core.files import DRAFT_SUFFIX, private_folder, write_whole, writing
+from fade_flower.core.memory import trim_heap
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.training.stored import Stored
 from fade_flower.errors import FadeError
-from fade_flower.files import DRAFT_SUFFIX, private_folder, write_whole, writing
-from fade_flower.memory import trim_heap
-from fade_flower.models.architecture import Tensors
 from fade_flower.settings.cache_size import too_little_room
-from fade_flower.training.stored import Stored
 from fade_flower.wire.arrays import LAYOUT, tensors_in
 from fade_flower.wire.frozen import (
     CACHED,

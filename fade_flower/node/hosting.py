@@ -11,20 +11,22 @@ from typing import Self
 import torch
 from flwr.app import Context
 
-from fade_flower import memory
+from fade_flower.core import memory
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.files import make_private, state_home
+from fade_flower.core.hardware import gpu_of, has_gpu_files, pick_device
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.options import values
+from fade_flower.core.options.budgets import parse_size
 from fade_flower.data.cache import forget_images
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
-from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.files import make_private, state_home
-from fade_flower.hardware import gpu_of, has_gpu_files, pick_device
-from fade_flower.models.architecture import Architecture, architecture_of
 from fade_flower.node.approved import Approved
 from fade_flower.node.frozen_cache import Cache, DiskCache, memory_cache
 from fade_flower.node.imports import without_extras
+from fade_flower.run_model.layout import architecture_of
 from fade_flower.runs.client_store import ClientStore
-from fade_flower.settings import Settings, values
-from fade_flower.settings.budgets import parse_size
+from fade_flower.settings import Settings
 from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.settings.tasks import task_in
 from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace

@@ -4,20 +4,21 @@ from threading import Event
 
 from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
 
+from fade_flower.core.hardware import pick_device
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.options.values import whole_number
+from fade_flower.core.training.flower_config import following
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import recipe
 from fade_flower.data.federated import load_spec
 from fade_flower.errors import FadeError
-from fade_flower.hardware import pick_device
-from fade_flower.models.architecture import Span, architecture_of
 from fade_flower.node.hosting import Host
+from fade_flower.run_model.layout import architecture_of
 from fade_flower.settings import Settings
 from fade_flower.settings.choices import TEXTBOOK
 from fade_flower.settings.schema import edited
-from fade_flower.settings.values import whole_number
-from fade_flower.training.flower_config import following
-from fade_flower.training.job import Job
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import recipe
 from fade_flower.wire.arrays import decode, encode
 from fade_flower.wire.messages import ARRAYS
 
@@ -29,7 +30,7 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
     host, settings = Host.of(context), Settings.read(given)
     host.refuse_plain_updates()
     host.approved.check(settings, reads_files=True)
-    if settings.sends_changes:
+    if settings.sharing.sends_changes:
         raise FadeError("Under privacy settings, a node serves only fade-flower's own ServerApp.")
     spec = load_spec(settings.task.sized(settings))
     architecture = architecture_of(settings, spec)

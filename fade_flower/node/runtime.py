@@ -8,16 +8,17 @@ from functools import lru_cache, partial
 
 import torch
 
+from fade_flower.core.hardware import has_bfloat16, pick_device
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.options.client import ClientOptions
+from fade_flower.core.training.fast import cuda
+from fade_flower.core.training.fast.graph_engine import EAGER, GraphEngine
+from fade_flower.core.training.fast.spares import Spares
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Engine, eager, quickest, unbudgeted
 from fade_flower.data.federated import FederatedData
-from fade_flower.hardware import has_bfloat16, pick_device
-from fade_flower.models.architecture import Architecture
 from fade_flower.node.hosting import Host
 from fade_flower.settings import Settings
-from fade_flower.training.fast import cuda
-from fade_flower.training.fast.graph_engine import EAGER, GraphEngine
-from fade_flower.training.fast.spares import Spares
-from fade_flower.training.job import Job
-from fade_flower.training.local import Engine, eager, quickest, unbudgeted
 from fade_flower.wire.messages import TrainRequest
 
 # More streams than this gained nothing in bare trials of VGG-11 on an H100.
@@ -48,9 +49,11 @@ class NodeRuntime:
     prefix_values: int = 0
     spares: Spares | None = None
 
-    def path_names(self, job: Job, settings: Settings) -> set[str]:
+    def path_names(self, job: Job, settings: ClientOptions) -> set[str]:
         """The paths by which such jobs have trained."""
-        if job.calibrates or not settings.task.is_classifier:  # Another task has a loop of its own.
+        if (
+            job.calibrates or not settings.traits.is_classifier
+        ):  # Another task has a loop of its own.
             return set() if job.calibrates else {EAGER}
         if not settings.fast_path:
             return {"reference"}

@@ -9,20 +9,20 @@ from threading import Event
 
 from flwr.app import ConfigRecord, RecordDict
 
-from fade_flower import memory
-from fade_flower.hardware import threads_limited_to
-from fade_flower.models.architecture import Architecture, Tensors, names_of
+from fade_flower.core import memory
+from fade_flower.core.hardware import threads_limited_to
+from fade_flower.core.models.architecture import Architecture, Tensors, names_of
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.core.training.stored import Stored
+from fade_flower.core.updates.sums import BadUpdate, Sums, add_into
+from fade_flower.core.updates.transforms import BASE
 from fade_flower.node.client import Result, run_job
 from fade_flower.node.frozen_cache import Take
 from fade_flower.node.hosting import Host
 from fade_flower.node.runtime import NodeRuntime, runtime_for
 from fade_flower.node.workers import run_parallel
-from fade_flower.training.job import Job
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import PLAIN
-from fade_flower.training.stored import Stored
-from fade_flower.updates.sums import BadUpdate, Sums, add_into
-from fade_flower.updates.transforms import BASE
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.layer_cache import LayerCache
 from fade_flower.wire.messages import (
@@ -130,7 +130,7 @@ def _reply(
         else:
             reports[job.client], update = result
             add_into(sums, update)
-            paths |= runtime.path_names(job, trainer.settings)
+            paths |= runtime.path_names(job, trainer.options)
     if runtime.device.type == "cuda":  # Half the bytes. A GPU's bits vary in any case.
         sums = {name: part.narrowed() for name, part in sums.items()}
     train_reply = TrainReply(

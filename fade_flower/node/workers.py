@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fade_flower.training.fast.stopwatch import Stopwatch
+from fade_flower.core.training.fast.stopwatch import Stopwatch
 
 T = TypeVar("T")
 Task = Callable[[threading.Event], T]

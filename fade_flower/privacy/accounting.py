@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from fade_flower.core.files import write_whole
 from fade_flower.errors import FadeError, missing_extra
-from fade_flower.files import write_whole
 from fade_flower.privacy.mechanism import count_deviation
 from fade_flower.settings import Settings
 

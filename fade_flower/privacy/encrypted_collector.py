@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from flwr.app import RecordDict
 
+from fade_flower.core.models.architecture import Architecture, Span, Tensors
+from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.errors import FadeError
 from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
-from fade_flower.models.architecture import Architecture, Span, Tensors
 from fade_flower.privacy import ckks, key_holder
 from fade_flower.privacy.group_collector import GroupCollector
 from fade_flower.privacy.key_holder import KeyHolderLink, Opening, Refused
@@ -22,7 +23,6 @@ from fade_flower.privacy.vector import length_of
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.collector import Collector
 from fade_flower.server.roster import Roster
-from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.messages import tidy
 
 

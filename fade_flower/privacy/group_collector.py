@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from flwr.app import Message, RecordDict
 
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.sums import BadUpdate, add_into
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Tensors
 from fade_flower.privacy.grouping import group_of, regrouped
 from fade_flower.privacy.masks import Words
 from fade_flower.privacy.opened_sums import OpenedSums
@@ -22,7 +23,6 @@ from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import train_reply_for
 from fade_flower.server.roster import Roster
 from fade_flower.settings.clashes import check_nodes
-from fade_flower.updates.sums import BadUpdate, add_into
 from fade_flower.wire.messages import ARRAYS, TrainReply, read_tensors, tidy
 
 T = TypeVar("T")

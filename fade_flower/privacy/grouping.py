@@ -5,8 +5,8 @@ from collections.abc import Hashable
 
 from numpy.random import Generator
 
+from fade_flower.core.training.job import Job
 from fade_flower.server.collector import Move
-from fade_flower.training.job import Job
 
 
 def group_of(job: Job) -> Hashable:

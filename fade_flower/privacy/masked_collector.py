@@ -9,7 +9,8 @@ import torch
 from flwr.app import Message, MessageType, RecordDict
 from flwr.common.secure_aggregation.crypto.shamir import combine_shares
 
-from fade_flower.models.architecture import Tensors
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.privacy.group_collector import GroupCollector, checked_record
 from fade_flower.privacy.masks import Mask, Words, shared_secret
 from fade_flower.privacy.protocol import (
@@ -23,7 +24,6 @@ from fade_flower.privacy.protocol import (
     with_record,
 )
 from fade_flower.privacy.vector import length_of
-from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.messages import Header, read_reply
 
 Groups = dict[tuple[int, ...], Group]

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.errors import FadeError
 from fade_flower.fleet.credentials import Credentials
-from fade_flower.models.architecture import Tensors
 from fade_flower.node.hosting import FLOOR, Host
 from fade_flower.privacy import ckks
 from fade_flower.privacy.masks import Mask, Words, key_pair, shared_secret
@@ -31,7 +32,6 @@ from fade_flower.privacy.protocol import (
     with_record,
 )
 from fade_flower.privacy.vector import EXTRAS, Coding
-from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.frozen import CACHED, LACKING
 from fade_flower.wire.messages import (

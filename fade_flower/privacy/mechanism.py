@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from fade_flower.updates.sums import Sum, Sums
+from fade_flower.core.updates.sums import Sum, Sums
 
 ADAPTATION_RATE, NORM_LIMITS = 0.2, (1e-6, 1e6)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from fade_flower.core.files import write_whole
+from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
-from fade_flower.files import write_whole
-from fade_flower.training.job import Job
 
 
 class _Round(BaseModel):

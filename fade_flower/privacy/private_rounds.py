@@ -10,18 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from flwr.app import MetricRecord
 from torch import Tensor
 
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.sums import Sums
+from fade_flower.core.updates.transforms import Transform
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span
 from fade_flower.privacy import mechanism
 from fade_flower.privacy.accounting import PrivacyAccountant, Spent
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.collector import Outcome
 from fade_flower.server.round_metrics import expected_metrics
 from fade_flower.server.rounds import NoMoreRounds
-from fade_flower.training.job import Job
-from fade_flower.updates.sums import Sums
-from fade_flower.updates.transforms import Transform
 
 
 class PrivateRounds(Transform):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fade_flower.models.architecture import Tensors
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.sums import BadUpdate, Sum, Sums
 from fade_flower.privacy.masks import WORDS_AT_ONCE, Words
 from fade_flower.settings import Settings
-from fade_flower.updates.sums import BadUpdate, Sum, Sums
 
 PAST_RANGE = "secure-range"
 # Counters, such as BatchNorm's of its batches, move much further than weights do.

@@ -6,13 +6,13 @@ from pathlib import Path
 from fade_flower.comparison.record import Record, RowRecord
 from fade_flower.comparison.scoring import curve_of
 from fade_flower.comparison.table import Table
+from fade_flower.core.options.values import number
 from fade_flower.report import charts, energy
 from fade_flower.report.data_sections import data_sections
 from fade_flower.report.page import Section, write_page
 from fade_flower.report.run import LAYERS_TITLE
 from fade_flower.runs.dependence import checked_summary
 from fade_flower.runs.folder import RunFolder
-from fade_flower.settings.values import number
 
 MOST_PANELS = 48
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fade_flower.core.evaluation.accuracy import attack_of
+from fade_flower.core.evaluation.batches import Batches, SeededAttack
+from fade_flower.core.evaluation.sizing import bytes_per_image, fitting_batch, shrinking
+from fade_flower.core.partition.costs import Costs
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.data.source import UNLABELLED
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import attack_of
-from fade_flower.evaluation.batches import Batches, SeededAttack
-from fade_flower.evaluation.sizing import bytes_per_image, fitting_batch, shrinking
-from fade_flower.partition.costs import Costs
 from fade_flower.report import charts
 from fade_flower.report.page import Pair, Section, data_uri
 from fade_flower.runs.folder import RunFolder
@@ -39,7 +39,7 @@ def data_sections(
         return [], [Section("", f"The clients' {task.noun} are kept private, so none are shown.")]
     try:
         data = load_data(settings, read_spec(folder))
-        examples = [task.examples(folder, data, whose)] if task.is_classifier else []
+        examples = [task.examples(folder, data, whose)] if task.traits.is_classifier else []
     except FadeError as error:
         return [], [Section("", f"The split and the {task.noun} cannot be shown. {error}")]
     examples = [replace(each, is_private=settings.has_own_images) for each in examples]

@@ -25,7 +25,7 @@ def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
     text = f"On the simulated clock, the run took {quantity(seconds, 's')}." if seconds else ""
     sections = [Section("Energy", text, table=energy_rows(energy))]
     if totals.validations and not settings.is_private:
-        sections += [_against_spending({"": [lines]})] if settings.task.is_classifier else []
+        sections += [_against_spending({"": [lines]})] if settings.traits.is_classifier else []
         sections.append(_validation(lines, settings))
     return sections
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fade_flower.comparison.formats import markdown_text
+from fade_flower.core.files import write_whole
 from fade_flower.energy.totals import Account
-from fade_flower.files import write_whole
 from fade_flower.report.wording import energy_rows, quantity
 from fade_flower.runs.data_warnings import DUPLICATES
 from fade_flower.runs.dependence import checked_summary
@@ -101,7 +101,7 @@ def _data(summary: Facts, settings: Settings) -> str:
 
 def _robustness(summary: Facts, settings: Settings) -> str:
     result = settings.task.result_lines(summary) if "samples" in summary else ["It was not tested."]
-    if not settings.task.is_classifier:
+    if not settings.traits.is_classifier:
         return _items("None: it is no classifier, and its last layer is untrained.", *result)
     return _items(
         f"{settings.task.threat_model(settings)} "

@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from fade_flower.comparison.table import Best
-from fade_flower.files import write_whole
+from fade_flower.core.files import write_whole
 
 
 def data_uri(content: bytes, kind: str) -> str:

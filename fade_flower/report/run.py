@@ -45,14 +45,14 @@ def write_run_report(folder: RunFolder) -> Path:
         compared = stored_evaluation(folder, settings.task.strong_attack)
         if strong := summary.get("strong_attack", compared):
             sections.append(_result(strong, f"Test accuracy under {attack_name(strong)}"))
-    if "samples" in summary and not settings.task.is_classifier:
+    if "samples" in summary and not settings.traits.is_classifier:
         text, *notes = settings.task.result_lines(summary)
         sections.append(Section(settings.task.result_title, text, notes=notes))
     sections += [_by_class(summary)] if summary.get("by_class") else []
     if lines:
         layers = {"": (summary["layers"], lines)}
         unsaid = [] if sections else warning_lines(summary)
-        validated = "Validation is under PGD-20 alone." * settings.task.is_classifier
+        validated = "Validation is under PGD-20 alone." * settings.traits.is_classifier
         examples, split = data_sections(folder, "this run")
         sections += [
             *examples,

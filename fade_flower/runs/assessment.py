@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.evaluation.accuracy import (
+from fade_flower.core.evaluation.accuracy import (
     NO_SCORES,
     STEPS,
     ModelUnderTest,
@@ -16,16 +15,21 @@ from fade_flower.evaluation.accuracy import (
     rows_of,
     scores_by,
 )
-from fade_flower.evaluation.attackers import AttackChoice
-from fade_flower.evaluation.causes import Cause, with_dependence
-from fade_flower.evaluation.dependence import dependence
-from fade_flower.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
-from fade_flower.evaluation.masking import SAMPLES, check_masking
-from fade_flower.evaluation.personal import LAST_ROUNDS, last_round, personal_models, protocol
-from fade_flower.evaluation.sizing import block_size, bytes_per_image, fitting_batch, whole
-from fade_flower.hardware import pick_device
-from fade_flower.models.architecture import SERVER_STATE
-from fade_flower.partition.costs import Costs
+from fade_flower.core.evaluation.attackers import AttackChoice
+from fade_flower.core.evaluation.causes import Cause, with_dependence
+from fade_flower.core.evaluation.dependence import dependence
+from fade_flower.core.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
+from fade_flower.core.evaluation.masking import SAMPLES, check_masking
+from fade_flower.core.evaluation.sizing import block_size, bytes_per_image, fitting_batch, whole
+from fade_flower.core.hardware import pick_device
+from fade_flower.core.models.architecture import SERVER_STATE
+from fade_flower.core.options.topics import WITH_PGD
+from fade_flower.core.partition.costs import Costs
+from fade_flower.core.training.fast.products import with_quick_products
+from fade_flower.core.training.fast.rewrites import ready_to_attack
+from fade_flower.core.training.local import Trainer
+from fade_flower.data.federated import FederatedData, load_data
+from fade_flower.personal import LAST_ROUNDS, last_round, personal_models, protocol
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.data_warnings import UNCHECKED, data_warnings
 from fade_flower.runs.fingerprint import is_same_data, unchecked_text
@@ -34,10 +38,6 @@ from fade_flower.runs.outcome_warnings import knows_one_class
 from fade_flower.runs.progress import ProgressLines
 from fade_flower.runs.trained import assembled, read_spec, read_trained
 from fade_flower.settings import Settings
-from fade_flower.settings.tasks import WITH_PGD
-from fade_flower.training.fast.products import with_quick_products
-from fade_flower.training.fast.rewrites import ready_to_attack
-from fade_flower.training.local import Trainer
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class Assessment(BaseAssessment):
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
         block = attack.block(self.eval_set.block)
         images = in_test_order(self.eval_set.images.sample(samples), block)
-        attacker = attack.attacker(len(self.spec.classes), self.settings)
+        attacker = self.settings.task.attacker(attack, self.settings, len(self.spec.classes))
         groups = images.labels, self.data.owners_of(images)
         self.so_far, lines = NO_SCORES, ProgressLines(attack)
         for rows, verdicts in replace(self.eval_set, images=images, block=block).blocks(attacker):

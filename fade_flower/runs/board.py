@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from fade_flower.core.files import writing
 from fade_flower.errors import missing_extra
-from fade_flower.files import writing
 from fade_flower.runs.folder import RunFolder
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 
-from fade_flower.files import private_folder, write_whole
-from fade_flower.models.architecture import Tensors
+from fade_flower.core.files import private_folder, write_whole
+from fade_flower.core.models.architecture import Tensors
 
 log = logging.getLogger(__name__)
 

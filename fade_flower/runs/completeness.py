@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from fade_flower.evaluation.personal import LAST_ROUNDS
-from fade_flower.models.architecture import SERVER_STATE
+from fade_flower.core.models.architecture import SERVER_STATE
+from fade_flower.personal import LAST_ROUNDS
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+from fade_flower.core.evaluation.causes import with_dependence
+from fade_flower.core.evaluation.dependence import dependence
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.causes import with_dependence
-from fade_flower.evaluation.dependence import dependence
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.privacy_claim import START, UNKNOWN_START
 from fade_flower.runs.trained import load_model, read_spec

@@ -60,7 +60,7 @@ def _exportable(folder: RunFolder) -> Exportable:
     architecture, tensors = read_trained(folder)
     model = assembled(architecture, tensors).requires_grad_(False)
     classes = architecture.spec.classes
-    if not (settings := folder.read_settings()).task.is_classifier:
+    if not (settings := folder.read_settings()).traits.is_classifier:
         log.warning("The model is an encoder. Its last layer is untrained, and names no classes")
         classes = ()
     if note := folder.read_summary().get("model_note"):

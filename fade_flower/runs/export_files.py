@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from fade_flower.core.files import DRAFT_SUFFIX, only_writer, write_whole, writing
 from fade_flower.errors import FadeError
-from fade_flower.files import DRAFT_SUFFIX, only_writer, write_whole, writing
 
 # Without this file, no library loads a folder.
 LAST = "config.json"

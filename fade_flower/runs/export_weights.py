@@ -12,17 +12,17 @@ from PIL import Image
 from safetensors.torch import save
 from torch import nn
 
+from fade_flower.core.models.backbones import SHIPPED
+from fade_flower.core.models.libraries import Timm, Torchvision, Transformers, quiet
+from fade_flower.core.models.libraries.image_processors import processing_in
+from fade_flower.core.models.lora import merged
+from fade_flower.core.models.own import arguments_for
+from fade_flower.core.options import values
+from fade_flower.core.options.own_code import import_own
+from fade_flower.core.seeds import seeded_torch
 from fade_flower.errors import FadeError
-from fade_flower.models.backbones import SHIPPED
-from fade_flower.models.libraries import Timm, Torchvision, Transformers, quiet
-from fade_flower.models.libraries.image_processors import processing_in
-from fade_flower.models.lora import merged
-from fade_flower.models.own import arguments_for
-from fade_flower.own_code import import_own
 from fade_flower.runs.exportable import Exportable, Exported
 from fade_flower.runs.preprocessing import Preprocessing
-from fade_flower.seeds import seeded_torch
-from fade_flower.settings import values
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fade_flower.core.models.architecture import Architecture, Tensors
+from fade_flower.core.seeds import seeded_torch
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture, Tensors
 from fade_flower.runs.preprocessing import Preprocessing
-from fade_flower.seeds import seeded_torch
 
 # As a share of the largest logit. Merging adapters changes the order of sums.
 TOLERANCE = 1e-3

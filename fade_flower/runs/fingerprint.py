@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fade_flower.files import private_folder, state_home, write_whole
+from fade_flower.core.files import private_folder, state_home, write_whole
 from fade_flower.settings import Settings
 
 FINGERPRINT, SEAL = "data_fingerprint", "data_seal"

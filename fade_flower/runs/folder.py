@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, Any
 import tomli_w
 from safetensors import SafetensorError, safe_open
 
+from fade_flower.core.file_names import check_utf8
+from fade_flower.core.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole, writing
+from fade_flower.core.options.sources import read_config
 from fade_flower.errors import FadeError
-from fade_flower.file_names import check_utf8
-from fade_flower.files import DRAFT_SUFFIX, LOCK, only_writer, write_whole, writing
 from fade_flower.runs.migrations import FORMAT_VERSION, migrated_settings, migrated_summary
 from fade_flower.settings import Settings
-from fade_flower.settings.sources import read_config
 
 if TYPE_CHECKING:
-    from fade_flower.models.architecture import Tensors
+    from fade_flower.core.models.architecture import Tensors
 
 RUNS = Path("runs")
 # Says where and how to run, not what: left out of config.toml, so that it can be run again.
@@ -174,13 +174,13 @@ class RunFolder:
         return backbone
 
     def _model_in_checkpoint(self) -> "Tensors":
-        from fade_flower.models.architecture import released
+        from fade_flower.core.models.architecture import released
 
         return without_heads(released(self.read_tensors(self.checkpoint)))
 
     def read_tensors(self, path: Path) -> "Tensors":
         """A checkpoint comes with the frozen weights that it leaves out."""
-        from fade_flower.models.frozen_file import with_frozen
+        from fade_flower.run_model.frozen_file import with_frozen
 
         try:
             with safe_open(path, "pt") as file:

@@ -2,8 +2,14 @@
 
 from safetensors.torch import load_file
 
-from fade_flower.models.architecture import Architecture, Tensors
-from fade_flower.models.frozen_file import DIGEST, digest_of, find_frozen, frozen_in, is_unchanged
+from fade_flower.core.models.architecture import Architecture, Tensors
+from fade_flower.run_model.frozen_file import (
+    DIGEST,
+    digest_of,
+    find_frozen,
+    frozen_in,
+    is_unchanged,
+)
 from fade_flower.runs.folder import RunFolder, write_tensors
 
 

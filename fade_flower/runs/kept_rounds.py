@@ -6,12 +6,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fade_flower.core.files import NORMS, kept_round, writing
 from fade_flower.errors import FadeError
-from fade_flower.files import NORMS, kept_round, writing
 from fade_flower.runs.folder import RunFolder, without_heads, write_tensors
 
 if TYPE_CHECKING:
-    from fade_flower.models.architecture import Tensors
+    from fade_flower.core.models.architecture import Tensors
 
 CHECKPOINT, CLIENTS = "checkpoint.safetensors", "clients"
 BEST_ROUND = "best_round"
@@ -35,7 +35,7 @@ def keep_checkpoint(folder: RunFolder, tensors: "Tensors", server_round: int) ->
 
     BatchNorm that any client may have measured lies apart, so that a withdrawal can leave it out.
     """
-    from fade_flower.models.architecture import KEPT, MODEL_ONLY
+    from fade_flower.core.models.architecture import KEPT, MODEL_ONLY
 
     shutil.rmtree(place := kept_at(folder, server_round), ignore_errors=True)
     with writing(place):
@@ -73,8 +73,8 @@ class AtRound(RunFolder):
         return self.round if self.read_settings().keep == "last" else 0
 
     def read_model(self) -> "Tensors":
-        from fade_flower.models.architecture import MODEL_ONLY, released
-        from fade_flower.models.frozen_file import of_its_round
+        from fade_flower.core.models.architecture import MODEL_ONLY, released
+        from fade_flower.run_model.frozen_file import of_its_round
 
         if self._is_best:
             return RunFolder(self.path).read_model()

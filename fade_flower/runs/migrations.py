@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fade_flower.settings.sources import with_plain_keys
-from fade_flower.settings.values import options
+from fade_flower.core.options.sources import with_plain_keys
+from fade_flower.core.options.values import options
 
 if TYPE_CHECKING:
-    from fade_flower.models.architecture import Tensors
+    from fade_flower.core.models.architecture import Tensors
 
 FORMAT_VERSION = 3
 """The second keeps frozen weights apart. The third has the settings below at other defaults."""

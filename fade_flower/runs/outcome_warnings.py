@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fade_flower.models.architecture import Part
+from fade_flower.core.models.architecture import Part
 from fade_flower.settings import Settings
 
 # Both hold for the upper end of an accuracy's interval, so that a small test raises no alarm.
@@ -56,7 +56,7 @@ def knows_one_class(report: Mapping[str, Any]) -> bool:
 
 
 def weakness_warnings(report: Mapping[str, Any], settings: Settings, classes: int) -> list[str]:
-    rate = "server-learning-rate" if settings.has_adaptive_server else "learning-rate"
+    rate = "server-learning-rate" if settings.sharing.has_adaptive_server else "learning-rate"
     if knows_one_class(report) or report["clean_interval"][1] < TIMES_CHANCE / classes:
         return [
             f"The model does little better than guessing. Try more rounds, a lower {rate}, "

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fade_flower.data.images import as_tensor
+from fade_flower.core.data.images import as_tensor
+from fade_flower.core.evaluation.sizing import BATCH, shrinking
+from fade_flower.core.file_names import printable
 from fade_flower.data.inputs import Inputs
 from fade_flower.data.source import Shape
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.sizing import BATCH, shrinking
-from fade_flower.file_names import printable
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.runs.trained import assembled, read_trained
@@ -70,7 +70,7 @@ def predict(run_dir: Name, *inputs: Name | Iterable[Name]) -> list[Prediction]:
 def predictions(folder: RunFolder, given: Sequence[str]) -> Iterator[Prediction]:
     """The run is checked at once. What cannot be read is named after the last prediction."""
     settings = folder.read_settings()
-    if not settings.task.is_classifier:
+    if not settings.traits.is_classifier:
         raise FadeError(
             f"{settings.strategy} trains an encoder, which names no classes. To train a "
             f"classifier on it, give {folder.path} as start-weights."

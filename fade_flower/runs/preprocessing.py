@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.models.blocks import Standardise
 from fade_flower.data import pictures
-from fade_flower.models.architecture import Architecture
-from fade_flower.models.blocks import Standardise
 
 
 @dataclass(frozen=True, kw_only=True)

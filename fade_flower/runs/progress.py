@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from fade_flower.runs.result_lines import attack_title
 
 if TYPE_CHECKING:
-    from fade_flower.evaluation.accuracy import Score
-    from fade_flower.evaluation.attackers import AttackChoice
+    from fade_flower.core.evaluation.accuracy import Score
+    from fade_flower.core.evaluation.attackers import AttackChoice
 
 TAG, ERROR = "[fade] ", "Error: "
 ROUND_LINE = re.compile(r"round (?P<done>\d+)/(?P<total>\d+)  (?P<details>.*)")

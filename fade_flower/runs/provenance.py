@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fade_flower.code_digests import Digests, digests_of_file, digests_of_named
+from fade_flower.core.options.own_code import import_own
 from fade_flower.errors import FadeError
-from fade_flower.own_code import import_own, own_settings
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.migrations import UNMARKED_APP_FILES
 from fade_flower.settings import Settings
+from fade_flower.settings.own_names import own_settings
 
 Code = dict[str, Digests]
 """For each setting that names own code, and each edited app file: its modules' digests."""

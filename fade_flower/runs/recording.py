@@ -8,15 +8,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fade_flower import hardware
+from fade_flower.core import hardware
+from fade_flower.core.files import WriteFailed, make_private, write_whole
+from fade_flower.core.models.architecture import released
+from fade_flower.core.models.blueprint import BLUEPRINT
 from fade_flower.data.bounds import HELD_OUT
 from fade_flower.data.cache import decoded_root
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.personal import protocol
 from fade_flower.experiment import Experiment
-from fade_flower.files import WriteFailed, make_private, write_whole
-from fade_flower.models.architecture import released
-from fade_flower.models.blueprint import BLUEPRINT
+from fade_flower.personal import protocol
 from fade_flower.runs.board import require_tensorboard
 from fade_flower.runs.completeness import check_complete
 from fade_flower.runs.data_warnings import DUPLICATES, UNCHECKED, data_warnings, duplicate_facts

@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from fade_flower.core.options import values
+from fade_flower.core.options.own_code import import_own
 from fade_flower.errors import FadeError
-from fade_flower.own_code import import_own, own_strategy
 from fade_flower.runs.folder import NOT_STORED, RUNS, RunFolder
-from fade_flower.settings import Settings, presets, values
+from fade_flower.settings import Settings, presets
 from fade_flower.settings.choices import GIVEN_SPLITS, OWN_DATASETS
+from fade_flower.settings.own_names import own_strategy
 from fade_flower.settings.schema import DEFAULTS
 from fade_flower.settings.tasks import IN_A_TEST, task_in
 

@@ -12,22 +12,16 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from fade_flower.code_digests import digests_of_named, forget_edited
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture, Tensors, assemble, names_of
+from fade_flower.core.options.own_code import OWN_NAME
+from fade_flower.core.seeds import rng, seeded_torch
 from fade_flower.data.bounds import HELD_OUT
-from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import (
-    Architecture,
-    Tensors,
-    architecture_of,
-    assemble,
-    names_of,
-)
-from fade_flower.models.backbones import layout_in
-from fade_flower.own_code import OWN_NAME
+from fade_flower.run_model.layout import architecture_of, layout_in
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.runs.provenance import changed_modules, recorded_code
-from fade_flower.seeds import rng, seeded_torch
 from fade_flower.settings import Settings
 
 OUTPUTS, ORIGIN = "model_outputs", "pretrained_weights"

@@ -5,11 +5,11 @@ from collections.abc import Set
 from itertools import islice
 from pathlib import Path
 
+from fade_flower.core.files import NORMS, write_whole, writing
+from fade_flower.core.models.architecture import released
+from fade_flower.core.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.data.bounds import HELD_OUT
 from fade_flower.errors import FadeError
-from fade_flower.files import NORMS, write_whole, writing
-from fade_flower.models.architecture import released
-from fade_flower.models.blueprint import BLUEPRINT, blueprint_in
 from fade_flower.runs.completeness import clients_without_state, state_is_on_devices
 from fade_flower.runs.data_warnings import UNCHECKED
 from fade_flower.runs.fingerprint import SEAL

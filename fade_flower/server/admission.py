@@ -2,9 +2,10 @@
 
 from itertools import repeat
 
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.data import names
 from fade_flower.data.bounds import FULL_RANGE, agreed_bounds
-from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
@@ -13,7 +14,6 @@ from fade_flower.runs.trained import read_spec
 from fade_flower.server.roster import Roster
 from fade_flower.settings import Settings
 from fade_flower.settings.cache_size import too_little_room
-from fade_flower.training.memory_plan import PLAIN
 from fade_flower.wire.messages import NodeInfo
 
 NO_IMAGES = "it has no data: give it a data-dir in --node-config, or set data-dir for the run"

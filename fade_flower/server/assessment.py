@@ -9,11 +9,11 @@ from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from pydantic import BaseModel
 
-from fade_flower.evaluation.accuracy import Scores
-from fade_flower.evaluation.attackers import AttackChoice
-from fade_flower.evaluation.personal import protocol
+from fade_flower.core.evaluation.accuracy import Scores
+from fade_flower.core.evaluation.attackers import AttackChoice
+from fade_flower.core.files import write_whole
 from fade_flower.experiment import Experiment
-from fade_flower.files import write_whole
+from fade_flower.personal import protocol
 from fade_flower.runs.assessment import BaseAssessment, Request
 from fade_flower.runs.kept_rounds import folder_at
 from fade_flower.runs.trained import read_spec

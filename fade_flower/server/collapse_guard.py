@@ -11,15 +11,15 @@ from dataclasses import astuple, dataclass, replace
 import torch
 from flwr.app import Array, ArrayRecord
 
-from fade_flower.evaluation.accuracy import wilson_interval
-from fade_flower.evaluation.personal import LAST_ROUNDS
+from fade_flower.core.evaluation.accuracy import wilson_interval
+from fade_flower.core.models.architecture import MODEL_ONLY, SERVER_STATE, under
+from fade_flower.core.training.recipe import attack_steps, radius_share
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, under
+from fade_flower.personal import LAST_ROUNDS
 from fade_flower.runs.outcome_warnings import COLLAPSE, collapse_text
 from fade_flower.server.failures import LOWERED
 from fade_flower.server.round_hook import Line
 from fade_flower.settings.choices import GUARD_STEPS
-from fade_flower.training.recipe import attack_steps, radius_share
 from fade_flower.wire.arrays import decode, encode
 
 log = logging.getLogger(__name__)

@@ -10,17 +10,17 @@ from flwr.app import Array, Message, MessageType
 from flwr.common.constant import ErrorCode
 from numpy.random import Generator
 
+from fade_flower.core.models.architecture import Architecture, Span, Tensors, names_of, under
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.bounding import Excess, Single, bound
+from fade_flower.core.updates.sums import BadUpdate, Sums, add_into
+from fade_flower.core.updates.traffic import CHANGING, base_groups, cached_groups
+from fade_flower.core.updates.transforms import BASE, Transform, transforms_for
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture, Span, Tensors, names_of, under
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.exchange import exchange
 from fade_flower.server.replies import Opened, has_update, open_reply, reweighed, samples_cap
 from fade_flower.server.roster import Roster
-from fade_flower.training.job import Job
-from fade_flower.updates.bounding import Excess, Single, bound
-from fade_flower.updates.sums import BadUpdate, Sums, add_into
-from fade_flower.updates.traffic import CHANGING, base_groups, cached_groups
-from fade_flower.updates.transforms import BASE, Transform, transforms_for
 from fade_flower.wire.arrays import Flat, decode, flatten
 from fade_flower.wire.frozen import Named
 from fade_flower.wire.layer_cache import Labels
@@ -127,7 +127,7 @@ class Collector:
         for job in (job for job in self._unlike_jobs(node) if not job.sent_as("")):
             parts, trainable = job.parts(architecture), job.trainable(architecture)
             groups |= cached_groups(parts, trainable, stored=self._stores(node))
-            groups |= base_groups(parts, self.settings)
+            groups |= base_groups(parts, self.settings.sharing)
         return groups
 
     def _messages(self, nodes: Iterable[int], labels: Labels, held: Set[str]) -> list[Message]:
@@ -135,7 +135,7 @@ class Collector:
 
         def sent(names: Iterable[str]) -> Tensors:
             tensors = decode({name: self.arrays[name] for name in sorted(names)})
-            for transform in transforms_for(self.settings):
+            for transform in transforms_for(self.settings.sharing):
                 tensors = transform.download(tensors, bases)
             return tensors
 
@@ -236,7 +236,7 @@ class Collector:
         outcome.bounded = {client: each for client, each in excesses.items() if each.times > limit}
 
     def _single(self, job: Job, groups: Mapping[str, Sums], samples: int) -> Single:
-        sums, transforms = groups[job.group], transforms_for(self.settings)
+        sums, transforms = groups[job.group], transforms_for(self.settings.sharing)
         starts = decode({name: self.arrays[job.sent_as(name)] for name in sums})
         changes = {
             n for n, start in starts.items() if any(t.needs_start(start) for t in transforms)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
-from fade_flower.updates.traffic import CHANGING
+from fade_flower.core.updates.traffic import CHANGING
 from fade_flower.wire.frozen import FROZEN, LACKING, PIECES, cached_in, names_in, size_in
 from fade_flower.wire.messages import ARRAYS, PREFIX, NodeInfo
 

@@ -11,11 +11,8 @@ from typing import Any
 import torch
 from flwr.app import Array, ArrayRecord, Message, MessageType
 
-from fade_flower.data.duplicates import Duplicates
-from fade_flower.data.samples import Samples
-from fade_flower.data.source import MAX_IMAGES
-from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import (
+from fade_flower.core.data.samples import Samples
+from fade_flower.core.evaluation.accuracy import (
     NO_SCORES,
     ByGroup,
     Score,
@@ -24,29 +21,32 @@ from fade_flower.evaluation.accuracy import (
     attack_of,
     rows_of,
 )
-from fade_flower.evaluation.attackers import AttackChoice
-from fade_flower.evaluation.causes import Cause, with_dependence
-from fade_flower.evaluation.dependence import dependence
-from fade_flower.evaluation.eval_set import EvalSet, in_test_order, one_model
-from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
-from fade_flower.evaluation.sizing import (
+from fade_flower.core.evaluation.attackers import AttackChoice
+from fade_flower.core.evaluation.causes import Cause, with_dependence
+from fade_flower.core.evaluation.dependence import dependence
+from fade_flower.core.evaluation.eval_set import EvalSet, in_test_order, one_model
+from fade_flower.core.evaluation.sizing import (
     BATCH,
     block_size,
     bytes_per_image,
     fitting_batch,
     room_for_images,
 )
+from fade_flower.core.models.architecture import SERVER_STATE, Tensors, names_of, released
+from fade_flower.core.training.prefix import frozen_model
+from fade_flower.core.updates.sums import BadUpdate
+from fade_flower.core.updates.traffic import cached_groups
+from fade_flower.data.duplicates import Duplicates
+from fade_flower.data.source import MAX_IMAGES
+from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import SERVER_STATE, Tensors, names_of, released
 from fade_flower.node.evaluate import held_out, model_under_test, score_batches
 from fade_flower.node.runtime import workers_on
+from fade_flower.personal import LAST_ROUNDS, last_round
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.progress import ProgressLines
 from fade_flower.server.exchange import exchange
 from fade_flower.server.roster import Roster
-from fade_flower.training.prefix import frozen_model
-from fade_flower.updates.sums import BadUpdate
-from fade_flower.updates.traffic import cached_groups
 from fade_flower.wire.arrays import Flat, decode, flatten
 from fade_flower.wire.frozen import Named
 from fade_flower.wire.messages import (
@@ -150,7 +150,9 @@ class Evaluator:
         experiment, device = self.experiment, self.experiment.device
         tested = model_under_test(experiment.architecture, backbone, device)
         batch = fitting_batch(self.image_bytes, device)
-        attacker = attack.attacker(len(experiment.architecture.spec.classes), experiment.settings)
+        attacker = experiment.settings.task.attacker(
+            attack, experiment.settings, len(experiment.architecture.spec.classes)
+        )
         eval_set = EvalSet(one_model(tested), images, device, batch, block or max(1, len(images)))
         score, lines = Score(), ProgressLines(attack)
         for _, verdicts in eval_set.blocks(attacker):

@@ -6,16 +6,17 @@ from collections import Counter
 import torch
 from flwr.app import MetricRecord
 
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.options.budgets import size_text
+from fade_flower.core.options.client import LEAST_FOR_A_MEDIAN
+from fade_flower.core.partition.planner import finer_budget
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.bounding import Excess
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Tensors
-from fade_flower.partition.planner import finer_budget
 from fade_flower.server.collector import Outcome
 from fade_flower.server.roster import Roster
-from fade_flower.settings.budgets import size_text
-from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN, ROBUST_AGGREGATIONS
-from fade_flower.training.job import Job
-from fade_flower.updates.bounding import Excess
+from fade_flower.settings.clashes import ROBUST_AGGREGATIONS
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from flwr.app import Array, ArrayRecord
 
+from fade_flower.core.models.architecture import KEPT, KEPT_MODEL, Tensors, released, under
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import KEPT, KEPT_MODEL, Tensors, released, under
 from fade_flower.runs.kept_rounds import BEST_ROUND
 from fade_flower.runs.outcome_warnings import COLLAPSE
 from fade_flower.server.round_hook import Line

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from flwr.app import Message
 
-from fade_flower.models.architecture import Architecture
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import Trained
+from fade_flower.core.updates.aggregation import rule_for
+from fade_flower.core.updates.sums import BadUpdate, Sum, Sums, check_sums
+from fade_flower.core.updates.transforms import Upload, transforms_for
 from fade_flower.settings import Settings
-from fade_flower.training.job import Job
-from fade_flower.training.local import Trained
-from fade_flower.updates.aggregation import rule_for
-from fade_flower.updates.sums import BadUpdate, Sum, Sums, check_sums
-from fade_flower.updates.transforms import Upload, transforms_for
 from fade_flower.wire.messages import ARRAYS, TrainReply, read_reply, read_tensors
 
 # Sums travel in float64, and each array has a short header.
@@ -60,7 +60,7 @@ def open_reply(
     if (size := sum(len(array.data) for record in records for array in record.values())) > limit:
         raise BadUpdate(f"its reply has {size:,} bytes, over the limit of {limit:,} for its job")
     values = read_tensors(reply.content, ARRAYS)
-    for transform in transforms_for(settings):
+    for transform in transforms_for(settings.sharing):
         transform.unpack(values, blanks)
     sums = {name: Sum(v, *train_reply.factors.get(name, (0, 0))) for name, v in values.items()}
     check_sums(sums, blanks)
@@ -86,9 +86,9 @@ def reweighed(
         name: part.values if part.scale == part.weight else part.mean(blanks[name].dtype)
         for name, part in opened.sums[job.group].items()
     }
-    for transform in transforms_for(settings):
+    for transform in transforms_for(settings.sharing):
         transform.enforce(Upload(job, tensors, starts={}))
     trainable = job.trainable(architecture)
     trained = Trained(tensors, samples, report.loss, job.recipe.effective_steps(steps), trainable)
     train_reply = opened.train_reply.model_copy(update={"trained": {job.client: report}})
-    return Opened(train_reply, {job.group: rule_for(settings).contribute(trained)})
+    return Opened(train_reply, {job.group: rule_for(settings.sharing).contribute(trained)})

@@ -9,17 +9,17 @@ import torch
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fade_flower.core.hardware import Gpu
+from fade_flower.core.options.budgets import size_text
+from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.errors import FadeError
 from fade_flower.fleet.names import client_named
 from fade_flower.fleet.status import StatusFile
-from fade_flower.hardware import Gpu
 from fade_flower.server.delivery import Caches
 from fade_flower.server.inbox import Inbox, PendingReply
 from fade_flower.server.round_hook import RoundHook
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import size_text
 from fade_flower.settings.clashes import LEAST_GROUP
-from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.frozen import FrozenArrays
 from fade_flower.wire.layer_cache import SentLayers
 from fade_flower.wire.messages import NodeInfo, read_reply, tidy

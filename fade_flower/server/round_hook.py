@@ -6,7 +6,7 @@ from typing import Any
 
 from flwr.app import Message
 
-from fade_flower.training.job import Job
+from fade_flower.core.training.job import Job
 
 Line = dict[str, Any]
 """A round's line of metrics."""

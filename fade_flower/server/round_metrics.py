@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from flwr.app import MetricRecord
 
+from fade_flower.core.models.architecture import Architecture, Part
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.updates.traffic import cached_bytes, cached_parts, traffic
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Architecture, Part
-from fade_flower.partition.plans import Plan
 from fade_flower.server.collector import Cost, Outcome
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.updates.traffic import cached_bytes, cached_parts, traffic
 
 
 def planned_cost(job: Job, experiment: Experiment) -> Cost:
@@ -40,7 +40,7 @@ def round_metrics(
         for (job, report), count in zip(done, steps, strict=True)
     )
     kinds = {(job.kind, job.calibrates, job.has_own_model): job for job in jobs}
-    traffic_of = {kind: traffic(job, architecture, settings) for kind, job in kinds.items()}
+    traffic_of = {kind: traffic(job, architecture, settings.sharing) for kind, job in kinds.items()}
     moved = [traffic_of[job.kind, job.calibrates, job.has_own_model] for job in jobs]
     samples = sum(report.samples for _, report in done)
     return MetricRecord(
@@ -69,7 +69,7 @@ def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> Met
     architecture, settings = experiment.architecture, experiment.settings
     batch, plans = settings.batch_size, experiment.plans_in_use
     budgets = {str(plan.budget): plan.budget_bytes for plan in plans}
-    moved = {job: traffic(job, architecture, settings) for job in counts}
+    moved = {job: traffic(job, architecture, settings.sharing) for job in counts}
     flops = {j: experiment.step_flops(j, batch) * j.local_steps(settings, batch) for j in counts}
     down = sum(count * moved[job].down for job, count in counts.items())
     return MetricRecord(
@@ -94,12 +94,12 @@ def _expected_frozen_bytes(counts: Mapping[Job, float], experiment: Experiment) 
     cohorts, needing = defaultdict[str, float](float), defaultdict[tuple[str, Part], float](float)
     for job, count in counts.items():
         cohorts[job.budget] += count
-        for part in cached_parts(job, experiment.architecture, experiment.settings):
+        for part in cached_parts(job, experiment.architecture, experiment.settings.sharing):
             needing[job.budget, part] += count
     rate = experiment.settings.clients_per_round / experiment.settings.num_clients
     before = max(job.server_round for job in counts) - 1
     return sum(
-        cached_bytes([part], experiment.settings)
+        cached_bytes([part], experiment.settings.sharing)
         * count
         * math.pow(1 - rate * count / cohorts[budget], before)
         for (budget, part), count in needing.items()

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 
+from fade_flower.core.models.architecture import KEPT, Tensors, names_of, released
 from fade_flower.data.duplicates import Duplicates
-from fade_flower.models.architecture import KEPT, Tensors, names_of, released
 from fade_flower.runs.board import board_for
 from fade_flower.runs.costs import total_costs
 from fade_flower.runs.data_warnings import data_warnings, duplicate_facts
@@ -166,7 +166,7 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
     if experiment.data is None:
         report |= duplicate_facts(sum(evaluator.duplicates.values(), Duplicates()), settings)
     report["warnings"] += data_warnings(folder.read_summary() | report, settings)
-    if settings.task.is_classifier:
+    if settings.traits.is_classifier:
         report["warnings"] += collapse_warnings(history)
         report["warnings"] += untrained_warnings(experiment.architecture.layers, history)
         report["warnings"] += weakness_warnings(

@@ -2,7 +2,7 @@
 
 import re
 
-from fade_flower.settings.budgets import parse_size, size_text
+from fade_flower.core.options.budgets import parse_size, size_text
 
 CACHE_SIZE = "2GiB"
 

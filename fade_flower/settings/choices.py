@@ -1,20 +1,15 @@
 """The names that each setting with a fixed choice takes."""
 
 from fade_flower.settings import presets
-from fade_flower.settings.values import AUTO
 
 STRATEGIES = tuple(presets.PRESETS)
-OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart", "freelb"), ("pgd", "n-fgsm")
 THREATS = ("linf", "l2")
 # The guard raises the attack's steps to no more than this.
 GUARD_STEPS = 10
-OPTIMIZERS = (AUTO, "sgd", "adamw", "relative-adamw")
 SERVER_OPTIMIZERS, KEEPS = ("sgd", "adam", "relative-adam"), ("last", "best", "average")
 RECIPES = ONE_STEP, MULTI_STEP, TEXTBOOK = "one-step", "multi-step", "textbook"
-SCHEDULES = ("linear", "cosine", "constant")
 AGGREGATIONS = ("mean", "fednova", "median", "trimmed-mean")
 NORM_SHARINGS = ("mean", "local", "measured", "dual", "local-dual")
-ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model", "best")
 GREY_DATASETS = ("fashion-mnist-sample", "fashion-mnist", "mnist")
 OWN_DATASETS, GIVEN_SPLITS = ("folder", "table"), ("by-folder", "by-column")
 DATASETS = (*GREY_DATASETS, "cifar10", "cifar100", *OWN_DATASETS)
@@ -23,7 +18,6 @@ DECODERS = ("standard", "pillow")
 HOLD_OUTS = ("content", "position")
 MODELS = ("cnn7-small", "cnn7", "vgg11", "vgg16", "resnet18", "resnet34", "vit-small")
 NORMS, HEADS = ("batch", "group", "none"), ("grid", "global")
-DEVICES = ("auto", "cpu", "cuda")
 FLEETS = ("orin-nano", "orin-nx", "agx-orin", "raspberry-pi-5", "mixed")
 ALLOCATIONS = ("none", "shared", "per-device")
 COMPRESSIONS, ENCRYPTIONS = ("none", "float16", "int8", "int4"), ("none", "ckks")

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from fade_flower.core.options.clashes import training_clashes
+from fade_flower.core.options.client import LEAST_FOR_A_MEDIAN
 from fade_flower.errors import FadeError
 from fade_flower.settings.tasks import idle_settings
-from fade_flower.settings.values import AUTO
 
 if TYPE_CHECKING:
     from fade_flower.settings.schema import Settings
 
-ROBUST_AGGREGATIONS, LEAST_FOR_A_MEDIAN = ("median", "trimmed-mean"), 3
+ROBUST_AGGREGATIONS = ("median", "trimmed-mean")
 # A hidden sum has at least this many updates. A device's owner may ask for more.
 LEAST_GROUP, MOST_LEAST_GROUP = 3, 16
 
@@ -27,23 +28,13 @@ def clashes(settings: "Settings") -> Iterator[str]:
             f"norm: {settings.strategy} with norm-sharing = {sharing!r} is about BatchNorm, and "
             f"{settings.norm!r} leaves none. Set norm to 'batch', or choose another strategy"
         )
-    if settings.local_epochs and settings.local_steps.least < settings.local_steps.most:
-        yield "local-epochs: it replaces local-steps, so a range of steps would have no effect"
     is_robust = settings.aggregation in ROBUST_AGGREGATIONS
     if is_robust and settings.clients_per_round < LEAST_FOR_A_MEDIAN:
         yield (
             f"aggregation: {settings.aggregation!r} needs 3 or more clients-per-round, "
             "since of two it is the mean"
         )
-    if settings.attack_on == "pixels":
-        for key in ("feature-epsilon", "feature-step-size"):
-            if settings.written()[key] != AUTO:
-                yield f"{key}: with attack-on = 'pixels', no features are attacked. Leave it out"
-    if settings.proximal_mu * settings.learning_rate >= 1:
-        yield (
-            "proximal-mu: times learning-rate it must be below 1, "
-            "or each step overshoots the server's weights"
-        )
+    yield from training_clashes(settings)
     yield from _model_clashes(settings)
     yield from _data_clashes(settings)
     yield from _update_clashes(settings)
@@ -111,42 +102,23 @@ def _data_clashes(settings: "Settings") -> Iterator[str]:
 
 
 def _update_clashes(settings: "Settings") -> Iterator[str]:
-    for key in ("epsilon", "train-epsilon", "attack-step-size") * (settings.threat == "linf"):
-        if (size := getattr(settings, key.replace("-", "_")) or 0) > 1:
-            yield (
-                f"{key}: pixels lie in [0, 1], so in L-inf it cannot be over 1. Set threat to "
-                f"'l2', or did you mean {size:g}/255?"
-            )
-    if (loss := settings.module_loss) != "head" and settings.attack_on != "pixels":
-        yield f"attack-on: with module-loss = {loss!r} the whole model runs, so choose 'pixels'"
-    for key in ("head-decay", "output-decay") * (loss == "model"):
-        if settings.written()[key] not in (AUTO, 0):
-            yield f"{key}: with module-loss = 'model' there are no heads. Leave it out"
     if settings.round_time and not settings.chooses_loss:
         yield "round-time: only fade-auto can keep to it. For a time-out, set round-deadline"
     elif settings.round_time and not settings.fleet_file:
         yield "round-time: it needs a fleet-file, which says how fast each device is"
     elif settings.round_time and (settings.local_epochs or settings.allocation != "none"):
         yield "round-time: it plans for local-steps, so leave out local-epochs and allocation"
-    if settings.epsilon_delay and settings.epsilon_delay + settings.epsilon_ramp > 1:
-        yield "epsilon-delay: with epsilon-ramp it is over 1, so the radius would never be whole"
     if "adamw" in settings.optimizer and settings.aggregation == "fednova":
         yield (
             "aggregation: fednova corrects for how far SGD's steps go, which AdamW's do not "
             "follow. Set aggregation to 'mean', or optimizer to 'sgd'"
         )
-    usual = type(settings).model_fields["learning_rate_decay"].default
-    if settings.learning_rate_schedule != "linear" and settings.learning_rate_decay != usual:
-        yield "learning-rate-decay: only the 'linear' schedule uses it. Leave it out"
 
 
 def _attack_clashes(settings: "Settings") -> Iterator[str]:
-    usual = type(settings).model_fields["final_attack_share"].default
-    if settings.final_attack_share != usual and not settings.final_attack_steps:
-        yield "final-attack-share: it has no meaning without final-attack-steps"
     if not settings.collapse_guard:
         return
-    if not (settings.task.is_classifier and settings.training_radius):
+    if not (settings.traits.is_classifier and settings.training_radius):
         yield "collapse-guard: nothing is attacked in this run's training. Leave it out"
     if not settings.evaluate_every:
         yield (
@@ -163,7 +135,7 @@ def _attack_clashes(settings: "Settings") -> Iterator[str]:
 def _keep_clashes(settings: "Settings") -> Iterator[str]:
     if settings.keep == "last":
         return
-    if settings.is_personal or not settings.task.is_classifier:
+    if settings.is_personal or not settings.traits.is_classifier:
         yield f"keep: {settings.strategy} has no single classifier to keep here. Leave it out"
     elif settings.keep == "average":
         needs = {"norm-sharing": ("mean", "the average would have no BatchNorm of its own")}

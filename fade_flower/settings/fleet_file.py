@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from fade_flower.core.options.budgets import SHARE_TOLERANCE, Budget, parse_budget
+from fade_flower.core.options.fields import Count, Number, explained
+from fade_flower.core.options.sources import read_toml
 from fade_flower.errors import FadeError, did_you_mean, unknown_choice
-from fade_flower.settings.budgets import SHARE_TOLERANCE, Budget, parse_budget
 from fade_flower.settings.choices import FLEETS
-from fade_flower.settings.fields import Count, Number, explained
-from fade_flower.settings.sources import read_toml
 
 MAX_KINDS = 1000
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fade_flower.settings import values
+from fade_flower.core.options import values
 
 Parts = dict[str, str | float]
 

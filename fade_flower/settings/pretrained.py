@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter
 
-from fade_flower.settings import presets, values
+from fade_flower.core.options import values
+from fade_flower.core.options.fields import Scalar
+from fade_flower.settings import presets
 from fade_flower.settings.choices import ONE_STEP
-from fade_flower.settings.fields import Scalar
 from fade_flower.settings.tasks import architecture_name, has_adapters, modality_of, task_recipe
 
 CONVOLUTIONAL: dict[str, Scalar] = {

@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 from pydantic import (
-    ConfigDict,
     ValidationError,
     model_validator,
 )
 from pydantic_core import ErrorDetails
 
-from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.settings import presets, tasks, topics, values
+from fade_flower.core.options import values
+from fade_flower.core.options.client import ClientOptions, Sharing, Traits, error_text
+from fade_flower.core.options.fields import (
+    Scalar,
+)
+from fade_flower.errors import FadeError
+from fade_flower.settings import presets, tasks, topics
 from fade_flower.settings.choices import (
     GIVEN_SPLITS,
     GREY_DATASETS,
@@ -21,15 +25,14 @@ from fade_flower.settings.choices import (
     SPLITS,
 )
 from fade_flower.settings.clashes import clashes
-from fade_flower.settings.fields import (
-    Scalar,
-    explained,
-)
 from fade_flower.settings.recipes import with_recipe
 from fade_flower.settings.removed import REMOVED, former_defaults, without_removed
 
 if TYPE_CHECKING:
     from fade_flower.task import Task
+
+
+GREY_RADII = {"linf": 0.15, "l2": 1.0}
 
 
 # Pydantic lists the fields of the last base first.
@@ -49,11 +52,8 @@ class Settings(
     topics.Averaging,
     topics.Federation,
     tasks.TaskSettings,
+    ClientOptions,
 ):
-    model_config = ConfigDict(
-        alias_generator=lambda name: name.replace("_", "-"), extra="forbid", frozen=True
-    )
-
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, given: Mapping[str, object]) -> Mapping[str, object]:
@@ -78,29 +78,40 @@ class Settings(
         except ValidationError as error:
             raise FadeError("\n".join(map(_explain, error.errors()))) from None
 
-    def written(self) -> dict[str, Scalar]:
-        """The settings as Flower's run config and TOML hold them."""
-        return self.model_dump(by_alias=True)
+    @property
+    def sharing(self) -> Sharing:
+        # Fresh weights are not worth a base's bytes, so theirs is zero.
+        is_trained = self.is_pretrained or bool(self.start_weights)
+        is_quantised = self.compression.startswith("int")
+        return Sharing(
+            aggregation=self.aggregation,
+            trim_share=self.trim_share,
+            norms=self.norm_sharing,
+            compression=self.compression,
+            has_bases=is_quantised and is_trained and self.trainable != "lora",
+            is_private=self.is_private,
+            hidden_by=self.hidden_by,
+            has_adaptive_server=self.server_optimizer != "sgd",
+            allocates_steps=self.allocation != "none",
+            round_time=self.round_time,
+        )
+
+    def plainly_shared(self) -> Self:
+        off = {"dp_noise_multiplier": 0, "dp_epsilon": 0, "secure_aggregation": False}
+        return self.model_copy(update={**off, "encryption": "none", "compression": "none"})
+
+    @property
+    def traits(self) -> Traits:
+        return self.task.traits
 
     @property
     def radius(self) -> float:
-        if self.epsilon is not None:
-            return self.epsilon
-        grey, colour = (1, 0.5) if self.threat == "l2" else (0.15, 8 / 255)
-        return float(grey if self.dataset in GREY_DATASETS else colour)
-
-    @property
-    def training_radius(self) -> float:
-        return self.radius if self.train_epsilon is None else self.train_epsilon
+        is_grey = self.epsilon is None and self.dataset in GREY_DATASETS
+        return GREY_RADII[self.threat] if is_grey else super().radius
 
     @property
     def most_attack_steps(self) -> int:
-        return max(self.attack_steps, self.final_attack_steps, GUARD_STEPS * self.collapse_guard)
-
-    @property
-    def has_adaptive_server(self) -> bool:
-        """The server's optimiser sets the length of a step, whatever the clients' rate."""
-        return self.server_optimizer != "sgd"
+        return max(super().most_attack_steps, GUARD_STEPS * self.collapse_guard)
 
     @property
     def augments(self) -> bool:
@@ -134,11 +145,6 @@ class Settings(
         return self.schedule_rounds or self.num_server_rounds
 
     @property
-    def chooses_loss(self) -> bool:
-        """The planner says, for each budget, whether its modules have heads."""
-        return self.module_loss == "best"
-
-    @property
     def has_library_model(self) -> bool:
         return self.model.partition(":")[0] in values.LIBRARIES
 
@@ -149,17 +155,12 @@ class Settings(
     @property
     def is_personal(self) -> bool:
         """Each client has a model of its own, and is tested on its own held-out images."""
-        return self.keeps_norms or self.has_dual_norms
+        return self.keeps_norms or self.sharing.has_dual_norms
 
     @property
     def keeps_norms(self) -> bool:
         """BatchNorm's scale and shift stay on each client."""
         return self.norm_sharing in ("local", "local-dual")
-
-    @property
-    def has_dual_norms(self) -> bool:
-        """BatchNorm has statistics for clean images, and others for attacked ones."""
-        return self.norm_sharing in ("dual", "local-dual")
 
     @property
     def preset(self) -> str:
@@ -187,15 +188,6 @@ class Settings(
     def hidden_by(self) -> str:
         """The setting by which the server sees only sums of updates. Empty if it sees each."""
         return "encryption" if self.is_encrypted else "secure-aggregation" * self.secure_aggregation
-
-    @property
-    def sends_changes(self) -> bool:
-        """Clients send how far each tensor has moved, in place of the tensor."""
-        return self.is_private or bool(self.hidden_by)
-
-    @property
-    def quantised_bits(self) -> int:
-        return {"int8": 8, "int4": 4}.get(self.compression, 0)
 
     @property
     def withdrawn_clients(self) -> frozenset[int]:
@@ -237,8 +229,4 @@ def _explain(error: ErrorDetails) -> str:
     key = str(error["loc"][0]) if error["loc"] else ""
     if key in REMOVED:
         return f"{key}: this setting was removed. {REMOVED[key]}."
-    if error["type"] == "extra_forbidden":
-        hint = did_you_mean(key, FIELDS) or " docs/settings.md lists them all."
-        return f"{key}: no such setting.{hint}"
-    reason = explained(error)
-    return f"{key}: {reason}" if key else reason
+    return error_text(error, FIELDS)

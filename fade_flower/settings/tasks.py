@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, BeforeValidator
 
-from fade_flower.settings import presets, values
-from fade_flower.settings.fields import ColumnName, Count, Scalar, listed, setting
+from fade_flower.core.options import values
+from fade_flower.core.options.fields import ColumnName, Count, Scalar, listed, setting
+from fade_flower.settings import presets
 
 if TYPE_CHECKING:
     from fade_flower.task import Task
@@ -20,10 +21,8 @@ if TYPE_CHECKING:
 BY_MODALITY = {"images": "fade_flower.task:Task", "text": "fade_flower.text.task:Text"}
 BY_STRATEGY = {"fedmkd": "fade_flower.mkd.task:Byol"}
 MODALITIES = tuple(BY_MODALITY)
-WITH_PGD = ("cascade", "pgd")
-"""The tests that any task has. They follow gradients, and give PGD's figure too."""
 STRONG_ATTACKS = ("autoattack", "edits")
-"""For tests, beside those. Each task has one."""
+"""For tests, beside those with PGD. Each task has one."""
 
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.

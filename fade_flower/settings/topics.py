@@ -7,49 +7,41 @@ from pydantic import (
     BeforeValidator,
 )
 
-from fade_flower.settings import values
+from fade_flower.core.options import topics as core
+from fade_flower.core.options import values
+from fade_flower.core.options.fields import (
+    BudgetShares,
+    Channels,
+    ColumnName,
+    Count,
+    Number,
+    Options,
+    PathText,
+    Size,
+    Switch,
+    listed,
+    setting,
+)
+from fade_flower.core.options.values import AUTO, one_of
 from fade_flower.settings.choices import (
     AGGREGATIONS,
     ALLOCATIONS,
-    ATTACKED,
-    ATTACKS,
     COMPRESSIONS,
     DATASETS,
     DECODERS,
-    DEVICES,
     ENCRYPTIONS,
     FLEETS,
     HEADS,
     HOLD_OUTS,
     KEEPS,
     MODELS,
-    MODULE_LOSSES,
     NORM_SHARINGS,
     NORMS,
-    OBJECTIVES,
-    OPTIMIZERS,
     RECIPES,
-    SCHEDULES,
     SERVER_OPTIMIZERS,
     SPLITS,
     STRATEGIES,
 )
-from fade_flower.settings.fields import (
-    BudgetShares,
-    ByCut,
-    Channels,
-    ColumnName,
-    Count,
-    Number,
-    PathText,
-    Radius,
-    Size,
-    StepRange,
-    Switch,
-    listed,
-    setting,
-)
-from fade_flower.settings.values import AUTO, one_of
 
 strategy_name = values.shipped_or_own(
     STRATEGIES, "a class. For Mine in strategies/mine.py, write 'strategies.mine:Mine'"
@@ -60,15 +52,13 @@ model_name = values.model_name(
 split_name = values.shipped_or_own(
     SPLITS, "a partitioner. Write it like 'flwr_datasets.partitioner:IidPartitioner'"
 )
-A_CLASS = "a class. For Mine in mine.py in the app folder, write 'mine:Mine'"
-Options = Annotated[str, BeforeValidator(values.options_text)]
 
 
 def parent_name(value: object) -> str:
     return one_of(STRATEGIES)(value) if value else ""
 
 
-class Federation(BaseModel):
+class Federation(core.Seed):
     """The federation"""
 
     strategy: Annotated[str, BeforeValidator(strategy_name)] = setting(
@@ -110,9 +100,6 @@ class Federation(BaseModel):
         "How many rounds the run takes in all. `auto` goes by [the recipe](recipes.md).",
         ge=1,
         le=1_000_000,
-    )
-    seed: Count = setting(
-        0, "The seed of the split, the starting weights and every random draw.", ge=0, lt=2**32
     )
 
 
@@ -258,7 +245,7 @@ class Model(BaseModel):
     )
 
 
-class Training(BaseModel):
+class Training(core.Training):
     """[Training](parts.md)"""
 
     recipe: Annotated[str, BeforeValidator(one_of(RECIPES))] = setting(
@@ -266,201 +253,23 @@ class Training(BaseModel):
         f"[Which defaults](recipes.md) the rounds, steps and optimisers take: {listed(RECIPES)}. "
         "`auto` is the first for a long run of our own strategies.",
     )
-    objective: Annotated[str, BeforeValidator(values.shipped_or_own(OBJECTIVES, A_CLASS))] = (
-        setting(
-            AUTO,
-            f"The training loss: {listed(OBJECTIVES)}, or your own as `package.module:Class`. "
-            "`auto` is `adversarial`, unless the strategy has its own.",
-        )
-    )
-    objective_options: Options = setting(
-        "", "The objective's arguments, as inline TOML such as `beta = 3`."
-    )
-    module_loss: Annotated[str, BeforeValidator(one_of(MODULE_LOSSES))] = setting(
-        AUTO,
-        "Whether a module trains by the loss of its `head`, by that of the whole `model`, or by "
-        "the `best` that its budget allows. `auto` leaves it to the strategy.",
-    )
-    optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
-        AUTO,
-        "`sgd`, `adamw` or `relative-adamw`, where `auto` is `sgd`. Its state starts afresh in "
-        "each round.",
-    )
-    local_steps: StepRange = setting(
-        AUTO,
-        "How many steps a client takes in a round. With a range such as `2..8`, each client "
-        "draws its own number. `auto` goes by [the recipe](recipes.md).",
-    )
-    local_epochs: Count = setting(
-        0,
-        "How many passes a client makes over its data in a round. With 0, `local-steps` decides.",
-        ge=0,
-        le=1000,
-    )
-    batch_size: Count = setting(
-        AUTO,
-        "How many examples go into a step. `auto` goes by [the recipe](recipes.md).",
-        ge=2,
-        le=65_536,
-    )
-    learning_rate: Number = setting(
-        AUTO,
-        "The clients' highest learning rate. `auto` goes by [the recipe](recipes.md).",
-        gt=0,
-    )
-    classifier_rate: Number = setting(
-        1, "A factor on the learning rate of the linear layer that gives the logits.", gt=0, le=1000
-    )
-    momentum: Number = setting(
-        AUTO,
-        "SGD's momentum, or AdamW's first beta. With 0, SGD has no state, which saves memory. "
-        "`auto` is 0.9, or 0 for the single step of `one-step`.",
-        ge=0,
-        lt=1,
-    )
-    weight_decay: Number = setting(0.0001, "The weight decay of all layers but the heads.", ge=0)
-    gradient_clip: Number = setting(
-        AUTO,
-        "The greatest L2 length of a step's gradient, where 0 sets no limit. `auto` goes by "
-        "[the recipe](recipes.md).",
-        ge=0,
-    )
-    proximal_mu: Number = setting(
-        AUTO,
-        "The strength of FedProx's pull towards the server's weights. `auto` is 0, unless the "
-        "strategy has its own.",
-        ge=0,
-    )
-    output_decay: Number = setting(
-        AUTO,
-        "The strength of FedProphet's penalty on a module's output. `auto` is 0, unless the "
-        "strategy has its own.",
-        ge=0,
-    )
-    logit_adjustment: Number = setting(
-        AUTO,
-        "How strongly training corrects for a client's mix of labels, where 1 is fully. `auto` "
-        "is 0, unless the strategy has its own.",
-        ge=0,
-        le=10,
-    )
 
 
-class Schedule(BaseModel):
+class Schedule(core.Schedule):
     """[Schedules](parts.md#optimisers-and-schedules)"""
 
-    schedule_rounds: Count = setting(
-        0,
-        "How many rounds the schedule spans. 0 takes `num-server-rounds` as it is when the run "
-        "starts.",
-        ge=0,
-    )
-    learning_rate_schedule: Annotated[str, BeforeValidator(one_of(SCHEDULES))] = setting(
-        "linear", f"How the learning rate falls: {listed(SCHEDULES)}."
-    )
-    learning_rate_warmup: Number = setting(
-        0, "The first share of the schedule, over which the learning rate rises from 0.", ge=0, lt=1
-    )
-    learning_rate_decay: Number = setting(
-        0.4,
-        "The last share of a `linear` schedule, over which the learning rate falls to a tenth.",
-        ge=0,
-        le=1,
-    )
-    epsilon_delay: Number = setting(
-        0, "The first share of the schedule, in which clients train without an attack.", ge=0, lt=1
-    )
-    epsilon_ramp: Number = setting(
-        0.15,
-        "The share of the schedule after `epsilon-delay`, over which the attack's radius grows "
-        "to its full size.",
-        ge=0,
-        le=1,
-    )
-    local_steps_decay: Number = setting(
-        AUTO,
-        "The factor by which local steps fall in each `decay-period`. `auto` is 1, unless the "
-        "strategy has its own.",
-        gt=0,
-        le=1,
-    )
-    attack_steps_decay: Number = setting(
-        1, "The factor by which the attack's steps fall in each `decay-period`.", gt=0, le=1
-    )
-    decay_period: Count = setting(
-        0, "The period of those two decays, in rounds. 0 is the whole schedule.", ge=0
-    )
 
-
-class Attacks(BaseModel):
+class Attacks(core.Attacks):
     """[Attacks](parts.md#attacks)"""
 
-    threat: Annotated[str, BeforeValidator(values.threat)] = setting(
-        "linf",
-        "The norm of all attacks, in training and in evaluation: `linf` or `l2`. "
-        "Another `modality` has its own default.",
-    )
-    epsilon: Radius = setting(
-        AUTO,
-        "The radius: how far an attack may move an input, with pixels in [0, 1]. `auto` is "
-        "8/255 in `linf` and 0.5 in `l2`, or 0.15 and 1 for the MNIST family. Another `modality` "
-        "has its own default.",
-    )
-    train_epsilon: Radius = setting(AUTO, "Another radius for training alone. `auto` is `epsilon`.")
-    attack_on: Annotated[str, BeforeValidator(one_of(ATTACKED))] = setting(
-        AUTO,
-        "Whether training attacks a module's input `features`, or the `pixels` through the "
-        "layers before it. `auto` leaves it to the strategy.",
-    )
-    attack: Annotated[str, BeforeValidator(values.shipped_or_own(ATTACKS, A_CLASS))] = setting(
-        "pgd", f"The attack in training: {listed(ATTACKS)}, or your own as `package.module:Class`."
-    )
-    attack_options: Options = setting("", "The attack's own arguments, as inline TOML.")
-    attack_steps: Count = setting(
-        AUTO,
-        "How many steps the attack takes in training. `auto` goes by [the recipe](recipes.md).",
-        ge=1,
-        le=10_000,
-    )
-    final_attack_steps: Count = setting(
-        AUTO,
-        "How many steps the attack takes towards the end of the run. 0 keeps `attack-steps`, as "
-        "`auto` does if you set those.",
-        ge=0,
-        le=10_000,
-    )
-    final_attack_share: Number = setting(
-        0.2, "The last share of the schedule, in which `final-attack-steps` holds.", gt=0, le=1
-    )
     collapse_guard: bool = setting(
         AUTO,
         "If robustness collapses, go back to the last good validation and give the attack more "
         "steps. `auto` does so under the recipe's one-step attack.",
     )
-    attack_step_share: Radius = setting(
-        AUTO,
-        "The length of an attack's step, in radii. `auto` spreads 2.5 radii over the steps, "
-        "with at most 1.25 for one.",
-    )
-    attack_step_size: Radius = setting(
-        AUTO,
-        "The length of an attack's step on pixels, as a plain number. `auto` goes by "
-        "`attack-step-share`.",
-    )
-    feature_epsilon: ByCut = setting(
-        AUTO, "The radius of attacks on features, per cut. `auto` is 0.4 of the radius on pixels."
-    )
-    feature_step_size: ByCut = setting(
-        AUTO,
-        "The length of an attack's step on features, per cut. `auto` goes by `attack-step-share`.",
-    )
     head: Annotated[str, BeforeValidator(one_of(HEADS))] = setting(
         "grid",
         "Whether a head averages a feature map down to a small `grid`, or to one `global` cell.",
-    )
-    head_decay: ByCut = setting(
-        AUTO,
-        "The penalty on a head's weights, per cut. It is FADE's lambda, and `auto` is 0.003.",
     )
 
 
@@ -566,29 +375,13 @@ class Privacy(BaseModel):
     )
 
 
-class Speed(BaseModel):
+class Speed(core.Speed):
     """[Speed](performance.md#fast-paths)"""
 
-    device: Annotated[str, BeforeValidator(one_of(DEVICES))] = setting(
-        "auto", f"Where to train: {listed(DEVICES)}. `auto` takes a GPU if there is one."
-    )
-    fast_path: bool = setting(
-        True, "Use the quick forms of the update. Without them, the plain reference update trains."
-    )
-    bfloat16_attack: bool = setting(
-        True,
-        "Let simulated clients and devices' GPUs attack in bfloat16, where the hardware has it.",
-    )
-    bfloat16_update: bool = setting(
-        True, "Let simulated clients that attack in bfloat16 compute their gradient in it too."
-    )
     skip_tactics: bool = setting(
         True,
         "Let simulated clients skip the slow steps by which a device keeps to its budget, where "
         "those change no result.",
-    )
-    cuda_graphs: bool = setting(
-        True, "Let simulated clients on a GPU replay their step as one CUDA graph."
     )
     compile: Switch = setting(
         AUTO,

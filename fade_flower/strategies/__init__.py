@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fade_flower.models.architecture import Span
+from fade_flower.core.models.architecture import Span
 from fade_flower.settings.presets import CLASSES
 
 if TYPE_CHECKING:

@@ -36,7 +36,7 @@ def announce(strategy: "ModularStrategy") -> None:
             "Raise clients-per-round or num-server-rounds, or try fade-auto",
             *(settings.hidden_by, roster.least_group, groups, most),
         )
-    if settings.task.is_classifier:
+    if settings.traits.is_classifier:
         log.info(
             "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d, and %s at %g on the "
             "server",

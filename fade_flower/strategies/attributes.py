@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord
 
-from fade_flower.models.architecture import Tensors
+from fade_flower.core.models.architecture import Tensors
 
 Named = dict[str, Any]
 REBUILD: dict[str, Callable[[Named], object]] = {

@@ -3,18 +3,19 @@
 from flwr.serverapp.strategy import Strategy
 
 from fade_flower import strategies
-from fade_flower.choices import build
+from fade_flower.core.options import values
+from fade_flower.core.options.choices import build
+from fade_flower.core.options.own_code import import_own
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.recipe import costliest_round
 from fade_flower.energy.efforts import efforts_of
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.own_code import import_own
-from fade_flower.settings import Settings, values
+from fade_flower.settings import Settings
 from fade_flower.settings.presets import CLASSES
 from fade_flower.strategies.flowers_own import FlowersOwn
 from fade_flower.strategies.hooks import check_hooks, only_logs
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.job import Job
-from fade_flower.training.recipe import costliest_round
 
 SHIPPED: dict[str, type[ModularStrategy]] = {
     name: getattr(strategies, path.partition(":")[2]) for name, path in CLASSES.items()

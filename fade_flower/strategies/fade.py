@@ -4,9 +4,9 @@ Each sampled client trains one module of its own partition, adversarially, again
 own head. The server averages each layer and each head over the clients that trained it.
 """
 
-from fade_flower.models.architecture import Span
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.training.job import Job
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.job import Job
 
 
 class Fade(ModularStrategy):

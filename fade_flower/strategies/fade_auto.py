@@ -3,11 +3,11 @@
 The preset has the planner choose (`partition/choosing.py`). Modules are dealt as in `fade-exact`.
 """
 
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.partition.plans import Plan
 from fade_flower.strategies.fade_exact import FadeExact
-from fade_flower.training.memory_plan import PLAIN
 
 
 class FadeAuto(FadeExact):

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from fade_flower.models.architecture import Span
+from fade_flower.core.models.architecture import Span
 from fade_flower.strategies.fade import Fade
 
 

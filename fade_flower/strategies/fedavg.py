@@ -6,11 +6,11 @@ FedAvg (McMahan et al., 2017), FedProx (Li et al., 2020), FedNova (Wang et al., 
 
 from collections.abc import Sequence
 
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.partition.plans import Plan
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.job import Job
 
 
 class FedAvg(ModularStrategy):

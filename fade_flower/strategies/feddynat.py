@@ -7,12 +7,13 @@ The three forms differ in what becomes of a client that cannot afford that.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fade_flower.core.options.client import LEAST_FOR_A_MEDIAN
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.partition.plans import Plan
-from fade_flower.settings.clashes import LEAST_FOR_A_MEDIAN, ROBUST_AGGREGATIONS
+from fade_flower.settings.clashes import ROBUST_AGGREGATIONS
 from fade_flower.strategies.fedavg import FedAvg
-from fade_flower.training.job import Job
 
 
 class FedDynAT(FedAvg):

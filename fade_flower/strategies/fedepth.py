@@ -7,14 +7,14 @@ whole model. Each module has a head, as in FADE.
 from dataclasses import replace
 from functools import cache
 
+from fade_flower.core.hardware import Gpu
+from fade_flower.core.options.budgets import Budget, size_text
+from fade_flower.core.partition.plans import Plan, in_stages
+from fade_flower.core.partition.savings import savings_for
+from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import Gpu
-from fade_flower.partition.plans import Plan, in_stages
-from fade_flower.partition.savings import savings_for
-from fade_flower.settings.budgets import Budget, size_text
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.job import Job
 
 
 class FeDepth(ModularStrategy):

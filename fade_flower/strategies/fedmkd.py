@@ -16,24 +16,24 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import nn
 
+from fade_flower.core.hardware import Gpu
+from fade_flower.core.models.architecture import Span, Tensors, under
+from fade_flower.core.models.narrowing import SHARES, WHOLE, Width
+from fade_flower.core.options.budgets import Bytes, size_text
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.seeds import draw_seed, seeded_torch
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.updates.aggregation import Updates
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import Gpu
 from fade_flower.mkd import byol, distillation
 from fade_flower.mkd.encoders import projector_for
 from fade_flower.mkd.probe import ProbeEvaluator
 from fade_flower.mkd.rescaling import rescale
 from fade_flower.mkd.views import view_pairs
-from fade_flower.models.architecture import Span, Tensors, under
-from fade_flower.models.narrowing import SHARES, WHOLE, Width
-from fade_flower.partition.plans import Plan
-from fade_flower.seeds import draw_seed, seeded_torch
-from fade_flower.settings.budgets import Bytes, size_text
 from fade_flower.settings.presets import PLAIN_SERVER
 from fade_flower.strategies.modular import RELEASED, ModularStrategy
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode, encode
 
 ALIGNED, TARGET = "aligned/", "target/"

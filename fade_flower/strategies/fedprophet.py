@@ -14,20 +14,20 @@ import torch
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from fade_flower.core.evaluation.accuracy import Score
+from fade_flower.core.evaluation.sizing import TooLittleMemory, bytes_per_image, fitting_batch
+from fade_flower.core.evaluation.stages import displacement, stage_score
+from fade_flower.core.models.architecture import SERVER_STATE, Span, Tensors, names_of, under
+from fade_flower.core.partition.cuts import Partition, packed_greedily
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.recipe import RoundRecipe, attack_step_share, radius_share
+from fade_flower.core.updates.aggregation import Updates
+from fade_flower.core.updates.server_optimisers import STATE
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.accuracy import Score
-from fade_flower.evaluation.sizing import TooLittleMemory, bytes_per_image, fitting_batch
-from fade_flower.evaluation.stages import displacement, stage_score
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import SERVER_STATE, Span, Tensors, names_of, under
-from fade_flower.partition.cuts import Partition, packed_greedily
-from fade_flower.partition.plans import Plan
 from fade_flower.settings import Settings
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.job import Job
-from fade_flower.training.recipe import Recipe, attack_step_share, radius_share
-from fade_flower.updates.aggregation import Updates
-from fade_flower.updates.server_optimisers import STATE
 
 ALPHA_STEP, RATIO_TOLERANCE, SCORES_IN_A_MEAN = 0.1, 0.05, 5
 BEST, SCORES = "best/", "scores"
@@ -115,7 +115,7 @@ class FedProphet(ModularStrategy):
         settings = self.settings.model_copy(update={"schedule_rounds": self.allowance(stage)})
         return settings, server_round - stage.first_round + 1
 
-    def recipe(self, server_round: int, module: Span) -> Recipe:
+    def recipe(self, server_round: int, module: Span) -> RoundRecipe:
         stage, schedule = self.stage, self.own_schedule(server_round)
         recipe = self.experiment.recipe(*schedule, module)
         if stage.number == 0:

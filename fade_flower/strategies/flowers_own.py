@@ -17,18 +17,18 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Bulyan, FedMedian, FedTrimmedAvg, MultiKrum, Strategy
 
+from fade_flower.core.models.architecture import Tensors, under
+from fade_flower.core.options import values
+from fade_flower.core.seeds import draw_seed
+from fade_flower.core.training.flower_config import FOLLOWED, following
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.aggregation import Updates
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Tensors, under
-from fade_flower.seeds import draw_seed
 from fade_flower.server.serving import flowers_log_from
-from fade_flower.settings import values
 from fade_flower.settings.presets import PLAIN_SERVER
 from fade_flower.strategies import attributes
 from fade_flower.strategies.fedavg import FedAvg
-from fade_flower.training.flower_config import FOLLOWED, following
-from fade_flower.training.job import Job
-from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode, encode
 from fade_flower.wire.messages import ARRAYS
 

@@ -13,17 +13,17 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
+from fade_flower.core.hardware import Gpu
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.models.narrowing import SHARES, WHOLE, Width, window
+from fade_flower.core.options.budgets import Budget, size_text
+from fade_flower.core.partition.plans import Plan, fitting
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.updates.aggregation import Updates
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import Gpu
-from fade_flower.models.architecture import Tensors
-from fade_flower.models.narrowing import SHARES, WHOLE, Width, window
-from fade_flower.partition.plans import Plan, fitting
-from fade_flower.settings.budgets import Budget, size_text
 from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode, encode
 
 

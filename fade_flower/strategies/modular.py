@@ -15,31 +15,31 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from numpy.random import Generator
 
+from fade_flower.core.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
+from fade_flower.core.options.values import MAX_STEPS
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.seeds import rng
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.recipe import rate_share
+from fade_flower.core.updates.aggregation import Updates, Work, rule_for
+from fade_flower.core.updates.server_optimisers import server_optimiser_for
+from fade_flower.core.updates.sums import not_finite
+from fade_flower.core.updates.transforms import BASE, lacking_bases, transforms_for
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.personal import LAST_ROUNDS, last_round
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
-from fade_flower.partition.plans import Plan
+from fade_flower.personal import LAST_ROUNDS, last_round
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.outcome_warnings import BOUNDED
-from fade_flower.seeds import rng
 from fade_flower.server import failures
 from fade_flower.server.collector import Collector, Outcome
 from fade_flower.server.evaluator import Evaluator
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_metrics import planned_cost, round_metrics
 from fade_flower.settings import Settings
-from fade_flower.settings.values import MAX_STEPS
 from fade_flower.strategies.announcing import announce
 from fade_flower.strategies.hooks import collector_for, privacy_for
 from fade_flower.strategies.norm_calibration import calibrate_norms, check_calibration
 from fade_flower.strategies.statistics import check_measurable
-from fade_flower.training.job import Job
-from fade_flower.training.recipe import rate_share
-from fade_flower.updates.aggregation import Updates, Work, rule_for
-from fade_flower.updates.server_optimisers import server_optimiser_for
-from fade_flower.updates.sums import not_finite
-from fade_flower.updates.transforms import BASE, has_bases, lacking_bases, transforms_for
 from fade_flower.wire.arrays import decode, encode, record_of
 from fade_flower.wire.messages import store_place
 
@@ -91,8 +91,12 @@ class ModularStrategy(Strategy):
     def prepare(self, experiment: Experiment) -> None:
         """Check the settings before anything is written. Call `super()`, then raise FadeError."""
         self.attach(experiment)
-        self.rule, self._warnings = rule_for(self.settings), failures.Warnings()
-        self.optimiser = server_optimiser_for(self.settings, experiment.classifiers())
+        settings = self.settings
+        self.rule, self._warnings = rule_for(self.settings.sharing), failures.Warnings()
+        self.optimiser = server_optimiser_for(
+            *(settings.server_optimizer, settings.server_learning_rate, settings.server_momentum),
+            *(experiment.classifiers(), settings.classifier_rate),
+        )
         self._weighs = type(self).choose_weight is not ModularStrategy.choose_weight
         if self._weighs:
             self.require("aggregation", "mean", "fednova", because="that ignores weights")
@@ -235,9 +239,9 @@ class ModularStrategy(Strategy):
     ) -> list[Message]:
         own = {name: array for name, array in arrays.items() if _is_state(name)}
         self.state = decode(under(SERVER_STATE, own)) or self.state
-        if has_bases(self.settings):
+        if self.settings.sharing.has_bases:
             layers = self.experiment.architecture.layers
-            bases = lacking_bases(layers, self.settings, decode(arrays))
+            bases = lacking_bases(layers, self.settings.sharing, decode(arrays))
             arrays = ArrayRecord({**arrays, **encode(bases)})
         self.arrays = arrays
         failures.restore_budgets(self.roster, self.state)
@@ -269,7 +273,9 @@ class ModularStrategy(Strategy):
         failures.review(server_round, outcome, self.experiment, self.roster, self._warnings)
 
         privacy, current = self._privacy, decode(self.arrays)
-        self.collector.decode(outcome, [*transforms_for(self.settings), *filter(None, [privacy])])
+        self.collector.decode(
+            outcome, [*transforms_for(self.settings.sharing), *filter(None, [privacy])]
+        )
         if privacy:  # The noise has moved every layer.
             updates = Updates(outcome.sums, [Work(frozenset(privacy.denominators), 1, 1)])
             metrics = privacy.conclude(server_round, outcome)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from flwr.app import Array
 
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.updates.aggregation import Updates
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Tensors
-from fade_flower.partition.plans import Plan
 from fade_flower.server.failures import log_bounded
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.updates.aggregation import Updates
 from fade_flower.wire.arrays import decode
 
 if TYPE_CHECKING:

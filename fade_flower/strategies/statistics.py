@@ -4,10 +4,10 @@ import logging
 
 import torch
 
+from fade_flower.core.models.architecture import Architecture, Tensors
+from fade_flower.core.models.backbones import SHIPPED
+from fade_flower.core.seeds import seeded_torch
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture, Tensors
-from fade_flower.models.backbones import SHIPPED
-from fade_flower.seeds import seeded_torch
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fade_flower.evaluation.accuracy import margins, verdicts_of
-from fade_flower.evaluation.batches import Batches
+from fade_flower.core.evaluation.accuracy import margins, verdicts_of
+from fade_flower.core.evaluation.batches import Batches
 from fade_flower.text.samples import Texts
 
 KEYBOARD = "qwertyuiop", "asdfghjkl", "zxcvbnm"

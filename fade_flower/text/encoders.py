@@ -9,19 +9,19 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from fade_flower.data.samples import DataSpec
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.models.backbones import Backbone, Choices
+from fade_flower.core.models.blocks import chain
+from fade_flower.core.models.blueprint import Blueprint
+from fade_flower.core.models.libraries import Description, Transformers, quiet
+from fade_flower.core.models.libraries.base import failing_as
+from fade_flower.core.models.lora import merged
+from fade_flower.core.models.pretrained import Origin, load_into
+from fade_flower.core.models.skeletons import skeleton_of
+from fade_flower.core.options import values
+from fade_flower.core.seeds import seeded_torch
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Architecture
-from fade_flower.models.backbones import Backbone, Choices
-from fade_flower.models.blocks import chain
-from fade_flower.models.blueprint import Blueprint
-from fade_flower.models.libraries import Description, Transformers, quiet
-from fade_flower.models.libraries.base import failing_as
-from fade_flower.models.lora import merged
-from fade_flower.models.pretrained import Origin, load_into
-from fade_flower.models.skeletons import skeleton_of
-from fade_flower.seeds import seeded_torch
-from fade_flower.settings import values
 from fade_flower.text import tokenizing
 from fade_flower.text.inputs import DIGITS
 from fade_flower.text.layers import Block, Embeddings, FirstToken, MeanOfTokens

@@ -4,8 +4,8 @@ from typing import cast
 
 import torch
 
+from fade_flower.core.evaluation.batches import Batches
 from fade_flower.data.federated import FederatedData
-from fade_flower.evaluation.batches import Batches
 from fade_flower.report.data_sections import PAIRS
 from fade_flower.report.page import Section
 from fade_flower.runs.folder import RunFolder

@@ -8,9 +8,9 @@ from typing import Any, cast
 import torch
 from safetensors.torch import save
 
+from fade_flower.core.models.architecture import Tensors, assemble
+from fade_flower.core.models.libraries import quiet
 from fade_flower.errors import FadeError
-from fade_flower.models.architecture import Tensors, assemble
-from fade_flower.models.libraries import quiet
 from fade_flower.runs.exportable import FOLDER, TOLERANCE, Exported
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_trained

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fade_flower.training.attacks import is_padding
+from fade_flower.core.training.attacks import is_padding
 
 PADDING = -1
 # The number is written in digits that lie so far apart that an attack's random start rounds away.

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fade_flower.core.evaluation.sizing import BATCH
+from fade_flower.core.file_names import legible
+from fade_flower.core.models.architecture import Architecture, Tensors
 from fade_flower.data.lines import check_count, filled_lines
 from fade_flower.data.sheets import Column
 from fade_flower.data.table import LABEL
 from fade_flower.errors import FadeError
-from fade_flower.evaluation.sizing import BATCH
-from fade_flower.file_names import legible
-from fade_flower.models.architecture import Architecture, Tensors
 from fade_flower.runs.prediction import Given
 from fade_flower.settings import Settings
 from fade_flower.text.reader import TextTable, tidy_text

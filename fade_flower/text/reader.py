@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fade_flower.core.data.samples import Dataset, DataSpec, Samples, Withheld
 from fade_flower.data import names, own, table
 from fade_flower.data.cache import digest
 from fade_flower.data.content import Keys, as_keys, text_key
 from fade_flower.data.lines import visible
 from fade_flower.data.reader import Holdings, Reader, classes_in, holdings_of, warning_of
-from fade_flower.data.samples import Dataset, DataSpec, Samples, Withheld
 from fade_flower.data.sheets import Column, Sheet
 from fade_flower.data.source import ANY_SHAPE
 from fade_flower.errors import FadeError

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fade_flower.data.samples import Samples
+from fade_flower.core.data.samples import Samples
 from fade_flower.text.inputs import PADDING, as_inputs
 from fade_flower.text.tokenizing import Tokenizer, Tokens, tokenizer_from
 

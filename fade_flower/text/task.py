@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fade_flower.core.options.client import Traits
 from fade_flower.task import Task
 
 if TYPE_CHECKING:
+    from fade_flower.core.evaluation.accuracy import Attacker
+    from fade_flower.core.evaluation.attackers import AttackChoice
+    from fade_flower.core.models.architecture import Architecture, Tensors
     from fade_flower.data.federated import FederatedData
     from fade_flower.data.reader import Reader
-    from fade_flower.evaluation.accuracy import Attacker
-    from fade_flower.models.architecture import Architecture, Tensors
     from fade_flower.report.page import Section
     from fade_flower.runs.exportable import Exported
     from fade_flower.runs.folder import RunFolder
@@ -24,11 +26,11 @@ FOR_IMAGES = ("fedmkd", "heterofl", "fedrolex")
 
 
 class Text(Task):
-    noun, size_setting, is_padded = "texts", "text-length", True
+    noun = "texts"
     strong_attack, strong_attack_has_radius = EDITS, False
     checks_model = False
     # The norm after the embeddings stretches a shift about tenfold. Pixels' features get 0.4.
-    feature_radius_share = 4
+    traits = Traits(is_padded=True, feature_radius_share=4, size_setting="text-length")
 
     def clashes(self, settings: "Settings") -> Iterator[str]:
         if not settings.model.startswith("hf:"):
@@ -63,7 +65,9 @@ class Text(Task):
     def samples_in_words(self, shape: Sequence[int]) -> str:
         return f"texts of {self.shape_in_words(shape)}"
 
-    def strong_attacker(self, settings: "Settings", classes: int) -> "Attacker":
+    def attacker(self, attack: "AttackChoice", settings: "Settings", classes: int) -> "Attacker":
+        if attack.name != EDITS:
+            return super().attacker(attack, settings, classes)
         from fade_flower.text.edits import Edits
 
         return Edits(settings.edit_count, settings.edit_queries)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from fade_flower.models.libraries.base import failing_as, quiet
+from fade_flower.core.models.libraries.base import failing_as, quiet
 
 # The bytes are a tokenizer.json, or else this mark and the files of a tokenizer in Python.
 FILES_MARK = b"files:"

@@ -18,9 +18,9 @@ import torch
 from flwr.app import Array, ArrayRecord
 from pydantic import Field, TypeAdapter
 
-from fade_flower.models.architecture import Tensors
-from fade_flower.updates.sums import BadUpdate
-from fade_flower.updates.transforms import ARRAY_BYTES
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.sums import BadUpdate
+from fade_flower.core.updates.transforms import ARRAY_BYTES
 
 WIRE_TYPES = {np.dtype(name) for name in ("f2", "f4", "f8", "i4", "i8", "u1", "?")}
 Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**40)], ...], Field(max_length=16)]

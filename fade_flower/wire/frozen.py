@@ -11,8 +11,8 @@ from typing import Annotated, NamedTuple
 from flwr.app import Array, ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter, ValidationError
 
-from fade_flower.models.architecture import Tensors
-from fade_flower.models.frozen_file import is_unchanged
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.run_model.frozen_file import is_unchanged
 from fade_flower.wire.arrays import LAYOUT, Flat, flatten
 
 FROZEN, NAMES = "frozen", "frozen-names"

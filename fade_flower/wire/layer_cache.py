@@ -9,7 +9,7 @@ from collections.abc import Mapping, Set
 
 from flwr.app import Array
 
-from fade_flower.models.architecture import Tensors
+from fade_flower.core.models.architecture import Tensors
 
 Labels = dict[str, str]
 """For each tensor to keep, a word that changes when its values do."""

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fade_flower.settings.fields import Scalar
+from fade_flower.core.options.fields import Scalar
 from fade_flower.settings.schema import DEFAULTS
 
 

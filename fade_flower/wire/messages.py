@@ -8,24 +8,24 @@ from typing import Annotated, Literal, Self, TypeVar, cast
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.evaluation.accuracy import Score
+from fade_flower.core.evaluation.attackers import AttackChoice
+from fade_flower.core.evaluation.sizing import BATCH
+from fade_flower.core.hardware import Gpu
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.options.values import MAX_CHANNELS
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.data.bounds import Bucket
 from fade_flower.data.duplicates import Duplicates
 from fade_flower.data.names import MAX_CLASSES
 from fade_flower.data.pictures import MAX_PIXELS
-from fade_flower.data.samples import DataSpec
 from fade_flower.data.source import MAX_IMAGES
-from fade_flower.evaluation.accuracy import Score
-from fade_flower.evaluation.attackers import AttackChoice
-from fade_flower.evaluation.sizing import BATCH
-from fade_flower.hardware import Gpu
-from fade_flower.models.architecture import Tensors
 from fade_flower.runs.folder import RunFolder
 from fade_flower.settings import Settings
 from fade_flower.settings.clashes import MOST_LEAST_GROUP
-from fade_flower.settings.values import MAX_CHANNELS
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.updates.sums import BadUpdate
 from fade_flower.wire.arrays import Flat, unflatten
 from fade_flower.wire.frozen import FROZEN, LACKING, NAMES, PIECES, Cached, Named
 from fade_flower.wire.layer_cache import Labels

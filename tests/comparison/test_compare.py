@@ -11,8 +11,8 @@ import pytest
 from helpers import ANY_STRATEGY, as_pairs, metrics, random_images, summary
 
 from fade_flower import api
+from fade_flower.core.training.local import Trainer
 from fade_flower.report import comparison
-from fade_flower.training.local import Trainer
 
 SMALL = ANY_STRATEGY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02}
 SMALL |= {"test-samples": 30, "evaluate-samples": 30}

@@ -14,8 +14,8 @@ from fade_flower import api
 from fade_flower.cli.compare_file import Flags, design_of
 from fade_flower.cli.compare_jobs import SideBySide, room_for_runs
 from fade_flower.comparison import scoring
+from fade_flower.core.hardware import threads_limited_to
 from fade_flower.errors import FadeError
-from fade_flower.hardware import threads_limited_to
 
 SMALL = ANY_STRATEGY | {
     "model": "mine:build",

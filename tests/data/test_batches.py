@@ -6,8 +6,8 @@ import pytest
 import torch
 from helpers import CPU, random_images
 
-from fade_flower.data.batches import batches, crop_and_flip
-from fade_flower.data.images import Images
+from fade_flower.core.data.batches import batches, crop_and_flip
+from fade_flower.core.data.images import Images
 
 
 def draw(count, size, steps):

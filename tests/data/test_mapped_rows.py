@@ -1,8 +1,8 @@
 import numpy as np
 import psutil
 
-from fade_flower import memory
-from fade_flower.data.images import Images
+from fade_flower.core import memory
+from fade_flower.core.data.images import Images
 
 
 def test_a_device_reads_a_mapped_file_and_keeps_none_of_it_mapped(tmp_path, monkeypatch):

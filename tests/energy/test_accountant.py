@@ -11,13 +11,13 @@ from helpers import TINY, all_in, as_pairs, checkpoint, metrics, summary, tiny, 
 from torch.utils.flop_counter import FlopCounterMode
 
 from fade_flower.cli import profiling
+from fade_flower.core.models.architecture import assemble
 from fade_flower.energy import sensors
 from fade_flower.energy.clock import simulate
 from fade_flower.energy.model import Demand, Effort
 from fade_flower.energy.totals import Totals
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import assemble
 from fade_flower.settings.fleet_file import Kind, read_fleet
 
 FLEET = """

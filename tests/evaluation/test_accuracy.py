@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fade_flower import load_model
-from fade_flower.data.federated import load_data
-from fade_flower.data.images import Images, as_tensor
-from fade_flower.evaluation.accuracy import (
+from fade_flower.core.data.images import Images, as_tensor
+from fade_flower.core.evaluation.accuracy import (
     ModelUnderTest,
     Pgd,
     Score,
@@ -20,11 +19,12 @@ from fade_flower.evaluation.accuracy import (
     standard_attack,
     wilson_interval,
 )
-from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
-from fade_flower.evaluation.eval_set import EvalSet, one_model
-from fade_flower.evaluation.masking import check_masking
+from fade_flower.core.evaluation.attackers import AutoAttack, RandomSearch
+from fade_flower.core.evaluation.eval_set import EvalSet, one_model
+from fade_flower.core.evaluation.masking import check_masking
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.data.federated import load_data
 from fade_flower.settings import Settings
-from fade_flower.training.attacks import AttackSpec
 
 # One pixel each. With the boundary at 0.5 and a radius of 0.1, the first two are robust, the
 # next two are right only when clean, and the last is wrong.

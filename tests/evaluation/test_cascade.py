@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fade_flower import memory
-from fade_flower.data.images import Images
-from fade_flower.evaluation import eval_set, sizing
-from fade_flower.evaluation.accuracy import (
+from fade_flower.core import memory
+from fade_flower.core.data.images import Images
+from fade_flower.core.evaluation import eval_set, sizing
+from fade_flower.core.evaluation.accuracy import (
     FOOLED_LATER,
     ROBUST,
     ModelUnderTest,
@@ -19,7 +19,7 @@ from fade_flower.evaluation.accuracy import (
     judge,
     standard_attack,
 )
-from fade_flower.evaluation.cascade import Cascade
+from fade_flower.core.evaluation.cascade import Cascade
 from fade_flower.launch.display import displayed
 from fade_flower.runs import progress
 from fade_flower.server import evaluator

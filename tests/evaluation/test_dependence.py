@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from helpers import TINY, all_in, as_pairs, summary, train, write_tree
 from torch import nn
 
-from fade_flower.data.samples import DataSpec
-from fade_flower.evaluation.dependence import dependence
-from fade_flower.models.architecture import Architecture
-from fade_flower.models.backbones import SHIPPED
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.evaluation.dependence import dependence
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.models.backbones import SHIPPED
 
 WARNING = "depends on the other images in its batch"
 RUN = all_in(2, model="odd:build", budgets="full", num_server_rounds=1)

@@ -10,11 +10,11 @@ from scipy import stats
 from torch import nn
 
 import fade_flower
+from fade_flower.core.data.images import as_tensor
+from fade_flower.core.training.attacks import UNBOUNDED, AttackSpec, L2Ball, noise_like, pgd
 from fade_flower.data.federated import load_data
-from fade_flower.data.images import as_tensor
 from fade_flower.experiment import Experiment
 from fade_flower.runs.folder import RunFolder
-from fade_flower.training.attacks import UNBOUNDED, AttackSpec, L2Ball, noise_like, pgd
 
 
 @pytest.mark.parametrize("size", [2, 3, 300])

@@ -10,17 +10,18 @@ from flwr.app import ArrayRecord
 from helpers import CPU, all_in, metrics, summary, tiny, train, write_tree
 from torch import nn
 
-from fade_flower import FadeError, memory
-from fade_flower.data.images import Images
-from fade_flower.evaluation import batches, sizing
-from fade_flower.evaluation.accuracy import ROBUST, ModelUnderTest, Pgd, judge
-from fade_flower.evaluation.attackers import AutoAttack, RandomSearch
+from fade_flower import FadeError
+from fade_flower.core import memory
+from fade_flower.core.data.images import Images
+from fade_flower.core.evaluation import batches, sizing
+from fade_flower.core.evaluation.accuracy import ROBUST, ModelUnderTest, Pgd, judge
+from fade_flower.core.evaluation.attackers import AutoAttack, RandomSearch
+from fade_flower.core.seeds import draw_seed, rng
+from fade_flower.core.training.attacks import AttackSpec
 from fade_flower.experiment import Experiment
 from fade_flower.mkd import probe
 from fade_flower.runs.folder import RunFolder
-from fade_flower.seeds import draw_seed, rng
 from fade_flower.server.evaluator import Evaluator
-from fade_flower.training.attacks import AttackSpec
 
 # With steps of 0, an image's verdict is that of its random start.
 START_ONLY = AttackSpec(0.2, 0, 1)

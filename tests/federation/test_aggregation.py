@@ -8,14 +8,14 @@ from helpers import all_in, assert_all, start_of, tiny, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.training.local import Trained
-from fade_flower.updates.aggregation import Updates, Work, rule_for
+from fade_flower.core.training.local import Trained
+from fade_flower.core.updates.aggregation import Updates, Work, rule_for
 
 WEIGHT, VARIANCE = "conv2.conv.weight", "conv2.norm.running_var"
 
 
 def combined(changes, current, clients):
-    rule = rule_for(tiny(changes))
+    rule = rule_for(tiny(changes).sharing)
     groups = {str(place): rule.contribute(client) for place, client in enumerate(clients)}
     work = [Work(client.trainable, client.samples, client.effective_steps) for client in clients]
     return rule.combine(current, Updates(groups, work))

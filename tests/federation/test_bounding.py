@@ -11,19 +11,19 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fade_flower import FadeError
-from fade_flower.models.architecture import Part, Span
-from fade_flower.training.attacks import AttackSpec
-from fade_flower.training.job import Job
-from fade_flower.training.memory_plan import PLAIN
-from fade_flower.training.recipe import Recipe
-from fade_flower.updates.bounding import Single, bound
-from fade_flower.updates.sums import Sum
+from fade_flower.core.models.architecture import Part, Span
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.core.training.recipe import RoundRecipe
+from fade_flower.core.updates.bounding import Single, bound
+from fade_flower.core.updates.sums import Sum
 
 # The weight has 100 values of 1, so its size is 10. One step is expected to go 5 * 0.01 = 0.05.
 LAYER = Part("layer", nn.Sequential(nn.Linear(10, 10, bias=False), nn.BatchNorm1d(4, affine=False)))
 WEIGHT, VARIANCE, COUNT = "0.weight", "1.running_var", "1.num_batches_tracked"
 STARTS = LAYER.blanks | {WEIGHT: torch.ones(10, 10)}
-RECIPE = Recipe(AttackSpec(0, 0, 0), 0.01, momentum=0, weight_decay=0, head_decay=None)
+RECIPE = RoundRecipe(AttackSpec(0, 0, 0), 0.01, momentum=0, weight_decay=0, head_decay=None)
 
 
 def single(client, length=0.0, steps=1, sent=None, **recipe):

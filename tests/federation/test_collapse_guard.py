@@ -18,7 +18,7 @@ from helpers import (
 
 from fade_flower import FadeError
 from fade_flower.comparison.scoring import validation_of
-from fade_flower.evaluation.accuracy import Score
+from fade_flower.core.evaluation.accuracy import Score
 from fade_flower.privacy import mechanism
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.evaluator import Evaluator, Scores

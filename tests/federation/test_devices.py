@@ -7,10 +7,11 @@ import pytest
 from flwr.app import Message
 from helpers import CPU, ROOT, checkpoint, metrics, summary, tiny, train, write_tree
 
-from fade_flower import FadeError, memory
+from fade_flower import FadeError
+from fade_flower.core import memory
+from fade_flower.core.hardware import threads_limited_to
 from fade_flower.data.device_folders import write_device_folders
 from fade_flower.data.federated import load_data
-from fade_flower.hardware import threads_limited_to
 from fade_flower.node.hosting import Host
 from fade_flower.server import roster
 from fade_flower.wire.local_grid import LocalGrid
@@ -144,6 +145,13 @@ def test_auto_respects_a_containers_limit(tmp_path):
 def test_a_device_imports_only_its_own_path():
     code = "import sys, client_app; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
-    heavy = {"torchvision", "torch._dynamo", "triton", "ray", "matplotlib", "fade_flower.partition"}
-    assert "fade_flower.training.update" in loaded
+    heavy = {
+        "torchvision",
+        "torch._dynamo",
+        "triton",
+        "ray",
+        "matplotlib",
+        "fade_flower.core.partition",
+    }
+    assert "fade_flower.core.training.update" in loaded
     assert not loaded & heavy

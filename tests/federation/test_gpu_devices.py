@@ -9,14 +9,15 @@ import torch
 from flwr.app import Message
 from helpers import CPU, ROOT, all_in, metrics, summary, tiny, train, write_tree
 
-from fade_flower import FadeError, memory
+from fade_flower import FadeError
+from fade_flower.core import memory
+from fade_flower.core.hardware import Gpu, gpu_of
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.partition.planner import finer_budget
+from fade_flower.core.training.fast.rewrites import Lowered
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import Gpu, gpu_of
-from fade_flower.models.architecture import Span
 from fade_flower.node import hosting
-from fade_flower.partition.planner import finer_budget
-from fade_flower.training.fast.rewrites import Lowered
-from fade_flower.training.memory_plan import MemoryPlan
 from fade_flower.wire.messages import HEADER, EvalRequest, TrainRequest, read_header
 
 MIB, GIB, CUDA = 2**20, 2**30, torch.device("cuda", 0)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import all_in, checkpoint, metrics, start_of, train, weights
 
-from fade_flower.hardware import threads_limited_to
+from fade_flower.core.hardware import threads_limited_to
 from fade_flower.wire.messages import ARRAYS, PREFIX
 
 HALF = {"compression": "float16"}

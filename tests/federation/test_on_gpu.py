@@ -8,10 +8,10 @@ import pytest
 import torch
 from helpers import metrics, summary, train, weights, write_tree
 
+from fade_flower.core.training import additions
+from fade_flower.core.training.fast import cuda, replay
 from fade_flower.errors import FadeError
 from fade_flower.node import runtime
-from fade_flower.training import additions
-from fade_flower.training.fast import cuda, replay
 from fade_flower.wire import arrays
 
 MODEL = """

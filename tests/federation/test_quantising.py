@@ -6,8 +6,8 @@ from helpers import all_in, checkpoint, metrics, start_of, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.hardware import threads_limited_to
-from fade_flower.updates.quantising import quantised, restored
+from fade_flower.core.hardware import threads_limited_to
+from fade_flower.core.updates.quantising import quantised, restored
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.messages import ARRAYS, HEADER, read_tensors
 

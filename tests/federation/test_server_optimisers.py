@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
+from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.core.updates.server_optimisers import Adam, RelativeAdam, Sgd
 from fade_flower.experiment import Experiment
-from fade_flower.training.memory_plan import PLAIN
-from fade_flower.updates.server_optimisers import Adam, RelativeAdam, Sgd
 
 WEIGHT, MEAN = "conv2.conv.weight", "conv2.norm.running_mean"
 ADAM = {"server-optimizer": "adam", "server-learning-rate": 0.01}

@@ -14,9 +14,9 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from helpers import ROOT, TINY, all_in, as_pairs, metrics, summary, tiny, train, weights, write_tree
 
 from fade_flower import FadeError
+from fade_flower.core.training.update import Update
 from fade_flower.experiment import Experiment
 from fade_flower.node import frozen_cache
-from fade_flower.training.update import Update
 from fade_flower.wire.frozen import FROZEN, LACKING
 
 SOURCE = """

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.updates.sums import Sum, add_into, not_finite
+from fade_flower.core.updates.sums import Sum, add_into, not_finite
 
 
 def test_batch_norm_means_and_counters():

@@ -10,12 +10,12 @@ from helpers import checkpoint, metrics, summary, train
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fade_flower.core.training.fast.rewrites import channels_last
+from fade_flower.core.updates.sums import Sum, add_into
 from fade_flower.node import train as node_train
 from fade_flower.runs.folder import RunFolder
 from fade_flower.server.collector import Cost, deal
 from fade_flower.strategies import Fade
-from fade_flower.training.fast.rewrites import channels_last
-from fade_flower.updates.sums import Sum, add_into
 from fade_flower.wire.arrays import decode, encode, flatten, unflatten
 from fade_flower.wire.layer_cache import LayerCache
 from fade_flower.wire.messages import RESEND, EvalRequest, read_header, read_tensors

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from helpers import checkpoint, summary, tiny, train
 
+from fade_flower.core.hardware import threads_limited_to
+from fade_flower.core.training.fast import cuda, stopwatch
+from fade_flower.core.training.fast.graph_engine import GraphEngine
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import threads_limited_to
 from fade_flower.node import runtime
 from fade_flower.node.workers import run_parallel
-from fade_flower.training.fast import cuda, stopwatch
-from fade_flower.training.fast.graph_engine import GraphEngine
 from fade_flower.wire.messages import TrainRequest
 
 GIB = 2**30

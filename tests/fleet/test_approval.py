@@ -13,20 +13,20 @@ from flwr.app import Context, RecordDict
 from helpers import all_in, tiny, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.choices import Choice
 from fade_flower.cli.doctor import Doctor
+from fade_flower.core.hardware import has_gpu_files
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.models.program import functions
+from fade_flower.core.options.choices import Choice
+from fade_flower.core.training.objectives import objective_for
 from fade_flower.device.approval import check_approved
 from fade_flower.experiment import Experiment
 from fade_flower.fleet import bundles, kit
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
-from fade_flower.hardware import has_gpu_files
 from fade_flower.launch.signing import check_signed, digest_for
-from fade_flower.models.architecture import Span
-from fade_flower.models.program import functions
 from fade_flower.node import hosting
 from fade_flower.node.approved import Approved
-from fade_flower.training.objectives import objective_for
 
 APP = """
 [tool.flwr.app.components]
@@ -153,7 +153,7 @@ def test_a_slip_in_the_owners_rules_is_an_error(fleet, old, new, said):
         {"model": "hf:some/model"},
         {"model": "mine:build", "model-options": "file = '/etc/passwd'"},
         {"objective": "theirs:Loss"},
-        {"attack": "fade_flower.files:write_whole"},
+        {"attack": "fade_flower.core.files:write_whole"},
         {"dataset": "table", "label-column": "notes"},
     ],
 )

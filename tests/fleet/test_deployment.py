@@ -140,7 +140,7 @@ def test_a_killed_server_resumes_with_no_round_lost(story):
 def test_the_bundle_holds_code_and_no_key(story):
     apps = story.home / "fleet/device-0/state/bundle"
     files = [path for path in apps.rglob("*") if path.is_file()]
-    assert any(path.match("fade_flower/training/attacks.py") for path in files)
+    assert any(path.match("fade_flower/core/training/attacks.py") for path in files)
     assert not any(b"PRIVATE KEY-----" in path.read_bytes() for path in files)
 
 

@@ -110,5 +110,5 @@ def test_a_users_model_travels_to_the_devices_with_its_neighbours(tmp_path):
         (tmp_path / name).touch()
     pack_code(tmp_path / "app", Settings.read({"model": "nets.small:build"}))
     packed = {str(path.relative_to(tmp_path / "app")) for path in tmp_path.glob("app/**/*.*")}
-    assert "fade_flower/training/attacks.py" in packed
+    assert "fade_flower/core/training/attacks.py" in packed
     assert {n for n in packed if "fade_flower" not in n} == {".keep", "blocks.py", "nets/small.py"}

@@ -20,16 +20,16 @@ from helpers import (
 from scipy.optimize import brentq
 from torch import nn
 
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.data.federated import load_data
-from fade_flower.data.samples import DataSpec
 from fade_flower.errors import FadeError
 from fade_flower.mkd import byol, distillation
 from fade_flower.mkd.probe import fitted
 from fade_flower.mkd.rescaling import rescale
 from fade_flower.mkd.views import view
-from fade_flower.models.architecture import Architecture
 from fade_flower.runs.client_store import ClientStore
-from fade_flower.training.recipe import Recipe
 
 MKD = {"strategy": "fedmkd", "num-clients": 2, "clients-per-round": 2, "split": "iid"}
 MKD |= {"budgets": "50%:full, 50%:2-modules", "dataset": "folder", "batch-size": 16}
@@ -59,7 +59,7 @@ def test_the_contrastive_loss_by_hand():
 def test_a_step_of_byol_by_hand():
     online, target = (nn.Linear(1, 2, bias=False) for _ in range(2))
     online.weight.data, target.weight.data = torch.tensor([[1.0], [0]]), torch.tensor([[0.0], [1]])
-    recipe = Recipe(None, learning_rate=0.1, momentum=0, weight_decay=0, head_decay=None)
+    recipe = RoundRecipe(None, learning_rate=0.1, momentum=0, weight_decay=0, head_decay=None)
     loss = byol.train(online, nn.Identity(), target, [(torch.ones(1, 1),) * 2], recipe, seed=0)
     # At right angles the loss is 2, and each of the two views pulls by 2 towards the target.
     assert loss == pytest.approx(2)

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from fade_flower.data.samples import DataSpec
-from fade_flower.models.architecture import Architecture, Part, Span, assemble
-from fade_flower.models.cloning import is_clonable
-from fade_flower.models.heads import HEAD_WEIGHTS, build_head
-from fade_flower.partition.features import trace_features
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture, Part, Span, assemble
+from fade_flower.core.models.cloning import is_clonable
+from fade_flower.core.models.heads import HEAD_WEIGHTS, build_head
+from fade_flower.core.partition.features import trace_features
 from fade_flower.settings.choices import MODELS, NORMS
 
 CLASSES = tuple("0123456789")

@@ -9,13 +9,13 @@ import torch
 from helpers import checkpoint, metrics, summary, tiny, train, weights
 
 from fade_flower import FadeError, load_model
+from fade_flower.core.models import blueprint
+from fade_flower.core.models.architecture import Span, assemble
+from fade_flower.core.models.narrowing import Width
+from fade_flower.core.partition import features
+from fade_flower.core.seeds import seeded_torch
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.models import blueprint
-from fade_flower.models.architecture import Span, assemble
-from fade_flower.models.narrowing import Width
-from fade_flower.partition import features
-from fade_flower.seeds import seeded_torch
-from fade_flower.training.memory_plan import MemoryPlan
 
 PREAMBLE = """
 import random

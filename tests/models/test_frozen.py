@@ -7,8 +7,8 @@ import pytest
 import torch
 from helpers import all_in, metrics, random_images, start_of, summary, tiny, train, weights
 
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.training.memory_plan import MemoryPlan
 
 SOURCE = """
 from torch import nn

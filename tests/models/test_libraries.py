@@ -15,16 +15,17 @@ from helpers import checkpoint, metrics, summary, tiny, train, write_tree
 from safetensors.torch import load_file, save_file
 
 from fade_flower import FadeError, load_model
-from fade_flower.data.samples import DataSpec
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models import libraries
+from fade_flower.core.models.architecture import assemble
+from fade_flower.core.partition.features import trace_features
+from fade_flower.core.training.fast.rewrites import FoldedConv, folded, ready_to_attack
+from fade_flower.core.training.slices import SlicedConv, in_slices
 from fade_flower.experiment import Experiment
-from fade_flower.models import libraries
-from fade_flower.models.architecture import architecture_of, assemble
-from fade_flower.partition.features import trace_features
 from fade_flower.report.model_card import write_model_card
+from fade_flower.run_model.layout import architecture_of
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.trained import read_trained
-from fade_flower.training.fast.rewrites import FoldedConv, folded, ready_to_attack
-from fade_flower.training.slices import SlicedConv, in_slices
 
 pytestmark = pytest.mark.slow
 

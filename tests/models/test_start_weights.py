@@ -6,10 +6,10 @@ from helpers import random_images, tiny, weights
 from safetensors.torch import save_file
 
 from fade_flower import FadeError
-from fade_flower.data.samples import DataSpec
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Architecture
-from fade_flower.models.start_weights import read_start_weights
+from fade_flower.run_model.start_weights import read_start_weights
 
 
 def published(name, **options):

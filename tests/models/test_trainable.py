@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fade_flower import FadeError, load_model
+from fade_flower.core.models.lora import adapt, merged
 from fade_flower.experiment import Experiment
-from fade_flower.models.lora import adapt, merged
 from fade_flower.runs.trained import read_trained
 
 LORA = {"trainable": "lora", "lora-rank": 2}

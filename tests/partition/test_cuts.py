@@ -3,8 +3,8 @@ from itertools import combinations, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fade_flower.models.architecture import Span
-from fade_flower.partition.cuts import fewest_that_fit, least_budget, most_even
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.partition.cuts import fewest_that_fit, least_budget, most_even
 
 
 @st.composite

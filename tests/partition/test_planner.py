@@ -13,23 +13,23 @@ from helpers import CPU, ROOT, random_images, tiny
 from torch.utils.flop_counter import FlopCounterMode
 
 from fade_flower import FadeError
+from fade_flower.core.data.images import Images
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.evaluation.accuracy import ModelUnderTest, judge, standard_attack
+from fade_flower.core.evaluation.cascade import Cascade
+from fade_flower.core.models.architecture import Architecture, Span
+from fade_flower.core.options.budgets import Bytes, Cuts, Modules, parse_size
+from fade_flower.core.partition.costs import Costs
+from fade_flower.core.partition.cuts import least_budget
+from fade_flower.core.partition.planner import least_memory, plan
+from fade_flower.core.training.attacks import input_gradient, summed_cross_entropy
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.prefix import model_to_evaluate
 from fade_flower.data.federated import load_spec
-from fade_flower.data.images import Images
-from fade_flower.data.samples import DataSpec
-from fade_flower.evaluation.accuracy import ModelUnderTest, judge, standard_attack
-from fade_flower.evaluation.cascade import Cascade
+from fade_flower.dealing import deal_budgets
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Architecture, Span
-from fade_flower.partition.costs import Costs
-from fade_flower.partition.cuts import least_budget
-from fade_flower.partition.dealing import deal_budgets
-from fade_flower.partition.planner import least_memory, plan
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Bytes, Cuts, Modules, parse_size
-from fade_flower.training.attacks import input_gradient, summed_cross_entropy
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.training.prefix import model_to_evaluate
 
 
 def costs_of(**given):

@@ -249,7 +249,7 @@ def test_under_a_floor_an_error_does_not_quote_what_it_met(keys, monkeypatch):
     def failing(*arguments):
         raise IndexError("pixel 217")
 
-    monkeypatch.setattr("fade_flower.training.local.Trainer.train", failing)
+    monkeypatch.setattr("fade_flower.core.training.local.Trainer.train", failing)
     with pytest.raises(FadeError, match="IndexError") as ending:
         train("run", THREE | {"secure-aggregation": True}, nodes=devices(3, 3, 3))
     told = reason_for(IndexError("pixel 217"), is_ours=False, has_floor=True)

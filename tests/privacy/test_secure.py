@@ -24,17 +24,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fade_flower
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
-from fade_flower.models.architecture import Span
 from fade_flower.privacy import group_collector, mechanism
 from fade_flower.privacy.encrypted_collector import EncryptedCollector
 from fade_flower.privacy.grouping import regrouped
 from fade_flower.privacy.protocol import SECURE as RECORD
 from fade_flower.runs.folder import RunFolder
 from fade_flower.strategies import Fade
-from fade_flower.training.job import Job
 from fade_flower.wire.arrays import flatten
 from fade_flower.wire.messages import ARRAYS, HEADER, read_tensors
 

@@ -11,13 +11,13 @@ from helpers import summary, tiny, train
 
 import fade_flower
 from fade_flower import FadeError
+from fade_flower.core.options.sources import read_config
 from fade_flower.launch.app_folder import merged
 from fade_flower.runs import folder as folder_module
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.migrations import FORMAT_VERSION, migrated_checkpoint, migrated_settings
 from fade_flower.runs.resuming import new_settings
 from fade_flower.runs.trained import read_trained
-from fade_flower.settings.sources import read_config
 from fade_flower.strategies.fedprophet import Stage
 
 MODEL = """

@@ -1,7 +1,7 @@
 import pytest
 from helpers import tiny
 
-from fade_flower.evaluation.accuracy import Score, standard_attack
+from fade_flower.core.evaluation.accuracy import Score, standard_attack
 from fade_flower.runs.outcome_warnings import weakness_warnings
 
 

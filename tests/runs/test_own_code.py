@@ -14,8 +14,8 @@ import fade_flower
 from fade_flower import FadeError, load_model
 from fade_flower.code_digests import digests_of_file, digests_of_named
 from fade_flower.launch.app_folder import lay_out
-from fade_flower.own_code import own_settings
 from fade_flower.runs import provenance
+from fade_flower.settings.own_names import own_settings
 
 SOURCES = {
     "mine.py": """\

@@ -42,7 +42,7 @@ def written(given, *keys):
 )
 def test_the_recipe_that_a_run_follows(given, recipe):
     settings = Settings.read(given)
-    assert (settings.recipe, settings.has_adaptive_server) == (recipe, recipe == "one-step")
+    assert (settings.recipe, settings.sharing.has_adaptive_server) == (recipe, recipe == "one-step")
 
 
 @pytest.mark.parametrize("model", ["cnn7-small", RESNET, VIT])

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from fade_flower import FadeError
-from fade_flower.settings.sources import read_config, read_pairs
+from fade_flower.core.options.sources import read_config, read_pairs
 
 
 def test_a_file_saved_on_windows():

@@ -10,15 +10,15 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
 from helpers import CPU, TINY, checkpoint, metrics, random_images, tiny, train, weights
 
-from fade_flower.data.batches import batches
+from fade_flower.core.data.batches import batches
+from fade_flower.core.hardware import threads_limited_to
+from fade_flower.core.models.architecture import Span, names_of
+from fade_flower.core.seeds import rng
+from fade_flower.core.training.local import Trained, Trainer
 from fade_flower.experiment import Experiment
-from fade_flower.hardware import threads_limited_to
 from fade_flower.launch.app_folder import load_apps
-from fade_flower.models.architecture import Span, names_of
-from fade_flower.seeds import rng
 from fade_flower.server.roster import Roster
 from fade_flower.strategies import Fade
-from fade_flower.training.local import Trained, Trainer
 from fade_flower.wire.arrays import decode, encode
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 from fade_flower.wire.messages import TrainRequest, read_header, read_tensors

@@ -18,11 +18,11 @@ from helpers import (
 
 from fade_flower import FadeError
 from fade_flower.cli.plan_data import describe_plans
+from fade_flower.core.options.budgets import Bytes
+from fade_flower.core.partition.planner import least_size, plan
+from fade_flower.core.partition.savings import work
 from fade_flower.experiment import Experiment
-from fade_flower.partition.planner import least_size, plan
-from fade_flower.partition.savings import work
 from fade_flower.settings import Settings
-from fade_flower.settings.budgets import Bytes
 from fade_flower.strategies.choice import prepared
 
 AUTO = {"strategy": "fade-auto"}
@@ -48,7 +48,7 @@ def costs():
 
 @pytest.mark.slow
 def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
-    least, most = least_size(costs), Experiment(costs.settings).plans[0].budget_bytes
+    least, most = least_size(costs), Experiment(costs.options).plans[0].budget_bytes
     sizes = [round(most * (least / most) ** (place / 7)) for place in range(8)]
     plans = [plan(Bytes(size), costs) for size in sizes]
     for size, made in zip(sizes, plans, strict=True):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from helpers import CPU, all_in, metrics, tiny, train, weights, write_tree
 
+from fade_flower.core.models.architecture import Span, assemble, names_of
+from fade_flower.core.training.attacks import pgd
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span, assemble, names_of
 from fade_flower.strategies.choice import prepared
-from fade_flower.training.attacks import pgd
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
 
 EXACT = {"strategy": "fade-exact"}
 

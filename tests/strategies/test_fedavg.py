@@ -8,7 +8,7 @@ from flwr.app import Error, Message
 from helpers import all_in, assert_all, checkpoint, metrics, start_of, summary, train, weights
 from safetensors.torch import load_file
 
-from fade_flower.models.architecture import Span
+from fade_flower.core.models.architecture import Span
 from fade_flower.strategies import Fade
 
 WEIGHT, SCALE = "conv2.conv.weight", "conv2.norm.weight"

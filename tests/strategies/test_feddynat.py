@@ -4,10 +4,10 @@ import pytest
 import torch
 from helpers import CPU, all_in, assert_all, metrics, start_of, summary, tiny, train, weights
 
+from fade_flower.core.training import norms
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.training import norms
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
 
 WEIGHT, MEAN, VARIANCE = "conv2.conv.weight", "conv2.norm.running_mean", "conv2.norm.running_var"
 HALF = all_in(4, budgets="50%:full, 50%:2-modules", epsilon_ramp=0, num_server_rounds=1)

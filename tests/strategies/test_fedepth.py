@@ -5,10 +5,10 @@ import torch
 from helpers import CPU, all_in, metrics, tiny, train, weights, write_tree
 
 from fade_flower import FadeError
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.experiment import Experiment
 from fade_flower.strategies.choice import prepared
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import PLAIN
 
 GIVEN = all_in(1, strategy="fedepth", budgets="3-modules", num_server_rounds=1, batch_size=32)
 

@@ -3,15 +3,15 @@ import pytest
 import torch
 from helpers import CPU, all_in, assert_all, metrics, start_of, tiny, train, weights
 
-from fade_flower.data.images import Images
-from fade_flower.data.samples import DataSpec
-from fade_flower.evaluation.accuracy import Score
-from fade_flower.evaluation.stages import displacement
+from fade_flower.core.data.images import Images
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.evaluation.accuracy import Score
+from fade_flower.core.evaluation.stages import displacement
+from fade_flower.core.models.architecture import Architecture, Span
+from fade_flower.core.partition.cuts import packed_greedily
+from fade_flower.core.training.attacks import AttackSpec
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Architecture, Span
-from fade_flower.partition.cuts import packed_greedily
 from fade_flower.strategies import fedprophet
-from fade_flower.training.attacks import AttackSpec
 
 GIVEN = all_in(2, strategy="fedprophet", budgets="2-modules", batch_size=50, attack_steps=10)
 GIVEN |= {"num-server-rounds": 6, "epsilon-ramp": 0}

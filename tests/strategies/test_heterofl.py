@@ -7,9 +7,9 @@ import tomli_w
 import torch
 from helpers import ROOT, all_in, metrics, start_of, tiny, train, weights
 
+from fade_flower.core.models.architecture import assemble
+from fade_flower.core.models.narrowing import Width
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import assemble
-from fade_flower.models.narrowing import Width
 from fade_flower.runs.folder import RunFolder
 from fade_flower.strategies import heterofl
 from fade_flower.strategies.choice import prepared

@@ -9,16 +9,16 @@ from helpers import CPU, tiny
 from texts import of_text, rows
 
 from fade_flower import FadeError
-from fade_flower.data.batches import Batch
-from fade_flower.evaluation.accuracy import attack_of
-from fade_flower.evaluation.batches import Batches, SeededAttack
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.evaluation.accuracy import attack_of
+from fade_flower.core.evaluation.batches import Batches, SeededAttack
+from fade_flower.core.models.architecture import Span, assemble
+from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.core.training.update import Update
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span, assemble
 from fade_flower.text import layers
 from fade_flower.text.inputs import as_inputs, shifts_in, tokens_in
 from fade_flower.text.samples import Texts
-from fade_flower.training.memory_plan import PLAIN
-from fade_flower.training.update import Update
 
 pytestmark = pytest.mark.slow
 TEXTS = ["", "漢字 🙂", "card " * 30, *(text for text, _ in rows(17))]

@@ -10,7 +10,7 @@ from helpers import TINY, as_pairs, checkpoint, metrics, summary, train
 from texts import of_text, rows, write_table
 
 import fade_flower
-from fade_flower.hardware import threads_limited_to
+from fade_flower.core.hardware import threads_limited_to
 
 pytestmark = pytest.mark.slow
 

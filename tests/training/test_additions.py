@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from helpers import CPU, checkpoint, tiny, train, write_tree
 
 from fade_flower import FadeError
+from fade_flower.core.models.architecture import Span, assemble
+from fade_flower.core.training.additions import LabelShares
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span, assemble
-from fade_flower.training.additions import LabelShares
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
 
 ROOMY = {"budgets": "2-modules", "batch-size": 24}
 PARTS = {"attack-on": "pixels", "logit-adjustment": 1, "server-momentum": 0.6}

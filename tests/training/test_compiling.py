@@ -9,19 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fade_flower.data.batches import Batch
-from fade_flower.models.architecture import Span
-from fade_flower.models.heads import build_head
-from fade_flower.training.attacks import AttackSpec
-from fade_flower.training.fast import compiling
-from fade_flower.training.fast.graph_engine import GraphEngine
-from fade_flower.training.job import Job
-from fade_flower.training.local import eager
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import Recipe
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.models.heads import build_head
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.core.training.fast import compiling
+from fade_flower.core.training.fast.graph_engine import GraphEngine
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import eager
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import RoundRecipe
 
 JOB = Job(
-    0, 1, Span(0, 1), (3,), Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0, None), MemoryPlan(), ""
+    0,
+    1,
+    Span(0, 1),
+    (3,),
+    RoundRecipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0, None),
+    MemoryPlan(),
+    "",
 )
 
 

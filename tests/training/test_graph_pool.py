@@ -5,7 +5,7 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 
-from fade_flower.training.fast.graph_pool import Entry, GraphPool
+from fade_flower.core.training.fast.graph_pool import Entry, GraphPool
 
 
 def run_round(pool, server_round, kinds, workers=8):

@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from helpers import CPU, random_images, tiny, write_tree
 from torch import nn
 
-from fade_flower.data.batches import batches
-from fade_flower.data.images import Images
+from fade_flower.core.data.batches import batches
+from fade_flower.core.data.images import Images
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.seeds import seeded_torch
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.norms import norms_in_pieces
+from fade_flower.core.training.recomputing import Recomputed
+from fade_flower.core.training.slices import in_slices
+from fade_flower.core.training.stored import Stored
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Span
-from fade_flower.seeds import seeded_torch
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.training.norms import norms_in_pieces
-from fade_flower.training.recomputing import Recomputed
-from fade_flower.training.slices import in_slices
-from fade_flower.training.stored import Stored
 
 EXACT, MIDDLE = {"strategy": "fade-exact"}, Span(2, 5)
 LEANEST = MemoryPlan(2, micro_batch=3, recomputed=4, recomputes_attack=True, frozen_weights="disk")

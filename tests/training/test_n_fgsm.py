@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
+from fade_flower.core.training.attacks import BALLS, PIXELS, UNBOUNDED, NoisyFgsm
 from fade_flower.experiment import Experiment
 from fade_flower.settings import Settings
-from fade_flower.training.attacks import BALLS, PIXELS, UNBOUNDED, NoisyFgsm
 
 
 def attacked(clean, uniform, slope, *, bounds=PIXELS, norm="linf", steps=1, noise=2):

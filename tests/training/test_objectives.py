@@ -12,16 +12,16 @@ from reference import plain_update
 from torch import nn
 
 from fade_flower import FadeError
-from fade_flower.choices import Choice
-from fade_flower.data.batches import Batch
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.options.choices import Choice
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.core.training.fast.update import FastUpdate
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.objectives import Adversarial, Mart, Trades
+from fade_flower.core.training.recipe import RoundRecipe
+from fade_flower.core.training.update import Update
 from fade_flower.experiment import Experiment
 from fade_flower.strategies.calfat import Calibrated
-from fade_flower.training.attacks import AttackSpec
-from fade_flower.training.fast.update import FastUpdate
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.objectives import Adversarial, Mart, Trades
-from fade_flower.training.recipe import Recipe
-from fade_flower.training.update import Update
 
 CLEAN, ATTACKED = [0.5, 0.3, 0.2], [0.25, 0.15, 0.6]
 # The sum of p log(p / q).
@@ -91,7 +91,7 @@ def test_the_update_equals_torchs_own_optimisers_on_the_written_out_loss(
     ours = nn.Sequential(body, nn.Linear(32, 3)).double()
     plain = copy.deepcopy(ours)
     steps = [Batch(torch.rand(6, 2, 4, 4).double(), torch.arange(6) % 3, s) for s in range(3)]
-    recipe = replace(Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, head_decay), **changes)
+    recipe = replace(RoundRecipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, head_decay), **changes)
     assert kind(ours, recipe, plan).run(steps) == pytest.approx(plain_update(plain, steps, recipe))
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-6, atol=1e-8)
 
@@ -99,7 +99,7 @@ def test_the_update_equals_torchs_own_optimisers_on_the_written_out_loss(
 def test_the_classifiers_rate_lengthens_its_step_and_no_other():
     start = nn.Sequential(nn.Linear(4, 5), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3))).double()
     step = [Batch(torch.rand(6, 4).double(), torch.arange(6) % 3, 0)]
-    recipe = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
+    recipe = RoundRecipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, None)
     usual, quicker = copy.deepcopy(start), copy.deepcopy(start)
     plain_update(usual, step, recipe)
     Update(quicker, replace(recipe, classifier_rate=7), MemoryPlan()).run(step)

@@ -9,10 +9,10 @@ import torch
 from helpers import all_in, metrics, train
 
 from fade_flower import FadeError
-from fade_flower.choices import Choice
-from fade_flower.options import MOST_VALUES
-from fade_flower.settings.sources import with_plain_keys
-from fade_flower.settings.values import options
+from fade_flower.core.options.as_json import MOST_VALUES
+from fade_flower.core.options.choices import Choice
+from fade_flower.core.options.sources import with_plain_keys
+from fade_flower.core.options.values import options
 
 SOURCE = """
 import numpy as np, torch

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fade_flower.training.attacks import PIXELS, UNBOUNDED, AttackSpec, pgd
+from fade_flower.core.training.attacks import PIXELS, UNBOUNDED, AttackSpec, pgd
 
 
 def linear():

@@ -5,10 +5,10 @@ import torch
 from helpers import CPU
 from torch import nn
 
-from fade_flower.data.batches import Batch
-from fade_flower.models.architecture import Part
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.prefix import through_prefix
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.models.architecture import Part
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.prefix import through_prefix
 
 
 @pytest.mark.usefixtures("float64")

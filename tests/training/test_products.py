@@ -5,12 +5,12 @@ import torch
 from reference import plain_update
 from torch import nn
 
-from fade_flower.data.batches import Batch
-from fade_flower.training.attacks import AttackSpec
-from fade_flower.training.fast import products
-from fade_flower.training.fast.update import FastUpdate
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import Recipe
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.core.training.fast import products
+from fade_flower.core.training.fast.update import FastUpdate
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import RoundRecipe
 
 WIDTH = 384
 
@@ -49,7 +49,7 @@ def test_outputs_and_two_orders_of_gradients_are_torchs_own(shape, calls):
 def test_an_update_is_the_references(calls):
     fast = nn.Sequential(stack(4), nn.Linear(WIDTH, 3))
     plain, steps = copy.deepcopy(fast), [Batch(torch.rand(8, WIDTH), torch.arange(8) % 3, 0)] * 2
-    recipe = Recipe(AttackSpec(0.5, 0.2, 2, norm="l2"), 0.05, 0.9, 0.01, None)
+    recipe = RoundRecipe(AttackSpec(0.5, 0.2, 2, norm="l2"), 0.05, 0.9, 0.01, None)
     FastUpdate(fast, recipe, MemoryPlan(), quick_products=True).run(steps)
     plain_update(plain, steps, recipe)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())

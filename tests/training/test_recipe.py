@@ -2,14 +2,14 @@ import pytest
 from helpers import tiny
 
 from fade_flower import FadeError
-from fade_flower.experiment import Experiment
-from fade_flower.training.recipe import (
+from fade_flower.core.training.recipe import (
     costliest_round,
     learning_rate,
     local_steps,
     radius_share,
     recipe,
 )
+from fade_flower.experiment import Experiment
 
 
 def test_schedules_by_hand():

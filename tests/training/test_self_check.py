@@ -10,18 +10,18 @@ import pytest
 import torch
 from torch import nn
 
-from fade_flower.data.batches import Batch
-from fade_flower.models.architecture import Span
-from fade_flower.training.attacks import AttackSpec
-from fade_flower.training.fast import cuda, graph_engine
-from fade_flower.training.fast.graph_engine import GraphEngine
-from fade_flower.training.job import Job
-from fade_flower.training.local import eager
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import Recipe
-from fade_flower.training.update import Update
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.models.architecture import Span
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.core.training.fast import cuda, graph_engine
+from fade_flower.core.training.fast.graph_engine import GraphEngine
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.local import eager
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import RoundRecipe
+from fade_flower.core.training.update import Update
 
-RECIPE = Recipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0.01, None)
+RECIPE = RoundRecipe(AttackSpec(0.1, 0.06, 2), 0.05, 0.9, 0.01, None)
 JOB = Job(0, 1, Span(0, 1), (3,), RECIPE, MemoryPlan(), "full")
 OTHER = replace(JOB, module=Span(1, 2))
 

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from fade_flower.training.fast.small_maps import convolve
+from fade_flower.core.training.fast.small_maps import convolve
 
 
 def pairs(least, most):

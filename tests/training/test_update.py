@@ -12,20 +12,20 @@ from helpers import CPU, tiny
 from reference import n_fgsm, plain_update
 from torch import nn
 
-from fade_flower.choices import Choice
-from fade_flower.data.batches import Batch
-from fade_flower.data.samples import DataSpec
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture, Part, Span, assemble, names_of
+from fade_flower.core.options.choices import Choice
+from fade_flower.core.partition.features import trace_features
+from fade_flower.core.training import local
+from fade_flower.core.training.attacks import AttackSpec, noise_like, pgd, summed_cross_entropy
+from fade_flower.core.training.fast.update import FastUpdate
+from fade_flower.core.training.local import Trainer
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.norms import norm_momentum
+from fade_flower.core.training.recipe import RoundRecipe
+from fade_flower.core.training.update import Rates, Update
 from fade_flower.experiment import Experiment
-from fade_flower.models.architecture import Architecture, Part, Span, assemble, names_of
-from fade_flower.partition.features import trace_features
-from fade_flower.training import local
-from fade_flower.training.attacks import AttackSpec, noise_like, pgd, summed_cross_entropy
-from fade_flower.training.fast.update import FastUpdate
-from fade_flower.training.local import Trainer
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.norms import norm_momentum
-from fade_flower.training.recipe import Recipe
-from fade_flower.training.update import Rates, Update
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -46,7 +46,7 @@ def test_one_step_by_hand(update):
     module[0].weight.data.fill_(2)
     module[1].weight.data = torch.tensor([[1.0], [0.0]])
     module[1].bias.data = torch.tensor([0.0, 1.0])
-    recipe = Recipe(
+    recipe = RoundRecipe(
         AttackSpec(0.5, 1, 1, (0, 9)), 0.1, momentum=0.9, weight_decay=0.5, head_decay=0.25
     )
     loss = update(module, [Batch(torch.ones(2, 1), torch.zeros(2, dtype=torch.long), 0)], recipe)
@@ -91,7 +91,7 @@ def test_fast_paths_give_the_reference_update(model, norm, span, memory_plan, de
     ]
     has_head = span.stop < len(architecture.layers)
     attack = AttackSpec(0.1, 0.04, 3, features[span.start].bounds)
-    recipe = Recipe(attack, 0.05, 0.9, 0.01, 0.02 if has_head else None)
+    recipe = RoundRecipe(attack, 0.05, 0.9, 0.01, 0.02 if has_head else None)
     if parts == "n-fgsm":
         cheap = replace(attack, steps=1, step_size=0.125, method=Choice("n-fgsm"))
         recipe = replace(recipe, attack=cheap)
@@ -112,7 +112,7 @@ def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_upd
     fast = nn.Sequential(body, nn.Linear(512 * 4, 3)).double()
     plain = copy.deepcopy(fast)
     steps = [Batch(torch.rand(3, 2, 2, 2).double(), torch.arange(3), seed) for seed in range(2)]
-    recipe = Recipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
+    recipe = RoundRecipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
 
     fast_update(fast, steps, recipe, MemoryPlan(), mixed_layout=mixed)
     plain_update(plain, steps, recipe)
@@ -129,7 +129,7 @@ def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced,
     pixels, labels = torch.rand(12, 3, 8, 8, device=device), torch.arange(12, device=device) % 3
     with torch.no_grad(), norm_momentum(module, 1):
         module(pixels)
-    recipe = Recipe(AttackSpec(0.03, 0.01, 4), 0.05, 0.9, 0, None)
+    recipe = RoundRecipe(AttackSpec(0.03, 0.01, 4), 0.05, 0.9, 0, None)
     update = FastUpdate(module, recipe, MemoryPlan(sliced=sliced), bfloat16=True)
     lowered = update.attack(
         pixels, labels, summed_cross_entropy, noise_like(pixels, 0), Rates.of(recipe), nullcontext
@@ -146,7 +146,7 @@ def test_an_attack_in_bfloat16_is_as_strong_and_stays_in_its_ball(model, sliced,
 def test_n_fgsm_in_bfloat16_takes_nearly_the_same_step():
     module = Architecture("cnn7-small", DataSpec((3, 8, 8), tuple("abc")), "batch").build()
     pixels, labels = torch.rand(12, 3, 8, 8), torch.arange(12) % 3
-    recipe = Recipe(AttackSpec(0.03, 0.04, 1, method=Choice("n-fgsm")), 0.05, 0.9, 0, None)
+    recipe = RoundRecipe(AttackSpec(0.03, 0.04, 1, method=Choice("n-fgsm")), 0.05, 0.9, 0, None)
     lowered = FastUpdate(module, recipe, MemoryPlan(), bfloat16=True).attack(
         pixels, labels, summed_cross_entropy, noise_like(pixels, 0), Rates.of(recipe), nullcontext
     )

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from reference import plain_update
 from torch import nn
 
-from fade_flower.data.batches import Batch
-from fade_flower.training.attacks import AttackSpec
-from fade_flower.training.fast import winograd
-from fade_flower.training.fast.small_maps import options_of
-from fade_flower.training.fast.update import FastUpdate
-from fade_flower.training.memory_plan import MemoryPlan
-from fade_flower.training.recipe import Recipe
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.training.attacks import AttackSpec
+from fade_flower.core.training.fast import winograd
+from fade_flower.core.training.fast.small_maps import options_of
+from fade_flower.core.training.fast.update import FastUpdate
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import RoundRecipe
 
 SIDES = st.sampled_from([4, 7, 8, 14])
 
@@ -51,7 +51,7 @@ def test_an_update_follows_the_weights_from_step_to_step(norm, monkeypatch):
     fast = nn.Sequential(body, nn.Linear(128 * 64, 3)).double()
     plain, calls, transformed = copy.deepcopy(fast), [], winograd.transformed
     steps = [Batch(torch.rand(8, 1, 8, 8).double(), torch.arange(8) % 3, n) for n in range(2)]
-    recipe = Recipe(AttackSpec(0.1, 0.04, 3), 0.05, 0.9, 0.01, None)
+    recipe = RoundRecipe(AttackSpec(0.1, 0.04, 3), 0.05, 0.9, 0.01, None)
     monkeypatch.setattr(winograd, "transformed", lambda w: calls.append(w) or transformed(w))
 
     FastUpdate(fast, recipe, MemoryPlan(), mixed_layout=True).run(steps)
@@ -67,6 +67,6 @@ def test_a_users_layer_may_still_view_a_wide_convolutions_output():
 
     module = nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), Flat(), nn.Linear(128 * 64, 3))
     plain, steps = copy.deepcopy(module), [Batch(torch.rand(8, 128, 8, 8), torch.arange(8) % 3, 0)]
-    recipe = Recipe(AttackSpec(0, 0, 1), 0.05, 0.9, 0.01, None)
+    recipe = RoundRecipe(AttackSpec(0, 0, 1), 0.05, 0.9, 0.01, None)
     loss = FastUpdate(module, recipe, MemoryPlan(), mixed_layout=True).run(steps)
     assert loss == pytest.approx(plain_update(plain, steps, recipe))

@@ -1,0 +1,1 @@
+"""Labelled samples as the core reads them, and their batches."""

@@ -1,0 +1,82 @@
+"""A client's batches in one round."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.random import Generator
+
+from fade_flower.core.data.samples import Rows, Samples
+from fade_flower.core.seeds import draw_seed
+
+
+class Piece(NamedTuple):
+    """Which part of a step's batch some samples are."""
+
+    place: int = 0
+    share: float = 1
+    is_last: bool = True
+
+
+ALL = Piece()
+
+
+class Batch(NamedTuple):
+    inputs: torch.Tensor
+    labels: torch.Tensor
+    seed: int
+    """For all that is random in this step: the attack's start, and dropout."""
+    piece: Piece = ALL
+
+
+def batches(
+    shard: Samples,
+    size: int,
+    rng: Generator,
+    *,
+    augment: bool,
+    device: torch.device,
+    steps: int | None = None,
+    micro_batch: int = 0,
+) -> Iterator[Batch]:
+    """Reshuffled passes over the shard, each batch whole or in pieces of at most `micro_batch`.
+
+    A pass drops its remainder and a lone image is doubled, so BatchNorm never sees a batch of one.
+    """
+    for chosen in islice(_rows(len(shard), size, rng), steps):
+        images = shard[chosen]
+        pixels = images.compact(device)
+        pixels = crop_and_flip(pixels, rng) if augment else pixels
+        labels, seed = torch.from_numpy(images.labels).to(device), draw_seed(rng)
+        count = math.ceil(len(chosen) / micro_batch) if micro_batch else 1
+        pieces = zip(pixels.tensor_split(count), labels.tensor_split(count), strict=True)
+        for place, (own, truth) in enumerate(pieces):
+            piece = Piece(place, len(own) / len(chosen), place + 1 == count)
+            if len(own) == 1 < micro_batch:
+                own, truth = torch.cat([own, own]), torch.cat([truth, truth])
+            yield Batch(shard.as_inputs(own), truth, seed, piece)
+        del pieces, own
+
+
+def _rows(count: int, size: int, rng: Generator) -> Iterator[Rows]:
+    pool = np.arange(max(2, count)) % count
+    size = min(size, len(pool))
+    while True:
+        yield from rng.permutation(pool)[: len(pool) // size * size].reshape(-1, size)
+
+
+def crop_and_flip(pixels: torch.Tensor, rng: Generator) -> torch.Tensor:
+    """Shift each image by up to an eighth of its side (4 pixels for CIFAR), and mirror half."""
+    count, height, width, _ = pixels.shape
+    margin = min(height, width) // 8
+    padded = F.pad(pixels, (0, 0, margin, margin, margin, margin))
+    corners = rng.integers(2 * margin + 1, size=(count, 2))
+    is_mirrored = rng.choice([False, True], (count, 1))
+    rows = corners[:, :1] + np.arange(height)
+    columns = corners[:, 1:] + np.where(is_mirrored, np.arange(width)[::-1], np.arange(width))
+    places = np.arange(count)[:, None, None], rows[:, :, None], columns[:, None]
+    return padded[tuple(torch.from_numpy(each).to(pixels.device) for each in places)]

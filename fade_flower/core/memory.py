@@ -1,0 +1,164 @@
+"""This process's memory: how much is free, and when freed memory goes back to the system."""
+
+import ctypes
+import mmap
+import os
+import platform
+import resource
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from fade_flower.core.hardware import has_bfloat16, shares_memory
+from fade_flower.core.limits import CGROUP, left_by_rlimits, left_in_cgroups
+
+# Of what is free, the share that `auto` takes. The rest is for the runtime, and for other programs.
+AUTO_SHARE = 0.75
+MIB = 2**20
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+# In plain RuntimeErrors: from the CPU's allocator, CUDA, its libraries, and torch on a Jetson.
+OUT_OF_MEMORY = (
+    *("DefaultCPUAllocator", "error: out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"),
+    "NVML_SUCCESS ==",
+    # cuDNN says so when it has no room for the workspace of any algorithm.
+    *("unable to find an engine", "Unable to find a valid cuDNN algorithm"),
+)
+# Whole messages, from C++ and oneDNN, whose own allocations can be the ones to meet `ulimit`.
+UNDER_ULIMIT = ("std::bad_alloc", "could not create a primitive", "could not execute a primitive")
+# On a device. By default torch gives cuBLAS 8 to 32 MiB for each thread.
+CUBLAS_WORKSPACE_BYTES = MIB
+
+
+def free_bytes(device: torch.device, cgroup: Path = CGROUP) -> int:
+    free = [psutil.virtual_memory().available]
+    free += [*left_in_cgroups(cgroup), left_by_rlimits()]
+    # In shared memory CUDA counts the page cache as taken, which the system gives up on demand.
+    if device.type == "cuda" and not shares_memory(device):
+        free.append(torch.cuda.mem_get_info(device)[0])
+    return int(min(free))
+
+
+def auto_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
+    return max(1, int(AUTO_SHARE * free_bytes(device, cgroup) / MIB)) * MIB
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held, and what torch has held on its GPU."""
+    on_card = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + on_card
+
+
+def measure_fixed_cost(device: torch.device) -> int:
+    """Load the kernels that training needs, and return the bytes that this process then takes."""
+    process, available = psutil.Process(), psutil.virtual_memory().available
+    before = process.memory_info().rss
+    with ThreadPoolExecutor(1) as thread:  # Its handles pass to a job's thread when it ends.
+        thread.submit(_load_kernels, device).result()
+    resident = process.memory_info().rss
+    if shares_memory(device):  # What the driver takes need not show as this process's.
+        return max(resident, before + available - psutil.virtual_memory().available)
+    return resident
+
+
+def _load_kernels(device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    for dtype in (torch.float32, *[torch.bfloat16] * (on_gpu and has_bfloat16(device))):
+        maps, kernel, weights = (
+            torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
+            for shape in ((8, 8, 8, 8), (8, 8, 3, 3), (8, 288))
+        )
+        loss = F.linear(F.conv2d(maps, kernel).relu().flatten(1), weights).sum()
+        torch.autograd.grad(loss, (maps, kernel, weights))[0].cpu()
+
+
+@contextmanager
+def held_to(budget: int, device: torch.device, *, message: int) -> Iterator[None]:
+    """On a GPU, torch reserves no more than the budget leaves. 0 stands for no budget.
+
+    Near that limit it frees its cache, and cuDNN takes an algorithm with a smaller workspace.
+    """
+    if device.type != "cuda" or not budget:
+        yield
+        return
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved(device) + budget - message * shares_memory(device)
+    share = limit / torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+        torch.cuda.empty_cache()  # The reply is made on the host.
+
+
+def _shrink_workspaces() -> None:
+    """torch reads these at its first matrix product on a GPU."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", f":{CUBLAS_WORKSPACE_BYTES // 1024}:1")
+    os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", str(CUBLAS_WORKSPACE_BYTES // 1024))
+
+
+class _Allocator:
+    """There is one for the whole process."""
+
+    returns_memory: bool = False
+
+
+def return_freed_memory() -> None:
+    """For a device. By default glibc keeps freed tensors of up to 32 MiB, which breaks a budget."""
+    _tune_malloc({M_MMAP_THRESHOLD: 2**12, M_TRIM_THRESHOLD: 2**16, M_TOP_PAD: 0})
+    _Allocator.returns_memory = _is_glibc()
+    _shrink_workspaces()
+
+
+def keep_freed_memory() -> None:
+    """For a simulation. Otherwise every pass pays page faults for the same tensors again."""
+    _tune_malloc({M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**29, M_TOP_PAD: 2**26})
+    _Allocator.returns_memory = False
+
+
+def keeps_to_a_budget() -> bool:
+    """Return whether this process is a device's, as `return_freed_memory` has set it up."""
+    return _Allocator.returns_memory
+
+
+def trim_heap() -> None:
+    """On a device, also return what was freed in the middle of the heap, such as a message."""
+    if _Allocator.returns_memory:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def read_rows(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """On a device, one at a time from a mapped file: the kernel may map 2 MiB for each."""
+    file: object = array
+    while file is not None and not isinstance(file, mmap.mmap):
+        file = getattr(file, "base", None)
+    if file is None or not _Allocator.returns_memory:
+        return np.asarray(array[rows])
+    found = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    for at, row in enumerate(rows):
+        found[at] = array[row]
+        file.madvise(mmap.MADV_DONTNEED)
+    return found
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
+    if _is_glibc():
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_worded_so = any(words in str(error) for words in OUT_OF_MEMORY) or str(error) in UNDER_ULIMIT
+    return is_worded_so or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,0 +1,1 @@
+"""What the core can be told, and how people may write it."""

@@ -1,0 +1,43 @@
+"""Importing what a setting names as `package.module:name`."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from fade_flower.errors import FadeError, did_you_mean
+
+OWN_NAME = re.compile(r"(?!\d|timm:|torchvision:|hf:)[\w.]+:(?!\d)\w+")
+
+
+def look_in_working_directory() -> None:
+    """Flower puts its bundle on the path; `fade` and a user's script have only the app folder."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+
+
+def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
+    module_name, colon, name = path.partition(":")
+    if not colon:  # It would not have needed a device's approval.
+        raise FadeError(f"{setting}: there is no {path!r}.")
+    look_in_working_directory()
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        raise FadeError(
+            f"{setting}: cannot import {module_name}: {with_place(error, module_name)}\n"
+            "Work in the folder that holds its file, or install its package."
+        ) from None
+    if not callable(found := getattr(module, name, None)):
+        hint = did_you_mean(name, dir(module))
+        raise FadeError(f"{setting}: {module_name} has no {kind} {name!r}.{hint}")
+    return found  # type: ignore[no-any-return]
+
+
+def with_place(error: Exception, module_name: str) -> str:
+    """The error, and the last line of the user's file that it passed through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module_name]
+    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")

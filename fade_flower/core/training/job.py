@@ -1,0 +1,114 @@
+"""What the server asks of one client."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fade_flower.core.hardware import Gpu
+from fade_flower.core.models.architecture import Architecture, Part, Span, Tensors
+from fade_flower.core.models.narrowing import WHOLE, Width
+from fade_flower.core.options.client import ClientOptions
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.norms import withheld
+from fade_flower.core.training.recipe import RoundRecipe, local_steps
+
+
+@dataclass(frozen=True)
+class Job:
+    client: int
+    server_round: int
+    module: Span
+    output_shape: tuple[int, ...]
+    recipe: RoundRecipe
+    memory_plan: MemoryPlan
+    budget: str
+    """As the user wrote it, for messages."""
+    width: Width = WHOLE
+    group: str = ""
+    """A node adds up only the updates of one group."""
+    last_round: int = 0
+    """The last round in which this client's update was accepted, if it keeps state."""
+    calibrates: bool = False
+    """Train nothing. Send BatchNorm as this client would use it in a test."""
+    steps: int = 0
+    """As an allocation chose them. 0: as the settings say."""
+    clipping_norm: float = 0
+    """Under differential privacy."""
+    has_own_model: bool = False
+    """The tensors that it is sent are for this client alone."""
+    has_suffix: bool = False
+    """The layers after its module take the place of a head."""
+    gpu: Gpu | None = None
+    """That of the device for which it was planned."""
+    limit: int = 0
+    """The budget in bytes to which that device holds its GPU, if it has one."""
+    stages: tuple["Job", ...] = ()
+    """It trains its module as these smaller ones, one after another."""
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Jobs of one kind do the same work, on other examples and at other rates."""
+        stages = tuple(stage.kind for stage in self.stages)
+        recipe = self.recipe.without_rates()
+        return self.module, self.has_suffix, self.width, self.memory_plan, recipe, stages
+
+    def local_steps(self, options: ClientOptions, samples: int) -> int:
+        return self.steps or local_steps(options, self.server_round, self.client, samples)
+
+    def prefix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return architecture.narrowed(self.width).layers[: self.module.start]
+
+    def trained_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        architecture = architecture.narrowed(self.width)
+        if self.has_suffix:
+            return architecture.layers[self.module.start : self.module.stop]
+        parts = (part for job in (self, *self.stages) for part in job._module_in(architecture))
+        return tuple(dict.fromkeys(parts))
+
+    def _module_in(self, architecture: Architecture) -> tuple[Part, ...]:
+        return architecture.module(self.module, self.output_shape)
+
+    def suffix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return (
+            architecture.narrowed(self.width).layers[self.module.stop :] if self.has_suffix else ()
+        )
+
+    def parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        """All that the client receives, in the order in which they run."""
+        kinds = self.prefix_parts, self.trained_parts, self.suffix_parts
+        return tuple(part for parts_of in kinds for part in parts_of(architecture))
+
+    def message_bytes(self, architecture: Architecture) -> int:
+        """Of what the client receives and holds on the host, at full precision."""
+        stored = (p.matrices - self.trainable(architecture) for p in self.parts(architecture))
+        left_out = frozenset().union(*stored) if self.memory_plan.stores else ()
+        blanks = (pair for part in self.parts(architecture) for pair in part.blanks.items())
+        return sum(blank.nbytes for name, blank in blanks if name not in left_out)
+
+    def simulated(self, architecture: Architecture) -> "Job":
+        """Without the parts of its memory plan that change no result."""
+        memory_plan = self.memory_plan.simulated(has_batch_norm=architecture.has_batch_norm)
+        stages = tuple(stage.simulated(architecture) for stage in self.stages)
+        return replace(self, memory_plan=memory_plan, stages=stages)
+
+    def trainable(self, architecture: Architecture) -> frozenset[str]:
+        """The names of the weights that it trains, as against frozen ones and buffers."""
+        return frozenset(n for part in self.trained_parts(architecture) for n in part.trainable)
+
+    def uploads(self, architecture: Architecture, norm_sharing: str) -> Tensors:
+        """Blanks of all that the client sends back."""
+        blanks: Tensors = {}
+        for part in self.trained_parts(architecture):
+            private = withheld(part, norm_sharing, attacks=self.recipe.attack.radius > 0)
+            sent = (part.norms if self.calibrates else part.blanks.keys() - private) - part.frozen
+            blanks |= {name: blank for name, blank in part.blanks.items() if name in sent}
+        return blanks
+
+    def sent_as(self, name: str) -> str:
+        """A tensor's name on the way to a node, where different models travel together."""
+        if self.has_own_model:
+            return f"{self.client}/{name}"
+        return name if self.width == WHOLE else f"{self.width.share}/{name}"
+
+    def returned_as(self, name: str) -> str:
+        return f"{self.group}/{name}" if self.group else name

@@ -1,0 +1,109 @@
+"""The loss of one batch. On a module with a head, the logits are the head's."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from fade_flower.core.options.choices import Choice
+from fade_flower.core.training.attacks import Loss, summed_cross_entropy
+
+
+class Trainee(Protocol):
+    """The module that a client trains, as an objective sees it."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Return logits in training mode, through which the weights get their gradient."""
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """Return logits in eval mode, without a gradient."""
+
+    def attack(self, inputs: Tensor, targets: Tensor, loss: Loss = summed_cross_entropy) -> Tensor:
+        """Return nearby inputs at which the run's attack has raised `loss(logits, targets)`."""
+
+    def ascend(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+        """Attack the cross-entropy in training mode, where each pass also trains.
+
+        Returns the attacked inputs, and the factor for your own last loss. With it, the factors
+        of all passes add up to 1.
+        """
+
+
+class Objective(ABC):
+    """The base of a training loss. Its constructor is given the `objective-options`."""
+
+    @abstractmethod
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Return one number to minimise. The inputs are pixels, or a module's input features."""
+
+
+class Clean(Objective):
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(model(inputs), labels)
+
+
+class Adversarial(Objective):
+    """Cross-entropy on attacked inputs (Madry et al., 2018)."""
+
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(model(model.attack(inputs, labels)), labels)
+
+
+class FreeLb(Objective):
+    """FreeLB (Zhu et al., 2020): the mean cross-entropy over every point of the attack's path."""
+
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        attacked, weight = model.ascend(inputs, labels)
+        last = F.cross_entropy(model(attacked), labels)
+        return last.detach().lerp(last, weight)  # Its value is what the run reports.
+
+
+def divergences(attacked: Tensor, clean: Tensor) -> Tensor:
+    """For each sample, KL(clean || attacked), from the logits."""
+    log_p, log_q = clean.log_softmax(dim=1), attacked.log_softmax(dim=1)
+    return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(dim=1)
+
+
+@dataclass
+class Trades(Objective):
+    """TRADES (Zhang et al., 2019, arXiv:1901.08573), whose attack raises the divergence."""
+
+    beta: float = Field(6, ge=0, allow_inf_nan=False)
+
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        adversarial = model.attack(inputs, model.predict(inputs), divergences)
+        clean, attacked = model(inputs), model(adversarial)
+        return F.cross_entropy(clean, labels) + self.beta * divergences(attacked, clean).mean()
+
+
+@dataclass
+class Mart(Objective):
+    """MART (Wang et al., 2020), whose lambda is `beta` here, as in its authors' code."""
+
+    beta: float = Field(5, ge=0, allow_inf_nan=False)
+
+    def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
+        adversarial, truth = model.attack(inputs, labels), labels[:, None]
+        clean, attacked = model(inputs), model(adversarial)
+        rival = attacked.scatter(1, truth, -torch.inf).argmax(dim=1, keepdim=True)
+        # -log(1 - p) of the likeliest wrong class, in a form that stays finite.
+        margin = attacked.logsumexp(dim=1) - attacked.scatter(1, rival, -torch.inf).logsumexp(dim=1)
+        doubt = 1 - clean.softmax(dim=1).gather(1, truth)[:, 0]
+        penalty = margin + self.beta * divergences(attacked, clean) * doubt
+        return F.cross_entropy(attacked, labels) + penalty.mean()
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "adversarial": Adversarial,
+    "trades": Trades,
+    "mart": Mart,
+    "freelb": FreeLb,
+}
+
+
+def objective_for(choice: Choice) -> Objective:
+    return choice.build("objective", OBJECTIVES, Objective)  # type: ignore[type-abstract]

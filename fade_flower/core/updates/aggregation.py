@@ -1,0 +1,126 @@
+"""How updates combine. Each rule has a client half and a server half, both pure functions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.options.client import LEAST_FOR_A_MEDIAN, Sharing
+from fade_flower.core.training.local import Trained
+from fade_flower.core.updates.sums import Sum, Sums, add_into
+
+# So few that weighted float32 values of unlike size still add up in float64 without rounding.
+WEIGHT_BITS = 16
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the server knows of one client's update, without seeing it."""
+
+    trainable: frozenset[str]
+    samples: float
+    """Or the weight that the strategy chose."""
+    effective_steps: float
+    """FedNova's a."""
+
+
+@dataclass(frozen=True)
+class Updates:
+    """All that a round brought."""
+
+    groups: Mapping[str, Sums]
+    work: list[Work]
+
+    def merged(self) -> Sums:
+        sums: Sums = {}
+        for _, group in sorted(self.groups.items()):
+            add_into(sums, group)
+        return sums
+
+
+def by_samples(trained: Trained) -> Sums:
+    return {name: Sum.of(tensor, trained.samples) for name, tensor in trained.tensors.items()}
+
+
+def equally(trained: Trained) -> Sums:
+    return {name: Sum.of(tensor, 1) for name, tensor in trained.tensors.items()}
+
+
+def weighted_means(current: Tensors, updates: Updates) -> Tensors:
+    """New values for the tensors that someone trained, in the types that they had."""
+    return {name: total.mean(current[name].dtype) for name, total in updates.merged().items()}
+
+
+def by_samples_over_steps(trained: Trained) -> Sums:
+    fraction, exponent = math.frexp(trained.samples / trained.effective_steps)
+    weight = math.ldexp(round(fraction * 2**WEIGHT_BITS), exponent - WEIGHT_BITS)
+    return {
+        name: Sum.of(tensor, weight if name in trained.trainable else trained.samples)
+        for name, tensor in trained.tensors.items()
+    }
+
+
+def normalised_means(current: Tensors, updates: Updates) -> Tensors:
+    """FedNova (Wang et al., 2020) for each tensor: `w += (sum p a) * sum p * delta / a`.
+
+    The second sum is `sum p / a` times the step to the mean that is weighted by `p / a`.
+    """
+    changed = {}
+    for name, total in updates.merged().items():
+        if work := [each for each in updates.work if name in each.trainable]:
+            samples = sum(each.samples for each in work)
+            effective_steps = sum(each.samples * each.effective_steps for each in work) / samples
+            inverse = sum(each.samples / each.effective_steps for each in work) / samples
+            moved = (
+                current[name].double().lerp(total.mean(torch.float64), effective_steps * inverse)
+            )
+            changed[name] = moved.to(current[name].dtype)
+        else:
+            changed[name] = total.mean(current[name].dtype)
+    return changed
+
+
+def trimmed_means(current: Tensors, updates: Updates, *, share: float) -> Tensors:
+    """Each value's mean over the clients that trained it, without `share` of them at each end.
+
+    Unweighted, since a faulty client may claim any number of samples (Yin et al., 2018).
+    """
+    singles = defaultdict[str, list[Sum]](list)
+    for group in updates.groups.values():
+        for name, single in group.items():
+            singles[name].append(single)
+    return {name: _trimmed(each, share, current[name].dtype) for name, each in singles.items()}
+
+
+def _trimmed(singles: list[Sum], share: float, dtype: torch.dtype) -> Tensor:
+    count = len(singles)
+    cut = min(math.ceil(round(share * count, 9)), (count - 1) // 2)
+    in_order = torch.stack([single.mean(dtype) for single in singles]).sort(dim=0).values
+    middle = in_order[cut : count - cut]
+    return Sum(middle.sum(dim=0, dtype=torch.float64), 1, len(middle)).mean(dtype)
+
+
+@dataclass(frozen=True)
+class Rule:
+    contribute: Callable[[Trained], Sums]
+    """On the node: one client's terms of the sums."""
+    combine: Callable[[Tensors, Updates], Tensors]
+    """On the server: the tensors that change."""
+    needs_singles: bool = False
+    robust_from: int = 0
+    """From this many updates of a layer on, it sets a faulty one aside. 0: never."""
+
+
+def rule_for(sharing: Sharing) -> Rule:
+    if sharing.aggregation == "mean":
+        return Rule(equally if sharing.is_private else by_samples, weighted_means)
+    if sharing.aggregation == "fednova":
+        return Rule(by_samples_over_steps, normalised_means)
+    share = 0.5 if sharing.aggregation == "median" else sharing.trim_share
+    combine = partial(trimmed_means, share=share)
+    return Rule(by_samples, combine, needs_singles=True, robust_from=LEAST_FOR_A_MEDIAN)

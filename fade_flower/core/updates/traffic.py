@@ -1,0 +1,75 @@
+"""Which of a job's tensors travel in every round, which a node keeps, and the bytes of both."""
+
+import math
+from collections.abc import Iterable, Set
+from functools import reduce
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fade_flower.core.models.architecture import Architecture, Part
+from fade_flower.core.options.client import Sharing
+from fade_flower.core.training.job import Job
+from fade_flower.core.updates.quantising import packed_shape
+from fade_flower.core.updates.transforms import BASE, BASE_BITS, based, transforms_for
+
+CHANGING = "changing@"
+
+
+class Traffic(NamedTuple):
+    """The bytes of tensors that a client would move as a device of its own."""
+
+    down: int
+    """In every round, and so without `cached_bytes`."""
+    up: int
+
+
+def cached_parts(job: Job, architecture: Architecture, sharing: Sharing) -> list[Part]:
+    """Those of which a node keeps frozen tensors or bases. No transform touches what it keeps.
+
+    A slice of the channels, or a client's own model, is made anew in each round.
+    """
+    parts = () if job.sent_as("") else job.parts(architecture)
+    return [part for part in parts if part.frozen or based(part, sharing)]
+
+
+def cached_bytes(parts: Iterable[Part], sharing: Sharing) -> int:
+    def of(part: Part) -> int:
+        bases = (packed_shape(part.blanks[name], BASE_BITS) for name in based(part, sharing))
+        return part.bytes - part.changing_bytes + sum(map(math.prod, bases))
+
+    return sum(map(of, parts))
+
+
+def cached_groups(
+    parts: Iterable[Part], trainable: Set[str] = frozenset(), *, stored: bool
+) -> dict[str, frozenset[str]]:
+    """The names of the tensors that go through a node's cache, in the groups that share a hash.
+
+    If they are `stored`, so do the matrices that other clients train.
+    """
+    groups = {}
+    for part in parts:
+        groups[part.name] = part.frozen
+        if stored:
+            groups[CHANGING + part.name] = part.matrices - part.frozen - trainable
+    return {group: names for group, names in groups.items() if names}
+
+
+def base_groups(parts: Iterable[Part], sharing: Sharing) -> dict[str, frozenset[str]]:
+    named = ((part, based(part, sharing)) for part in parts)
+    return {BASE + part.name: frozenset(BASE + n for n in own) for part, own in named if own}
+
+
+def traffic(job: Job, architecture: Architecture, sharing: Sharing) -> Traffic:
+    transforms = transforms_for(sharing)
+
+    def size_of(blank: Tensor, up: bool) -> int:
+        return reduce(
+            lambda size, each: each.wire_bytes(blank, size, up=up), transforms, blank.nbytes
+        )
+
+    cached = {name for part in cached_parts(job, architecture, sharing) for name in part.frozen}
+    received = (b for p in job.parts(architecture) for n, b in p.blanks.items() if n not in cached)
+    sent = job.uploads(architecture, sharing.norms).values()
+    return Traffic(sum(size_of(b, False) for b in received), sum(size_of(b, True) for b in sent))
