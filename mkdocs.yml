@@ -27,6 +27,8 @@ nav:
       - tutorials/devices.md
   - How-to guides:
       - running.md
+      - library.md
+      - own-app.md
       - own-data.md
       - pretrained.md
       - own-model.md

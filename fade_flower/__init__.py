@@ -1,6 +1,6 @@
 """Federated adversarial training for devices too small to train a model whole.
 
-The public Python API is `run`, `predict`, `load_model` and `FadeError`. Everything else may change.
+The public Python API is `__all__`, with `fade_flower.parts` and `fade_flower.strategies`.
 """
 
 from importlib import import_module
@@ -11,15 +11,34 @@ from fade_flower.escapes import escape_logs
 
 if TYPE_CHECKING:
     from fade_flower.api import run
+    from fade_flower.core.library.evaluating import Evaluation
+    from fade_flower.core.library.layers import Layers, cut
+    from fade_flower.core.library.planning import TrainingPlan, plan
+    from fade_flower.core.library.recipe import Recipe
+    from fade_flower.core.library.training import train
+    from fade_flower.evaluating import evaluate
+    from fade_flower.own_app.client import client_app
+    from fade_flower.own_app.server import strategy
     from fade_flower.runs.prediction import predict
     from fade_flower.runs.trained import load_model
 
-__all__ = ["FadeError", "load_model", "predict", "run"]
+__all__ = [
+    "Evaluation", "FadeError", "Layers", "Recipe", "TrainingPlan", "client_app", "cut", "evaluate",
+    "load_model", "plan", "predict", "run", "strategy", "train",
+]  # fmt: skip
 
 escape_logs()
 
 # Loaded on first use, so that a device never imports the launcher, nor `fade --help` torch.
 _HOMES = {
+    **dict.fromkeys(("cut", "Layers"), "fade_flower.core.library.layers"),
+    **dict.fromkeys(("plan", "TrainingPlan"), "fade_flower.core.library.planning"),
+    "Recipe": "fade_flower.core.library.recipe",
+    "train": "fade_flower.core.library.training",
+    "evaluate": "fade_flower.evaluating",
+    "Evaluation": "fade_flower.core.library.evaluating",
+    "strategy": "fade_flower.own_app.server",
+    "client_app": "fade_flower.own_app.client",
     "run": "fade_flower.api",
     "load_model": "fade_flower.runs.trained",
     "predict": "fade_flower.runs.prediction",

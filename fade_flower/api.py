@@ -25,15 +25,17 @@ def run(
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     nodes: int | None = None,
-    runtime: str = "ray",
+    runtime: str = "auto",
     fleet: str | PathLike[str] | None = None,
     **settings: object,
 ) -> Path:
     """Train, as `fade run` does, and return the run folder. Raises FadeError.
 
     A config is a TOML file, the name of one in `strategies/`, or a mapping. Later ones win, and
-    keyword settings such as `num_server_rounds=5` win over all. `runtime` is "ray", "local" or
-    "auto".
+    keyword settings such as `num_server_rounds=5` win over all. The others are
+    [the command's flags](commands.md#fade-run). `out` is the run folder, `resume` carries its run
+    on, `nodes` counts the simulated nodes, and `fleet` is a server's folder. `runtime` is "local",
+    "ray" or "auto", which takes Ray only for more than one node.
     """
     server = checked_place(nodes, runtime, fleet)
     given = merged(*configs, settings)

@@ -1,27 +1,27 @@
 """All that follows from the settings before the first round. Bad input fails here, not later."""
 
 import logging
-import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.hardware import Gpu, pick_device
-from fade_flower.core.models.architecture import Span, Tensors
+from fade_flower.core.models.architecture import Architecture, Span, Tensors
 from fade_flower.core.models.narrowing import WHOLE, Width
 from fade_flower.core.options.budgets import Bytes, Modules
 from fade_flower.core.partition.choosing import Device, may_use_heads
 from fade_flower.core.partition.costs import Costs
+from fade_flower.core.partition.jobs import job_of, module_recipe, planned_memory
 from fade_flower.core.partition.planner import capped, check_cut_names, plan
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.seeds import draw_seed, rng, seeded_torch
 from fade_flower.core.training.job import Job
-from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.core.training.recipe import RoundRecipe, recipe
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.data.federated import FederatedData, load_data
 from fade_flower.dealing import deal_budgets, deal_kinds
 from fade_flower.errors import FadeError
@@ -39,10 +39,12 @@ class Experiment:
         settings: Settings,
         ask_devices: Callable[[], DataSpec] | None = None,
         ask_budgets: Callable[[], dict[int, int]] = dict,
+        architecture: Architecture | None = None,
     ) -> None:
         """`ask_devices` is called only if the server has no images of its own.
 
         If `ask_budgets` gives the devices' own budgets, they take the place of `budgets`.
+        With an `architecture`, the model and the data are those of a user's own app.
         """
         self.settings = settings
         self.device = pick_device(settings.device)
@@ -51,12 +53,7 @@ class Experiment:
         self.data: FederatedData | None = None
         self._fill: float = 1
         self._memory, self._flops = dict[Hashable, int](), dict[Hashable, int]()
-        if settings.data_is_on_devices and ask_devices:
-            spec = ask_devices()
-        else:
-            self.data = load_data(settings.task.sized(settings))
-            spec = self.data.spec
-        self.architecture = architecture_of(settings, spec, resumed_blueprint(settings))
+        self.architecture: Architecture = architecture or self._named_model(ask_devices)
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
         self.job_costs_at = cache(lambda width: settings.task.costs(self.costs_at(width)))
         self.costs: Costs = self.costs_at(WHOLE)
@@ -72,6 +69,16 @@ class Experiment:
         check_cut_names(self.costs, [*self.plans, *self.plans_in_use])
         if settings.start_weights and not settings.resume:
             self._given_weights()
+
+    def _named_model(self, ask_devices: Callable[[], DataSpec] | None) -> Architecture:
+        """Load the data, unless devices hold it, and return the settings' model for that data."""
+        settings = self.settings
+        if settings.data_is_on_devices and ask_devices:
+            spec = ask_devices()
+        else:
+            self.data = load_data(settings.task.sized(settings))
+            spec = self.data.spec
+        return architecture_of(settings, spec, resumed_blueprint(settings))
 
     @property
     def fingerprint(self) -> str:
@@ -133,14 +140,8 @@ class Experiment:
 
     def memory_of(self, job: Job) -> int:
         if (kind := (job.kind, job.gpu)) not in self._memory:
-            self._memory[kind] = self._planned_memory(job)
+            self._memory[kind] = planned_memory(self.job_costs_at(job.width), job)
         return self._memory[kind]
-
-    def _planned_memory(self, job: Job) -> int:
-        costs, objective = self.costs_of(job), job.recipe.objective
-        if job.stages:
-            return costs.memory_in_stages({s.module: s.memory_plan for s in job.stages}, objective)
-        return costs.memory(job.module, job.memory_plan, objective)
 
     def budget_of(self, job: Job, plan: Plan) -> int:
         """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""
@@ -184,40 +185,16 @@ class Experiment:
         width: Width = WHOLE,
     ) -> Job:
         """Without `memory_plan`, the module must be one of the plan's."""
-        if plan.in_turn and module == self.costs.whole:
-            job = partial(self.job, server_round, client, replace(plan, in_turn=False))
-            stages = map(job, plan.stages(module, self.costs))
-            return replace(job(module, PLAIN), stages=tuple(stages))
-        return Job(
-            client=client,
-            server_round=server_round,
-            module=module,
-            output_shape=self.costs_at(width).features[module.stop].shape,
-            recipe=self.recipe(self.settings, server_round, module, is_exact=plan.is_exact),
-            memory_plan=memory_plan or plan.memory_plan[module],
-            budget=str(plan.budget),
-            width=width,
-            has_suffix=plan.is_exact,
-            gpu=plan.gpu,
-            limit=plan.limit,
-        )
+        least_steps = self.least_attack_steps
+        job = job_of(self.costs, plan, server_round, client, module, memory_plan, least_steps)
+        if width == WHOLE:
+            return job
+        shape = self.costs_at(width).features[module.stop].shape
+        return replace(job, width=width, output_shape=shape)
 
-    def recipe(
-        self, settings: Settings, server_round: int, module: Span, *, is_exact: bool = False
-    ) -> RoundRecipe:
-        architecture = self.architecture
-        has_head = module.stop < len(architecture.layers) and not is_exact
-        attacked = self.costs.attacked(module).start
-        return recipe(
-            settings,
-            server_round,
-            input_cut=architecture.cut_name(attacked) if attacked else None,
-            output_cut=architecture.cut_name(module.stop) if has_head else None,
-            bounds=self.costs.features[attacked].bounds,
-            size_ratio=math.prod(self.costs.features[attacked].shape)
-            / math.prod(architecture.input_shape),
-            least_steps=self.least_attack_steps,
-        )
+    def recipe(self, settings: Settings, server_round: int, module: Span) -> RoundRecipe:
+        """Return a module's recipe with a head, by the schedule of these settings."""
+        return module_recipe(self.costs, settings, server_round, module, self.least_attack_steps)
 
     @property
     def _cuts_with_heads(self) -> range:

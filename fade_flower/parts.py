@@ -1,6 +1,8 @@
-"""The base classes of an objective and an attack of your own. `docs/parts.md` has examples."""
+"""The base classes of a loss, a method, an attack and an optimiser. See `docs/parts.md`."""
 
 from fade_flower.core.training.attacks import Attack, Ball
+from fade_flower.core.training.methods import Client, Method
 from fade_flower.core.training.objectives import Objective, Trainee
+from fade_flower.core.training.optimisers import Optimizer
 
-__all__ = ["Attack", "Ball", "Objective", "Trainee"]
+__all__ = ["Attack", "Ball", "Client", "Method", "Objective", "Optimizer", "Trainee"]

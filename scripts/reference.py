@@ -55,7 +55,9 @@ PUBLIC_METHODS = {
     "ModularStrategy": f"{HOOKS} conclude log_round random",
     "Fade": "choose_module",
     "Objective": "loss",
-    "Trainee": "__call__ predict attack ascend",
+    "Trainee": "__call__ predict attack ascend gradients shifted",
+    "Method": "begin on_gradient end combine",
+    "Optimizer": "new_state move",
     "Attack": "perturb",
     "Ball": "start direction project",
 }

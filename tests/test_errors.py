@@ -24,7 +24,7 @@ def test_a_slip_gets_a_hint(word, choices, meant):
     [
         *((word, FIELDS) for word in ("scheduler", "lr", "dropout", "num-workers", "gpu")),
         *((word, MODELS) for word in ("resnet50", "vgg19", "mobilenet")),
-        *((word, STRATEGIES) for word in ("fedadam", "fedsgd", "scaffold")),
+        *((word, STRATEGIES) for word in ("fedadam", "fedsgd", "fedyogi")),
         ("bird", ["cat", "dog"]),
         ("any", []),
     ],

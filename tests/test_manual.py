@@ -97,6 +97,16 @@ def test_the_reference_is_that_of_todays_code():
         assert path.read_text() == page, "Run `make docs`."
 
 
+@pytest.mark.slow
+def test_the_librarys_page_runs_and_its_model_learns(capsys):
+    program, *_ = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL
+    )
+    exec(program, names := {})
+    assert "Each round trains the whole model" in capsys.readouterr().out
+    assert (names["score"].robust_accuracy, names["plan"].has_room) == (1, False)
+
+
 def test_the_help_explains_a_commands_arguments(fade):
     assert "A run folder." in fade("export", "--help")[1]
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fade_flower.comparison.design import (
-    ATTACKS,
     MAX_SEEDS,
     Axis,
     Design,
@@ -22,6 +21,7 @@ from fade_flower.core.options.values import one_of
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.launch.app_folder import merged, named_configs
 from fade_flower.runs.folder import NOT_STORED
+from fade_flower.settings.tasks import TEST_ATTACKS
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _File(BaseModel):
     settings: dict[str, Any] = {}
     tune: dict[str, Any] = {}
     seeds: int = Field(1, ge=1, le=MAX_SEEDS)
-    attack: Annotated[str, BeforeValidator(one_of(ATTACKS))] = "cascade"
+    attack: Annotated[str, BeforeValidator(one_of(TEST_ATTACKS))] = "cascade"
     label: str = Field("", pattern=r"^[A-Za-z0-9:._-]*$")
     results: str = ""
 

@@ -8,24 +8,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fade_flower.cli.options import AsJson, RunDir, chosen
-from fade_flower.comparison.design import ATTACKS
+from fade_flower.cli.options import AsJson, RunDir
 from fade_flower.comparison.record import is_comparison
 from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.errors import FadeError
+from fade_flower.evaluating import chosen_attack, report_of, settings_of_test
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.kept_rounds import folder_at
-from fade_flower.settings import Settings
+from fade_flower.settings.tasks import TEST_ATTACKS
 
 CURVE = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 
 AttackName = Annotated[
     str | None,
     Option(
-        help=f"One of {', '.join(ATTACKS)}. Default: cascade, or pgd with --steps or --restarts. "
-        "AutoAttack needs its extra."
+        help=f"One of {', '.join(TEST_ATTACKS)}. Default: cascade, or pgd with --steps or "
+        "--restarts. AutoAttack needs its extra."
     ),
 ]
 
@@ -61,41 +61,24 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a run's clean and robust accuracy on the test set."""
-    attack = chosen("--attack", attack or ("pgd" if steps or restarts else "cascade"), ATTACKS)
-    steps, restarts = steps or 20, restarts or 1
-    if attack != "pgd" and (restarts, steps) != (1, 20):
-        raise FadeError("--steps and --restarts are PGD's, and no other attack has them.")
+    attack, steps, restarts = chosen_attack(attack, steps, restarts, "--")
     if fleet and data_dir:
         raise FadeError("--data-dir: with --fleet, each device has its own data.")
     folder = folder_at(run_dir, server_round)
-    changes = {"test-samples": samples, "epsilon": epsilon, "data-dir": data_dir, "device": "auto"}
-    given: dict[str, object] = {key: value for key, value in changes.items() if value is not None}
-    given["collapse-guard"] = False  # It would refuse a radius of 0.
-    stored = folder.read_settings()
-    if data_dir and stored.has_own_images and not stored.reads_clients:
-        given["dataset"] = stored.task.reader().dataset_at(data_dir.expanduser(), stored.dataset)
-    if threat and (other := Settings.read({"threat": threat}).threat) != stored.threat:
-        # The run's radii mean nothing in another norm.
-        given = dict.fromkeys(("epsilon", "train-epsilon", "attack-step-size"), "auto") | given
-        given["threat"] = other
-    settings = Settings.read({**stored.written(), **given})
+    settings = settings_of_test(folder, attack, samples, epsilon, threat, data_dir)
     if (
         fleet
         and settings.keeps_state
         and folder.round not in (None, folder.read_summary()["rounds"])
     ):
         raise FadeError("--round: the devices keep their own BatchNorm of the last round alone.")
-    if not settings.traits.is_classifier:
-        raise FadeError(settings.task.why_no_attack)
-    settings.task.check_attack(attack)
     if curve and attack not in WITH_PGD and not settings.task.strong_attack_has_radius:
         raise FadeError(f"--curve: {attack} has no radius.")
     if curve and not settings.radius:
         raise FadeError("--curve: the run's radius is 0. Give one with --epsilon.")
 
     from fade_flower.cli.results_view import show_evaluation
-    from fade_flower.runs.assessment import Assessment, Interrupted, Request
-    from fade_flower.runs.completeness import check_client_states
+    from fade_flower.runs.assessment import Interrupted, Request
 
     most = 1 if settings.threat == "linf" else math.inf
     radii = [min(most, share * settings.radius) for share in CURVE] if curve else []
@@ -109,11 +92,9 @@ def evaluate(
         with displayed(to_stderr=as_json) as display:
             report = evaluate_on_fleet(settings, request, server, display)
     else:
-        if any(folder.clients.glob("*/*")):  # With none, the result says that it is their average.
-            check_client_states(folder, settings)
         with displayed(to_stderr=True):
             try:
-                report = Assessment(folder, settings).report(request)
+                report = report_of(folder, settings, request)
             except Interrupted as stopped:
                 report = stopped.report
     if as_json:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from fade_flower import api
 from fade_flower.cli.compare_file import Flags, design_of
 from fade_flower.cli.options import AsJson, Configs, Pairs, RunDir, chosen
-from fade_flower.comparison.design import ATTACKS, MAX_SEEDS, Axis
+from fade_flower.comparison.design import MAX_SEEDS, Axis
 from fade_flower.core.files import check_unused
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
@@ -19,6 +19,7 @@ from fade_flower.launch.app_folder import lay_out, merged, shipped_app
 from fade_flower.launch.display import displayed
 from fade_flower.runs.folder import RunFolder
 from fade_flower.runs.resuming import new_settings
+from fade_flower.settings.tasks import TEST_ATTACKS
 
 Nodes = Annotated[int | None, Option(help="Simulated nodes. Default: suits the machine.")]
 Runtime = Annotated[
@@ -101,7 +102,7 @@ def compare(
         int | None, Option(min=1, max=MAX_SEEDS, help="Runs in each row. Default: 1.")
     ] = None,
     attack: Annotated[
-        str | None, Option(help=f"One of {', '.join(ATTACKS)}. Default: cascade.")
+        str | None, Option(help=f"One of {', '.join(TEST_ATTACKS)}. Default: cascade.")
     ] = None,
     results: Annotated[
         Path | None,
@@ -122,7 +123,7 @@ def compare(
     design = replace(
         design,
         seeds=seeds or design.seeds,
-        attack=design.attack if attack is None else chosen("--attack", attack, ATTACKS),
+        attack=design.attack if attack is None else chosen("--attack", attack, TEST_ATTACKS),
         results=results.expanduser() if results else design.results,
     ).spread()
 

@@ -9,14 +9,11 @@ from math import prod
 from pathlib import Path
 
 from fade_flower.core.options.sources import read_pairs, with_option
-from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.core.options.values import number
 from fade_flower.errors import FadeError
 from fade_flower.runs.folder import NOT_STORED
-from fade_flower.settings.tasks import STRONG_ATTACKS
 
 MAX_RUNS, MAX_SEEDS, MOST_WIDENINGS = 10_000, 1000, 5
-ATTACKS = (*WITH_PGD, *STRONG_ATTACKS)
 Given = dict[str, object]
 
 

@@ -49,8 +49,9 @@ def _refusal(key: str, value: object) -> FadeError:
 
 
 def _named_in(jobs: Iterable[Job]) -> Iterator[tuple[str, str]]:
-    """A job's recipe has its own copy of these two."""
+    """A job's recipe has its own copy of these."""
     for job in jobs:
         named = {"objective": job.recipe.objective.name, "attack": job.recipe.attack.method.name}
+        named["optimizer"] = job.recipe.optimiser
         yield from ((key, name) for key, name in named.items() if is_outside(name))
         yield from _named_in(job.stages)

@@ -41,8 +41,8 @@ def run_job(
     moving = {n for n, blank in uploads.items() if any(t.needs_start(blank) for t in transforms)}
     starts = {name: t for name, t in tensors.items() if name.removeprefix(BASE) in moving}
     for transform in transforms:
-        transform.unpack(tensors, blanks_of(job.parts(architecture)))
-        transform.receive(tensors, job.parts(architecture))
+        transform.unpack(tensors, blanks_of(job.received_parts(architecture)))
+        transform.receive(tensors, job.received_parts(architecture))
 
     if job.calibrates:
         norms = own_norms(trainer, job.client, shard, tensors, job.memory_plan)

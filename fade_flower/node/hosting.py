@@ -18,6 +18,7 @@ from fade_flower.core.hardware import gpu_of, has_gpu_files, pick_device
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.options import values
 from fade_flower.core.options.budgets import parse_size
+from fade_flower.core.training.local import Engine, eager
 from fade_flower.data.cache import forget_images
 from fade_flower.data.federated import FederatedData, load_data, load_device_data
 from fade_flower.errors import FadeError, did_you_mean
@@ -29,7 +30,7 @@ from fade_flower.runs.client_store import ClientStore
 from fade_flower.settings import Settings
 from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.settings.tasks import task_in
-from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace
+from fade_flower.wire.messages import Holdings, NodeInfo, StorePlace, TrainRequest
 
 FLOOR = "least-group"
 NODE_KEYS = (
@@ -119,6 +120,10 @@ class Host:
 
     def tune_memory(self) -> None:
         (memory.keep_freed_memory if self.simulated_nodes else memory.return_freed_memory)()
+
+    def engine(self, request: TrainRequest, device: torch.device) -> Engine:
+        """Return the engine of a device, whose budget allows for none of a simulation's."""
+        return eager
 
     def store(self, place: StorePlace) -> ClientStore:
         if self.simulated_nodes:

@@ -80,8 +80,8 @@ _on_gpu: dict[tuple[int, Settings], NodeRuntime] = {}
 def runtime_for(host: Host, request: TrainRequest) -> NodeRuntime:
     settings = request.settings
     device, data = pick_device(settings.device), host.data(settings, request.spec)
-    if not host.simulated_nodes:  # Its budget allows for nothing more.
-        return NodeRuntime(device, data, workers=1, threads=torch.get_num_threads())
+    if not host.simulated_nodes:
+        return NodeRuntime(device, data, 1, torch.get_num_threads(), host.engine(request, device))
     bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
     engine = unbudgeted(device, bfloat16=bfloat16)
     runtime = NodeRuntime(device, data, *workers_on(device, settings), engine, bfloat16=bfloat16)

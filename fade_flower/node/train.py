@@ -109,7 +109,7 @@ def digest_of_work(request: TrainRequest, sent: Tensors) -> str:
 
 
 def _share_of(job: Job, architecture: Architecture, sent: Tensors) -> Tensors:
-    names = names_of(job.parts(architecture))
+    names = names_of(job.received_parts(architecture))
     bases = [BASE + name for name in names if job.sent_as(BASE + name) in sent]
     return {name: sent[job.sent_as(name)] for name in (*names, *bases)}
 

@@ -19,7 +19,7 @@ from fade_flower.core.evaluation.attackers import AttackChoice
 from fade_flower.core.evaluation.causes import Cause, with_dependence
 from fade_flower.core.evaluation.dependence import dependence
 from fade_flower.core.evaluation.eval_set import EvalSet, ModelsUnderTest, in_test_order, one_model
-from fade_flower.core.evaluation.masking import SAMPLES, check_masking
+from fade_flower.core.evaluation.masking import SAMPLES, check_masking, masking_warning
 from fade_flower.core.evaluation.sizing import block_size, bytes_per_image, fitting_batch, whole
 from fade_flower.core.hardware import pick_device
 from fade_flower.core.models.architecture import SERVER_STATE
@@ -126,13 +126,7 @@ class BaseAssessment(ABC):
                 "ignores the input, so its robust accuracy means nothing."
             )
         elif failed and not self.depends_on:  # Then AutoAttack is no remedy.
-            findings = "; ".join(check.finding for check in failed)
-            verdict = (
-                "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"
-                if is_doubtful
-                else "PGD is no fair test of this model, so quote only AutoAttack's figure"
-            )
-            warnings.append(f"{verdict}: {findings}.")
+            warnings.append(masking_warning(failed, is_doubtful=is_doubtful))
         found = {
             "checks": [asdict(check) for check in checks],
             "trusted": False if is_doubtful else True if checks or not radius else None,

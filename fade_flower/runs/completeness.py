@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from fade_flower.core.models.architecture import SERVER_STATE
+from fade_flower.core.options.topics import METHODS
 from fade_flower.personal import LAST_ROUNDS
 from fade_flower.runs.client_store import ClientStore
 from fade_flower.runs.folder import RunFolder
@@ -33,12 +34,22 @@ def _has_spent(folder: RunFolder) -> bool:
     return folder.summary.exists() and "privacy" in folder.read_summary()
 
 
+def _keeps_state(folder: RunFolder, settings: Settings) -> bool:
+    """Whether a user's method does so shows in the checkpoint, without importing its code."""
+    may_be_method = ":" in settings.objective or settings.objective in METHODS
+    if settings.keeps_state or not (may_be_method and folder.checkpoint.exists()):
+        return settings.keeps_state
+    return SERVER_STATE + LAST_ROUNDS in folder.read_tensors(folder.checkpoint)
+
+
 def state_is_on_devices(folder: RunFolder, settings: Settings) -> bool:
-    return settings.keeps_state and any("devices" in line for line in folder.read_metrics())
+    return _keeps_state(folder, settings) and any(
+        "devices" in line for line in folder.read_metrics()
+    )
 
 
 def check_client_states(folder: RunFolder, settings: Settings) -> None:
-    if not settings.keeps_state or state_is_on_devices(folder, settings):
+    if not _keeps_state(folder, settings) or state_is_on_devices(folder, settings):
         return
     if lost := clients_without_state(folder, folder.checkpoint.parent, settings):
         listed = ", ".join(map(str, lost[:MOST_LISTED])) + ", ..." * (len(lost) > MOST_LISTED)

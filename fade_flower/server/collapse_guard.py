@@ -13,6 +13,7 @@ from flwr.app import Array, ArrayRecord
 
 from fade_flower.core.evaluation.accuracy import wilson_interval
 from fade_flower.core.models.architecture import MODEL_ONLY, SERVER_STATE, under
+from fade_flower.core.training.methods import SHARED
 from fade_flower.core.training.recipe import attack_steps, radius_share
 from fade_flower.experiment import Experiment
 from fade_flower.personal import LAST_ROUNDS
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 GUARD = f"{SERVER_STATE}guard/"
 WATCH, GOOD = f"{GUARD}watch", f"{GUARD}good/"
 # These describe the clients, who do not go back.
-OF_CLIENTS = SERVER_STATE + LAST_ROUNDS, SERVER_STATE + LOWERED
+OF_CLIENTS = SERVER_STATE + LAST_ROUNDS, SERVER_STATE + LOWERED, SHARED
 # Robust accuracy has collapsed if its whole interval lies under either share.
 SHARE_OF_BEST, SHARE_OF_CLEAN = 0.5, 0.1
 
@@ -85,7 +86,7 @@ class CollapseGuard:
             return arrays
         # A withdrawal drops the good round's measured BatchNorm.
         measured = {n: a for n, a in arrays.items() if n.startswith(MODEL_ONLY)}
-        stays = {n: a for n, a in arrays.items() if n in self._frozen or n in OF_CLIENTS}
+        stays = {n: a for n, a in arrays.items() if n in self._frozen or n.startswith(OF_CLIENTS)}
         return ArrayRecord(measured | _copied(self._good) | stays)
 
 

@@ -108,7 +108,7 @@ class Collector:
         """The names of its jobs' modules, and of what they only run. None is in its cache."""
         jobs, architecture = self._unlike_jobs(node), self.architecture
         trained = {
-            job.sent_as(n) for job in jobs for n in names_of(job.trained_parts(architecture))
+            job.sent_as(n) for job in jobs for n in names_of(job.returned_parts(architecture))
         }
         received = {job.sent_as(n) for job in jobs for n in names_of(job.parts(architecture))}
         cached = set().union(*self._cached_groups(node).values())
@@ -241,7 +241,10 @@ class Collector:
         changes = {
             n for n, start in starts.items() if any(t.needs_start(start) for t in transforms)
         }
-        steps, parts = job.local_steps(self.settings, samples), job.trained_parts(self.architecture)
+        steps, parts = (
+            job.local_steps(self.settings, samples),
+            job.returned_parts(self.architecture),
+        )
         return Single(job, steps, parts, sums, starts, changes)
 
     def _reweighed(self, opened: Mapping[int, Opened], outcome: Outcome) -> dict[int, Opened]:

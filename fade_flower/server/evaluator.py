@@ -69,7 +69,7 @@ MOST_PARTS, LEAST_FLOPS_A_PART, USUAL_STEPS = 10, 2e12, 60
 class Evaluator:
     def __init__(self, experiment: Experiment, roster: Roster, folder: RunFolder) -> None:
         self.experiment, self.roster = experiment, roster
-        self.store = store_place(experiment.settings, folder)
+        self.store = store_place(folder) if experiment.settings.keeps_state else None
         self.image_bytes = bytes_per_image(experiment.costs)
         self.duplicates: dict[int, Duplicates] = {}
         """What each client that has answered says of its data."""

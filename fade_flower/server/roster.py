@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 from flwr.app import Message, MessageType, RecordDict
@@ -28,6 +29,12 @@ log = logging.getLogger(__name__)
 
 SECONDS_TO_ARRIVE, SECONDS_TO_ASK_AGAIN, SECONDS_OF_TRANSPORT = 120, 300, 120
 SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Connection(NamedTuple):
+    since: str = ""
+    name: str = ""
+    """Under which the node's key was registered, if it has one."""
 
 
 class Roster:
@@ -177,12 +184,12 @@ class Roster:
 
     def refresh(self) -> None:
         """Forget nodes that left, and ask those that came, without waiting for their answers."""
-        present = list(self.grid.get_nodes())
-        since = {info.node_id: info.last_activated_at for info in present}
+        present = self._present()
+        since = {node: each.since for node, each in present.items()}
         due = {node for node, (_, until) in self._refused.items() if until < time.monotonic()}
         for node in due | {node for node, _ in self._since.items() - since.items()}:
             self._forget(node)
-        named = ((info.node_id, client_named(info.name)) for info in present)
+        named = ((node, client_named(each.name)) for node, each in present.items())
         self._registered = {node: client for node, client in named if client is not None}
         if new := [node for node in since if node not in self._since]:
             queries = [Message(RecordDict(), node, MessageType.QUERY) for node in new]
@@ -197,6 +204,10 @@ class Roster:
                 self._refuse(node, error)
             self.status.save()
         self.devices = {h.partition_id: n for n, h in self.nodes.items() if not h.simulated_nodes}
+
+    def _present(self) -> dict[int, Connection]:
+        nodes = self.grid.get_nodes()
+        return {each.node_id: Connection(each.last_activated_at, each.name) for each in nodes}
 
     def _refuse(self, node: int, error: Exception) -> None:
         self._refused[node] = tidy(str(error)), time.monotonic() + SECONDS_TO_ASK_AGAIN

@@ -147,7 +147,7 @@ def _train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder)
             state = {**arrays, **guard.state(), **keeper.state}
             saver.add(Finished(line, seconds), Checkpoint(state, keeper.facts(), failure))
             # A client keeps its state for only one round behind, and so does the record of sums.
-            if failure or evaluator.store or settings.hidden_by:
+            if failure or strategy.store or settings.hidden_by:
                 saver.wait()
             elif _is_worth_saving(server_round, evaluator.roster):
                 saver.start()

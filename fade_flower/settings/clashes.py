@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fade_flower.core.options.clashes import training_clashes
 from fade_flower.core.options.client import LEAST_FOR_A_MEDIAN
+from fade_flower.core.options.values import AUTO
 from fade_flower.errors import FadeError
 from fade_flower.settings.tasks import idle_settings
 
@@ -108,9 +109,9 @@ def _update_clashes(settings: "Settings") -> Iterator[str]:
         yield "round-time: it needs a fleet-file, which says how fast each device is"
     elif settings.round_time and (settings.local_epochs or settings.allocation != "none"):
         yield "round-time: it plans for local-steps, so leave out local-epochs and allocation"
-    if "adamw" in settings.optimizer and settings.aggregation == "fednova":
+    if settings.optimizer not in (AUTO, "sgd") and settings.aggregation == "fednova":
         yield (
-            "aggregation: fednova corrects for how far SGD's steps go, which AdamW's do not "
+            "aggregation: fednova corrects for how far SGD's steps go, which others' do not "
             "follow. Set aggregation to 'mean', or optimizer to 'sgd'"
         )
 

@@ -28,7 +28,7 @@ def is_outside(name: str) -> bool:
 
 def outside_settings(written: Mapping[str, object]) -> dict[str, str]:
     """Those by which a device would run what this package does not hold."""
-    named = {key: str(written[key]) for key in ("model", "objective", "attack")}
+    named = {key: str(written[key]) for key in ("model", "objective", "attack", "optimizer")}
     outside = {key: name for key, name in named.items() if is_outside(name)}
     return outside | (
         {"model-options": str(written["model-options"])} if "model" in outside else {}

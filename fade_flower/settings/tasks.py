@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from fade_flower.core.options import values
 from fade_flower.core.options.fields import ColumnName, Count, Scalar, listed, setting
+from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.settings import presets
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ MODALITIES = tuple(BY_MODALITY)
 STRONG_ATTACKS = ("autoattack", "edits")
 """For tests, beside those with PGD. Each task has one."""
 
+TEST_ATTACKS = (*WITH_PGD, *STRONG_ATTACKS)
 ENCODER_NAMES = re.compile("bert|minilm")
 # Batches differ in length, which a recorded graph cannot follow.
 TEXT: dict[str, Scalar] = {"threat": "l2", "epsilon": 0.3, "augment": False, "cuda-graphs": False}

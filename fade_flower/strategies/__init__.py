@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fade_flower.strategies.fade import Fade, FadePlus
     from fade_flower.strategies.fade_auto import FadeAuto
     from fade_flower.strategies.fade_exact import FadeExact
-    from fade_flower.strategies.fedavg import FedAvg, FedBN, FedNova, FedProx
+    from fade_flower.strategies.fedavg import FedAvg, FedBN, FedNova, FedProx, Scaffold
     from fade_flower.strategies.feddynat import FedDynAT, FedDynATDrop, FedDynATPartial
     from fade_flower.strategies.fedepth import FeDepth
     from fade_flower.strategies.fedmkd import FedMKD
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 __all__ = [
     "SFAT", "CalFAT", "ClientReport", "Fade", "FadeAuto", "FadeExact", "FadePlus", "FeDepth",
     "FedAvg", "FedBN", "FedDynAT", "FedDynATDrop", "FedDynATPartial", "FedMKD", "FedNova",
-    "FedProphet", "FedProx", "FedRBN", "FedRolex", "HeteroFL", "ModularStrategy", "Span",
+    "FedProphet", "FedProx", "FedRBN", "FedRolex", "HeteroFL", "ModularStrategy", "Scaffold",
+    "Span",
 ]  # fmt: skip
 
 # Loaded on first use, so that a device that needs CalFAT's objective imports no other method.

@@ -28,6 +28,10 @@ def strategy_of(settings: Settings) -> ModularStrategy:
     if settings.parent_strategy:
         classes = {name: _extending(name, settings.parent_strategy)}
     built = build("strategy", name, options, classes, Strategy)  # type: ignore[type-abstract]
+    return as_modular(built)
+
+
+def as_modular(built: Strategy) -> ModularStrategy:
     check_hooks(type(built))
     return built if isinstance(built, ModularStrategy) else FlowersOwn(built)
 

@@ -1,7 +1,7 @@
 """Adversarial training of the whole model, and the optimisers that differ from it by one part.
 
-FedAvg (McMahan et al., 2017), FedProx (Li et al., 2020), FedNova (Wang et al., 2020) and FedBN
-(Li et al., 2021). `settings/presets.py` gives each its part.
+FedAvg (McMahan et al., 2017), FedProx (Li et al., 2020), FedNova (Wang et al., 2020), SCAFFOLD
+(Karimireddy et al., 2020) and FedBN (Li et al., 2021). `settings/presets.py` gives each its part.
 """
 
 from collections.abc import Sequence
@@ -56,6 +56,14 @@ class FedNova(FedAvg):
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
         self.require("aggregation", "fednova", because="that rule is all that sets it apart")
+
+
+class Scaffold(FedAvg):
+    """`FedAvg` in which control variates correct each client's drift."""
+
+    def prepare(self, experiment: Experiment) -> None:
+        super().prepare(experiment)
+        self.require("objective", "scaffold", because="that method is all that sets it apart")
 
 
 class FedBN(FedAvg):

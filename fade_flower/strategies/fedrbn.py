@@ -1,7 +1,7 @@
 """FedRBN: Federated Robustness Propagation (Hong et al., 2021, arXiv:2106.10196).
 
 Clients that can afford it train on attacked and clean images, with a set of BatchNorm statistics
-for each. The others train on clean images, and borrow the first set. See `training/norms.py`.
+for each. The others train on clean images, and borrow the first set. See `core/training/norms.py`.
 """
 
 from fade_flower.errors import FadeError

@@ -59,6 +59,11 @@ class FlowersOwn(FedAvg):
         self.require("aggregation", "mean", because="it combines the updates itself")
         for key, value in PLAIN_SERVER.items():
             self.require(key, value, because="it takes the server's step itself")
+        if experiment.costs.needs and experiment.costs.needs.shared:
+            raise FadeError(
+                f"objective: {self.settings.objective} shares tensors with the server, which "
+                f"{self.settings.strategy} does not combine. Choose one of our strategies."
+            )
         self._check_nothing_dropped()
         active = self.settings.num_clients - len(self.settings.withdrawn_clients)
         self._check_enough(cohort := min(active, self.settings.clients_per_round))

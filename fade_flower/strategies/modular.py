@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,7 @@ from fade_flower.runs.outcome_warnings import BOUNDED
 from fade_flower.server import failures
 from fade_flower.server.collector import Collector, Outcome
 from fade_flower.server.evaluator import Evaluator
+from fade_flower.server.methods import ServerHalf
 from fade_flower.server.roster import Roster
 from fade_flower.server.round_metrics import planned_cost, round_metrics
 from fade_flower.settings import Settings
@@ -84,6 +85,13 @@ class ModularStrategy(Strategy):
     client_reports: Mapping[int, ClientReport] = MappingProxyType({})
     """Of the round that is being combined. Empty under differential privacy."""
 
+    def start(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, since only a run or `fade_flower.strategy` can say what the model is."""
+        raise FadeError(
+            f"{type(self).__name__} does not know the model yet. In a Flower app of your own, "
+            f"start fade_flower.strategy({type(self).__name__}(), layers, recipe)."
+        )
+
     def attach(self, experiment: Experiment) -> None:
         """This is all that `possible_jobs` and `describe` need, so `fade plan` reads no data."""
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
@@ -102,6 +110,8 @@ class ModularStrategy(Strategy):
             self.require("aggregation", "mean", "fednova", because="that ignores weights")
         if self._weighs or self.needs_single_updates:
             self.rule = replace(self.rule, needs_singles=True)
+        self._method = ServerHalf(experiment)
+        self.keeps_state = settings.keeps_state or self._method.clients_keep_state
         self._privacy = privacy_for(self)
         self._collector_kind = collector_for(self)
         self.require("norm-sharing", *self.norm_sharings)
@@ -118,7 +128,7 @@ class ModularStrategy(Strategy):
 
     def connect(self, roster: Roster, folder: RunFolder | None = None) -> None:
         self.roster = roster
-        self.store = store_place(self.settings, folder) if folder else None
+        self.store = store_place(folder) if folder and self.keeps_state else None
         self._make_collector = self._collector_kind.connect(roster, folder)
         if self._privacy and folder:
             self._privacy.open(folder)
@@ -250,6 +260,9 @@ class ModularStrategy(Strategy):
         jobs = self.roster.hook.arrange(self.jobs(server_round))
         if self.rule.needs_singles:
             jobs = [replace(job, group=str(job.client)) for job in jobs]
+        if zeros := self._method.lacking(jobs, arrays):
+            self.arrays = arrays = record_of({**arrays, **encode(zeros)})
+            self.state |= under(SERVER_STATE, zeros)
         self.collector = self.collector_of(jobs, self.outgoing(arrays, jobs))
         return self.collector.messages()
 
@@ -333,6 +346,7 @@ class ModularStrategy(Strategy):
 
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
         changed = self.combine(server_round, current, updates)
+        self.state |= self._method.take(changed, current, self.outcome)
         trainable = frozenset().union(*(work.trainable for work in updates.work))
         means = {name: tensor for name, tensor in changed.items() if name in trainable}
         share = rate_share(*self.own_schedule(server_round))

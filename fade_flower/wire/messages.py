@@ -95,9 +95,7 @@ class StorePlace(Header):
     """For simulated nodes. A device goes by its own `state-dir`."""
 
 
-def store_place(settings: Settings, folder: RunFolder) -> StorePlace | None:
-    if not settings.keeps_state:
-        return None
+def store_place(folder: RunFolder) -> StorePlace:
     return StorePlace(run=folder.identity(), folder=str(folder.clients))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -48,12 +49,9 @@ def batches(
     A pass drops its remainder and a lone image is doubled, so BatchNorm never sees a batch of one.
     """
     for chosen in islice(_rows(len(shard), size, rng), steps):
-        images = shard[chosen]
-        pixels = images.compact(device)
-        pixels = crop_and_flip(pixels, rng) if augment else pixels
-        labels, seed = torch.from_numpy(images.labels).to(device), draw_seed(rng)
         count = math.ceil(len(chosen) / micro_batch) if micro_batch else 1
-        pieces = zip(pixels.tensor_split(count), labels.tensor_split(count), strict=True)
+        change = partial(crop_and_flip, rng=rng) if augment else None
+        pieces, seed = shard[chosen].pieces(count, device, change), draw_seed(rng)
         for place, (own, truth) in enumerate(pieces):
             piece = Piece(place, len(own) / len(chosen), place + 1 == count)
             if len(own) == 1 < micro_batch:

@@ -1,7 +1,7 @@
 """Labelled samples of any kind, and what a model must know about them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
+Augment = Callable[[torch.Tensor], torch.Tensor]
 Pairs = tuple[tuple[int, int], ...]
 
 
@@ -62,6 +63,14 @@ class Samples(ABC):
 
     def inputs(self, device: torch.device) -> torch.Tensor:
         return self.as_inputs(self.compact(device))
+
+    def pieces(
+        self, count: int, device: torch.device, augment: Augment | None = None
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Return the samples in so many pieces, each with its compact rows and its labels."""
+        compact, labels = self.compact(device), torch.from_numpy(self.labels).to(device)
+        compact = augment(compact) if augment else compact
+        return zip(compact.tensor_split(count), labels.tensor_split(count), strict=True)
 
     def resident_on(self, device: torch.device) -> Self:
         """With a copy of the store on a GPU, if that helps."""

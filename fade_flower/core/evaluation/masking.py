@@ -52,3 +52,13 @@ def check_masking(
         ),
         Check("black box", searched >= usual - slack, f"random search leaves {searched} {against}"),
     ]
+
+
+def masking_warning(failed: list[Check], *, is_doubtful: bool) -> str:
+    """Return what these checks mean for a figure, which `is_doubtful` if it rests on gradients."""
+    verdict = (
+        "The robust accuracy cannot be trusted, and is likely too high. Use AutoAttack"
+        if is_doubtful
+        else "PGD is no fair test of this model, so quote only AutoAttack's figure"
+    )
+    return f"{verdict}: {'; '.join(check.finding for check in failed)}."

@@ -13,6 +13,7 @@ from torch import nn
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.files import run_of
 from fade_flower.core.models.blueprint import Blueprint, Whole, blueprint_in
+from fade_flower.core.models.checkpointing import avoid_reentrant_checkpoints
 from fade_flower.core.models.convnets import convnet
 from fade_flower.core.models.libraries import LIBRARIES, Description, Library
 from fade_flower.core.models.lora import merged
@@ -55,6 +56,11 @@ class Choices:
     frozen_statistics: bool = False
     head: str = "grid"
     start_weights: str = ""
+    create: Callable[[], nn.Module] | None = None
+    """Makes the model, where a program has given one in place of a name."""
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    """By these two, that model's pixels are normalised."""
 
 
 PLAIN = Choices()
@@ -88,11 +94,16 @@ class Backbone:
             if choices.start_weights and not blueprint:
                 description = _with_pixels_of(run_of(Path(choices.start_weights)), description)
             self._create = partial(self.library.created, description.config)
+        elif choices.create:
+            avoid_reentrant_checkpoints()
+            own = Description({}, choices.mean, choices.std)
+            description, self._create = blueprint.description if blueprint else own, choices.create
         else:
             function = SHIPPED.get(model) or own_function(model, values.options(choices.options))
             description, self._create = Description({}), partial(function, spec, norm)
         self._whole = Whole(model, spec, description, self._create)
-        is_cut = blueprint or self.library or not (model in SHIPPED or self._is_sequential())
+        is_cut = bool(blueprint or self.library or choices.create)
+        is_cut = is_cut or not (model in SHIPPED or self._is_sequential())
         self.blueprint = (blueprint or self._whole.blueprint()) if is_cut else None
         self.origin: Origin | None = None
         """Known once the pretrained weights have been read."""

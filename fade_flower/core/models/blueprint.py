@@ -70,6 +70,14 @@ def blueprint_in(run_folder: str | Path) -> str:
     return path.read_text("utf-8", "replace") if path.exists() else ""
 
 
+def logits_in(output: object) -> Tensor:
+    """Return a model's logits, which transformers' models give among other things."""
+    logits = output.get("logits") if isinstance(output, dict) else output
+    if not isinstance(logits := getattr(logits, "logits", logits), Tensor):
+        raise TypeError(f"it gives a {type(output).__name__}, not one tensor")
+    return logits
+
+
 @dataclass(frozen=True)
 class Whole:
     """A model as its library, or a user's function, makes it."""
@@ -160,11 +168,7 @@ class Whole:
             pixels = pixels.flip(1)
         if self.description.mean:  # This also spreads a grey image over the model's channels.
             pixels = (pixels - model.pixel_mean).div_(model.pixel_std)  # type: ignore[operator,arg-type]
-        output = model(pixels)
-        logits = output.get("logits") if isinstance(output, dict) else output
-        if not isinstance(logits := getattr(logits, "logits", logits), Tensor):
-            raise TypeError(f"it gives a {type(output).__name__}, not one tensor")
-        return logits
+        return logits_in(model(pixels))
 
     def _graph(self, model: nn.Module, blueprint: Blueprint) -> Graph:
         try:

@@ -33,6 +33,9 @@ class Encoder:
         output = numbers[0] if isinstance(call.output, Tensor) else numbers
         keeps_type = not any(isinstance(each, torch.dtype) for each in call.arguments)
         name = SAFER.get(call.name, call.name) if keeps_type else call.name
+        if name == "torch.Tensor.reshape" and _flattens(call):
+            # Without the width that `view(-1, 400)` spells out, a slice of the channels fits too.
+            name, arguments, keywords = "torch.Tensor.flatten", [arguments[0], 1], {}
         self.steps.append(Step(name, call.module is not None, arguments, keywords, output))
 
     def apply(self, method: str, tensor: Tensor, *arguments: JsonValue) -> None:
@@ -75,6 +78,13 @@ class Encoder:
             case _ if NAMED.get(str(argument)) is argument:
                 return {"named": str(argument)}
         raise TypeError(f"a {type(argument).__name__}, which is neither a tensor nor a plain value")
+
+
+def _flattens(call: Call) -> bool:
+    return bool(
+        call.inputs[0].ndim > 2 == call.output.ndim
+        and len(call.output) == len(call.inputs[0]) == BATCH
+    )
 
 
 def is_encodable(calls: list[Call], given: list[Tensor], paths: dict[int, str]) -> bool:

@@ -13,6 +13,18 @@ from fade_flower.errors import FadeError, unknown_choice
 T = TypeVar("T")
 
 
+class Held(str):
+    """The name of an object that a program has given in place of one. It cannot travel."""
+
+    thing: object
+
+    @classmethod
+    def of(cls, thing: object) -> "Held":
+        name = cls(f"{type(thing).__module__}:{type(thing).__name__}")
+        name.thing = thing
+        return name
+
+
 class Choice(NamedTuple):
     """A shipped name or `package.module:Class`, and its arguments as JSON. It can travel."""
 
@@ -30,6 +42,8 @@ class Choice(NamedTuple):
 def build(
     setting: str, name: str, options: dict[str, Any], shipped: Mapping[str, type[T]], base: type[T]
 ) -> T:
+    if isinstance(name, Held) and isinstance(name.thing, base):
+        return name.thing
     kind = shipped.get(name) or import_own(setting, name, "class")
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise FadeError(f"{setting}: {name} is no subclass of {base.__name__}.")

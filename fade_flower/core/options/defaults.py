@@ -33,7 +33,8 @@ def for_the_optimiser(
     given: Given, *, clips: bool = True, is_one_step: bool = False
 ) -> dict[str, Scalar]:
     """Return its rate, clip and momentum. A lower rate is clipped less, so its step is as long."""
-    if rate := ADAM_RATES.get(values.plain_name(given.get("optimizer"))):
+    name = values.plain_name(given.get("optimizer"))
+    if rate := ADAM_RATES.get("adamw" if ":" in name else name):
         return {"learning-rate": rate, "gradient-clip": 0, "momentum": 0.9}
     if not clips:
         return {"learning-rate": UNCLIPPED_RATE, "gradient-clip": 0, "momentum": 0.9}

@@ -17,7 +17,12 @@ from fade_flower.core.options.fields import (
 )
 from fade_flower.core.options.values import AUTO, one_of
 
-OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart", "freelb"), ("pgd", "n-fgsm")
+METHODS = {
+    "awp": "fade_flower.methods.awp:Awp",
+    "scaffold": "fade_flower.methods.scaffold:Scaffold",
+}
+"""These objectives are written on public names, and found as a user's own would be."""
+OBJECTIVES, ATTACKS = ("adversarial", "trades", "mart", "freelb", *METHODS), ("pgd", "n-fgsm")
 OPTIMIZERS = (AUTO, "sgd", "adamw", "relative-adamw")
 SCHEDULES = ("linear", "cosine", "constant")
 ATTACKED, MODULE_LOSSES = ("features", "pixels"), ("head", "model", "best")
@@ -49,10 +54,12 @@ class Training(BaseModel):
         "Whether a module trains by the loss of its `head`, by that of the whole `model`, or by "
         "the `best` that its budget allows. `auto` leaves it to the strategy.",
     )
-    optimizer: Annotated[str, BeforeValidator(one_of(OPTIMIZERS))] = setting(
-        AUTO,
-        "`sgd`, `adamw` or `relative-adamw`, where `auto` is `sgd`. Its state starts afresh in "
-        "each round.",
+    optimizer: Annotated[str, BeforeValidator(values.shipped_or_own(OPTIMIZERS, A_CLASS))] = (
+        setting(
+            AUTO,
+            "`sgd`, `adamw`, `relative-adamw`, or your own as `package.module:Class`. `auto` is "
+            "`sgd`. Its state starts afresh in each round.",
+        )
     )
     local_steps: StepRange = setting(
         AUTO,

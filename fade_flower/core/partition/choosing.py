@@ -72,7 +72,9 @@ def may_take_turns(options: ClientOptions) -> bool:
 def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
     usual = recipe(costs.options, costliest_round(costs.options))
     shape = costs.features[span.stop].shape
-    return Job(0, 1, span, shape, usual, memory_plan, "", has_suffix=costs.is_exact)
+    return Job(
+        0, 1, span, shape, usual, memory_plan, "", has_suffix=costs.is_exact, needs=costs.needs
+    )
 
 
 def seconds(costs: Costs, span: Span, stages: Mapping[Span, MemoryPlan], kind: Kind) -> float:

@@ -20,6 +20,8 @@ from fade_flower.core.partition.gpu_costs import on_gpu
 from fade_flower.core.partition.passes import FLOAT, Passes
 from fade_flower.core.partition.profile import Call, Moment, Profile, optimiser_copies, profile
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.methods import Needs
+from fade_flower.core.training.objectives import objective_for
 from fade_flower.core.training.recipe import RoundRecipe, costliest_round
 from fade_flower.core.training.recipe import recipe as recipe_for
 from fade_flower.core.updates.transforms import ARRAY_BYTES, Sizes, transforms_for
@@ -71,6 +73,7 @@ class Costs:
         self.features, self.whole = self.passes.features, self.passes.whole
         self._recipe = recipe_for(options, costliest_round(options))
         self._optimiser_copies = optimiser_copies(self._recipe)
+        self.needs = Needs.of(objective_for(self._recipe.objective))
         is_own = ":" in options.objective + options.attack
         self._profiles = lru_cache(maxsize=256)(profile) if is_own else _shared_profile
         self.usual_step = self._profile(0, self._recipe, PLAIN)
@@ -178,6 +181,10 @@ class Costs:
         largest = max(part.largest for part in parts)
         arriving = self._arriving(last) + message if memory_plan.stores else 0
         peak = max(measuring, featuring, stepping, weights + uploads + largest)
+        if self.needs:
+            peak += self.needs.bytes(self._gradient_bytes(span), self._gradient_bytes(self.whole))
+            shared = len(self.needs.shared) * self._gradient_bytes(span)
+            message, uploads = message + shared, uploads + shared
         for transform in transforms_for(options.sharing):
             peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
         # A sliced layer makes many more small allocations, so it counts twice.
@@ -199,6 +206,11 @@ class Costs:
             return size + self.is_exact * self._uploads(Span(0, span.start))
 
         peak = model + max(*starmap(stepping, stages.items()), uploads + largest)
+        if self.needs:  # What the other stages have made of the method's tensors waits too.
+            whole = self._gradient_bytes(self.whole)
+            peak += (2 * len(self.needs.shared) + len(self.needs.kept)) * whole
+            shared = len(self.needs.shared) * whole
+            model, uploads = model + shared, uploads + shared
         for transform in transforms_for(self.options.sharing):
             peak = transform.memory(peak, Sizes(model - uploads, uploads, largest))
         return with_margin(peak, 0)

@@ -9,7 +9,6 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -154,11 +153,18 @@ def _profile_on(
     return replace(module.profile, flops=module.trace.flops)
 
 
-@lru_cache
 def optimiser_copies(recipe: RoundRecipe) -> int:
     """How many times the trainable weights the optimiser takes, beside their gradient."""
     module = nn.Sequential(nn.ParameterList([weights := nn.Parameter(torch.zeros(2**12))]))
     weights.grad = torch.zeros_like(weights)
     with Trace() as trace:
-        optimiser_for(module, replace(recipe, head_decay=None)).step(recipe.learning_rate)
+        try:
+            optimiser_for(module, replace(recipe, head_decay=None)).step(recipe.learning_rate)
+        except FadeError:
+            raise
+        except Exception as error:
+            place = with_place(error, recipe.optimiser.partition(":")[0])
+            raise FadeError(
+                f"optimizer: {recipe.optimiser} failed in a trial step: {place}"
+            ) from None
     return int(trace.peak // weights.nbytes)

@@ -87,7 +87,7 @@ def savings_for(costs: Costs) -> list[Savings]:
     if options.module_loss != "head":
         return [Savings(least) for least in (NORM_BATCHES if couples else [1])]
     # A published method keeps its batch whole wherever pieces might change its result.
-    couples |= ":" in options.objective
+    couples |= ":" in options.objective or options.objective == "awp"
     return [BASIC, Savings(options.batch_size if couples else 1)]
 
 

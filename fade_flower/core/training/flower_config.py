@@ -18,6 +18,12 @@ FOLLOWED = {
 }
 
 
+def followed(config: Mapping[str, object]) -> dict[str, object]:
+    """Return the settings among a config's keys. The others are the user's own."""
+    named = ((values.plain_name(key), value) for key, value in config.items())
+    return {FOLLOWED[name].replace("_", "-"): value for name, value in named if name in FOLLOWED}
+
+
 def following(config: Mapping[str, object], job: Job, options: ClientOptions) -> Job:
     """Return the job as the config asks. A key that only repeats one of the settings may stand."""
     changes: dict[str, Any] = {}

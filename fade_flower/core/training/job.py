@@ -9,6 +9,7 @@ from fade_flower.core.models.architecture import Architecture, Part, Span, Tenso
 from fade_flower.core.models.narrowing import WHOLE, Width
 from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.methods import Needs, shared_parts
 from fade_flower.core.training.norms import withheld
 from fade_flower.core.training.recipe import RoundRecipe, local_steps
 
@@ -44,6 +45,8 @@ class Job:
     """The budget in bytes to which that device holds its GPU, if it has one."""
     stages: tuple["Job", ...] = ()
     """It trains its module as these smaller ones, one after another."""
+    needs: Needs | None = None
+    """What its objective declares, if that is a method. So only training imports a user's class."""
 
     @cached_property
     def kind(self) -> Hashable:
@@ -74,15 +77,28 @@ class Job:
         )
 
     def parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        """All that the client receives, in the order in which they run."""
+        """All that the client runs, in that order."""
         kinds = self.prefix_parts, self.trained_parts, self.suffix_parts
         return tuple(part for parts_of in kinds for part in parts_of(architecture))
+
+    def shared_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        """Return the method's tensors that travel beside the module, in both directions."""
+        kinds = self.needs.shared if self.needs else ()
+        return shared_parts(self.trained_parts(architecture), kinds) if kinds else ()
+
+    def received_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return self.parts(architecture) + self.shared_parts(architecture)
+
+    def returned_parts(self, architecture: Architecture) -> tuple[Part, ...]:
+        return self.trained_parts(architecture) + self.shared_parts(architecture)
 
     def message_bytes(self, architecture: Architecture) -> int:
         """Of what the client receives and holds on the host, at full precision."""
         stored = (p.matrices - self.trainable(architecture) for p in self.parts(architecture))
         left_out = frozenset().union(*stored) if self.memory_plan.stores else ()
-        blanks = (pair for part in self.parts(architecture) for pair in part.blanks.items())
+        blanks = (
+            pair for part in self.received_parts(architecture) for pair in part.blanks.items()
+        )
         return sum(blank.nbytes for name, blank in blanks if name not in left_out)
 
     def simulated(self, architecture: Architecture) -> "Job":
@@ -98,7 +114,7 @@ class Job:
     def uploads(self, architecture: Architecture, norm_sharing: str) -> Tensors:
         """Blanks of all that the client sends back."""
         blanks: Tensors = {}
-        for part in self.trained_parts(architecture):
+        for part in self.returned_parts(architecture):
             private = withheld(part, norm_sharing, attacks=self.recipe.attack.radius > 0)
             sent = (part.norms if self.calibrates else part.blanks.keys() - private) - part.frozen
             blanks |= {name: blank for name, blank in part.blanks.items() if name in sent}

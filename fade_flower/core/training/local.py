@@ -23,6 +23,8 @@ from fade_flower.core.training.fast.spares import Spare, Spares
 from fade_flower.core.training.fast.update import FastUpdate
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.methods import KEPT, Method, Running, WithMethod, is_of_method
+from fade_flower.core.training.objectives import objective_for
 from fade_flower.core.training.prefix import frozen_model, model_to_evaluate, through_prefix
 from fade_flower.core.training.recomputing import recomputing
 from fade_flower.core.training.stored import store_frozen
@@ -107,7 +109,11 @@ class Trainer:
         if donates:
             trained |= norms.donation(trained, clean)
         uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
-        kept = {name: tensor for name, tensor in trained.items() if name in trainable}
+        kept = {
+            name: tensor
+            for name, tensor in trained.items()
+            if name in trainable or name.startswith(KEPT)
+        }
         return Trained(
             uploads, len(shard), loss, job.recipe.effective_steps(steps), trainable, kept
         )
@@ -142,11 +148,13 @@ class Trainer:
         losses, finished = [], Tensors() if job.has_suffix else tensors
         for stage in job.stages:
             given = {name: tensors[name] for name in names_of(stage.parts(self.architecture))}
+            given |= {name: tensor for name, tensor in tensors.items() if is_of_method(name)}
             trained, loss = self.fit(stage, shard, given, steps, stop)
             finished |= trained
             losses.append(loss)
         tensors |= finished
-        return {n: tensors.pop(n) for n in names_of(job.parts(self.architecture))}, fmean(losses)
+        names = [*names_of(job.parts(self.architecture)), *filter(is_of_method, tensors)]
+        return {name: tensors.pop(name) for name in names}, fmean(losses)
 
     def fit(
         self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
@@ -185,13 +193,25 @@ class Trainer:
 
         own = self._working_copies(job, parts, tensors)
         trainee = self._trainee(job, shard, before, own)
+        running = self._running(job, own, tensors, steps)
+        if running:
+            trainee = WithMethod(*trainee)
+            trainee.running = running
         trim_heap()
         if options.fast_path:
             loss = self.engine(trainee, inputs, job)
         else:
             loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
         state = _tensors_in(own)
-        return {name: state[name] for name in names_of(trained)}, loss
+        state = {name: state[name] for name in names_of(trained)}
+        return state | (running.end() if running else {}), loss
+
+    def _running(
+        self, job: Job, modules: list[nn.Module], tensors: Tensors, steps: int
+    ) -> Running | None:
+        if not (job.needs and isinstance(method := objective_for(job.recipe.objective), Method)):
+            return None
+        return Running(method, modules, tensors, steps, job.recipe.learning_rate, job.server_round)
 
     def _trainee(
         self, job: Job, shard: Samples, before: Sequence[nn.Module], own: list[nn.Module]

@@ -1,6 +1,7 @@
 """The loss of one batch. On a module with a head, the logits are the head's."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
@@ -10,11 +11,15 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from fade_flower.core.options.choices import Choice
+from fade_flower.core.options.topics import METHODS
 from fade_flower.core.training.attacks import Loss, summed_cross_entropy
 
 
 class Trainee(Protocol):
-    """The module that a client trains, as an objective sees it."""
+    """The module that a client trains, as an objective sees it.
+
+    For a `Method`, `weights` maps the name of each weight that the client trains to that weight.
+    """
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return logits in training mode, through which the weights get their gradient."""
@@ -30,6 +35,21 @@ class Trainee(Protocol):
 
         Returns the attacked inputs, and the factor for your own last loss. With it, the factors
         of all passes add up to 1.
+        """
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]: ...
+
+    def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
+        """Return the gradient of `loss()` for each of the `weights`, without training on it.
+
+        BatchNorm's statistics stay as they are. The result counts as one of a method's `copies`.
+        """
+
+    def shifted(self, shifts: Mapping[str, Tensor], loss: Callable[[], Tensor]) -> Tensor:
+        """Train on the gradient that `loss()` has while these are added to the `weights`.
+
+        The weights are then moved back. It returns the loss's value, which your `loss` may return.
         """
 
 
@@ -106,4 +126,5 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 
 def objective_for(choice: Choice) -> Objective:
+    choice = choice._replace(name=METHODS.get(choice.name, choice.name))
     return choice.build("objective", OBJECTIVES, Objective)  # type: ignore[type-abstract]

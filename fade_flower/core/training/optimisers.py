@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from fade_flower.core.models.heads import classifier_in
+from fade_flower.core.options.choices import Choice
 from fade_flower.core.training.attacks import Number, add_scaled
 from fade_flower.core.training.recipe import RoundRecipe
 
@@ -113,6 +114,31 @@ class RelativeAdamW(AdamW):
         super()._move(weights, gradient, rate * size_of(weights))
 
 
+class Optimizer(ABC):
+    """The base of an optimiser of your own. A new one is made for each client and round."""
+
+    def new_state(self, weights: Tensor) -> list[Tensor]:
+        """Return the tensors that it keeps for one weight, as zeros. The default is none."""
+        return []
+
+    @abstractmethod
+    def move(self, weights: Tensor, gradient: Tensor, state: list[Tensor], rate: Number) -> None:
+        """Change `weights` and `state` in place. The gradient is clipped, and has the decay."""
+
+
+class _Own(Optimiser):
+    def __init__(self, module: nn.Sequential, recipe: RoundRecipe) -> None:
+        self.own = Choice(recipe.optimiser).build("optimizer", {}, Optimizer)  # type: ignore[type-abstract]
+        super().__init__(module, recipe)
+
+    def _new_state(self, weights: Tensor) -> list[Tensor]:
+        return self.own.new_state(weights)
+
+    def _move(self, weights: nn.Parameter, gradient: Tensor, rate: Number) -> None:
+        gradient = self._add_penalties(gradient, weights, self.recipe.weight_decay)
+        self.own.move(weights, gradient, self.state[weights], rate)
+
+
 OPTIMISERS: dict[str, type[Optimiser]] = {
     "sgd": Sgd,
     "adamw": AdamW,
@@ -121,4 +147,4 @@ OPTIMISERS: dict[str, type[Optimiser]] = {
 
 
 def optimiser_for(module: nn.Sequential, recipe: RoundRecipe) -> Optimiser:
-    return OPTIMISERS[recipe.optimiser](module, recipe)
+    return OPTIMISERS.get(recipe.optimiser, _Own)(module, recipe)

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,11 +26,13 @@ from fade_flower.core.training.attacks import (
     summed_cross_entropy,
 )
 from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.methods import Method, Running, WithMethod
 from fade_flower.core.training.norms import norm_momentum, norms_in_pieces
 from fade_flower.core.training.objectives import Clean, Objective, objective_for
 from fade_flower.core.training.optimisers import optimiser_for
 from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.core.training.slices import in_slices
+from fade_flower.errors import FadeError
 
 
 class Rates(NamedTuple):
@@ -51,7 +53,10 @@ class Update:
     def __init__(self, module: nn.Sequential, recipe: RoundRecipe, memory_plan: MemoryPlan) -> None:
         self.module: nn.Module = module
         self.recipe, self.memory_plan = recipe, memory_plan
-        self.objective = objective_for(recipe.objective)
+        self.running = module.running if isinstance(module, WithMethod) else None
+        self.objective = self.running.method if self.running else objective_for(recipe.objective)
+        if isinstance(self.objective, Method) and not self.running:  # As in the planner's trial.
+            self.running = Running(self.objective, [module], {})
         self.method = attacks.attack_for(recipe.attack.method)
         self.decay = OutputDecay(recipe.output_decay)
         decayed = nn.Sequential(module[:-1], self.decay, module[-1])
@@ -109,6 +114,8 @@ class Update:
                 with norm_momentum(self.module, 0):
                     add_gradient(Clean(), self.recipe.clean_share, 2)
         if piece.is_last:
+            if self.running:
+                self.running.on_gradients()
             self.optimiser.step(rates.learning_rate)
         return loss
 
@@ -179,8 +186,7 @@ class _Trainee:
         def gradient(point: Tensor) -> Tensor:
             with torch.enable_grad():
                 loss = F.cross_entropy(self(point := point.detach().requires_grad_()), labels)
-                with self.pause():
-                    _backward(self.share * weight * loss)
+                self._backward(self.share * weight * loss)
             assert point.grad is not None
             return point.grad
 
@@ -191,6 +197,37 @@ class _Trainee:
             return self.update.method.perturb(
                 ball, gradient, spec.steps, self.rates.step_size
             ), weight
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        if not self.update.running:
+            raise FadeError("objective: only a subclass of fade_flower.parts.Method has weights.")
+        return self.update.running.client.weights
+
+    def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
+        # A recomputed layer adds to `grad` itself, so `autograd.grad` would miss its weights.
+        before = {name: each.grad for name, each in self.weights.items()}
+        for each in self.weights.values():
+            each.grad = None
+        with norm_momentum(self.update.module, 0):
+            self._backward(loss())
+        found = {}
+        for name, each in self.weights.items():
+            found[name] = torch.zeros_like(each) if each.grad is None else each.grad
+            each.grad = before[name]
+        return found
+
+    def shifted(self, shifts: Mapping[str, Tensor], loss: Callable[[], Tensor]) -> Tensor:
+        for name, shift in shifts.items():
+            self.weights[name].data.add_(shift)
+        self._backward(self.share * (value := loss()))
+        for name, shift in shifts.items():
+            self.weights[name].data.sub_(shift)
+        return value.detach()
+
+    def _backward(self, loss: Tensor) -> None:
+        with self.pause():
+            _backward(loss)
 
     def _noise_for(self, inputs: Tensor) -> Tensor:
         is_drawn = self.noise and self.noise[0].shape == inputs.shape

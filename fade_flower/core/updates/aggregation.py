@@ -12,6 +12,7 @@ from torch import Tensor
 from fade_flower.core.models.architecture import Tensors
 from fade_flower.core.options.client import LEAST_FOR_A_MEDIAN, Sharing
 from fade_flower.core.training.local import Trained
+from fade_flower.core.training.methods import SHARED
 from fade_flower.core.updates.sums import Sum, Sums, add_into
 
 # So few that weighted float32 values of unlike size still add up in float64 without rounding.
@@ -44,7 +45,11 @@ class Updates:
 
 
 def by_samples(trained: Trained) -> Sums:
-    return {name: Sum.of(tensor, trained.samples) for name, tensor in trained.tensors.items()}
+    """A method's shared tensors count the same from each client."""
+    return {
+        name: Sum.of(tensor, 1 if name.startswith(SHARED) else trained.samples)
+        for name, tensor in trained.tensors.items()
+    }
 
 
 def equally(trained: Trained) -> Sums:
@@ -59,10 +64,8 @@ def weighted_means(current: Tensors, updates: Updates) -> Tensors:
 def by_samples_over_steps(trained: Trained) -> Sums:
     fraction, exponent = math.frexp(trained.samples / trained.effective_steps)
     weight = math.ldexp(round(fraction * 2**WEIGHT_BITS), exponent - WEIGHT_BITS)
-    return {
-        name: Sum.of(tensor, weight if name in trained.trainable else trained.samples)
-        for name, tensor in trained.tensors.items()
-    }
+    own = (pair for pair in trained.tensors.items() if pair[0] in trained.trainable)
+    return by_samples(trained) | {name: Sum.of(tensor, weight) for name, tensor in own}
 
 
 def normalised_means(current: Tensors, updates: Updates) -> Tensors:

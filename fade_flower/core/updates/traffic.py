@@ -70,6 +70,8 @@ def traffic(job: Job, architecture: Architecture, sharing: Sharing) -> Traffic:
         )
 
     cached = {name for part in cached_parts(job, architecture, sharing) for name in part.frozen}
-    received = (b for p in job.parts(architecture) for n, b in p.blanks.items() if n not in cached)
+    received = (
+        b for p in job.received_parts(architecture) for n, b in p.blanks.items() if n not in cached
+    )
     sent = job.uploads(architecture, sharing.norms).values()
     return Traffic(sum(size_of(b, False) for b in received), sum(size_of(b, True) for b in sent))

@@ -57,7 +57,8 @@ class GraphEngine:
     def __call__(self, module: nn.Sequential, batches: Iterable[Batch], job: Job) -> float:
         batches = list(batches) if isinstance(batches, Iterator) else batches
         first = next(rest := iter(batches))
-        if not job.memory_plan.has_plain_steps or not (entry := self._entry_for(job, first)):
+        is_recordable = job.memory_plan.has_plain_steps and not job.needs  # A hook is Python.
+        if not is_recordable or not (entry := self._entry_for(job, first)):
             return self._eager(module, batches, job)
         try:
             return self._replayed(entry, module, first, rest, job)

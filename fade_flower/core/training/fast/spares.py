@@ -19,6 +19,7 @@ from fade_flower.core.training.attacks import ATTACKS
 from fade_flower.core.training.fast.rewrites import takes_channels_last
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.objectives import OBJECTIVES
+from fade_flower.core.training.optimisers import OPTIMISERS
 from fade_flower.core.training.update import Update
 
 # Beside a larger model's step the gain is lost, and each spare would hold a copy of the model.
@@ -57,6 +58,7 @@ class Spares:
     def suit(self, job: Job) -> bool:
         recipe, memory_plan = job.recipe, job.memory_plan
         is_shipped = recipe.objective.name in OBJECTIVES and recipe.attack.method.name in ATTACKS
+        is_shipped = is_shipped and recipe.optimiser in OPTIMISERS
         return self._suits and is_shipped and memory_plan.frozen_weights == "memory"
 
     def take(self, job: Job) -> Spare | None:

@@ -1,0 +1,1 @@
+"""A Flower app in the shape of Flower's quickstart. `docs/own-app.md` explains it."""

@@ -1,0 +1,37 @@
+"""The app's own model and data."""
+
+import torch.nn.functional as F
+from flwr.app import Context
+from torch import Tensor, nn
+from torch.utils.data import Dataset, Subset
+from torchvision.datasets import FashionMNIST
+from torchvision.transforms import ToTensor
+
+Images = Dataset[tuple[Tensor, int]]
+
+
+class Net(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.norm1 = nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16)
+        self.conv2, self.norm2 = nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32)
+        self.fc1, self.fc2 = nn.Linear(32 * 7 * 7, 64), nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.max_pool2d(F.relu(self.norm1(self.conv1(x))), 2)
+        x = F.max_pool2d(F.relu(self.norm2(self.conv2(x))), 2)
+        logits: Tensor = self.fc2(F.relu(self.fc1(x.view(-1, 32 * 7 * 7))))
+        return logits
+
+
+def load_data(context: Context) -> Images:
+    """Return this node's share of the training images."""
+    images = FashionMNIST(context.run_config["data-root"], transform=ToTensor(), download=True)
+    node, nodes = (int(context.node_config[key]) for key in ("partition-id", "num-partitions"))
+    return Subset(images, range(node, len(images), nodes))
+
+
+def load_test_set(context: Context) -> Images:
+    root = context.run_config["data-root"]
+    images: Images = FashionMNIST(root, train=False, transform=ToTensor(), download=True)
+    return images

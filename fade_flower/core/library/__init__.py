@@ -1,0 +1,1 @@
+"""The core's public functions, which take a user's own model and Dataset."""

@@ -1,0 +1,118 @@
+"""A plan for training a user's model within a budget."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from fade_flower.core.hardware import gpu_of, pick_device
+from fade_flower.core.library.layers import Layers
+from fade_flower.core.library.recipe import Recipe
+from fade_flower.core.options.budgets import parse_budget, size_text
+from fade_flower.core.partition import planner
+from fade_flower.core.partition.costs import Costs
+from fade_flower.core.partition.jobs import job_of, planned_memory
+from fade_flower.core.partition.plans import Plan
+from fade_flower.core.training.engines import Engines, has_room
+from fade_flower.core.training.job import Job
+from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.recipe import costliest_round
+from fade_flower.errors import FadeError
+
+WAYS = {
+    "whole": "Each round trains the whole model.",
+    "in-turn": "Each round trains all modules in turn, by the whole model's loss.",
+    "fedepth": "Each round trains all modules in turn, each against a head.",
+    "fade-exact": "Each round trains the next module, by the whole model's loss.",
+    "fade-plus": "Each round trains the next module, against a head.",
+}
+
+
+class TrainingPlan:
+    """How `train` keeps to a budget. It prints as a table.
+
+    `modules` lists the layers of each module, and `memory_bytes` is the modelled peak of a round.
+    `way` names [the way to train](budgets.md), such as `whole`.
+    """
+
+    def __init__(self, layers: Layers, recipe: Recipe, made: Plan, costs: Costs) -> None:
+        self.layers, self.recipe, self.way = layers, recipe, made.way
+        self.modules = [layers.names[span.start : span.stop] for span in made.modules]
+        self.device = pick_device(recipe.device)
+        self._made, self._costs = made, costs
+        self._spans = made.trainable_modules(costs)
+        first = costliest_round(recipe)
+        jobs = (job_of(costs, made, first, 0, span) for span in self._spans)
+        self.memory_bytes = max(planned_memory(costs, job) for job in jobs)
+        self.has_room = has_room(made.budget, self.memory_bytes)
+
+    @cached_property
+    def engines(self) -> Engines:
+        return Engines(self.recipe, self.device)
+
+    def job(self, server_round: int) -> Job:
+        """Return the work of a round. The modules take turns."""
+        span = self._spans[(server_round - 1) % len(self._spans)]
+        job = job_of(self._costs, self._made, server_round, 0, span)
+        if job.memory_plan.frozen_weights == "half":  # Reading the model's own takes less still.
+            return replace(job, memory_plan=replace(job.memory_plan, frozen_weights="disk"))
+        return job
+
+    def __repr__(self) -> str:
+        architecture, costs = self.layers.architecture, self._made.own(self._costs)
+        rows = [("module", "parameters", "GFLOP a step", "memory", "saves by")]
+        rows += [
+            (
+                architecture.label(span),
+                f"{costs.parameters(span):,}",
+                f"{costs.flops(span, own) / 1e9:,.2f}",
+                size_text(costs.memory(span, own)),
+                ", ".join(_savings(own)),
+            )
+            for span, own in self._made.memory_plan.items()
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = (
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), last]).rstrip()
+            for name, *numbers, last in rows
+        )
+        title = f"{architecture.model} on {self._made.budget}, at batch size "
+        title += f"{self.recipe.batch_size} on the {'CPU' if costs.gpu is None else 'GPU'}"
+        closing = f"{WAYS[self.way]} It takes up to {size_text(self.memory_bytes)}, as modelled."
+        return "\n".join([title, *lines, closing])
+
+
+def _savings(own: MemoryPlan) -> list[str]:
+    used = {
+        f"batches of {own.micro_batch}": own.micro_batch,
+        f"attack in {own.chunks} pieces": own.chunks > 1,
+        "lean": own.sliced,
+        f"{own.recomputed} layers recomputed": own.recomputed,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def plan(layers: Layers, budget: str | int = "full", recipe: Recipe | None = None) -> TrainingPlan:
+    """Find the most accurate way to train that fits a budget. Raises FadeError if none does.
+
+    - `layers` is what `cut` gave.
+    - `budget` is the memory that training may take beside the model and the dataset: bytes, a size
+      such as `"128MiB"`, or any other [budget](budgets.md), such as `"full"` or `"2-modules"`.
+    - `recipe` says how to train. The default is `Recipe()`.
+    """
+    recipe = checked(layers, recipe)
+    recipe.check_schedule()
+    try:
+        parsed = parse_budget(f"{budget}B" if isinstance(budget, int) else str(budget))
+    except ValueError as error:
+        raise FadeError(f"budget: {str(error).rstrip('.')}.".replace("?.", "?")) from None
+    costs = Costs(layers.architecture, recipe)
+    made = planner.plan(parsed, costs.on(gpu_of(pick_device(recipe.device))))
+    return TrainingPlan(layers, recipe, made, costs)
+
+
+def checked(layers: Layers, recipe: Recipe | None) -> Recipe:
+    """Return the recipe or its default, once both arguments are of the right kind."""
+    if not isinstance(layers, Layers):
+        raise FadeError("layers: give what cut(model, example) returns.")
+    if not isinstance(recipe, Recipe | None):
+        raise FadeError("recipe: give a Recipe, such as Recipe(epsilon=4 / 255).")
+    return recipe or Recipe()

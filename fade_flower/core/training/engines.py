@@ -1,0 +1,51 @@
+"""Which engine trains a job on hardware that one client has to itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from fade_flower.core import memory
+from fade_flower.core.hardware import has_bfloat16
+from fade_flower.core.options.budgets import Budget, Bytes, Modules
+from fade_flower.core.options.client import ClientOptions
+from fade_flower.core.training.fast import cuda
+from fade_flower.core.training.fast.graph_engine import GraphEngine
+from fade_flower.core.training.local import Engine, eager, unbudgeted
+
+# The quickest paths copy weights, and keep freed memory. So they need this many times the plan.
+ROOM = 5
+# For rounds with and without an attack, and with its final steps.
+MOST_GRAPHS = 3
+
+
+def has_room(budget: Budget, planned: int) -> bool:
+    """Return whether a job of so many planned bytes can take every fast path within the budget."""
+    return budget == Modules(1) or (isinstance(budget, Bytes) and ROOM * planned <= budget.size)
+
+
+def quick_engine(options: ClientOptions, device: torch.device) -> Engine:
+    return unbudgeted(device, bfloat16=options.bfloat16_attack and has_bfloat16(device))
+
+
+class Engines:
+    """It lasts from round to round, and so does the CUDA graph that it records."""
+
+    def __init__(self, options: ClientOptions, device: torch.device) -> None:
+        self._turns, self._quick = cuda.Turns(), quick_engine(options, device)
+        if cuda.has_graphs(device) and options.cuda_graphs:
+            self._quick = GraphEngine(
+                partial(cuda.record_graph, turns=self._turns),
+                most=MOST_GRAPHS,
+                bfloat16=options.bfloat16_attack and has_bfloat16(device),
+                compiler=None,
+                batch_size=options.batch_size,
+            )
+
+    @contextmanager
+    def chosen(self, *, with_room: bool) -> Iterator[Engine]:
+        """Give the engine for a job, and set the allocator to match."""
+        (memory.keep_freed_memory if with_room else memory.return_freed_memory)()
+        with self._turns.taken():
+            yield self._quick if with_room else eager

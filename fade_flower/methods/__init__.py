@@ -1,0 +1,1 @@
+"""Published methods on the client, written on public names alone."""
