@@ -11,6 +11,8 @@ from fade_flower.core.training.flower_config import following
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.methods import Needs
+from fade_flower.core.training.objectives import objective_for
 from fade_flower.core.training.recipe import recipe
 from fade_flower.data.federated import load_spec
 from fade_flower.errors import FadeError
@@ -35,14 +37,18 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
     spec = load_spec(settings.task.sized(settings))
     architecture = architecture_of(settings, spec)
     server_round = whole_number(content["config"]["server-round"])
+    usual = recipe(settings, server_round)
+    if (needs := Needs.of(objective_for(usual.objective))) and needs.has_tensors:
+        raise FadeError(f"objective: the tensors of {settings.objective} need our own ServerApp.")
     job = Job(
         client=host.partition_id,
         server_round=server_round,
         module=Span(0, len(architecture.layers)),
         output_shape=(len(spec.classes),),
-        recipe=recipe(settings, server_round),
+        recipe=usual,
         memory_plan=MemoryPlan(),
         budget="full",
+        needs=needs,
     )
     # That key is for Flower's own mods, which have seen the message by now.
     config = {key: value for key, value in content["config"].items() if key != "clipping_norm"}

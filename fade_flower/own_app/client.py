@@ -15,7 +15,7 @@ from fade_flower.core.library.training import train
 from fade_flower.core.training.flower_config import followed
 from fade_flower.errors import FadeError
 from fade_flower.node import train as node_train
-from fade_flower.own_app.hosting import OwnHost
+from fade_flower.own_app.hosting import OwnHost, check_constants
 from fade_flower.wire.messages import HEADER, TrainRequest, pack, read_header
 
 
@@ -48,6 +48,7 @@ def client_app(
     @app.query()
     def query(message: Message, context: Context) -> Message:
         host = OwnHost.serving(context, make_model, load_data)
+        check_constants(make_model)
         return Message(pack(host.node_info()), reply_to=message)
 
     @app.train()
@@ -76,7 +77,7 @@ def _train_whole(
     own = {"module-loss": "model", "seed": (recipe.seed + host.partition_id) % 2**32}
     recipe = Recipe(**{**recipe.given, **followed(config), **own})
     made = plan(layers, host.node_info().memory_budget or "full", recipe)
-    if (needs := made.job(1).needs) and (needs.shared or needs.kept):
+    if (needs := made.job(1).needs) and needs.has_tensors:
         raise FadeError("objective: its tensors need a strategy from fade_flower.strategy.")
     loss = train(layers, dataset, made, round=int(str(config.get("server-round", 1))))
     metrics = MetricRecord({"num-examples": samples, "loss": loss})

@@ -1,8 +1,9 @@
 """A node of a user's own app, which has its model and data from that app's functions."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +17,12 @@ from fade_flower.core.data.datasets import DatasetSamples
 from fade_flower.core.data.samples import DataSpec, Samples
 from fade_flower.core.files import cache_home, private_folder
 from fade_flower.core.hardware import gpu_of, pick_device
+from fade_flower.core.library.layers import twin_of
 from fade_flower.core.models.architecture import Architecture, Tensors
 from fade_flower.core.models.backbones import Choices
+from fade_flower.core.models.skeletons import constants_of, skeleton_of
 from fade_flower.core.options.budgets import parse_budget
+from fade_flower.core.seeds import seeded_torch
 from fade_flower.core.training.engines import has_room, quick_engine
 from fade_flower.core.training.local import Engine, eager
 from fade_flower.data.federated import FederatedData
@@ -128,8 +132,25 @@ def _count(config: Mapping[str, object], key: str) -> int:
 def _architecture(
     run_id: int, make_model: Callable[[], nn.Module], spec: DataSpec, head: str, blueprint: str
 ) -> Architecture:
-    choices = Choices(head=head, create=make_model)
+    choices = Choices(head=head, create=lambda: twin_of(make_model()))
     return Architecture("make_model", spec, "batch", choices=choices, blueprint=blueprint)
+
+
+def check_constants(make_model: Callable[[], nn.Module]) -> None:
+    """Refuse a random tensor that does not travel, since each node would draw its own."""
+
+    def made(seed: int) -> nn.Module:
+        with seeded_torch(seed):
+            return twin_of(make_model())
+
+    def constants(seed: int) -> Tensors:
+        model = skeleton_of(partial(made, seed))
+        loose = ((f"{p}.{n}", v) for p, m in model.named_modules() for n, v in vars(m).items())
+        return constants_of(model) | {n.lstrip("."): v for n, v in loose if torch.is_tensor(v)}
+
+    first, second = constants(1), constants(2)
+    for name in (name for name in first if not first[name].equal(second[name])):
+        raise FadeError(f"model: {name} is random, but not in its state_dict. Use register_buffer.")
 
 
 class _OneShard(FederatedData):
@@ -144,7 +165,12 @@ class _InContext(ClientStore):
     context: Context
 
     def load(self, client: int, server_round: int) -> Tensors:
-        return decode(self.context.state.array_records.get(f"{KEPT}{server_round}", {}))
+        records = self.context.state.array_records
+        if server_round and f"{KEPT}{server_round}" not in records:
+            logging.getLogger("flwr").warning(
+                "Client %d has lost its state, and starts anew", client
+            )
+        return decode(records.get(f"{KEPT}{server_round}", {}))
 
     def save(self, client: int, server_round: int, tensors: Tensors, *, spare: int) -> None:
         state = self.context.state

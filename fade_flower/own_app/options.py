@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 
 from flwr.serverapp.strategy import Strategy
 
-from fade_flower.core.library.recipe import Recipe
+from fade_flower.core.library.recipe import Recipe, check_usual_names
 from fade_flower.core.options.choices import Held
 from fade_flower.core.options.sources import with_plain_keys
 from fade_flower.errors import FadeError
@@ -21,12 +21,12 @@ def _keys(*kinds: type) -> set[str]:
 OF_THE_RECIPE = _keys(Recipe)
 TAKEN = OF_THE_RECIPE | _keys(topics.Averaging, topics.Traffic) | {"strategy-options", "head"}
 TAKEN |= {"budgets", "num-clients", "clients-per-round"}
-TAKEN |= {"client-timeout", "min-replies", "max-samples", "update-bound"}
+TAKEN |= {"round-deadline", "min-replies", "max-samples", "update-bound"}
 REFUSED = (
     (_keys(topics.Privacy), "privacy needs a run folder for its ledger, and a fleet's keys"),
     (_keys(topics.Data, topics.Model), "here the app makes its own model and data"),
     (_keys(topics.Evaluation) | {"collapse-guard"}, "here the app validates, by evaluate_fn"),
-    ({"num-server-rounds", "round-deadline"}, "here `start` takes num_rounds and a timeout"),
+    ({"num-server-rounds", "client-timeout"}, "here `start` takes num_rounds and a timeout"),
     (FIELDS.keys(), "it needs a run of fade-flower's own app"),
 )
 NEED_A_RUN = {
@@ -42,6 +42,7 @@ def given_to(
 ) -> dict[str, object]:
     """Return the settings, not yet checked, or raise FadeError for one that needs a run."""
     own = with_plain_keys(keywords, "strategy")
+    check_usual_names(own)
     for key in sorted(own.keys() & FIELDS.keys() - TAKEN):
         reason = next(reason for keys, reason in REFUSED if key in keys)
         raise FadeError(f"{key}: {reason}. Leave it out, or use `fade run`.")
@@ -57,7 +58,10 @@ def given_to(
 
 def _named(method: Strategy) -> dict[str, object]:
     if not isinstance(method, Strategy):
-        raise FadeError("strategy: give a name such as 'fade-auto', or an instance of a strategy.")
+        raise FadeError(
+            "strategy: give a name such as 'fade-auto', or an instance of a strategy. A client's "
+            "Method goes into the recipe, as its objective."
+        )
     for shipped in (name for name, kind in SHIPPED.items() if type(method) is kind):
         return {"strategy": shipped}
     return {"strategy": str(Held.of(method)), "parent-strategy": presets.inherited_by(type(method))}

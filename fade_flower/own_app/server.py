@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -19,11 +19,9 @@ from fade_flower.core.training.flower_config import followed
 from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.errors import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.own_app.nodes import Nodes
+from fade_flower.own_app.nodes import MOST_CLIENTS, CheckedGrid, Nodes
 from fade_flower.own_app.options import given_to
 from fade_flower.runs.resuming import new_settings
-from fade_flower.server.delivery import Delivery
-from fade_flower.server.exchange import completed
 from fade_flower.server.failures import RoundLost
 from fade_flower.settings import Settings
 from fade_flower.strategies.choice import as_modular, strategy_of
@@ -32,7 +30,7 @@ from fade_flower.wire.messages import NodeInfo, StorePlace
 
 log = logging.getLogger("flwr")  # The app's own log, which `flwr run` shows.
 
-USUAL_COHORT, MOST_CLIENTS = 10, 1_000_000
+USUAL_COHORT, LONGEST_WAIT = 10, 86_400
 
 
 def strategy(
@@ -59,10 +57,10 @@ def strategy(
     given = given_to(method, checked(layers, recipe), settings)
     if not 0 <= fraction_evaluate <= 1:
         raise FadeError(f"fraction_evaluate: choose from 0 to 1, not {fraction_evaluate!r}.")
-    return InOwnApp(None if isinstance(method, str) else method, layers, given, fraction_evaluate)
+    return FadeFlower(None if isinstance(method, str) else method, layers, given, fraction_evaluate)
 
 
-class InOwnApp(FedAvg):
+class FadeFlower(FedAvg):
     """It keeps the heads and the server's state to itself. Evaluation is `FedAvg`'s."""
 
     def __init__(
@@ -74,20 +72,29 @@ class InOwnApp(FedAvg):
     ) -> None:
         super().__init__(min_evaluate_nodes=1, min_available_nodes=1)
         self.fraction_evaluate, self._layers, self._given = fraction_evaluate, layers, given
-        self._settings = self._settings_for(MOST_CLIENTS, rounds=1)  # Mistakes show at once.
+        self._expected = None
+        if "num-clients" in given:
+            one = {"num-clients": given["num-clients"], "clients-per-round": 1}
+            self._expected = Settings.read(one).num_clients
+        self._settings = self._settings_for(
+            self._expected or MOST_CLIENTS, {}
+        )  # Mistakes show at once.
         self._method = as_modular(method) if method else strategy_of(self._settings)
 
-    def _settings_for(
-        self, nodes: int, rounds: int, config: Mapping[str, object] | None = None
-    ) -> Settings:
-        clients = self._given.get("num-clients", nodes)
-        cohort = min(USUAL_COHORT, clients) if isinstance(clients, int) else USUAL_COHORT
-        usual = {"num-clients": nodes, "clients-per-round": cohort, "num-server-rounds": rounds}
-        given = {**usual, **self._given, **followed(config or {})}
+    def _settings_for(self, nodes: int, of_start: Mapping[str, object]) -> Settings:
+        given = {"clients-per-round": min(USUAL_COHORT, nodes), **self._given, **of_start}
+        given["num-clients"] = nodes
         # An instance names its parent itself, and may be of a class that cannot be imported.
         return (
             Settings.read(given).resolved() if "parent-strategy" in given else new_settings(given)
         )
+
+    def _count_late_nodes(self) -> None:
+        """Let the default cohort grow with them."""
+        if (nodes := len(self._roster.nodes)) > self._roster.settings.num_clients:
+            self._method.settings = self._roster.settings = self._settings_for(
+                nodes, self._of_start
+            )
 
     def start(
         self,
@@ -102,8 +109,12 @@ class InOwnApp(FedAvg):
         """Plan for the nodes that are there, and then run Flower's own loop."""
         self._check_names(initial_arrays)
         self._roster = roster = self._gathered(grid)
-        nodes = max(len(roster.nodes), roster.expected)
-        self._settings = roster.settings = self._settings_for(nodes, num_rounds, train_config)
+        wait = min(timeout or LONGEST_WAIT, LONGEST_WAIT)
+        of_start = {"num-server-rounds": num_rounds, "client-timeout": wait}
+        of_start |= {} if "round-deadline" in self._given else {"round-deadline": wait}
+        self._of_start = {**of_start, **followed(train_config or {})}
+        nodes = max(len(roster.nodes), self._expected or 0)
+        self._settings = roster.settings = self._settings_for(nodes, self._of_start)
         architecture = self._layers.with_heads(self._settings.head)
         experiment = Experiment(self._settings, None, roster.budgets, architecture)
         roster.admit_only(partial(_check_node, experiment))
@@ -114,17 +125,19 @@ class InOwnApp(FedAvg):
         start = experiment.start_tensors()
         self._arrays = encode({n: t for n, t in start.items() if n not in initial_arrays})
         self._given_back: Mapping[str, Array] = {}
+        grid = cast(Grid, CheckedGrid(roster))
         return super().start(
             grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
         )
 
     def _gathered(self, grid: Grid) -> Nodes:
-        roster = Nodes(grid, self._settings)
-        for key in self._given.keys() & {"num-clients", "clients-per-round"}:
-            roster.expected = max(roster.expected, int(self._settings.written()[key]))
+        least = self._settings.clients_per_round if "clients-per-round" in self._given else 1
+        roster = Nodes(grid, self._settings, self._expected, least)
         try:
             roster.gather()
         except FadeError as error:
+            if "query" not in str(error):
+                raise
             advice = "The nodes must run the ClientApp that fade_flower.client_app makes."
             raise FadeError(f"{str(error).rstrip('.')}. {advice}") from None
         return roster
@@ -166,16 +179,15 @@ class InOwnApp(FedAvg):
         self._arrays |= {n: a for n, a in arrays.items() if n not in back or a.data != back[n].data}
         self._names, roster = list(arrays), self._roster
         roster.await_enough()
+        self._count_late_nodes()
         messages = self._method.configure_train(server_round, record_of(self._arrays), config, grid)
         for message in messages:
             message.content["config"] = ConfigRecord({**config, "server-round": server_round})
-        self._delivery = Delivery(messages, roster.caches, roster.nodes)
-        return self._delivery.first()
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        replies = completed(self._roster, self._delivery, replies)
         try:
             arrays, metrics = self._method.aggregate_train(server_round, replies)
         except RoundLost as loss:

@@ -24,23 +24,15 @@ def exchange(roster: Roster, messages: Iterable[Message], is_sound: IsSound) -> 
 
 
 def _all(roster: Roster, delivery: Delivery) -> list[Message]:
-    arrived = roster.grid.send_and_receive(delivery.first(), timeout=roster.timeout)
-    return completed(roster, delivery, arrived)
-
-
-def completed(roster: Roster, delivery: Delivery, arrived: Iterable[Message]) -> list[Message]:
-    """Return the nodes' last replies, once each has been sent all that its first ones ask for."""
-    replies = []
-    while True:
-        messages = []
+    replies, messages = [], delivery.first()
+    while messages:
+        arrived, messages = roster.grid.send_and_receive(messages, timeout=roster.timeout), []
         for reply in arrived:
             if again := delivery.after(reply):
                 messages.append(again)
             else:
                 replies.append(reply)
-        if not messages:
-            return replies
-        arrived = roster.grid.send_and_receive(messages, timeout=roster.timeout)
+    return replies
 
 
 def _until_deadline(roster: Roster, delivery: Delivery, is_sound: IsSound) -> list[Message]:

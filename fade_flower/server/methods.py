@@ -6,7 +6,6 @@ from collections.abc import Container, Iterable
 import torch
 
 from fade_flower.core.models.architecture import SERVER_STATE, Tensors, blanks_of, under
-from fade_flower.core.models.narrowing import WHOLE
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.methods import Method, Needs, combined
 from fade_flower.core.training.objectives import objective_for
@@ -22,10 +21,9 @@ class ServerHalf:
         """Raises FadeError if the method would defeat the run's privacy."""
         settings, needs = experiment.settings, experiment.costs.needs or Needs()
         self._experiment, self.clients_keep_state = experiment, bool(needs.kept)
-        self._has_tensors = bool(needs.shared or needs.kept)
         self._objective = objective_for(recipe(settings, 1).objective)
         who = f"objective: {settings.objective}"
-        if settings.is_private and self._has_tensors:
+        if settings.is_private and needs.has_tensors:
             raise FadeError(
                 f"{who} has tensors of its own, which carry a client's data from round to round "
                 "past the noise of differential privacy. Choose one of the two."
@@ -38,28 +36,19 @@ class ServerHalf:
 
     def lacking(self, jobs: Iterable[Job], held: Container[str]) -> Tensors:
         """Return zeros for each shared tensor that these jobs are the first to need."""
-        settings, blanks = self._experiment.settings, Tensors()
-        for job in {job.kind: job for job in jobs if self._has_tensors}.values():
-            if job.width != WHOLE:
-                raise FadeError(
-                    f"objective: {settings.objective} has tensors for whole weights, but "
-                    f"{settings.strategy} trains slices of them. Choose another strategy."
-                )
+        blanks = Tensors()
+        for job in {job.kind: job for job in jobs if job.needs}.values():
             blanks |= blanks_of(job.shared_parts(self._experiment.architecture))
         return {n: torch.zeros_like(b, device="cpu") for n, b in blanks.items() if n not in held}
 
-    def take(self, changed: Tensors, current: Tensors, outcome: Outcome) -> Tensors:
+    def take(self, changed: Tensors, current: Tensors, outcome: Outcome, devices: int) -> Tensors:
         """Take the shared tensors' means out of `changed`. Return the server's new state."""
-        experiment, method = self._experiment, self._objective
+        settings, method = self._experiment.settings, self._objective
         if not (isinstance(method, Method) and method.shared):
             return {}
-        parts = (
-            part for job, _ in outcome.done for part in job.shared_parts(experiment.architecture)
-        )
-        counts, clients = (
-            Counter(n for part in parts for n in part.blanks),
-            experiment.settings.num_clients,
-        )
+        parts = (job.shared_parts(self._experiment.architecture) for job, _ in outcome.done)
+        counts = Counter(name for own in parts for name in blanks_of(own))
+        clients = max(devices, settings.num_clients - len(settings.withdrawn_clients))
         new = {
             name: combined(method, name, current[name], changed.pop(name), min(1, count / clients))
             for name, count in counts.items()

@@ -115,7 +115,7 @@ class Roster:
             try:
                 check(node_info)
             except FadeError as error:
-                if self.settings.data_is_on_devices:
+                if self._shapes_model():
                     raise FadeError(
                         f"Client {node_info.partition_id} cannot take part: {error}"
                     ) from None
@@ -126,6 +126,10 @@ class Roster:
         if not self.nodes:
             self.gather()
         self._warn_of_idle_gpu()
+
+    def _shapes_model(self) -> bool:
+        """Return whether the nodes' data has given the model its classes and size."""
+        return self.settings.data_is_on_devices
 
     def gather(self) -> None:
         """Wait for enough nodes, then until all are here or none has arrived for a while."""

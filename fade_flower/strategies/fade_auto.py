@@ -1,6 +1,6 @@
 """Each client trains in the most accurate way that its memory, and its time, allow.
 
-The preset has the planner choose (`core/partition/choosing.py`). Modules are dealt as in `fade-exact`.
+The preset has the planner choose the way. Modules are dealt as in `fade-exact`.
 """
 
 from fade_flower.core.partition.plans import Plan

@@ -63,7 +63,11 @@ class Scaffold(FedAvg):
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
-        self.require("objective", "scaffold", because="that method is all that sets it apart")
+        if self.settings.objective != "scaffold":
+            raise FadeError(
+                "objective: the strategy scaffold has its own, which is all that sets it apart. "
+                "Leave the objective out, or choose the strategy fedavg."
+            )
 
 
 class FedBN(FedAvg):

@@ -187,7 +187,8 @@ class FlowersOwn(FedAvg):
                 f"strategy: {self.settings.strategy} gave no model from the {len(replies)} updates "
                 f"of round {server_round}. It may need more clients-per-round."
             )
-        self.state = {INNER + k: v for k, v in attributes.changed(self.inner, self.fresh).items()}
+        self.state = {k: v for k, v in self.state.items() if not k.startswith((INNER, CONFIG))}
+        self.state |= {INNER + k: v for k, v in attributes.changed(self.inner, self.fresh).items()}
         lasting = {k: v for k, v in self.config.items() if values.plain_name(k) in FOLLOWED}
         self.state |= {CONFIG + k: torch.tensor(v, dtype=torch.float64) for k, v in lasting.items()}
         changed = {name: tensor.to(current[name].dtype) for name, tensor in decode(arrays).items()}

@@ -34,6 +34,11 @@ class FedRolex(ModularStrategy):
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
+        if (needs := experiment.costs.needs) and needs.has_tensors:
+            raise FadeError(
+                f"objective: {self.settings.objective} has tensors for whole weights, but "
+                f"{self.settings.strategy} trains slices of them. Choose another strategy."
+            )
         self.require("aggregation", "mean", because="each weight has clients of its own")
 
     def attach(self, experiment: Experiment) -> None:

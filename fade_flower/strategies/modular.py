@@ -20,6 +20,7 @@ from fade_flower.core.options.values import MAX_STEPS
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.seeds import rng
 from fade_flower.core.training.job import Job
+from fade_flower.core.training.methods import SHARED
 from fade_flower.core.training.recipe import rate_share
 from fade_flower.core.updates.aggregation import Updates, Work, rule_for
 from fade_flower.core.updates.server_optimisers import server_optimiser_for
@@ -323,8 +324,10 @@ class ModularStrategy(Strategy):
             if not 0 <= (weight := self.choose_weight(server_round, job.client)) < math.inf:
                 raise FadeError(f"strategy: choose_weight gave {weight} for client {job.client}.")
             if (factor := float(weight) / report.samples) != 1:
-                own = outcome.sums.pop(job.group).items() if factor else ()
-                outcome.sums[job.group] = {name: each.times(factor) for name, each in own}
+                own = outcome.sums.pop(job.group)
+                shared = {name: own.pop(name) for name in list(own) if name.startswith(SHARED)}
+                weighed = {name: each.times(factor) for name, each in own.items() if factor}
+                outcome.sums[job.group] = weighed | shared
             effective_steps = job.recipe.effective_steps(self.client_reports[job.client].steps)
             work += (
                 [Work(job.trainable(self.experiment.architecture), weight, effective_steps)]
@@ -346,7 +349,7 @@ class ModularStrategy(Strategy):
 
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
         changed = self.combine(server_round, current, updates)
-        self.state |= self._method.take(changed, current, self.outcome)
+        self.state |= self._method.take(changed, current, self.outcome, len(self.roster.devices))
         trainable = frozenset().union(*(work.trainable for work in updates.work))
         means = {name: tensor for name, tensor in changed.items() if name in trainable}
         share = rate_share(*self.own_schedule(server_round))

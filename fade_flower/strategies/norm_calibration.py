@@ -49,7 +49,7 @@ def calibrate_norms(
         except FadeError:
             continue
         job = experiment.job(server_round, client, plan, experiment.costs.whole, memory_plan)
-        jobs.append(replace(job, calibrates=True, group=str(client)))
+        jobs.append(replace(job, calibrates=True, needs=None, group=str(client)))
         if len(jobs) == MOST_CLIENTS:
             break
     outcome = strategy.collector_of(jobs, arrays).run()

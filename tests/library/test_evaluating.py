@@ -69,3 +69,15 @@ def test_a_run_folder_gives_its_own_figures_or_those_on_a_dataset(tmp_path):
 def test_wrong_arguments_are_explained(options, words):
     with pytest.raises(FadeError, match=words):
         fade.evaluate(Net(), images(), **options)
+
+
+def test_a_layer_that_writes_to_its_weights_in_eval_mode_does_so_in_a_copy():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    model = nn.Sequential(nn.Flatten(), Merging(432, 4))
+    before = state_of(model)
+    fade.evaluate(model, images(), epsilon=0)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

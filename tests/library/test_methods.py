@@ -1,10 +1,13 @@
 import copy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from flwr.app import ArrayRecord
+from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
 from helpers import checkpoint, metrics, tiny, train, weights
 from own_models import Net, example, images
 from safetensors.torch import load_file
@@ -13,7 +16,7 @@ from torch import nn
 import fade_flower as fade
 from fade_flower import FadeError
 from fade_flower.experiment import Experiment
-from fade_flower.parts import Method, Optimizer
+from fade_flower.parts import Method, Objective, Optimizer
 from fade_flower.strategies import FedAvg
 from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
@@ -144,8 +147,13 @@ SCAFFOLD |= {"schedule-rounds": 2, "test-samples": 1, "evaluate-samples": 1}
 
 @pytest.mark.parametrize(
     "more",
-    [{}, {"compression": "int8"}, {"strategy": "fedepth"}],
-    ids=["modules", "int8", "in turn"],
+    [
+        {},
+        {"compression": "int8"},
+        {"strategy": "fedepth"},
+        {"strategy": "sfat", "norm-sharing": "local"},
+    ],
+    ids=["modules", "int8", "in turn", "weighed, with own norms"],
 )
 def test_on_modules_the_servers_control_is_the_mean_of_the_clients_and_resumes(more):
     run = train("whole", SCAFFOLD | more)
@@ -191,7 +199,7 @@ class Wild(Method):
     nodes = [{"partition-id": client} for client in range(4)]
     run = train("run", SCAFFOLD | changes | {"clients-per-round": 4}, nodes=nodes)
     assert weights(run)[f"{CONTROL}fc2.linear.bias"].tolist() == pytest.approx([1] * 10)
-    assert "statistics of control@fc2" in log.text
+    assert "values of control@fc2" in log.text
 
 
 @pytest.mark.parametrize(
@@ -207,3 +215,80 @@ class Wild(Method):
 def test_what_a_method_would_defeat_is_refused(changes, words):
     with pytest.raises(FadeError, match=words):
         train("run", SCAFFOLD | changes)
+
+
+def one_round(**members):
+    model, method = make_model(), type("Mine", (members.pop("base", Method),), members)()
+    layers, before = fade.cut(model, example()), model.fc.bias.clone()
+    recipe = fade.Recipe(**PLAIN_SGD, local_steps=1, objective=method)
+    fade.train(layers, images(), fade.plan(layers, recipe=recipe))
+    return model.fc.bias - before, method
+
+
+def test_a_hook_may_name_a_weight_and_return_a_gradient_and_its_object_is_a_copy():
+    moved, method = one_round(
+        begin=lambda self, client: setattr(self, "ones", 1 + 0 * client.weights["fc.bias"]),
+        on_gradient=lambda self, client, name, gradient: self.ones if name == "fc.bias" else None,
+    )
+    assert moved.tolist() == pytest.approx([-0.1] * 4)
+    assert not vars(method)
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"on_gradients": lambda *given: None}, "Did you mean 'on_gradient'"),
+        ({"base": Objective, "loss": Method.loss, "on_gradient": print}, "make it a parts.Method"),
+        ({"end": lambda self, client: client.weights.update({"fc.bias": 0})}, "with copy_"),
+        ({"end": lambda self, client: client.kept.update(h={})}, "list 'h' in its `kept`"),
+        ({"shared": "control"}, "write shared and kept like"),
+    ],
+)
+def test_a_mistake_in_a_method_is_not_passed_over(members, words):
+    with pytest.raises(FadeError, match=words):
+        one_round(**members)
+
+
+class Aliasing(Method):
+    shared = ("weights",)
+
+    def end(self, client):
+        client.shared["weights"] = dict(client.weights)
+
+
+class Rounds(Method):
+    kept = ("rounds",)
+
+    def loss(self, model, inputs, labels):
+        return 0 * model(inputs).sum() + self.rounds
+
+    def begin(self, client):
+        self.rounds = client.kept["rounds"]["fc.bias"].add_(1).mean()
+
+
+def in_an_app(method, objective, nodes, rounds, **settings):
+    model, recipe = make_model(), fade.Recipe(**PLAIN_SGD, local_steps=1)
+    recipe = fade.Recipe(**recipe.given, objective=objective)
+    strategy = fade.strategy(method, fade.cut(model, example()), recipe, **settings)
+    grid = LocalGrid(
+        fade.client_app(make_model, lambda context: images()), simulated_nodes(nodes), {}
+    )
+    return strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds)
+
+
+def test_a_shared_tensor_may_be_the_weight_itself(monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, SimpleNamespace(Aliasing=Aliasing))
+    states = []
+    for objective in ("adversarial", Aliasing()):
+        torch.manual_seed(0)
+        result = in_an_app("fedavg", objective, 1, 1, compression="float16")
+        states.append(result.arrays.to_torch_state_dict())
+    torch.testing.assert_close(*states)
+
+
+def test_under_flowers_strategies_a_client_keeps_its_state_over_rounds_without_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, SimpleNamespace(Rounds=Rounds))
+    flowers = FlowersFedAvg(min_train_nodes=1, min_available_nodes=1)
+    results = (in_an_app(each, Rounds(), 3, 6, clients_per_round=1) for each in ("fedavg", flowers))
+    ours, theirs = ([line["loss"] for line in r.train_metrics_clientapp.values()] for r in results)
+    assert ours == theirs == [1, 1, 2, 2, 3, 4]

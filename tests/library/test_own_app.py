@@ -196,3 +196,51 @@ def test_other_tensors_than_the_models_are_refused():
         strategy.start(grid_of(), ArrayRecord(Net(nn.Identity).state_dict()))
     with pytest.raises(FadeError, match=r"start fade_flower.strategy\(Fade\(\)"):
         Fade().start(grid_of(), ArrayRecord(Net().state_dict()))
+
+
+def test_an_object_keeps_its_arguments_under_flowers_plain_fedavg():
+    app = fade.client_app(Net, load_data, recipe=fade.Recipe(**EXACT, objective=Constant(2.5)))
+    arrays = ArrayRecord(Net().state_dict())
+    result = flowers.FedAvg(fraction_evaluate=0).start(grid_of(app), arrays, num_rounds=1)
+    assert result.train_metrics_clientapp[1]["loss"] == pytest.approx(2.5)
+
+
+def test_late_nodes_join_the_cohort_and_one_that_cannot_train_is_left_out():
+    def note(message, context, call_next):
+        if message.metadata.message_type == "train":
+            rounds.append(message.content["config"]["server-round"])
+        return call_next(message, context)
+
+    model, rounds = Net(), []
+    app = fade.client_app(lambda: model, lambda context: images(), mods=[note])
+    grid = grid_of(app, [{"memory-budget": "1kB"}, {"partition-id": 10**10}, {}, {}])
+    late = dict(grid.nodes.popitem() for _ in range(2))
+    start = {"evaluate_fn": lambda number, arrays: grid.nodes.update(late) if number else None}
+    run(model, "scaffold", rounds=2, grid=grid, start=start)
+    assert rounds == [1, 2, 2, 2]
+    assert not model.fc.weight.is_meta
+
+
+def test_a_reply_that_cannot_be_read_costs_only_its_node():
+    grid = grid_of()
+    pull, broken = grid.pull_messages, next(iter(grid.nodes))
+
+    def pull_messages(ids):
+        replies = pull(ids)
+        if any(
+            (r.metadata.src_node_id, r.metadata.message_type) == (broken, "train") for r in replies
+        ):
+            raise ValueError("malformed")
+        return replies
+
+    grid.pull_messages, size = pull_messages, sum(t.nbytes for t in Net().state_dict().values())
+    assert run(Net(), "fedavg", grid=grid).train_metrics_clientapp[1]["bytes_up"] == 2 * size
+
+
+def test_a_random_tensor_that_would_not_travel_is_refused():
+    def make_model():
+        (model := Net()).mask = torch.rand(3)
+        return model
+
+    with pytest.raises(FadeError, match="mask is random"):
+        run(make_model(), "fedavg", grid=grid_of(fade.client_app(make_model, load_data)))

@@ -43,7 +43,8 @@ def test_a_round_moves_the_model_itself_as_torchs_own_loop_does():
 def test_mean_and_std_are_applied_before_the_model():
     model, dataset = Net(nn.Identity), images()
     theirs, (pixels, labels) = copy.deepcopy(model), dataset.tensors
-    layers = fade.cut(model, example(), mean=[0.5] * 3, std=[0.25] * 3)
+    layers = fade.cut(model, example(), mean=0.5, std=[0.25] * 3)
+    assert "Test its layers" in fade.evaluate(model, dataset, epsilon=0).warnings[0]
     fade.train(layers, dataset, fade.plan(layers, recipe=fade.Recipe(**EXACT, epsilon=0)))
     descend(theirs, (pixels - 0.5) / 0.25, labels, steps=2, rate=0.25, clip=1)
     torch.testing.assert_close(model.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
@@ -83,6 +84,14 @@ def test_frozen_weights_stay_also_on_the_least_budget():
     for _ in plan.modules:
         fade.train(layers, images(), plan)
     assert changed(before, model.state_dict()) == {"first", "norm", "last", "fc"}
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics():
+    model = Net()
+    model.norm.requires_grad_(False)
+    trained(model, images())
+    assert not model.norm.running_mean.any()
+    assert type(model.norm) is nn.BatchNorm2d
 
 
 def test_only_the_rounds_items_are_read_and_a_round_can_be_repeated():
@@ -134,6 +143,8 @@ PIXELS, LABELS = images().tensors
     ("dataset", "words"),
     [
         (TensorDataset(2 * PIXELS - 1, LABELS), "Take Normalize out"),
+        (TensorDataset(255 * PIXELS, LABELS), "Divide them by 255"),
+        ([{"a": PIXELS[0], "b": PIXELS[0], "label": 0}], "one must be an image"),
         (TensorDataset(PIXELS * torch.nan, LABELS), "range from nan"),
         (TensorDataset(PIXELS, LABELS + 4), "from 0 to 3"),
         (TensorDataset(PIXELS, torch.eye(4)[LABELS]), "from 0 to 3"),
@@ -163,7 +174,8 @@ def test_a_round_that_diverges_leaves_the_model_as_it_was():
     [
         (lambda: fade.Recipe(epsilom=0.1), "Did you mean 'epsilon'"),
         (lambda: fade.Recipe(epsilon=8), "did you mean 8/255"),
-        (lambda: fade.Recipe(objective=Objective), "an instance of Objective"),
+        (lambda: fade.Recipe(objective=Objective), "an instance of parts.Objective"),
+        (lambda: fade.Recipe(lr=0.1), "give learning_rate"),
         (lambda: fade.cut(Net(), torch.rand(SHAPE)), "fails on a batch of"),
         (lambda: fade.cut(Net().half(), example()), r"model.float\(\)"),
         (lambda: fade.plan(Net()), r"cut\(model, example\)"),

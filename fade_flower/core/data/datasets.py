@@ -52,10 +52,11 @@ class DatasetSamples(Pixels):
             if image.shape != self.spec.shape:
                 raise FadeError(
                     f"dataset: image {row} has the shape {tuple(image.shape)}, not "
-                    f"{self.spec.shape}. Give the images one size, with their channels first."
+                    f"{self.spec.shape}. Each needs its channels first, and the shape of the first "
+                    "image or of the example that the model was cut with."
                 )
             images[place], labels[place] = image, self._checked_label(label, row)
-        return Pixels(checked_pixels(images, "dataset").numpy(), np.arange(len(self)), labels)
+        return Pixels(checked_pixels(images).numpy(), np.arange(len(self)), labels)
 
     def compact(self, device: torch.device) -> Tensor:
         return torch.from_numpy(self.read().store).to(device)
@@ -92,12 +93,15 @@ def length_of(dataset: Any) -> int:
 def item_of(dataset: Any, row: int) -> tuple[Tensor, object]:
     """Return an item's image as floats, and its label. The item may be a Hugging Face row."""
     item = dataset[int(row)]
-    if isinstance(item, Mapping) and len(item) == 2 and "label" in item:
-        item = *(value for key, value in item.items() if key != "label"), item["label"]
+    if isinstance(item, Mapping):
+        labels = [item[key] for key in item if key in ("label", "labels")]
+        others = (each for key, each in item.items() if key not in ("label", "labels"))
+        images = [each for each in others if len(item) == 2 or getattr(each, "ndim", 0) > 1]
+        if (len(images), len(labels)) != (1, 1):
+            raise FadeError(f"dataset: of {list(item)}, one must be an image, and one `label`.")
+        item = *images, *labels
     if not (isinstance(item, tuple | list) and len(item) == 2):
-        raise FadeError(
-            "dataset: each item must be (image, label), or a dict of an image and a 'label'."
-        )
+        raise FadeError("dataset: each item must be (image, label), or a dict of those.")
     image, label = item
     if not isinstance(image, Tensor | np.ndarray):
         raise FadeError(
@@ -112,12 +116,15 @@ def item_of(dataset: Any, row: int) -> tuple[Tensor, object]:
     return (image / 255 if image.dtype == torch.uint8 else image), label
 
 
-def checked_pixels(images: Tensor, argument: str) -> Tensor:
+def checked_pixels(images: Tensor) -> Tensor:
     """Refuse normalised images, since the attack would clip them to [0, 1] in silence."""
     low, high = map(float, images.aminmax())
     if not -SLACK <= low <= high <= 1 + SLACK:
+        remedy = "Take Normalize out of the transforms, and give its mean and std to `cut`."
+        remedy = "Divide them by 255." if low >= 0 and high > 10 else remedy
+        remedy = "Clamp them after resizing." if low > -0.2 and high < 1.2 else remedy
         raise FadeError(
-            f"{argument}: its pixels range from {low:.3g} to {high:.3g}, but attacks need them in "
-            "[0, 1]. Take Normalize out of the transforms, and give its mean and std to `cut`."
+            f"dataset: its pixels range from {low:.3g} to {high:.3g}, but attacks need them in "
+            f"[0, 1]. {remedy}"
         )
     return images.clamp_(0, 1)

@@ -16,7 +16,7 @@ from fade_flower.core.evaluation.dependence import dependence
 from fade_flower.core.evaluation.masking import SAMPLES, check_masking, masking_warning
 from fade_flower.core.evaluation.sizing import BATCH, fitting_batch
 from fade_flower.core.hardware import pick_device
-from fade_flower.core.library.layers import CPU, Layers, spec_of, twin_of
+from fade_flower.core.library.layers import CPU, NORMALISED, Layers, spec_of, twin_of
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.models.blueprint import logits_in
 from fade_flower.core.options.client import ClientOptions
@@ -95,6 +95,10 @@ def evaluate_model(
         report |= {"checks": list(map(asdict, made)), "trusted": not is_doubtful}
         if failed and not causes:
             report["warnings"].append(masking_warning(failed, is_doubtful=is_doubtful))
+    if not isinstance(model, Layers) and model in NORMALISED:
+        report["warnings"].append(
+            "The model was cut with a mean and std, but got plain pixels here. Test its layers."
+        )
     return Evaluation.of(with_dependence(report, causes))
 
 

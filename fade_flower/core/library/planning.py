@@ -109,10 +109,14 @@ def plan(layers: Layers, budget: str | int = "full", recipe: Recipe | None = Non
     return TrainingPlan(layers, recipe, made, costs)
 
 
-def checked(layers: Layers, recipe: Recipe | None) -> Recipe:
-    """Return the recipe or its default, once both arguments are of the right kind."""
+def check_layers(layers: Layers) -> None:
     if not isinstance(layers, Layers):
         raise FadeError("layers: give what cut(model, example) returns.")
+
+
+def checked(layers: Layers, recipe: Recipe | None) -> Recipe:
+    """Return the recipe or its default, once both arguments are of the right kind."""
+    check_layers(layers)
     if not isinstance(recipe, Recipe | None):
         raise FadeError("recipe: give a Recipe, such as Recipe(epsilon=4 / 255).")
     return recipe or Recipe()

@@ -1,5 +1,6 @@
 """How a client trains, as a program states it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import PrivateAttr, ValidationError
@@ -32,6 +33,16 @@ OF_A_SCHEDULE = {*WITHOUT_SCHEDULE, "learning-rate-warmup", "learning-rate-decay
 OF_A_SCHEDULE |= {"final-attack-steps", "local-steps-decay", "attack-steps-decay"}
 OF_FEATURES = {"feature-epsilon", "feature-step-size"}
 PARTS = {"objective": Objective, "attack": Attack, "optimizer": Optimizer}
+SHOWN = ("attack-steps", "local-steps", "batch-size", "learning-rate", "gradient-clip", "momentum")
+# What torch and Flower call these.
+USUAL_NAMES = {"lr": "learning_rate", "eps": "epsilon", "epochs": "local_epochs"}
+USUAL_NAMES |= dict.fromkeys(("fraction-train", "min-train-nodes"), "clients_per_round")
+USUAL_NAMES |= {"min-available-nodes": "num_clients"}
+
+
+def check_usual_names(given: Mapping[str, object]) -> None:
+    for key in sorted(given.keys() & USUAL_NAMES.keys()):
+        raise FadeError(f"{key.replace('-', '_')}: here, give {USUAL_NAMES[key]} in its place.")
 
 
 class Recipe(ClientOptions):
@@ -43,17 +54,22 @@ class Recipe(ClientOptions):
     `optimizer` also take an object, and `objective_options` and `attack_options` a dict.
 
     What you leave out is up to the strategy. Without one, a round takes 4 clipped steps of SGD at
-    batch size 32, under PGD-3 at radius 8/255, and follows a schedule only with `schedule_rounds`.
+    the rate 0.25 and batch size 32, under PGD-3 at radius 8/255. It follows a schedule only with
+    `schedule_rounds`.
     """
 
     _given: dict[str, object] = PrivateAttr()
 
     def __init__(self, **settings: Any) -> None:
         given = with_plain_keys(settings, "Recipe")
+        check_usual_names(given)
+        given |= {key: name.thing for key, name in given.items() if isinstance(name, Held)}
         held = {key: Held.of(given[key]) for key in PARTS if isinstance(given.get(key), PARTS[key])}
         for key in PARTS.keys() & given.keys() - held.keys():
             if not isinstance(given[key], str):
-                raise FadeError(f"{key}: give a name, or an instance of {PARTS[key].__name__}.")
+                raise FadeError(
+                    f"{key}: give a name, or an instance of parts.{PARTS[key].__name__}."
+                )
         for key in (key for key in held if given.get(f"{key}-options")):
             raise FadeError(f"{key}-options: the {key} is an object, so give them to its class.")
         given |= held
@@ -69,14 +85,17 @@ class Recipe(ClientOptions):
             super().__init__(**fields)
         except ValidationError as error:
             keys = [str(field.alias) for field in type(self).model_fields.values()]
-            raise FadeError("\n".join(error_text(each, keys) for each in error.errors())) from None
+            otherwise = " docs/api.md says which Recipe takes."
+            texts = (error_text(each, keys, otherwise) for each in error.errors())
+            raise FadeError("\n".join(texts)) from None
         for clash in training_clashes(self):
             raise FadeError(f"{clash.rstrip('.')}{'.' * (not clash.endswith('?'))}")
         vars(self).update(held)  # Validation has made plain text of them.
         self._given = given
 
     def __repr__(self) -> str:
-        given = (f"{key.replace('-', '_')}={value!r}" for key, value in self._given.items())
+        shown = {key: self.written()[key] for key in SHOWN} | {"epsilon": self.radius} | self._given
+        given = (f"{key.replace('-', '_')}={value!r}" for key, value in shown.items())
         return f"Recipe({', '.join(given)})"
 
     __str__ = __repr__

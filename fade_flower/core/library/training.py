@@ -9,7 +9,7 @@ import torch
 from fade_flower.core import memory
 from fade_flower.core.data.datasets import DatasetSamples
 from fade_flower.core.library.layers import Layers
-from fade_flower.core.library.planning import TrainingPlan
+from fade_flower.core.library.planning import TrainingPlan, check_layers
 from fade_flower.core.models.architecture import names_of
 from fade_flower.core.seeds import draw_seed, rng, seeded_torch
 from fade_flower.core.training.job import Job
@@ -33,6 +33,7 @@ def train(layers: Layers, dataset: Any, plan: TrainingPlan, *, round: int | None
     - `round` chooses the batches, the module and the place in the schedule. By default it counts on
       from 1, so give it to carry on in a new process.
     """
+    check_layers(layers)
     if not (isinstance(plan, TrainingPlan) and plan.layers is layers):
         raise FadeError("plan: give what plan(layers, ...) returns for these very layers.")
     number = layers.rounds + 1 if round is None else round

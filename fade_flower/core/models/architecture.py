@@ -274,6 +274,9 @@ class Architecture:
         choose_trainable(named, choices.trainable, rank=choices.lora_rank, classes=classes)
         if choices.frozen_statistics:
             freeze_statistics(model)
+        for norm in filter(is_batch_norm, model.modules()) if choices.create else ():
+            if {each.requires_grad for each in norm.parameters()} == {False}:
+                freeze_statistics(norm)
         return layers
 
     def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:

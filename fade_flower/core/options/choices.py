@@ -1,5 +1,6 @@
 """From a setting that names a class, and the setting with its options, to an object."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -43,7 +44,7 @@ def build(
     setting: str, name: str, options: dict[str, Any], shipped: Mapping[str, type[T]], base: type[T]
 ) -> T:
     if isinstance(name, Held) and isinstance(name.thing, base):
-        return name.thing
+        return copy.copy(name.thing)  # As on a node, what it sets on itself lasts for one round.
     kind = shipped.get(name) or import_own(setting, name, "class")
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise FadeError(f"{setting}: {name} is no subclass of {base.__name__}.")

@@ -107,11 +107,11 @@ class ClientOptions(topics.Speed, topics.Attacks, topics.Schedule, topics.Traini
         return self.module_loss == "best"
 
 
-def error_text(error: ErrorDetails, keys: Iterable[str]) -> str:
+def error_text(error: ErrorDetails, keys: Iterable[str], otherwise: str) -> str:
     """Return what is wrong with one of these options, and how to mend it."""
     key = str(error["loc"][0]) if error["loc"] else ""
     if error["type"] == "extra_forbidden":
-        hint = did_you_mean(key, keys) or " docs/settings.md lists them all."
+        hint = did_you_mean(key, keys) or otherwise
         return f"{key}: no such setting.{hint}"
     reason = explained(error)
     return f"{key}: {reason}" if key else reason

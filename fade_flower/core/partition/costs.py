@@ -74,6 +74,8 @@ class Costs:
         self._recipe = recipe_for(options, costliest_round(options))
         self._optimiser_copies = optimiser_copies(self._recipe)
         self.needs = Needs.of(objective_for(self._recipe.objective))
+        names = (name for layer in architecture.layers for name in sorted(layer.trainable))
+        self._names = tuple(names) if self.needs else ()
         is_own = ":" in options.objective + options.attack
         self._profiles = lru_cache(maxsize=256)(profile) if is_own else _shared_profile
         self.usual_step = self._profile(0, self._recipe, PLAIN)
@@ -259,7 +261,7 @@ class Costs:
         bare = RoundRecipe(recipe.attack, 1, 0, 0, None, 0, 0, recipe.clean_share, recipe.objective)
         shape = (memory_plan.micro_batch or self.options.batch_size, *self.features[place].shape)
         classes = len(self.architecture.spec.classes)
-        return self._profiles(bare.without_rates(), shape, classes, memory_plan.chunks)
+        return self._profiles(bare.without_rates(), shape, classes, memory_plan.chunks, self._names)
 
     def _gradient_bytes(self, span: Span) -> int:
         return FLOAT * sum(part.trainable_parameters for part in self.parts(span))

@@ -148,7 +148,9 @@ def _too_small(budget: Budget, size: int, costs: Costs) -> str:
     hungriest = architecture.layers[needs.index(max(needs))].name
 
     remedy = "No batch-size would fit: the weights alone are too large. Choose a smaller model."
-    if costs.is_exact:  # Its batch is in pieces already.
+    if costs.is_exact and architecture.choices.create:
+        remedy = "Smaller images would take less, and so would freezing some weights."
+    elif costs.is_exact:  # Its batch is in pieces already.
         remedy = f"A smaller {options.traits.size_setting} would take less"
         remedy += (
             ", and so would trainable = 'lora'." if architecture.choices.trainable == "all" else "."

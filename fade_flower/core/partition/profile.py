@@ -20,6 +20,8 @@ from fade_flower.core.options.own_code import with_place
 from fade_flower.core.partition.tracing import Trace
 from fade_flower.core.seeds import seeded_torch
 from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.methods import Method, Running, WithMethod
+from fade_flower.core.training.objectives import objective_for
 from fade_flower.core.training.optimisers import optimiser_for
 from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.core.training.update import Update
@@ -115,33 +117,52 @@ class _FirstChunk(Update):
         yield next(super().chunks(*batches))
 
 
-def profile(recipe: RoundRecipe, shape: tuple[int, ...], classes: int, chunks: int) -> Profile:
-    """Of one step on a batch of this shape. Raises FadeError if the user's parts fail."""
+def profile(
+    recipe: RoundRecipe,
+    shape: tuple[int, ...],
+    classes: int,
+    chunks: int,
+    names: tuple[str, ...] = (),
+) -> Profile:
+    """Of one step on a batch of this shape. Raises FadeError if the user's parts fail.
+
+    A method finds a single number under each of the `names` of the model's weights.
+    """
     try:
-        return _profile_on(META, recipe, shape, classes, chunks)
+        return _profile_on(META, recipe, shape, classes, chunks, names)
     except FadeError:
         raise
     except Exception:  # Its course may depend on values, so it is given random ones.
         try:
             with seeded_torch(0):
-                return _profile_on(torch.device("cpu"), recipe, shape, classes, chunks)
+                return _profile_on(torch.device("cpu"), recipe, shape, classes, chunks, names)
         except FadeError:
             raise
         except Exception as error:
-            names = {"objective": recipe.objective.name, "attack": recipe.attack.method.name}
-            own = {key: name for key, name in names.items() if ":" in name} or names
+            parts = {"objective": recipe.objective.name, "attack": recipe.attack.method.name}
+            own = {key: name for key, name in parts.items() if ":" in name} or parts
             places = (with_place(error, name.partition(":")[0]) for name in own.values())
             who = " or ".join(f"{key}: {name}" for key, name in own.items())
-            raise FadeError(f"{who} failed in a trial step: {max(places, key=len)}") from None
+            hint = "\nThere, each weight is a single number." * bool(names)
+            raise FadeError(f"{who} failed in a trial step: {max(places, key=len)}{hint}") from None
 
 
 def _profile_on(
-    device: torch.device, recipe: RoundRecipe, shape: tuple[int, ...], classes: int, chunks: int
+    device: torch.device,
+    recipe: RoundRecipe,
+    shape: tuple[int, ...],
+    classes: int,
+    chunks: int,
+    names: tuple[str, ...],
 ) -> Profile:
     # A part that picks samples by their values might pick them all.
     least = (0, 0) if device == META else (math.ceil(shape[0] / chunks), shape[0])
     module = _StandIn(classes, device, least)
-    update = _FirstChunk(nn.Sequential(module), recipe, MemoryPlan(chunks))
+    trainee = nn.Sequential(module)
+    if isinstance(method := objective_for(recipe.objective), Method):
+        trainee = WithMethod(module)
+        trainee.running = Running(method, dict.fromkeys(names, module.weight), {})
+    update = _FirstChunk(trainee, recipe, MemoryPlan(chunks))
     batch = Batch(torch.rand(shape, device=device), torch.randint(classes, shape[:1]).to(device), 0)
     with module.trace:
         update.take_step(batch)

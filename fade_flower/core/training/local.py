@@ -211,7 +211,9 @@ class Trainer:
     ) -> Running | None:
         if not (job.needs and isinstance(method := objective_for(job.recipe.objective), Method)):
             return None
-        return Running(method, modules, tensors, steps, job.recipe.learning_rate, job.server_round)
+        named = (pair for module in modules for pair in module.named_parameters())
+        weights: Tensors = {name: each for name, each in named if each.requires_grad}
+        return Running(method, weights, tensors, steps, job.recipe.learning_rate, job.server_round)
 
     def _trainee(
         self, job: Job, shard: Samples, before: Sequence[nn.Module], own: list[nn.Module]

@@ -1,5 +1,6 @@
 """A method on the client: an objective that also has the weights, state and tensors of its own."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from fade_flower.core.models.architecture import SERVER_STATE, Part, Tensors
 from fade_flower.core.training.objectives import Adversarial, Objective
-from fade_flower.errors import FadeError
+from fade_flower.errors import FadeError, did_you_mean
 
+HOOKS = ("begin", "on_gradient", "end", "combine")
 SHARED, KEPT = f"{SERVER_STATE}shared/", "kept@"
 """A method's tensor is named by one of these, its kind, a slash, and its weight's name."""
 
@@ -20,9 +22,10 @@ SHARED, KEPT = f"{SERVER_STATE}shared/", "kept@"
 class Client:
     """One client's round, as a `Method` sees it.
 
-    `weights` maps the name of each weight that the client trains to that weight itself.
+    `weights` maps the name of each weight that the client trains to that weight itself, which
+    you may change only in place.
     `shared[kind][name]` and `kept[kind][name]` are tensors like `weights[name]`, for each kind that
-    the method declares. Change them in place or replace them. The client takes `steps` steps at
+    the method declares. Those you may also replace. The client takes `steps` steps at
     `learning_rate`, and this is round `server_round`.
     """
 
@@ -52,8 +55,9 @@ class Method(Adversarial):
     def begin(self, client: Client) -> None:
         """Prepare the client's first step. The weights are still the server's."""
 
-    def on_gradient(self, client: Client, name: str, gradient: Tensor) -> None:
-        """Read a weight's gradient, or change it in place, before a step clips and follows it."""
+    def on_gradient(self, client: Client, name: str, gradient: Tensor) -> Tensor | None:
+        """See a weight's gradient before it is clipped. Change it in place, or return another."""
+        return None
 
     def end(self, client: Client) -> None:
         """Finish the round, after the last step and before anything is sent or kept."""
@@ -61,7 +65,8 @@ class Method(Adversarial):
     def combine(self, kind: str, old: Tensor, mean: Tensor, share: float) -> Tensor:
         """On the server, return a shared tensor's new value. The default is the `mean`.
 
-        That is the plain mean of what came back, from this `share` of all the clients.
+        It comes from this `share` of all the clients, each of which counts the same. A robust
+        `aggregation` puts its median or trimmed mean in that place.
         """
         return mean
 
@@ -75,6 +80,7 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective) -> Self | None:
+        _check_hooks(objective)
         if not isinstance(objective, Method):
             return None
         name = type(objective).__name__
@@ -83,6 +89,10 @@ class Needs(NamedTuple):
                 raise FadeError(f'objective: in {name}, write shared and kept like ("control",).')
         return cls(tuple(objective.shared), tuple(objective.kept), objective.copies)
 
+    @property
+    def has_tensors(self) -> bool:
+        return bool(self.shared or self.kept)
+
     def bytes(self, module: int, model: int) -> int:
         """Return a client's memory for them, where its module's weights take so many bytes.
 
@@ -90,6 +100,19 @@ class Needs(NamedTuple):
         """
         working = len(self.shared) + len(self.kept) + self.copies
         return int((working + len(self.shared)) * module) + 3 * len(self.kept) * model
+
+
+def _check_hooks(objective: Objective) -> None:
+    """Refuse a method that was meant as a hook, and would never be called."""
+    kind = type(objective)
+    if not isinstance(objective, Method):
+        if hasattr(kind, "on_gradient"):
+            raise FadeError(f"objective: {kind.__name__} has hooks, so make it a parts.Method.")
+        return
+    free = [hook for hook in HOOKS if getattr(kind, hook) is getattr(Method, hook)]
+    for name, _ in inspect.getmembers(kind, inspect.isfunction):
+        if name not in HOOKS and not name.startswith("_") and (hint := did_you_mean(name, free)):
+            raise FadeError(f"objective: nothing would call {kind.__name__}.{name}.{hint}")
 
 
 @dataclass(frozen=True)
@@ -136,15 +159,13 @@ class Running:
     def __init__(
         self,
         method: Method,
-        modules: Iterable[nn.Module],
+        weights: Tensors,
         tensors: Mapping[str, Tensor],
         steps: int = 1,
         learning_rate: float = 1,
         server_round: int = 1,
     ) -> None:
         """What `tensors` lacks of the method's starts as zeros."""
-        named = (pair for module in modules for pair in module.named_parameters())
-        weights: Tensors = {name: each for name, each in named if each.requires_grad}
 
         def copies(prefix: str) -> Tensors:
             own = {name: torch.zeros_like(each) for name, each in weights.items()}
@@ -154,15 +175,17 @@ class Running:
 
         shared = {kind: copies(f"{SHARED}{kind}/") for kind in method.shared}
         kept = {kind: copies(f"{KEPT}{kind}/") for kind in method.kept}
-        self.method = method
-        self.client = Client(weights, shared, kept, steps, learning_rate, server_round)
+        self.method, self.weights = method, weights
+        self.client = Client(dict(weights), shared, kept, steps, learning_rate, server_round)
         method.begin(self.client)
 
     @torch.no_grad()
     def on_gradients(self) -> None:
-        for name, weights in self.client.weights.items():
+        for name, weights in self.weights.items():
             if weights.grad is not None:
-                self.method.on_gradient(self.client, name, weights.grad)
+                other = self.method.on_gradient(self.client, name, weights.grad)
+                if other is not None:
+                    weights.grad.copy_(_checked(self.method, other, weights, "a gradient"))
 
     @torch.no_grad()
     def end(self) -> Tensors:
@@ -170,14 +193,29 @@ class Running:
         method, client = self.method, self.client
         method.end(client)
         places = (SHARED, "shared", method.shared), (KEPT, "kept", method.kept)
-        return {
+        who = f"objective: {type(method).__name__}"
+        for name in (n for n, each in self.weights.items() if client.weights.get(n) is not each):
+            raise FadeError(f"{who} replaces client.weights[{name!r}]. Change it with copy_.")
+        for _, field, kinds in places:
+            for kind in getattr(client, field).keys() ^ set(kinds):
+                raise FadeError(f"{who} must list {kind!r} in its `{field}`, and keep it there.")
+        tensors = {
             f"{prefix}{kind}/{name}": _checked(
                 method, getattr(client, field)[kind].get(name), weights, f"each of client.{field}"
             )
             for prefix, field, kinds in places
             for kind in kinds
-            for name, weights in client.weights.items()
+            for name, weights in self.weights.items()
         }
+        seen = {each.untyped_storage().data_ptr() for each in self.weights.values()}
+        for (
+            name,
+            tensor,
+        ) in tensors.items():  # An upload is encoded in place, so none may be an alias.
+            if (place := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
+                tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+            seen.add(place)
+        return tensors
 
 
 class WithMethod(nn.Sequential):

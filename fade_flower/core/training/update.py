@@ -26,7 +26,7 @@ from fade_flower.core.training.attacks import (
     summed_cross_entropy,
 )
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.core.training.methods import Method, Running, WithMethod
+from fade_flower.core.training.methods import WithMethod
 from fade_flower.core.training.norms import norm_momentum, norms_in_pieces
 from fade_flower.core.training.objectives import Clean, Objective, objective_for
 from fade_flower.core.training.optimisers import optimiser_for
@@ -55,8 +55,6 @@ class Update:
         self.recipe, self.memory_plan = recipe, memory_plan
         self.running = module.running if isinstance(module, WithMethod) else None
         self.objective = self.running.method if self.running else objective_for(recipe.objective)
-        if isinstance(self.objective, Method) and not self.running:  # As in the planner's trial.
-            self.running = Running(self.objective, [module], {})
         self.method = attacks.attack_for(recipe.attack.method)
         self.decay = OutputDecay(recipe.output_decay)
         decayed = nn.Sequential(module[:-1], self.decay, module[-1])
@@ -202,7 +200,7 @@ class _Trainee:
     def weights(self) -> Mapping[str, Tensor]:
         if not self.update.running:
             raise FadeError("objective: only a subclass of fade_flower.parts.Method has weights.")
-        return self.update.running.client.weights
+        return self.update.running.weights
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
         # A recomputed layer adds to `grad` itself, so `autograd.grad` would miss its weights.

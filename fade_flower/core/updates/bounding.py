@@ -18,10 +18,11 @@ from torch import Tensor
 
 from fade_flower.core.models.architecture import Part, Tensors
 from fade_flower.core.training.job import Job
+from fade_flower.core.training.methods import SHARED
 from fade_flower.core.training.optimisers import LEAST_SIZE
 from fade_flower.core.updates.sums import Sum, Sums, is_variance
 
-Kind = Literal["weights", "statistics", "counters"]
+Kind = Literal["weights", "statistics", "counters", "values"]
 Key = tuple[str, Kind]
 """A part's name, and which of its tensors. Each kind has units of its own."""
 
@@ -107,7 +108,9 @@ def _keys(single: Single) -> Iterator[tuple[Key, list[str]]]:
     for part in single.parts:
         names = defaultdict[Kind, list[str]](list)
         for name in (name for name in part.blanks if name in single.sums):
-            if part.blanks[name].is_floating_point():
+            if name.startswith(SHARED):
+                names["values"].append(name)
+            elif part.blanks[name].is_floating_point():
                 names["weights" if name in part.trainable else "statistics"].append(name)
             else:
                 names["counters"].append(name)
@@ -137,6 +140,8 @@ def _measure(single: Single, key: Key, names: list[str]) -> _Measure:
 def _reach(single: Single, kind: Kind, measure: _Measure, leeway: float) -> float:
     """Return how far the job's steps may be expected to go, without a look at any update."""
     job, recipe, steps = single.job, single.job.recipe, single.steps
+    if kind == "values":  # A method's own, whose scale only the other clients show.
+        return leeway
     if kind == "counters":
         return measure.size + COUNTS * steps * math.sqrt(measure.values)
     if job.calibrates or job.has_own_model:  # Its tensors are not steps from those that were sent.
