@@ -6,13 +6,13 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 from numpy.random import Generator
 
 from fade_flower.core.models.architecture import MODEL_ONLY, SERVER_STATE, Span, Tensors, under
@@ -86,8 +86,10 @@ class ModularStrategy(Strategy):
     client_reports: Mapping[int, ClientReport] = MappingProxyType({})
     """Of the round that is being combined. Empty under differential privacy."""
 
-    def start(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse, since only a run or `fade_flower.strategy` can say what the model is."""
+    def start(self, *args: Any, **kwargs: Any) -> Result:
+        """Run Flower's own loop, once a run or `fade_flower.strategy` has named the model."""
+        if hasattr(self, "experiment"):
+            return super().start(*args, **kwargs)
         raise FadeError(
             f"{type(self).__name__} does not know the model yet. In a Flower app of your own, "
             f"start fade_flower.strategy({type(self).__name__}(), layers, recipe)."

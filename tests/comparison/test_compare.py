@@ -54,7 +54,7 @@ def test_rows_are_configs_times_settings_and_cells_are_over_seeds(compare):
 @pytest.mark.slow
 def test_a_failed_run_loses_nothing_and_is_tried_again(compare, monkeypatch):
     def fail_one(self, job, *given):
-        assert (self.settings.strategy, self.settings.seed, job.server_round) != ("fade", 0, 2)
+        assert (self.options.strategy, self.options.seed, job.server_round) != ("fade", 0, 2)
         return train(self, job, *given)
 
     train, words = Trainer.train, ("fade", "fedavg", "--seeds", 2)

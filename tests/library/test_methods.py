@@ -1,4 +1,5 @@
 import copy
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
-from helpers import checkpoint, metrics, tiny, train, weights
+from helpers import ROOT, checkpoint, metrics, start_of, tiny, train, weights
 from own_models import Net, example, images
 from safetensors.torch import load_file
 from torch import nn
@@ -292,3 +293,15 @@ def test_under_flowers_strategies_a_client_keeps_its_state_over_rounds_without_i
     results = (in_an_app(each, Rounds(), 3, 6, clients_per_round=1) for each in ("fedavg", flowers))
     ours, theirs = ([line["loss"] for line in r.train_metrics_clientapp.values()] for r in results)
     assert ours == theirs == [1, 1, 2, 2, 3, 4]
+
+
+def test_the_manuals_method_and_optimiser_train_in_a_run():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parts.md").read_text(), re.DOTALL)
+    Path("mine.py").write_text("\n".join(blocks))
+    changes = {"objective": "mine:Steered", "optimizer": "mine:Lion", "strategy": "fedavg"}
+    changes |= {"num-server-rounds": 1, "local-steps": 1, "clients-per-round": 1}
+    changes |= {"learning-rate-schedule": "constant"}
+    end, start = weights(train("run", SCAFFOLD | changes)), start_of()
+    moved = (end["fc2.linear.bias"] - start["fc2.linear.bias"]).abs()
+    assert moved.tolist() == pytest.approx([0.001] * 10, rel=1e-3)
+    assert end["server@shared/direction/fc2.linear.bias"].any()

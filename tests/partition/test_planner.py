@@ -81,7 +81,7 @@ def peak_of(work, *arguments):
 )
 def test_flops_and_tensor_memory_agree_with_a_real_update(changes, memory_plan):
     """The own parts are the manual's."""
-    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parts.md").read_text(), re.DOTALL)
+    source, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parts.md").read_text(), re.DOTALL)
     Path("mine.py").write_text(source)
     experiment = Experiment(tiny({"budgets": "full", "batch-size": 200} | changes))
     module, tensors = Span(1, 4), experiment.start_tensors()

@@ -79,7 +79,7 @@ def test_a_simulation_skips_tactics_unless_told_not_to(monkeypatch):
     seen, original = set(), Trainer.train
 
     def spy(self, job, *rest):
-        seen.add((self.settings.skip_tactics, replace(job.memory_plan, features_first=False)))
+        seen.add((self.options.skip_tactics, replace(job.memory_plan, features_first=False)))
         return original(self, job, *rest)
 
     monkeypatch.setattr(Trainer, "train", spy)
