@@ -11,6 +11,7 @@ from fade_flower.escapes import escape_logs
 
 if TYPE_CHECKING:
     from fade_flower.api import run
+    from fade_flower.cli.comparing import compare
     from fade_flower.core.library.evaluating import Evaluation
     from fade_flower.core.library.layers import Layers, cut
     from fade_flower.core.library.planning import TrainingPlan, plan
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from fade_flower.runs.trained import load_model
 
 __all__ = [
-    "Evaluation", "FadeError", "Layers", "Recipe", "TrainingPlan", "client_app", "cut", "evaluate",
-    "load_model", "plan", "predict", "run", "strategy", "train",
+    "Evaluation", "FadeError", "Layers", "Recipe", "TrainingPlan", "client_app", "compare", "cut",
+    "evaluate", "load_model", "plan", "predict", "run", "strategy", "train",
 ]  # fmt: skip
 
 escape_logs()
@@ -39,6 +40,7 @@ _HOMES = {
     "Evaluation": "fade_flower.core.library.evaluating",
     "strategy": "fade_flower.own_app.server",
     "client_app": "fade_flower.own_app.client",
+    "compare": "fade_flower.cli.comparing",
     "run": "fade_flower.api",
     "load_model": "fade_flower.runs.trained",
     "predict": "fade_flower.runs.prediction",

@@ -143,7 +143,7 @@ def signature(name: str, function: Any) -> str:
     text = name + re.sub(r"\b(\w+\.)+(?=[A-Za-z])", "", text)
     if len(text) <= 90:
         return text
-    text = re.sub(r"(\(|, )(?=\**\w+:)", lambda before: f"{before[1].strip()}\n    ", text)
+    text = re.sub(r"(\(|, )(?=\**\w+:|\*,)", lambda before: f"{before[1].strip()}\n    ", text)
     return text.replace(") ->", ",\n) ->")
 
 

@@ -2,15 +2,15 @@
 
 import json
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from fade_flower import api
-from fade_flower.cli.compare_file import Flags, design_of
-from fade_flower.cli.options import AsJson, Configs, Pairs, RunDir, chosen
+from fade_flower.cli.compare_file import Flags
+from fade_flower.cli.comparing import compared
+from fade_flower.cli.options import AsJson, Configs, Pairs, RunDir
 from fade_flower.comparison.design import MAX_SEEDS, Axis
 from fade_flower.core.files import check_unused
 from fade_flower.core.options.sources import read_pairs
@@ -114,32 +114,12 @@ def compare(
     runtime: Annotated[str, Option(help="local for one process a run, or ray.")] = "local",
 ) -> None:
     """Run configs on the same data and seeds, and write a table and a report."""
-    runtime = chosen("--runtime", runtime, api.RUNTIMES)
     varied = tuple(Axis.parse(text, "--vary") for text in vary or ())
     if tune and len(tune) > 1:
         raise FadeError("--tune takes one setting. Give the others to --vary.")
     tuned = Axis.parse(tune[0], "--tune") if tune else None
-    design = design_of(configs, Flags(bases or (), read_pairs(pairs or ()), varied, tuned))
-    design = replace(
-        design,
-        seeds=seeds or design.seeds,
-        attack=design.attack if attack is None else chosen("--attack", attack, TEST_ATTACKS),
-        results=results.expanduser() if results else design.results,
-    ).spread()
-
-    from fade_flower.cli.compare import Comparison
-    from fade_flower.cli.results_view import show_comparison
-    from fade_flower.comparison.table import Table
-    from fade_flower.report.comparison import write_comparison_report
-
-    out = out.expanduser().resolve()
-    record = Comparison(out, design, runtime, jobs).run_all()
-    show_comparison(Table(record))
-    print(f"\nWrote table.csv, table.md, table.tex and {write_comparison_report(out)}")
-    if missing := sum(design.seeds - len(row.results) for row in record.rows):
-        raise FadeError(
-            f"The table lacks {missing} of its runs. The same command tries them again."
-        )
+    flags = Flags(bases or (), read_pairs(pairs or ()), varied, tuned)
+    compared(configs, flags, out, seeds, attack, results, jobs, runtime)
 
 
 def withdraw(

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 from fade_flower.comparison.table import Best, Table
 from fade_flower.core.files import write_whole
@@ -35,29 +36,31 @@ def _for_spreadsheet(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
-def as_csv(table: Table) -> str:
-    out = io.StringIO()
-    writer = csv.writer(out)
-    tests = ("dataset", "attack", "epsilon", "samples")
-    rest = ("comparable", "notes", "threat", "pgd_mean", "pgd_std", "label")
-    writer.writerow(["run", "tuned", *CSV_FIGURES, "seeds", *tests, *rest])
+def records(table: Table) -> list[dict[str, Any]]:
+    """Return each row's cells by their columns in `table.csv`. A cell without a value is None."""
+    found = []
     for line in table.lines:
-        row, f = line.row, line.figures
+        row, f, first = line.row, line.figures, next(iter(line.row.results), None)
         costs = f and (f.memory_bytes, f.peak_memory_bytes, round(f.flops), round(f.bytes_moved))
-        writer.writerow(
-            [
-                _for_spreadsheet(row.name),
-                f"{row.tuning.key}={row.tuning.best}" if row.tuning and row.tuning.best else "",
-                *((*f.clean, *f.robust, *costs) if f and costs else [""] * len(CSV_FIGURES)),
-                len(row.results),
-                *(getattr(row.results[0], key) if row.results else "" for key in tests),
-                str(line.is_comparable).lower(),
-                _for_spreadsheet(" ".join(line.notes)),
-                row.results[0].threat if row.results else "",
-                *(line.accuracy("pgd") or ("", "")),
-                _for_spreadsheet(row.title),
-            ]
-        )
+        figures = (*f.clean, *f.robust, *costs) if f and costs else [None] * len(CSV_FIGURES)
+        tuned = f"{row.tuning.key}={row.tuning.best}" if row.tuning and row.tuning.best else None
+        cells: dict[str, Any] = {"run": row.name, "tuned": tuned}
+        cells |= {**dict(zip(CSV_FIGURES, figures, strict=True)), "seeds": len(row.results)}
+        cells |= {k: getattr(first, k, None) for k in ("dataset", "attack", "epsilon", "samples")}
+        cells |= {"comparable": line.is_comparable, "notes": " ".join(line.notes)}
+        cells["threat"] = first and first.threat
+        cells["pgd_mean"], cells["pgd_std"] = line.accuracy("pgd") or (None, None)
+        found.append(cells | {"label": row.title})
+    return found
+
+
+def as_csv(table: Table) -> str:
+    out, rows = io.StringIO(), records(table)
+    writer = csv.DictWriter(out, rows[0])
+    writer.writeheader()
+    for cells in rows:
+        texts = {key: _for_spreadsheet(cells[key]) for key in ("run", "notes", "label")}
+        writer.writerow(cells | texts | {"comparable": str(cells["comparable"]).lower()})
     return out.getvalue()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import ANY_STRATEGY, as_pairs, metrics, random_images, summary
 
+import fade_flower
 from fade_flower import api
 from fade_flower.core.training.local import Trainer
 from fade_flower.report import comparison
@@ -52,6 +53,18 @@ def test_rows_are_configs_times_settings_and_cells_are_over_seeds(compare):
 
 
 @pytest.mark.slow
+def test_from_python_it_returns_the_rows_of_its_table(compare):
+    vary = {"local_steps": [1, 2]}
+    shared = {key: value for key, value in SMALL.items() if key != "local-steps"}
+    rows = fade_flower.compare("fedavg", out="c", vary=vary, test="pgd", jobs=1, **shared)
+    assert [row["run"] for row in rows] == [*table()]
+    assert rows[1]["flops"] == 2 * rows[0]["flops"]
+    own = summary("c/runs/fedavg,local-steps=2/seed-0")
+    assert (rows[1]["robust_mean"], rows[1]["robust_std"]) == (own["pgd_accuracy"], None)
+    with pytest.raises(fade_flower.FadeError, match="give momentum a list"):
+        fade_flower.compare("fedavg", out="d", vary={"momentum": 0.5})
+
+
 def test_a_failed_run_loses_nothing_and_is_tried_again(compare, monkeypatch):
     def fail_one(self, job, *given):
         assert (self.options.strategy, self.options.seed, job.server_round) != ("fade", 0, 2)
