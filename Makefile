@@ -2,7 +2,7 @@ PYTHON ?= python3
 FLOWERS ?= flowers
 BIN := .venv/bin
 LOWEST ?= build/lowest
-EXTRAS := onnx,autoattack,privacy,encryption,tensorboard,timm,transformers,dev
+EXTRAS := onnx,autoattack,privacy,encryption,tensorboard,wandb,mlflow,timm,transformers,dev
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup

@@ -15,9 +15,9 @@ from typing import Any
 from unittest.mock import patch
 
 import fade_flower
-from fade_flower.energy import meter, sensors
-from fade_flower.energy.accountant import Accountant
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.methods.energy import meter, sensors
+from fade_flower.methods.energy.accountant import Accountant
 
 ROWS: dict[str, dict[str, object]] = {
     "a sensor": {},

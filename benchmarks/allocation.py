@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
-from fade_flower.energy.totals import Totals
-from fade_flower.runs.folder import RunFolder
+from fade_flower.methods.energy.totals import Totals
 from finishing import SMALL, finished, print_table
 
 SHARED = {"fleet-file": "mixed", "budgets": "2-modules", "evaluate-every": 2}

@@ -15,15 +15,15 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from fade_flower.app.launch.app_folder import load_apps
+from fade_flower.app.launch.local_grid import LocalGrid
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.fields import Scalar
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trained, Trainer
 from fade_flower.core.updates.bounding import Excess, bound
 from fade_flower.errors import FadeError
-from fade_flower.launch.app_folder import load_apps
-from fade_flower.runs.folder import RunFolder
-from fade_flower.server import collector
-from fade_flower.wire.local_grid import LocalGrid
+from fade_flower.federation.server import collector
 from finishing import print_table
 
 Given = dict[str, Scalar]

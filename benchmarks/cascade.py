@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from fade_flower.app.runs.assessment import Assessment
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.evaluation.attackers import AttackChoice
-from fade_flower.runs.assessment import Assessment
-from fade_flower.runs.folder import RunFolder
 from finishing import finished, print_table
 
 ATTACKS = ("pgd", "cascade", "autoattack")

@@ -10,8 +10,8 @@ import pyautoattack
 import torch
 
 from fade_flower import load_model
-from fade_flower.data.federated import load_data
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.data.loading import load_data
+from fade_flower.app.runs.folder import RunFolder
 from finishing import finished, print_table
 
 SAMPLES = 1000

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from fade_flower.comparison.table import Spread
+from fade_flower.app.comparison.table import Spread
 from fade_flower.core.options.sources import read_pairs
 from finishing import SMALL, finished, print_table
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fade_flower.comparison.scoring import validation_of
-from fade_flower.comparison.table import Spread
-from fade_flower.data.published import load_published
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.comparison.scoring import validation_of
+from fade_flower.app.comparison.table import Spread
+from fade_flower.app.data.published import load_published
+from fade_flower.app.runs.folder import RunFolder
 from finishing import finished, print_table
 
 SEEDS, LABELS, RATES = range(3), 200, (0.00875, 0.0175, 0.035, 0.07, 0.14)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import fade_flower
-from fade_flower.launch.app_folder import Config
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.launch.app_folder import Config
+from fade_flower.app.runs.folder import RunFolder
 
 SMALL = Path(__file__).parent.parent / "experiments/small/fashion-mnist.toml"
 

@@ -16,9 +16,9 @@ from statistics import median
 
 import numpy as np
 
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.fleet import kit
-from fade_flower.launch.guard import free_port
-from fade_flower.runs.folder import RunFolder
 from finishing import print_table
 from one_device import run_signed
 

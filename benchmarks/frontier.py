@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import fade_flower
+from fade_flower.app.runs.assessment import Assessment, Request
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.models.narrowing import WHOLE, Width
 from fade_flower.core.partition.cuts import most_even
 from fade_flower.core.partition.savings import Savings
 from fade_flower.core.training.memory_plan import PLAIN
-from fade_flower.runs.assessment import Assessment, Request
-from fade_flower.runs.folder import RunFolder
-from fade_flower.wire.messages import TrainRequest
+from fade_flower.federation.wire.messages import TrainRequest
 from frontier_figure import KINDS, Line, draw, table
 from frontier_methods import METHODS, OWN, Method
 from memory import experiment_for, measure, read_rows

@@ -7,8 +7,8 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, ScalarFormatter
 
-from fade_flower.comparison.table import Spread
-from fade_flower.report.charts import GREY, STYLE
+from fade_flower.app.comparison.table import Spread
+from fade_flower.app.report.charts import GREY, STYLE
 from frontier_methods import METHODS, RESNET, VIT
 
 Line = dict[str, Any]

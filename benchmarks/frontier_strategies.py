@@ -7,7 +7,7 @@ from pydantic.dataclasses import dataclass
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.strategies.fade_exact import FadeExact
+from fade_flower.federation.strategies.fade_exact import FadeExact
 
 
 @dataclass

@@ -17,10 +17,10 @@ from typing import TextIO
 
 import numpy as np
 
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.fleet.folders import LOOPBACK
-from fade_flower.launch.guard import free_port
-from fade_flower.runs.folder import RunFolder
 from one_device import joined, run_signed, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "trainable": "lora"}

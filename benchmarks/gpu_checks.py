@@ -49,7 +49,7 @@ class Skipped(Exception):
 
 def machine(device: torch.device) -> bool:
     """Hardware and versions, and whether torch has kernels for this GPU."""
-    from fade_flower.cli.trial import convolution_error
+    from fade_flower.app.cli.trial import convolution_error
 
     print(describe(device))
     for file in map(Path, BOARD_FILES):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.hardware import has_bfloat16
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.training.fast.compiling import Compiled
 from fade_flower.core.training.fast.rewrites import Lowered, channels_last, folded
-from fade_flower.experiment import Experiment
-from fade_flower.settings import Settings
+from fade_flower.federation.settings import Settings
 
 
 def gradient(model: nn.Module, inputs: Tensor, labels: Tensor, *, of_weights: bool) -> Tensor:
@@ -46,7 +46,7 @@ def errors_of_modules(device: torch.device) -> Iterator[tuple[str, dict[str, flo
     """CNN-7 in two modules, on the sample's images. Its head pools with a window that overhangs."""
     batch = 50 if device.type == "cuda" else 4
     given = {"strategy": "fade", "model": "cnn7", "budgets": "2-modules"}
-    experiment = Experiment(Settings.read(given).resolved())
+    experiment = RunExperiment(Settings.read(given).resolved())
     assert experiment.data
     images, tensors = experiment.data.shard(0)[:batch], experiment.start_tensors()
     inputs, labels = images.inputs(device), torch.tensor(images.labels, device=device)

@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fade_flower.app.launch.app_folder import load_apps
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import Tensors, names_of
 from fade_flower.core.models.convnets import convnet
@@ -30,10 +32,8 @@ from fade_flower.core.training.fast import cuda
 from fade_flower.core.training.fast.replay import RecordedStep, Step
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
-from fade_flower.launch.app_folder import load_apps
-from fade_flower.node import train as node_train
-from fade_flower.strategies.modular import ModularStrategy
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
+from fade_flower.federation.node import train as node_train
+from fade_flower.federation.strategies.modular import ModularStrategy
 
 ROUNDS, WARM_UP, CLIENTS = 12, 2, 30
 STAGES = {

@@ -28,7 +28,10 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType
 
-from fade_flower.cli.joining import ALLOCATOR
+from fade_flower.app.cli.joining import ALLOCATOR
+from fade_flower.app.launch.app_folder import current_app
+from fade_flower.app.launch.local_grid import LocalGrid
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.evaluation.attackers import AttackChoice
 from fade_flower.core.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.core.models.architecture import Span, Tensors, names_of
@@ -38,13 +41,11 @@ from fade_flower.core.options.sources import read_pairs
 from fade_flower.core.partition.costs import Costs, fixed_cost
 from fade_flower.core.partition.planner import least_size, plan
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
-from fade_flower.experiment import Experiment
-from fade_flower.launch.app_folder import current_app
-from fade_flower.settings import Settings
-from fade_flower.settings.choices import MODELS
-from fade_flower.settings.tasks import modality_of
-from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import (
+from fade_flower.federation.experiment import Experiment
+from fade_flower.federation.settings import Settings
+from fade_flower.federation.settings.choices import MODELS
+from fade_flower.federation.settings.tasks import modality_of
+from fade_flower.federation.wire.messages import (
     EvalReply,
     EvalRequest,
     StorePlace,
@@ -68,7 +69,9 @@ def experiment_for(
         data = random_images(folder, shape or ([1, 28, 28] if "cnn7" in model else [3, 32, 32]))
     usual = {"split": "iid", "num-clients": 1, "clients-per-round": 1, "budgets": "full"}
     # Every step has the same peak, so two stand for any number.
-    return Experiment(Settings.read(data | usual | {"local-steps": 2, "attack-steps": 1} | given))
+    return RunExperiment(
+        Settings.read(data | usual | {"local-steps": 2, "attack-steps": 1} | given)
+    )
 
 
 def random_images(folder: Path, shape: list[int]) -> dict[str, object]:

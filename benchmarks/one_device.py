@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import fade_flower
+from fade_flower.app.launch.app_folder import Config, merged
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.signing import digest_for
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import LOOPBACK, ServerFolder
-from fade_flower.launch.app_folder import Config, merged
-from fade_flower.launch.guard import free_port
-from fade_flower.launch.signing import digest_for
 
 
 def server_in(home: Path) -> ServerFolder:

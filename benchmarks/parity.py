@@ -34,7 +34,7 @@ PATHS: dict[str, dict[str, object]] = {
 
 
 def summary_of(folder: Path, given: dict[str, object]) -> dict[str, Any]:
-    with patch("fade_flower.node.runtime.has_bfloat16", return_value=True):
+    with patch("fade_flower.federation.node.runtime.has_bfloat16", return_value=True):
         fade_flower.run(WORK, given, out=folder, resume=True, runtime="local", report=False)
     return dict(json.loads((folder / "summary.json").read_text()))
 

@@ -9,10 +9,10 @@ does not follow the seed, so the other rows repeat only within their spread.
 import sys
 from pathlib import Path
 
-from fade_flower.comparison.scoring import validation_of
-from fade_flower.comparison.table import Spread
+from fade_flower.app.comparison.scoring import validation_of
+from fade_flower.app.comparison.table import Spread
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
-from fade_flower.runs.folder import RunFolder
 from finishing import SMALL, finished, print_table
 
 SHARED: dict[str, object] = {"num-clients": 5000, "clients-per-round": 200, "local-steps": 1}

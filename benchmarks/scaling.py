@@ -33,8 +33,8 @@ def write_images(folder: Path, count: int) -> None:
 
 def measure_here(folder: str, clients: str, out: str) -> dict[str, float]:
     import fade_flower
-    from fade_flower.data.federated import load_data
-    from fade_flower.settings import Settings
+    from fade_flower.app.data.loading import load_data
+    from fade_flower.federation.settings import Settings
 
     # Small batches, so that even the smallest shards fill them and every case does equal work.
     given = {"dataset": "folder", "data-dir": folder, "num-clients": clients, "split": "iid"}

@@ -20,13 +20,13 @@ from typing import Any, cast
 from flwr.app import Context, Message, MessageType
 from flwr.clientapp import ClientApp
 
-from fade_flower.comparison.table import Spread
+from fade_flower.app.comparison.table import Spread
+from fade_flower.app.launch.app_folder import load_apps, merged
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core import memory
 from fade_flower.core.options.sources import read_pairs
-from fade_flower.energy.model import network_joules
-from fade_flower.launch.app_folder import load_apps, merged
-from fade_flower.runs.folder import RunFolder
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
+from fade_flower.methods.energy.model import network_joules
 from finishing import SMALL, print_table
 
 SHARED = {"budgets": "full", "norm": "group", "report": False, "server-momentum": 0}

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
-from fade_flower.runs.folder import RunFolder
 from one_device import joined, run_signed, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
@@ -43,7 +43,7 @@ def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Ev
 
 
 def name_of(process: psutil.Process, root: psutil.Process) -> str:
-    if "fade_flower.device.fork_server" in process.cmdline():
+    if "fade_flower.fleet.device.fork_server" in process.cmdline():
         return "the fork server" if process.parent() == root else "a job"
     return "fade join" if process == root else "the SuperNode"
 

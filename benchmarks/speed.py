@@ -22,8 +22,8 @@ import numpy as np
 import tomli_w
 import torch
 
+from fade_flower.app.launch.runtimes import STAY_LOCAL
 from fade_flower.core.hardware import has_bfloat16
-from fade_flower.launch.runtimes import STAY_LOCAL
 from stopwatch import time_rounds
 
 CLIENTS, BATCH, GIB = 100, 50, 2**30

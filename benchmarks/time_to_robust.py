@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import tomli_w
 import torch
 
-from fade_flower.comparison.table import Spread
-from fade_flower.launch.app_folder import Config, merged
+from fade_flower.app.comparison.table import Spread
+from fade_flower.app.launch.app_folder import Config, merged
 from finishing import print_table
 from speed import PLAIN, contenders, environment_for
 
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    BASELINE: Row(PLAIN, TEXTBOOK, attacks=("cascade", "autoattack")),
+    BASELINE: Row(PLAIN, TEXTBOOK, seeds=3, attacks=("cascade", "autoattack")),
     "plain loop, our recipe": Row(PLAIN),
     "stock Flower, our recipe": Row("stock Flower.*"),
     "pfl-research, our recipe": Row("pfl-research.* at once"),

@@ -11,10 +11,10 @@ from pydantic import TypeAdapter
 from fade_flower.core.models.architecture import Architecture, Tensors, names_of
 from fade_flower.core.updates.traffic import cached_groups
 from fade_flower.core.updates.transforms import transforms_for
-from fade_flower.server.delivery import next_piece
-from fade_flower.wire.arrays import flatten
-from fade_flower.wire.frozen import FROZEN, FrozenArrays, names_in
-from fade_flower.wire.messages import EvalRequest, TrainRequest, pack
+from fade_flower.federation.server.delivery import next_piece
+from fade_flower.federation.wire.arrays import flatten
+from fade_flower.federation.wire.frozen import FROZEN, FrozenArrays, names_in
+from fade_flower.federation.wire.messages import EvalRequest, TrainRequest, pack
 
 Request = TrainRequest | EvalRequest
 

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fade_flower.comparison.table import Figures, Spread
-from fade_flower.report.charts import BLUE, GREY, ORANGE
+from fade_flower.app.comparison.table import Figures, Spread
+from fade_flower.app.report.charts import BLUE, GREY, ORANGE
 from gradient_gap import Gap
 
 KINDS = (("clean", ORANGE), ("robust", BLUE))

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.training.attacks import pgd
-from fade_flower.experiment import Experiment
-from fade_flower.runs.folder import RunFolder
 
 SAMPLES = 500
 
@@ -40,7 +40,7 @@ def gap_between(module: nn.Module, head: nn.Module, rest: nn.Module, x: Tensor, 
 def gap_of(folder: RunFolder) -> Gap:
     """Of a run's first module, at its end: the mean over batches of attacked validation images."""
     settings = folder.read_settings()
-    experiment, tensors = Experiment(settings), folder.read_tensors(folder.checkpoint)
+    experiment, tensors = RunExperiment(settings), folder.read_tensors(folder.checkpoint)
     first, device = experiment.plans[-1].modules[0], experiment.device
     own = assemble(experiment.costs.parts(first), tensors).to(device).eval()
     rest = assemble(experiment.architecture.layers[first.stop :], tensors).to(device).eval()

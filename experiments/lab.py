@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fade_flower.comparison.record import Record, RowRecord
+from fade_flower.app.comparison.record import Record, RowRecord
 from fade_flower.errors import FadeError
 from rows import HERE, Row
 

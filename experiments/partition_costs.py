@@ -12,14 +12,15 @@ from unittest.mock import MagicMock
 import numpy as np
 from torch.utils.flop_counter import FlopCounterMode
 
+from fade_flower.app.data.published import published_spec
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.images import Images
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.sources import read_config
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.training.local import Trainer
-from fade_flower.data.published import published_spec
-from fade_flower.experiment import Experiment
-from fade_flower.settings import Settings
+from fade_flower.federation.experiment import Experiment
+from fade_flower.federation.settings import Settings
 from rows import HERE
 
 BUDGETS = ("full", "2-modules", "3-modules")
@@ -37,7 +38,7 @@ def cost_rows(size: str, results: Path) -> Iterator[list[str]]:
         for strategy in ("fade", "fade-plus"):
             for budget in BUDGETS[strategy != "fade" :]:
                 settings = Settings.read(given | {"strategy": strategy, "budgets": budget})
-                experiment = Experiment(settings, lambda name=dataset: published_spec(name))  # type: ignore[misc]
+                experiment = RunExperiment(settings, lambda name=dataset: published_spec(name))  # type: ignore[misc]
                 [plan], layers = experiment.plans, experiment.architecture.layers
                 flops = [_counted_flops(experiment, plan, module) for module in plan.modules]
                 memory = _peak_memory(experiment, results)

@@ -18,12 +18,12 @@ from matplotlib.figure import Figure
 from typer import Argument, Option
 
 import figures
-from fade_flower.comparison.formats import write_tables
-from fade_flower.comparison.record import Record
-from fade_flower.comparison.table import Figures, Spread, Table
+from fade_flower.app.comparison.formats import write_tables
+from fade_flower.app.comparison.record import Record
+from fade_flower.app.comparison.table import Figures, Spread, Table
+from fade_flower.app.report.charts import STYLE
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.errors import FadeError, unknown_choice
-from fade_flower.report.charts import STYLE
-from fade_flower.runs.folder import RunFolder
 from gradient_gap import Gap, gap_of
 from lab import Lab
 from partition_costs import HEADER, cost_rows

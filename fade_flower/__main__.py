@@ -1,3 +1,3 @@
-from fade_flower.cli.main import main
+from fade_flower.app.cli.main import main
 
 main()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fade_flower.data.published import read_idx
+from fade_flower.app.data.published import read_idx
 
 IMAGES_PER_CLASS = {"train": 600, "test": 100}
 FILE_PREFIX = {"train": "train", "test": "t10k"}

@@ -15,10 +15,10 @@ from pydantic import BaseModel
 
 import fade_flower
 from fade_flower import parts, strategies
-from fade_flower.cli.main import app
-from fade_flower.settings.schema import FIELDS, Settings
-from fade_flower.settings.tasks import TaskSettings
-from fade_flower.strategies.choice import SHIPPED
+from fade_flower.app.cli.main import app
+from fade_flower.federation.settings.schema import FIELDS, Settings
+from fade_flower.federation.settings.tasks import TaskSettings
+from fade_flower.federation.strategies.choice import SHIPPED
 
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by scripts/reference.py. Edit the code, and run `make docs`. -->"
@@ -57,6 +57,7 @@ PUBLIC_METHODS = {
     "Objective": "loss",
     "Trainee": "__call__ predict attack ascend gradients shifted",
     "Method": "begin on_gradient end combine",
+    "Logger": "start log finish",
     "Optimizer": "new_state move",
     "Attack": "perturb",
     "Ball": "start direction project",

@@ -11,14 +11,14 @@ from hypothesis import settings
 from pretend_gpu import pretend_gpu
 
 from fade_flower import FadeError
-from fade_flower.cli.main import main
+from fade_flower.app.cli.main import main
 from fade_flower.core import memory
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
-from fade_flower.energy import sensors
-from fade_flower.runs.progress import logger
-from fade_flower.task import Task
+from fade_flower.federation.progress import logger
+from fade_flower.federation.task import Task
+from fade_flower.methods.energy import sensors
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

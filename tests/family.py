@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from fade_flower.launch.runtimes import STAY_LOCAL
+from fade_flower.app.launch.runtimes import STAY_LOCAL
 
 _REFUSING = socket.socket()
 _REFUSING.bind(("127.0.0.1", 0))

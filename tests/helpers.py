@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fade_flower.experiment import Experiment
-from fade_flower.launch.app_folder import load_apps
-from fade_flower.runs.folder import RunFolder
-from fade_flower.settings import Settings
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.launch.app_folder import load_apps
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.federation.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 FADE = [sys.executable, "-m", "fade_flower"]
@@ -43,7 +43,7 @@ def tiny(changes=None):
 
 
 def start_of(changes=None):
-    return Experiment(tiny(changes)).start_tensors()
+    return RunExperiment(tiny(changes)).start_tensors()
 
 
 def all_in(count, **more):

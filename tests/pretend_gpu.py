@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fade_flower.core.training.fast.graph_engine import GraphEngine
-from fade_flower.node import runtime, workers
-from fade_flower.node import train as node_train
+from fade_flower.federation.node import runtime, workers
+from fade_flower.federation.node import train as node_train
 
 aten = torch.ops.aten
 CUDA, GIB = torch.device("cuda", 0), 2**30

@@ -2,8 +2,8 @@ import pytest
 
 from fade_flower.core.options.budgets import parse_size
 from fade_flower.errors import did_you_mean
-from fade_flower.settings.choices import MODELS, STRATEGIES
-from fade_flower.settings.schema import FIELDS
+from fade_flower.federation.settings.choices import MODELS, STRATEGIES
+from fade_flower.federation.settings.schema import FIELDS
 
 
 @pytest.mark.parametrize(

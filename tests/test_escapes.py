@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from fade_flower import FadeError
-from fade_flower.cli.terminal import grid, plain_console
+from fade_flower.app.cli.terminal import grid, plain_console
+from fade_flower.app.launch.display import displayed
 from fade_flower.escapes import EscapedStream, escaped
-from fade_flower.launch.display import displayed
 
 NAME = "a\x1b[2J\x1b]0;b\x07\x9b1m\r\u202ec"
 SHOWN = r"a\x1b[2J\x1b]0;b\x07\x9b1m\r\u202ec"
@@ -27,7 +27,7 @@ def test_an_error_is_escaped():
 
 
 @pytest.mark.parametrize(
-    ("name", "shown"), [("fade_flower.data.own", SHOWN), ("flwr", SHOWN), ("users_own", NAME)]
+    ("name", "shown"), [("fade_flower.app.data.own", SHOWN), ("flwr", SHOWN), ("users_own", NAME)]
 )
 def test_any_handler_gets_our_records_and_flower_s_escaped(name, shown, caplog, monkeypatch):
     monkeypatch.setattr(logger := logging.getLogger(name), "handlers", [caplog.handler])

@@ -6,11 +6,11 @@ import torch
 from helpers import ROOT
 from torch import nn
 
-from fade_flower.cli.compare_file import Flags, design_of
-from fade_flower.comparison.kept import Origin, Outcome
+from fade_flower.app.cli.compare_file import Flags, design_of
+from fade_flower.app.comparison.kept import Origin, Outcome
+from fade_flower.app.launch.app_folder import merged
 from fade_flower.core.training.recipe import local_steps
-from fade_flower.launch.app_folder import merged
-from fade_flower.settings import Settings
+from fade_flower.federation.settings import Settings
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def test_every_row_has_valid_settings_and_a_folder_of_its_own(size, tmp_path):
 
 
 def test_every_row_of_the_long_table_is_valid_and_takes_as_many_steps():
-    file = ROOT / "experiments/table/one-step.toml"
+    file = ROOT / "experiments/table/fashion-mnist.toml"
     for row in design_of([str(file)], Flags((), {}, (), None)).spread().rows:
         settings = Settings.read(row.given)
         rounds = range(1, settings.num_server_rounds + 1)
@@ -83,7 +83,6 @@ def test_the_gradient_gap_by_hand():
     "name",
     [
         "table/fashion-mnist",
-        "table/one-step",
         "table/variants",
         "recipes/presets",
         "text/robust",

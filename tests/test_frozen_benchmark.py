@@ -4,8 +4,8 @@ import socket
 import numpy as np
 from helpers import ROOT
 
+from fade_flower.app.launch.guard import free_port
 from fade_flower.fleet.folders import LOOPBACK
-from fade_flower.launch.guard import free_port
 
 
 def test_the_relay_passes_on_and_counts_each_byte(monkeypatch):

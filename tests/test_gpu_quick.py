@@ -155,7 +155,7 @@ def test_gpu_tests_are_collected_and_a_run_starts_without_optional_packages(load
     files = [ROOT / "tests" / name for name in names]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({sorted(missing)}));"
-        "import client_app, server_app, fade_flower.launch.runtimes, pytest;"
+        "import client_app, server_app, fade_flower.app.launch.runtimes, pytest;"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
     options = ["-m", "gpu", "--collect-only", "-q", "-rs", "-p", "no:cacheprovider"]

@@ -14,7 +14,7 @@ import tomli_w
 from helpers import ROOT, summary, write_tree
 
 from fade_flower import predict
-from fade_flower.launch.guard import free_port
+from fade_flower.app.launch.guard import free_port
 
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 SMALL = {"num-server-rounds": 1, "local-steps": 1, "batch-size": 4, "attack-steps": 1}

@@ -70,9 +70,9 @@ def main(grid: Grid, context: Context) -> None:
 
 def launch(actors: int) -> None:
     # Imported here, so that the rival's own processes do not pay for them.
-    from fade_flower.launch.display import Display
-    from fade_flower.launch.runtimes import private_environment
-    from fade_flower.launch.superlink import SuperLink
+    from fade_flower.app.launch.display import Display
+    from fade_flower.app.launch.runtimes import private_environment
+    from fade_flower.app.launch.superlink import SuperLink
 
     workspace, cores = Path(tempfile.mkdtemp(prefix="fade-")), torch.get_num_threads()
     shutil.copytree(Path(__file__).parent, workspace / "app" / "rivals")

@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from fade_flower.app.data.loading import load_data
 from fade_flower.core.hardware import pick_device
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.options.sources import read_config
 from fade_flower.core.training.optimisers import size_of
 from fade_flower.core.training.recipe import learning_rate, rate_share, recipe
 from fade_flower.core.updates.server_optimisers import SECOND_BETA
-from fade_flower.data.federated import FederatedData, load_data
-from fade_flower.settings import Settings
+from fade_flower.federation.data.federated import FederatedData
+from fade_flower.federation.settings import Settings
 
 FOLDER = Path(os.environ["WORK_FOLDER"])
 SETTINGS = Settings.read(read_config(FOLDER / "work.toml"))

@@ -10,9 +10,9 @@ from foolbox.attacks.projected_gradient_descent import LinfProjectedGradientDesc
 from foolbox.models.pytorch import PyTorchModel
 
 from fade_flower import load_model
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.data.images import as_tensor
-from fade_flower.experiment import Experiment
-from fade_flower.runs.folder import RunFolder
 
 STEPS, BATCH, CPU = 20, 64, torch.device("cpu")
 
@@ -20,7 +20,7 @@ STEPS, BATCH, CPU = 20, 64, torch.device("cpu")
 def main(run_dir: str) -> None:
     folder = RunFolder(run_dir)
     settings, step_size = folder.read_settings(), folder.read_summary()["attack_step_size"]
-    if (data := Experiment(settings).data) is None:
+    if (data := RunExperiment(settings).data) is None:
         sys.exit("This run's test images are on its devices.")
     model = PyTorchModel(load_model(run_dir).requires_grad_(False), (0, 1), device="cpu")
     attack = LinfProjectedGradientDescentAttack(abs_stepsize=step_size, steps=STEPS)

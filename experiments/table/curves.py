@@ -10,8 +10,8 @@ from statistics import fmean
 import matplotlib as mpl
 import typer
 
-from fade_flower.comparison.record import Record
-from fade_flower.report.charts import STYLE, learning_of_rows
+from fade_flower.app.comparison.record import Record
+from fade_flower.app.report.charts import STYLE, learning_of_rows
 
 LAST_SHARE = 0.1
 

@@ -1,4 +1,4 @@
-"""The same four choices of optimiser and clipping for each row of one-step.toml, in short runs.
+"""The same four choices of optimiser and clipping for each row of the table, in short runs.
 
     python experiments/table/tuning.py runs/tuning [--data-dir FASHION_MNIST]
 
@@ -12,9 +12,9 @@ from typing import Any
 import typer
 
 import fade_flower
-from fade_flower.cli.compare_file import Flags, design_of
-from fade_flower.comparison.scoring import validation_of
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.cli.compare_file import Flags, design_of
+from fade_flower.app.comparison.scoring import validation_of
+from fade_flower.app.runs.folder import RunFolder
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "tuning.jsonl"
@@ -38,7 +38,7 @@ def known() -> dict[tuple[str, str], Any]:
 
 def main(out: Path, data_dir: str = "", only: list[str] | None = None) -> None:
     RESULTS.touch()
-    design = design_of([str(HERE / "one-step.toml")], Flags((), {}, (), None))
+    design = design_of([str(HERE / "fashion-mnist.toml")], Flags((), {}, (), None))
     print("| row |", " | ".join(CHOICES), "|")
     for row in (row for row in design.rows if not only or row.name in only):
         for number, (choice, own) in enumerate(CHOICES.items()):

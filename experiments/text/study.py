@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import fade_flower
-from fade_flower.cli.plan_data import describe_plans
+from fade_flower.app.cli.plan_data import describe_plans
+from fade_flower.app.launch.app_folder import merged
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
-from fade_flower.energy.model import network_joules
-from fade_flower.energy.totals import Account
-from fade_flower.launch.app_folder import merged
-from fade_flower.runs.folder import RunFolder
-from fade_flower.settings.fleet_file import read_fleet
+from fade_flower.federation.settings.fleet_file import read_fleet
+from fade_flower.methods.energy.model import network_joules
+from fade_flower.methods.energy.totals import Account
 
 HERE = Path(__file__).parent
 FLEET, TARGET, ACCURACY = HERE / "orins.toml", 0.5, "validation_clean_accuracy"

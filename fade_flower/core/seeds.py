@@ -3,6 +3,7 @@
 So nothing depends on which node does the work, and resuming needs no saved generator.
 """
 
+import random
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -59,3 +60,17 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[Paus
             yield pause
         finally:
             generator.set_state(before)
+
+
+@contextmanager
+def seeded_libraries(seed: int) -> Iterator[None]:
+    """Borrow the global generators of torch, NumPy and Python, from which a user's code draws."""
+    with seeded_torch(seed):
+        before = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])

@@ -5,10 +5,20 @@ imports the package, and only then bundles the app and starts its SuperLink, whi
 environment.
 """
 
-from fade_flower.entry.bundling import replace_flowers_listing
+import os
+import sys
+from pathlib import Path
+
+from fade_flower.app.launch.app_files import check_imports
 from fade_flower.entry.heap import return_spare_copies
-from fade_flower.proxies import exempt_loopback
+from fade_flower.errors import FadeError
+from fade_flower.fleet.proxies import exempt_loopback
 
 exempt_loopback()
-replace_flowers_listing()
 return_spare_copies()
+if Path(sys.argv[0]).name == "flwr":  # Its ServerApp would fail with a bare ImportError.
+    try:
+        named = (Path(word) for word in sys.argv[2:] if os.path.isfile(f"{word}/pyproject.toml"))  # noqa: PTH113 - A word may be too long for Path.
+        check_imports(next(named, Path.cwd()))
+    except FadeError as error:
+        sys.exit(str(error))

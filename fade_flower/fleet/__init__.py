@@ -1,1 +1,1 @@
-"""A real fleet's keys and folders. Nothing here imports torch or Flower."""
+"""Real devices: their keys, the approval of code, and their processes."""

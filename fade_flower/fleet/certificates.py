@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fade_flower.errors import FadeError
+from fade_flower.methods.privacy.credentials import Credentials
 
 Key = ec.EllipticCurvePrivateKey
 
@@ -65,6 +66,12 @@ def read_certificate(path: Path) -> x509.Certificate:
         return x509.load_pem_x509_certificate(path.read_bytes())
     except ValueError:
         raise FadeError(f"{path} is not a certificate. Copy it again.") from None
+
+
+def read_credentials(key: Path) -> Credentials:
+    """The two certificates lie beside the key."""
+    files = key.with_suffix(".crt"), key.with_name("ca.crt")
+    return Credentials(read_key(key, ssh=True), *map(read_certificate, files))
 
 
 def authority_certificate(key: Key) -> bytes:

@@ -14,14 +14,12 @@ from fade_flower.core.options.budgets import parse_size
 from fade_flower.core.options.fields import Count
 from fade_flower.core.options.sources import read_toml, with_plain_keys
 from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.federation.settings.cache_size import CACHE_SIZE, cache_bytes
+from fade_flower.federation.settings.clashes import LEAST_GROUP, MOST_LEAST_GROUP
 from fade_flower.fleet.bundles import DIGEST, public_key_of
-from fade_flower.settings.cache_size import CACHE_SIZE, cache_bytes
-from fade_flower.settings.clashes import LEAST_GROUP, MOST_LEAST_GROUP
 
 MAX_DEVICES = 10_000
 LOOPBACK = "127.0.0.1"
-KEY_HOLDER_VARIABLE = "FADE_KEY_HOLDER"
-"""Gives a ServerApp the key holder's command, as a list in JSON."""
 
 
 def host(text: object) -> str:

@@ -13,10 +13,10 @@ from filelock import FileLock
 
 from fade_flower.core.files import check_unused, write_whole, writing
 from fade_flower.errors import FadeError
+from fade_flower.federation.wire.names import name_of
 from fade_flower.fleet import bundles, certificates
-from fade_flower.fleet.credentials import KEY_HOLDER
 from fade_flower.fleet.folders import LOOPBACK, MAX_DEVICES, DeviceFolder, ServerFolder, host
-from fade_flower.fleet.names import name_of
+from fade_flower.methods.privacy.credentials import KEY_HOLDER
 
 SERVER_FILE = """\
 # Where devices find the server. New devices are given these two.

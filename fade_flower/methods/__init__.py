@@ -1,1 +1,1 @@
-"""Published methods on the client, written on public names alone."""
+"""The baselines, and what a run can add to a federation: privacy, energy, text and FedMKD."""

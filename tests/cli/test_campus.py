@@ -14,19 +14,16 @@ from pathlib import Path
 
 import httpx
 import pytest
-from flwr.cli import build, utils
-from helpers import ROOT
 
 from fade_flower import FadeError
-from fade_flower.entry.bundling import app_files
+from fade_flower.app.launch.app_folder import lay_out, load_apps, pack_code, shipped_app
+from fade_flower.app.launch.superlink import flowers_environment, temporary_root
 from fade_flower.entry.ray_folder import shorten_ray_folder
+from fade_flower.federation.settings import Settings
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder
-from fade_flower.launch.app_folder import lay_out, load_apps, pack_code, shipped_app
-from fade_flower.launch.superlink import flowers_environment, temporary_root
-from fade_flower.proxies import proxy_variables
-from fade_flower.settings import Settings
-from fade_flower.wire.registry import check_registered
+from fade_flower.fleet.proxies import proxy_variables
+from fade_flower.fleet.registry import check_registered
 
 
 @pytest.fixture(autouse=True)
@@ -119,24 +116,10 @@ def test_a_workspace_avoids_a_folder_that_flower_cannot_name(monkeypatch, name, 
     assert temporary_root() == (f"/scratch/{name}" if is_used else "/tmp")
 
 
-@pytest.mark.parametrize("is_clone", [True, False])
-def test_a_bundle_is_listed_without_entering_what_stays_out(is_clone):
-    lay_out(app := Path("app").resolve(), shipped_app())
-    rules = ((ROOT if is_clone else app) / ".gitignore").read_text()
-    write({"app/.gitignore": rules + "/data/\n/made/\n!/made/keep.py\n"})
-    write(dict.fromkeys(["app/nets/small.py", "app/made/keep.py", "app/made/not.py"], ""))
-    tidy = build.build_fab_from_files(utils.collect_files(app))[0]
-    crowd = [".venv/a.py", ".git/a.py", "runs/a/b.py", "data/a.png", "py/pyvenv.cfg", "py/bin/a.py"]
-    crowd += ["conda/conda-meta/a.json", "conda/a.py", "web/node_modules/a.py"]
-    write({f"app/{name}": "" for name in crowd})
-    assert not app_files(app).keys() & set(crowd)
-    assert build.build_fab_from_files(app_files(app))[0] == tidy
-
-
 @pytest.mark.slow
 def test_flowers_own_command_leaves_an_environment_out_of_a_new_app():
     lay_out(Path("app"), shipped_app())
-    write({"app/py/pyvenv.cfg": "", "app/py/" + "deep/" * 12 + "a.py": ""})
+    write({"app/py/pyvenv.cfg": "", "app/py/lib/python3.11/" + "deep/" * 12 + "a.py": ""})
     command = [sys.executable, "-m", "flwr.cli.app", "build", "--app", "app"]
     subprocess.run(command, env=flowers_environment(Path("flwr").resolve()), check=True)
     [bundle] = Path().glob("*.fab")

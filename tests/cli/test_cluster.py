@@ -4,10 +4,10 @@ import socket
 import pytest
 
 from fade_flower import FadeError
-from fade_flower.launch import cluster
-from fade_flower.launch.cluster import Machine, federation_config
-from fade_flower.launch.runtimes import STAY_LOCAL, needs_ray
-from fade_flower.settings import Settings
+from fade_flower.app.launch import cluster
+from fade_flower.app.launch.cluster import Machine, federation_config
+from fade_flower.app.launch.runtimes import STAY_LOCAL, needs_ray
+from fade_flower.federation.settings import Settings
 
 
 @pytest.mark.parametrize(

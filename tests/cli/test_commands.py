@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import TINY, as_pairs, summary
 
-from fade_flower.cli.plan_view import show_plans
-from fade_flower.launch.display import Display
+from fade_flower.app.cli.plan_view import show_plans
+from fade_flower.app.launch.display import Display
 
 
 @pytest.mark.slow

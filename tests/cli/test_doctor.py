@@ -6,9 +6,9 @@ import pytest
 import torch.nn.functional as F
 from helpers import write_tree
 
-from fade_flower.cli import doctor
+from fade_flower.app.cli import doctor
+from fade_flower.app.launch.guard import free_port
 from fade_flower.fleet import kit
-from fade_flower.launch.guard import free_port
 
 QUICK = "--set", "attack-steps=1", "--set", "device=cpu", "--set", "strategy=fade"
 

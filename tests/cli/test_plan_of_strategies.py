@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from helpers import all_in, metrics, random_images, tiny, train
 
-from fade_flower.cli.plan_data import describe_plans
-from fade_flower.cli.plan_view import show_plans
+from fade_flower.app.cli.plan_data import describe_plans
+from fade_flower.app.cli.plan_view import show_plans
 
 GIVEN = all_in(2, budgets="50%:full, 50%:2-modules", num_server_rounds=1, local_steps=1)
 GIVEN |= {"dataset": "folder", "data-dir": "few.npz", "image-size": 16, "batch-size": 32}

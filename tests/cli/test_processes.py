@@ -14,8 +14,8 @@ import tomli_w
 from family import read_until
 from helpers import ANY_STRATEGY, FADE, ROOT, TINY, as_pairs, checkpoint, metrics, summary, train
 
-from fade_flower.launch.guard import free_port
-from fade_flower.launch.runtimes import STAY_LOCAL, private_environment
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
 
 pytestmark = pytest.mark.slow
 
@@ -156,7 +156,7 @@ def test_a_wheel_trains_outside_the_checkout(family, tmp_path):
     assert tops == {"bin", "fade_flower", "fade_flower_assets"}
 
     family.environment["PYTHONPATH"] = str(tmp_path / "site")
-    where = "from fade_flower.launch.app_folder import shipped_app; print(shipped_app())"
+    where = "from fade_flower.app.launch.app_folder import shipped_app; print(shipped_app())"
     assert family.run(sys.executable, "-c", where)[0].startswith(str(tmp_path))
     given = as_pairs(ANY_STRATEGY | {"report": True, "norm-sharing": "local"})
     printed, status = family.run("site/bin/fade", "run", "example", *given, *ON_RAY, "--out", "a")

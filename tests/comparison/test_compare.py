@@ -11,9 +11,9 @@ import pytest
 from helpers import ANY_STRATEGY, as_pairs, metrics, random_images, summary
 
 import fade_flower
-from fade_flower import api
+from fade_flower.app import api
+from fade_flower.app.report import comparison
 from fade_flower.core.training.local import Trainer
-from fade_flower.report import comparison
 
 SMALL = ANY_STRATEGY | {"model": "mine:build", "budgets": "2-modules", "epsilon": 0.02}
 SMALL |= {"test-samples": 30, "evaluate-samples": 30}
@@ -127,7 +127,7 @@ def test_an_open_search_goes_on_until_its_best_lies_inside(compare, monkeypatch)
     def peak_at_a_hundredth(folder):
         return 0.0, -abs(math.log(folder.read_settings().learning_rate / 0.01))
 
-    monkeypatch.setattr("fade_flower.cli.compare.validation_of", peak_at_a_hundredth)
+    monkeypatch.setattr("fade_flower.app.cli.compare.validation_of", peak_at_a_hundredth)
     Path("base.toml").write_text("strategy = 'fade'\nmomentum = 0.5")
     assert compare("fedavg", "--base", "base.toml", "--tune", "learning-rate=0.02,0.04,...")[0] == 0
     [row] = json.loads(Path("c/comparison.json").read_text())["rows"]

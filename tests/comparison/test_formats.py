@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fade_flower.comparison.design import Row
-from fade_flower.comparison.formats import as_csv, as_latex, as_markdown
-from fade_flower.comparison.record import Record, Result, RowRecord, Tuning
-from fade_flower.comparison.table import Table
+from fade_flower.app.comparison.design import Row
+from fade_flower.app.comparison.formats import as_csv, as_latex, as_markdown
+from fade_flower.app.comparison.record import Record, Result, RowRecord, Tuning
+from fade_flower.app.comparison.table import Table
 
 AWKWARD = r"=1+1 | a_b & 50% <b>[x](y)</b> \input{z} $#~^*"
 COSTS = {

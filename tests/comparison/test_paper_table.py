@@ -10,10 +10,10 @@ import pytest
 import tomli_w
 from helpers import ANY_STRATEGY, FADE, checkpoint, summary
 
-from fade_flower import api
-from fade_flower.cli.compare_file import Flags, design_of
-from fade_flower.cli.compare_jobs import SideBySide, room_for_runs
-from fade_flower.comparison import scoring
+from fade_flower.app import api
+from fade_flower.app.cli.compare_file import Flags, design_of
+from fade_flower.app.cli.compare_jobs import SideBySide, room_for_runs
+from fade_flower.app.comparison import scoring
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.errors import FadeError
 

@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from fade_flower.app.data import bounds
+from fade_flower.app.data.content import image_key, text_key
+from fade_flower.app.data.held_out import set_aside
+from fade_flower.app.data.loading import load_data, load_device_data
+from fade_flower.app.data.reader import Reader
 from fade_flower.core.data.images import Images
 from fade_flower.core.data.samples import Dataset, DataSpec
-from fade_flower.data import bounds
-from fade_flower.data.content import image_key, text_key
-from fade_flower.data.duplicates import Duplicates
-from fade_flower.data.federated import load_data, load_device_data
-from fade_flower.data.held_out import set_aside
-from fade_flower.data.reader import Reader
-from fade_flower.settings import Settings
+from fade_flower.federation.data.duplicates import Duplicates
+from fade_flower.federation.settings import Settings
 
 CLASSES = ("a", "b", "c")
 ON_DEVICES = Settings.read({"dataset": "folder"})

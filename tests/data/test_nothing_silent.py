@@ -12,10 +12,10 @@ from helpers import random_images, save_image, write_tree
 from PIL import Image
 
 from fade_flower import FadeError
+from fade_flower.app.data import own, pictures
+from fade_flower.app.data.loading import load_data, load_device_data
+from fade_flower.app.runs.resuming import new_settings
 from fade_flower.core.data.samples import DataSpec
-from fade_flower.data import own, pictures
-from fade_flower.data.federated import load_data, load_device_data
-from fade_flower.runs.resuming import new_settings
 
 OWN = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "split": "iid"}
 X, Y = random_images(30), np.arange(30) % 3

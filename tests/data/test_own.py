@@ -9,10 +9,10 @@ from helpers import checkpoint, random_images, save_image, summary, train, write
 from PIL import Image
 
 from fade_flower import FadeError
-from fade_flower.data import arrays, pictures, tree
-from fade_flower.data.device_folders import write_device_folders
-from fade_flower.data.federated import load_data, load_device_data
-from fade_flower.runs.resuming import new_settings
+from fade_flower.app.data import arrays, pictures, tree
+from fade_flower.app.data.device_folders import write_device_folders
+from fade_flower.app.data.loading import load_data, load_device_data
+from fade_flower.app.runs.resuming import new_settings
 
 OWN = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "split": "iid"}
 

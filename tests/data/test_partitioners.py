@@ -9,8 +9,8 @@ import pytest
 from helpers import checkpoint, tiny, train
 
 from fade_flower import FadeError
-from fade_flower.data import partitioners
-from fade_flower.data.federated import load_data
+from fade_flower.app.data import partitioners
+from fade_flower.app.data.loading import load_data
 
 THREE = {"num-clients": 3, "clients-per-round": 3}
 

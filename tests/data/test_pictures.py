@@ -6,9 +6,9 @@ from helpers import CPU, all_in, save_image, tiny, train
 from picture_files import write_grey_tiff, write_png
 
 from fade_flower import predict
-from fade_flower.data import pictures
-from fade_flower.data.federated import load_data
-from fade_flower.runs.migrations import migrated_settings
+from fade_flower.app.data import pictures
+from fade_flower.app.data.loading import load_data
+from fade_flower.app.runs.migrations import migrated_settings
 
 DRAWS = np.random.default_rng(0).integers(2**16, size=(4, 6, 3))
 

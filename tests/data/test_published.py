@@ -15,7 +15,7 @@ from helpers import ROOT, random_images
 from torchvision import datasets
 
 from fade_flower import FadeError
-from fade_flower.data.published import SAMPLE, load_published
+from fade_flower.app.data.published import SAMPLE, load_published
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
-from fade_flower.data import splits
-from fade_flower.data.federated import load_data
-from fade_flower.settings import Settings
+from fade_flower.app.data.loading import load_data
+from fade_flower.federation.data import splits
+from fade_flower.federation.settings import Settings
 
 SPLITS = [splits.iid, splits.skew, partial(splits.dirichlet, alpha=0.01)]
 

@@ -8,12 +8,12 @@ import pytest
 from helpers import TINY, as_pairs, checkpoint, summary, train, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.data import lines
+from fade_flower.app.data.image_table import ImageTable
+from fade_flower.app.data.loading import load_data, load_device_data
+from fade_flower.app.data.table import Columns
+from fade_flower.app.runs.resuming import new_settings
 from fade_flower.core.data.samples import DataSpec
-from fade_flower.data import lines
-from fade_flower.data.federated import load_data, load_device_data
-from fade_flower.data.image_table import ImageTable
-from fade_flower.data.table import Columns
-from fade_flower.runs.resuming import new_settings
 
 CLASSES, SITES = ("1", "2", "10"), ("Bonn", "Köln")
 ROWS = [

@@ -10,15 +10,15 @@ from flwr.app import ConfigRecord
 from helpers import TINY, all_in, as_pairs, checkpoint, metrics, summary, tiny, train, write_tree
 from torch.utils.flop_counter import FlopCounterMode
 
-from fade_flower.cli import profiling
+from fade_flower.app.cli import profiling
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.models.architecture import assemble
-from fade_flower.energy import sensors
-from fade_flower.energy.clock import simulate
-from fade_flower.energy.model import Demand, Effort
-from fade_flower.energy.totals import Totals
 from fade_flower.errors import FadeError
-from fade_flower.experiment import Experiment
-from fade_flower.settings.fleet_file import Kind, read_fleet
+from fade_flower.federation.settings.fleet_file import Kind, read_fleet
+from fade_flower.methods.energy import sensors
+from fade_flower.methods.energy.clock import simulate
+from fade_flower.methods.energy.model import Demand, Effort
+from fade_flower.methods.energy.totals import Totals
 
 FLEET = """
 [kinds.quick]
@@ -120,7 +120,7 @@ def test_a_device_is_measured_or_else_modelled_and_only_advised(unmoved, sensor,
 
 
 def test_a_validation_without_an_attack_costs_one_pass():
-    experiment = Experiment(tiny({"epsilon": 0}))
+    experiment = RunExperiment(tiny({"epsilon": 0}))
     model = assemble(experiment.architecture.layers, experiment.start_tensors()).eval()
     with FlopCounterMode(display=False) as counter:
         model(torch.rand(1, 1, 28, 28))

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.energy.allocation import Aim, allocate
-from fade_flower.energy.model import Demand, Effort, network_joules
 from fade_flower.errors import FadeError
-from fade_flower.settings.fleet_file import Kind
+from fade_flower.federation.settings.fleet_file import Kind
+from fade_flower.methods.energy.allocation import Aim, allocate
+from fade_flower.methods.energy.model import Demand, Effort, network_joules
 
 KEYS = {"gflops": 100, "watts": 15, "idle-watts": 5, "mhz": 1000, "least-mhz": 200}
 KEYS |= {"down-mbps": 80, "up-mbps": 20, "radio-watts": 2, "start-seconds": 0.5}

@@ -9,10 +9,10 @@ import pytest
 import torch
 from helpers import CPU
 
-from fade_flower.energy import sensors
-from fade_flower.energy.meter import Reading, measured
-from fade_flower.energy.sensors import PowerSensor, sensor_for
-from fade_flower.energy.sharing import by_node
+from fade_flower.methods.energy import sensors
+from fade_flower.methods.energy.meter import Reading, measured
+from fade_flower.methods.energy.sensors import PowerSensor, sensor_for
+from fade_flower.methods.energy.sharing import by_node
 
 SUM = {7: ("sum of shunt voltages", 0, 9000)}
 NANO = {"1-0040/hwmon/hwmon3": SUM | {1: ("VDD_IN", 5000, 1400), 2: ("VDD_CPU_GPU_CV", 5000, 500)}}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fade_flower import load_model
+from fade_flower.app.data.loading import load_data
 from fade_flower.core.data.images import Images, as_tensor
 from fade_flower.core.evaluation.accuracy import (
     ModelUnderTest,
@@ -23,8 +24,7 @@ from fade_flower.core.evaluation.attackers import AutoAttack, RandomSearch
 from fade_flower.core.evaluation.eval_set import EvalSet, one_model
 from fade_flower.core.evaluation.masking import check_masking
 from fade_flower.core.training.attacks import AttackSpec
-from fade_flower.data.federated import load_data
-from fade_flower.settings import Settings
+from fade_flower.federation.settings import Settings
 
 # One pixel each. With the boundary at 0.5 and a radius of 0.1, the first two are robust, the
 # next two are right only when clean, and the last is wrong.

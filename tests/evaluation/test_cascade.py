@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from fade_flower.app.launch.display import displayed
 from fade_flower.core import memory
 from fade_flower.core.data.images import Images
 from fade_flower.core.evaluation import eval_set, sizing
@@ -20,10 +21,9 @@ from fade_flower.core.evaluation.accuracy import (
     standard_attack,
 )
 from fade_flower.core.evaluation.cascade import Cascade
-from fade_flower.launch.display import displayed
-from fade_flower.runs import progress
-from fade_flower.server import evaluator
-from fade_flower.wire.messages import EvalReply, EvalRequest, pack, read_header
+from fade_flower.federation import progress
+from fade_flower.federation.server import evaluator
+from fade_flower.federation.wire.messages import EvalReply, EvalRequest, pack, read_header
 
 RADII = {"linf": 0.02, "l2": 0.06}
 

@@ -10,11 +10,11 @@ from scipy import stats
 from torch import nn
 
 import fade_flower
+from fade_flower.app.data.loading import load_data
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.data.images import as_tensor
 from fade_flower.core.training.attacks import UNBOUNDED, AttackSpec, L2Ball, noise_like, pgd
-from fade_flower.data.federated import load_data
-from fade_flower.experiment import Experiment
-from fade_flower.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize("size", [2, 3, 300])
@@ -37,7 +37,7 @@ def test_a_tiny_gradient_still_gives_a_whole_step():
 
 
 def test_features_get_the_same_share_of_each_value_as_in_linf():
-    experiment = Experiment(tiny({"threat": "l2", "epsilon": 2, "budgets": "cuts=conv2"}))
+    experiment = RunExperiment(tiny({"threat": "l2", "epsilon": 2, "budgets": "cuts=conv2"}))
     first, second = (
         experiment.recipe(experiment.settings, 2, m) for m in experiment.plans[0].modules
     )

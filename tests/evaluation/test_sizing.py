@@ -11,6 +11,8 @@ from helpers import CPU, all_in, metrics, summary, tiny, train, write_tree
 from torch import nn
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core import memory
 from fade_flower.core.data.images import Images
 from fade_flower.core.evaluation import batches, sizing
@@ -18,10 +20,8 @@ from fade_flower.core.evaluation.accuracy import ROBUST, ModelUnderTest, Pgd, ju
 from fade_flower.core.evaluation.attackers import AutoAttack, RandomSearch
 from fade_flower.core.seeds import draw_seed, rng
 from fade_flower.core.training.attacks import AttackSpec
-from fade_flower.experiment import Experiment
-from fade_flower.mkd import probe
-from fade_flower.runs.folder import RunFolder
-from fade_flower.server.evaluator import Evaluator
+from fade_flower.federation.server.evaluator import Evaluator
+from fade_flower.methods.mkd import probe
 
 # With steps of 0, an image's verdict is that of its random start.
 START_ONLY = AttackSpec(0.2, 0, 1)
@@ -229,7 +229,7 @@ def test_the_linear_probe_goes_on_with_a_smaller_batch(hungry, monkeypatch):
 
     monkeypatch.setattr(probe, "network", network)
     monkeypatch.setattr(probe, "MOST_LABELS", 60)
-    experiment = Experiment(tiny({"strategy": "fedmkd", "evaluate-samples": 30}))
+    experiment = RunExperiment(tiny({"strategy": "fedmkd", "evaluate-samples": 30}))
     evaluator = probe.ProbeEvaluator(experiment, None, RunFolder(Path.cwd()))
     expected = evaluator.validation(ArrayRecord())
     assert max(hungry.sizes) == 60

@@ -8,11 +8,11 @@ from flwr.proto.node_pb2 import NodeInfo
 from helpers import all_in, assert_all, checkpoint, metrics, train, weights, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.launch.local_grid import LocalGrid
 from fade_flower.core.training.local import Trainer
-from fade_flower.server import inbox, roster
-from fade_flower.server.replies import samples_cap
-from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import TrainReply, read_header
+from fade_flower.federation.server import inbox, roster
+from fade_flower.federation.server.replies import samples_cap
+from fade_flower.federation.wire.messages import TrainReply, read_header
 
 THREE = all_in(3, budgets="full", num_server_rounds=3)
 DEVICES = [{"partition-id": client} for client in range(3)]

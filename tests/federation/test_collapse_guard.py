@@ -17,12 +17,12 @@ from helpers import (
 )
 
 from fade_flower import FadeError
-from fade_flower.comparison.scoring import validation_of
+from fade_flower.app.comparison.scoring import validation_of
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.evaluation.accuracy import Score
-from fade_flower.privacy import mechanism
-from fade_flower.runs.folder import RunFolder
-from fade_flower.server.evaluator import Evaluator, Scores
-from fade_flower.wire.messages import EvalReply, EvalRequest, pack, read_header
+from fade_flower.federation.server.evaluator import Evaluator, Scores
+from fade_flower.federation.wire.messages import EvalReply, EvalRequest, pack, read_header
+from fade_flower.methods.privacy import mechanism
 
 GUARDED = all_in(2, budgets="full", attack_steps=1, evaluate_every=1, epsilon_ramp=0)
 GUARDED |= {"collapse-guard": True}

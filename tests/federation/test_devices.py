@@ -8,14 +8,20 @@ from flwr.app import Message
 from helpers import CPU, ROOT, checkpoint, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.data.device_folders import write_device_folders
+from fade_flower.app.data.loading import load_data
+from fade_flower.app.launch.local_grid import LocalGrid
+from fade_flower.app.serving.host import RunHost
 from fade_flower.core import memory
 from fade_flower.core.hardware import threads_limited_to
-from fade_flower.data.device_folders import write_device_folders
-from fade_flower.data.federated import load_data
-from fade_flower.node.hosting import Host
-from fade_flower.server import roster
-from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import EvalReply, EvalRequest, TrainRequest, pack, read_header
+from fade_flower.federation.server import roster
+from fade_flower.federation.wire.messages import (
+    EvalReply,
+    EvalRequest,
+    TrainRequest,
+    pack,
+    read_header,
+)
 
 TWO = {"dataset": "folder", "num-clients": 2, "clients-per-round": 2, "budgets": "full"}
 
@@ -47,7 +53,7 @@ def test_classes_are_numbered_alike_when_a_device_lacks_one():
 
     def spy(app, message, context):
         if message.metadata.message_type == "train":
-            request, host = read_header(message.content, TrainRequest), Host.of(context)
+            request, host = read_header(message.content, TrainRequest), RunHost.of(context)
             shard = host.data(request.settings, request.spec).shard(host.partition_id)
             labels[host.partition_id] = set(shard.labels)
         return app(message, context)

@@ -9,17 +9,17 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from helpers import checkpoint, metrics, summary, train
 
 from fade_flower import FadeError
+from fade_flower.app.launch.app_folder import load_apps
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.training.local import Trainer
-from fade_flower.launch.app_folder import load_apps
-from fade_flower.runs.folder import RunFolder
-from fade_flower.server.collector import Collector
-from fade_flower.server.roster import Roster
-from fade_flower.settings import Settings
+from fade_flower.federation.server.collector import Collector
+from fade_flower.federation.server.roster import Roster
+from fade_flower.federation.settings import Settings
+from fade_flower.federation.wire.arrays import Flat, flatten
+from fade_flower.federation.wire.messages import TrainReply, pack, read_header, read_tensors
 from fade_flower.strategies import Fade
-from fade_flower.wire.arrays import Flat, flatten
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
-from fade_flower.wire.messages import TrainReply, pack, read_header, read_tensors
 
 THREE = {"num-clients": 3, "clients-per-round": 3, "budgets": "cuts=conv2", "num-server-rounds": 1}
 DEVICES = [{"partition-id": client} for client in range(3)]

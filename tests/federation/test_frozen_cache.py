@@ -16,12 +16,19 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from helpers import ROOT, all_in, checkpoint, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.cli.plan_data import describe_plans
-from fade_flower.node.frozen_cache import DiskCache, memory_cache
-from fade_flower.wire import frozen
-from fade_flower.wire.frozen import CACHED, FROZEN, LACKING, MOST_CACHED, cached_in, name_of
-from fade_flower.wire.local_grid import LocalGrid
-from fade_flower.wire.messages import NodeInfo, pack
+from fade_flower.app.cli.plan_data import describe_plans
+from fade_flower.app.launch.local_grid import LocalGrid
+from fade_flower.federation.node.frozen_cache import DiskCache, memory_cache
+from fade_flower.federation.wire import frozen
+from fade_flower.federation.wire.frozen import (
+    CACHED,
+    FROZEN,
+    LACKING,
+    MOST_CACHED,
+    cached_in,
+    name_of,
+)
+from fade_flower.federation.wire.messages import NodeInfo, pack
 
 SOURCE = """
 from torch import nn

@@ -10,15 +10,16 @@ from flwr.app import Message
 from helpers import CPU, ROOT, all_in, metrics, summary, tiny, train, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.host import RunHost
 from fade_flower.core import memory
 from fade_flower.core.hardware import Gpu, gpu_of
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.partition.planner import finer_budget
 from fade_flower.core.training.fast.rewrites import Lowered
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.experiment import Experiment
-from fade_flower.node import hosting
-from fade_flower.wire.messages import HEADER, EvalRequest, TrainRequest, read_header
+from fade_flower.federation.node import hosting
+from fade_flower.federation.wire.messages import HEADER, EvalRequest, TrainRequest, read_header
 
 MIB, GIB, CUDA = 2**20, 2**30, torch.device("cuda", 0)
 JETSON, CARD = Gpu(shares_memory=True, bfloat16=True), Gpu(shares_memory=False, bfloat16=False)
@@ -71,7 +72,7 @@ def run_on(monkeypatch):
 
 @pytest.fixture(scope="module")
 def experiment():
-    return Experiment(tiny({"budgets": "2-modules", "bfloat16-attack": True}))
+    return RunExperiment(tiny({"budgets": "2-modules", "bfloat16-attack": True}))
 
 
 def test_auto_counts_the_page_cache_as_free_only_in_shared_memory(orin):
@@ -121,7 +122,7 @@ def test_auto_leaves_out_what_the_driver_took_for_its_kernels(orin, monkeypatch)
     monkeypatch.setattr(memory, "_load_kernels", load)
     monkeypatch.setattr(hosting, "pick_device", lambda setting: CUDA)
     node = SimpleNamespace(node_config={"partition-id": 0, "memory-budget": "auto"})
-    node_info = hosting.Host.of(SimpleNamespace(**vars(node), run_id=1, run_config={})).node_info()
+    node_info = RunHost.of(SimpleNamespace(**vars(node), run_id=1, run_config={})).node_info()
     assert (node_info.gpu, node_info.fixed_bytes, node_info.memory_budget) == (
         JETSON,
         1624 * MIB,
@@ -141,7 +142,7 @@ def test_shared_memory_adds_the_message_and_a_gpu_adds_its_blocks(experiment):
 
 def test_the_plan_counts_the_copies_of_an_attack_in_bfloat16():
     # Through the prefix, the attack takes more than the last layer's update.
-    costs, last = Experiment(tiny({"budgets": "full", "attack-on": "pixels"})).costs, Span(6, 7)
+    costs, last = RunExperiment(tiny({"budgets": "full", "attack-on": "pixels"})).costs, Span(6, 7)
     copies = (sum(layer.bytes for layer in costs.architecture.layers) + 4 * 8 * 28 * 28) / 2
     added = costs.memory(last, MemoryPlan(bfloat16=True)) - costs.memory(last, MemoryPlan())
     assert added == pytest.approx(1.04 * copies, abs=2)

@@ -3,7 +3,7 @@ import torch
 from helpers import all_in, checkpoint, metrics, start_of, train, weights
 
 from fade_flower.core.hardware import threads_limited_to
-from fade_flower.wire.messages import ARRAYS, PREFIX
+from fade_flower.federation.wire.messages import ARRAYS, PREFIX
 
 HALF = {"compression": "float16"}
 

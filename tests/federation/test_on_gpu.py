@@ -11,8 +11,8 @@ from helpers import metrics, summary, train, weights, write_tree
 from fade_flower.core.training import additions
 from fade_flower.core.training.fast import cuda, replay
 from fade_flower.errors import FadeError
-from fade_flower.node import runtime
-from fade_flower.wire import arrays
+from fade_flower.federation.node import runtime
+from fade_flower.federation.wire import arrays
 
 MODEL = """
 from torch import nn

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.updates.quantising import quantised, restored
-from fade_flower.wire.arrays import flatten
-from fade_flower.wire.messages import ARRAYS, HEADER, read_tensors
+from fade_flower.federation.wire.arrays import flatten
+from fade_flower.federation.wire.messages import ARRAYS, HEADER, read_tensors
 
 each_width = pytest.mark.parametrize("bits", [8, 4])
 

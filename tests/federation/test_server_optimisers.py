@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.core.updates.server_optimisers import Adam, RelativeAdam, Sgd
-from fade_flower.experiment import Experiment
 
 WEIGHT, MEAN = "conv2.conv.weight", "conv2.norm.running_mean"
 ADAM = {"server-optimizer": "adam", "server-learning-rate": 0.01}
@@ -118,6 +118,6 @@ def test_a_strategy_with_a_step_of_its_own_refuses_adam(strategy):
 
 
 def test_the_planner_counts_no_state_for_sgd_without_momentum():
-    costs = [Experiment(tiny({"momentum": momentum})).costs for momentum in (0.9, 0)]
+    costs = [RunExperiment(tiny({"momentum": momentum})).costs for momentum in (0.9, 0)]
     with_state, without = (each.memory(each.whole, PLAIN) for each in costs)
     assert with_state - without == pytest.approx(1.04 * 4 * 64_418, abs=2)  # With the margin.

@@ -14,10 +14,11 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from helpers import ROOT, TINY, all_in, as_pairs, metrics, summary, tiny, train, weights, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.core.partition.ways import way_of
 from fade_flower.core.training.update import Update
-from fade_flower.experiment import Experiment
-from fade_flower.node import frozen_cache
-from fade_flower.wire.frozen import FROZEN, LACKING
+from fade_flower.federation.node import frozen_cache
+from fade_flower.federation.wire.frozen import FROZEN, LACKING
 
 SOURCE = """
 from torch import nn
@@ -142,7 +143,7 @@ def test_a_device_that_never_has_enough_is_given_up():
 def test_what_is_hidden_from_a_library_can_be_imported_afterwards():
     source = """
 import importlib.util, sys
-from fade_flower.node.imports import without_extras
+from fade_flower.fleet.device.imports import without_extras
 with without_extras("hf:any"):
     print(importlib.util.find_spec("scipy"))
 print(importlib.util.find_spec("scipy").name)
@@ -201,13 +202,16 @@ def test_with_less_room_it_trains_as_fedepth_does():
     given |= {"logit-adjustment": 1, "server-momentum": 0}
     auto, rival = train("a", given), train("b", given | {"strategy": "fedepth"})
     torch.testing.assert_close(weights(auto), weights(rival), rtol=0, atol=1e-5)
-    assert Experiment(tiny(given)).plans[0].way == "fedepth"
+    assert way_of(RunExperiment(tiny(given)).plans[0]).name == "fedepth"
     assert all(2 * MODEL < line["memory_bytes"][0] <= size for line in metrics(auto))
 
 
 def test_under_privacy_a_client_trains_one_module():
     given = GIVEN | TURNS | {"data-dir": "images", "dp-noise-multiplier": 1}
-    assert Experiment(tiny(given | {"budgets": f"{4 * MODEL}B"})).plans[0].way == "fade-exact"
+    assert (
+        way_of(RunExperiment(tiny(given | {"budgets": f"{4 * MODEL}B"})).plans[0]).name
+        == "fade-exact"
+    )
 
 
 @pytest.mark.slow
@@ -217,7 +221,7 @@ def test_quantised_pieces_are_read_from_the_disk_as_they_would_be_from_memory(ha
     given["hold-out"] = "position"  # By content, a server fits the sets to its small classes.
     watched("start", {"num-server-rounds": 1})
     given |= {"start-weights": "start" * has_base}
-    plan = Experiment(tiny(GIVEN | given)).plan_of(0)
+    plan = RunExperiment(tiny(GIVEN | given)).plan_of(0)
     assert all(each.stores for each in plan.memory_plan.values())
     assert sum(watched("run", given).train) < MODEL * (0.27 + 0.26 * has_base)
     simulated = train("simulated", GIVEN | given | {"data-dir": "images"}, nodes=1)

@@ -10,15 +10,15 @@ from helpers import checkpoint, metrics, summary, train
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.training.fast.rewrites import channels_last
 from fade_flower.core.updates.sums import Sum, add_into
-from fade_flower.node import train as node_train
-from fade_flower.runs.folder import RunFolder
-from fade_flower.server.collector import Cost, deal
+from fade_flower.federation.node import train as node_train
+from fade_flower.federation.server.collector import Cost, deal
+from fade_flower.federation.wire.arrays import decode, encode, flatten, unflatten
+from fade_flower.federation.wire.layer_cache import LayerCache
+from fade_flower.federation.wire.messages import RESEND, EvalRequest, read_header, read_tensors
 from fade_flower.strategies import Fade
-from fade_flower.wire.arrays import decode, encode, flatten, unflatten
-from fade_flower.wire.layer_cache import LayerCache
-from fade_flower.wire.messages import RESEND, EvalRequest, read_header, read_tensors
 
 TYPES = st.sampled_from([torch.float32, torch.float64, torch.int64, torch.bool])
 

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 from helpers import checkpoint, summary, tiny, train
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.training.fast import cuda, stopwatch
 from fade_flower.core.training.fast.graph_engine import GraphEngine
-from fade_flower.experiment import Experiment
-from fade_flower.node import runtime
-from fade_flower.node.workers import run_parallel
-from fade_flower.wire.messages import TrainRequest
+from fade_flower.federation.node import runtime
+from fade_flower.federation.node.workers import run_parallel
+from fade_flower.federation.wire.messages import TrainRequest
 
 GIB = 2**30
 
@@ -168,7 +168,7 @@ def test_in_bfloat16_too_the_nodes_and_lanes_do_not_show(monkeypatch):
 def test_compiling_waits_for_a_run_that_repays_it(rounds, setting, expected):
     """Three clients of two steps make 15,000 steps in 2,500 rounds."""
     settings = tiny({"num-server-rounds": rounds, "compile": setting, "budgets": "full"})
-    experiment = Experiment(settings)
+    experiment = RunExperiment(settings)
     [plan] = experiment.plans
     jobs = [experiment.job(1, client, plan, plan.modules[0]) for client in range(3)]
     request = TrainRequest(settings=settings, spec=experiment.architecture.spec, jobs=jobs)

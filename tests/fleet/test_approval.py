@@ -13,20 +13,21 @@ from flwr.app import Context, RecordDict
 from helpers import all_in, tiny, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.cli.doctor import Doctor
+from fade_flower.app.cli.doctor import Doctor
+from fade_flower.app.launch.signing import check_signed, digest_for
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.host import RunHost
 from fade_flower.core.hardware import has_gpu_files
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.models.program import functions
 from fade_flower.core.options.choices import Choice
 from fade_flower.core.training.objectives import objective_for
-from fade_flower.device.approval import check_approved
-from fade_flower.experiment import Experiment
+from fade_flower.federation.node import hosting
+from fade_flower.federation.node.approved import Approved
 from fade_flower.fleet import bundles, kit
 from fade_flower.fleet.bundles import Bundle
+from fade_flower.fleet.device.approval import check_approved
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
-from fade_flower.launch.signing import check_signed, digest_for
-from fade_flower.node import hosting
-from fade_flower.node.approved import Approved
 
 APP = """
 [tool.flwr.app.components]
@@ -166,7 +167,7 @@ def test_a_setting_that_names_something_else_is_refused(changes):
 
 
 def test_so_is_a_job_whose_recipe_does():
-    experiment = Experiment(settings := tiny())
+    experiment = RunExperiment(settings := tiny())
     job = experiment.job(1, 0, experiment.whole_plan, Span(0, 7))
     stage = replace(job, recipe=replace(job.recipe, objective=Choice("theirs:Loss")))
     Approved("{}").check(settings, [job])
@@ -188,7 +189,7 @@ def test_a_device_tells_its_classes_only_from_a_column_that_was_signed():
 
     def classes(column):
         context = Context(0, 0, own, RecordDict(), {"dataset": "table", "label-column": column})
-        return hosting.Host.of(context).node_info().holdings.classes
+        return RunHost.of(context).node_info().holdings.classes
 
     assert list(classes("kind")) == ["kind 0", "kind 1"]
     with pytest.raises(FadeError, match="does not list 'notes'"):

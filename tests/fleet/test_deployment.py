@@ -28,15 +28,15 @@ from helpers import (
 )
 
 from fade_flower import FadeError
-from fade_flower.data.device_folders import write_device_folders
-from fade_flower.experiment import Experiment
+from fade_flower.app.data.device_folders import write_device_folders
+from fade_flower.app.launch.app_folder import lay_out, shipped_app
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.signing import digest_for
+from fade_flower.app.launch.superlink import flowers_environment
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder
-from fade_flower.launch.app_folder import lay_out, shipped_app
-from fade_flower.launch.guard import free_port
-from fade_flower.launch.signing import digest_for
-from fade_flower.launch.superlink import flowers_environment
-from fade_flower.wire.registry import check_registered
+from fade_flower.fleet.registry import check_registered
 
 pytestmark = [pytest.mark.slow, pytest.mark.deployment, pytest.mark.xdist_group("deployment")]
 
@@ -68,7 +68,7 @@ def story(tmp_path_factory):
     """One run. A device is killed after round 1 and started again, and the server after round 2."""
     home = tmp_path_factory.mktemp("story")
     on_server = RUN | {"data-dir": write_tree(home / "all", count=40, shape=(28, 28))}
-    experiment = Experiment(tiny(on_server))
+    experiment = RunExperiment(tiny(on_server))
     images = write_device_folders(experiment.data, home / "images")
     kit.create(home / "fleet", ["localhost"], free_port(), devices=3)
     kit.sign(home / "fleet", digest_for({}))
@@ -151,7 +151,7 @@ def test_secure_aggregation_with_differential_privacy(family):
     private = {"dp-noise-multiplier": 1e-4, "secure-aggregation": True, "norm": "group"}
     given = TINY | all_in(3, budgets="full", num_server_rounds=1) | private
     given |= {"dataset": "folder", "data-dir": write_tree("all", count=20)}
-    images = write_device_folders(Experiment(tiny(given)).data, Path("images").resolve())
+    images = write_device_folders(RunExperiment(tiny(given)).data, Path("images").resolve())
     for client in range(3):
         with Path(f"device-{client}.log").open("a") as log:
             flags = "--data-dir", images[client], "--memory-budget", "64MiB"

@@ -15,12 +15,12 @@ import yaml
 from helpers import ROOT
 from packaging.requirements import Requirement
 
-from fade_flower.cli import joining
+from fade_flower.app.cli import joining
+from fade_flower.app.launch import fleet_server
+from fade_flower.app.launch.app_folder import pack_code
+from fade_flower.federation.settings import Settings
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
-from fade_flower.launch import fleet_server
-from fade_flower.launch.app_folder import pack_code
-from fade_flower.settings import Settings
 
 DOCKER = ROOT / "docker"
 
@@ -41,7 +41,7 @@ def test_the_images_leave_out_only_what_simulating_needs():
 
 @pytest.mark.slow
 def test_a_devices_commands_import_nothing_that_its_image_lacks():
-    code = "import sys, client_app; from fade_flower.cli import main, joining, doctor, trial; "
+    code = "import sys, client_app; from fade_flower.app.cli import main, joining, doctor, trial; "
     loaded = subprocess.check_output([sys.executable, "-c", code + "print(*sys.modules)"], cwd=ROOT)
     homes = packages_distributions()
     used = {home.lower() for name in loaded.decode().split() for home in homes.get(name, ())}

@@ -25,9 +25,9 @@ from flwr.supernode import start_client_internal as flower
 from flwr.supernode.main import create_app
 from flwr.supernode.nodestate import NodeStateFactory
 
-from fade_flower.device import executor
-from fade_flower.device.supernode import without_stale_replies
 from fade_flower.fleet.bundles import Bundle
+from fade_flower.fleet.device import executor
+from fade_flower.fleet.device.supernode import without_stale_replies
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fade_flower.cli import joining
+from fade_flower.app.cli import joining
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import DeviceFolder
 
@@ -23,7 +23,7 @@ def broken_off():
     raise KeyboardInterrupt
 
 flwr.supernode.cli.flower_supernode = broken_off
-runpy.run_module("fade_flower.device.supernode", run_name="__main__")
+runpy.run_module("fade_flower.fleet.device.supernode", run_name="__main__")
 """
 
 

@@ -9,9 +9,9 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
 from fade_flower import FadeError
+from fade_flower.app.runs.resuming import settle
 from fade_flower.fleet.certificates import read_certificate, read_key, read_public_key
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
-from fade_flower.runs.resuming import settle
 
 INIT = "fleet", "init", "f", "--server", "Hub.example.org", "--server", "192.0.2.7", "--devices", 2
 

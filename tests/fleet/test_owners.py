@@ -17,12 +17,12 @@ from family import Family, read_until, until
 from helpers import FADE, TINY, all_in, as_pairs, checkpoint, metrics, train, weights, write_tree
 from slow_link import delaying
 
+from fade_flower.app.launch.app_folder import lay_out, shipped_app
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.signing import digest_of_app
+from fade_flower.app.launch.superlink import flowers_environment
 from fade_flower.fleet import kit
 from fade_flower.fleet.folders import ServerFolder
-from fade_flower.launch.app_folder import lay_out, shipped_app
-from fade_flower.launch.guard import free_port
-from fade_flower.launch.signing import digest_of_app
-from fade_flower.launch.superlink import flowers_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.deployment, pytest.mark.xdist_group("owners")]
 
@@ -212,7 +212,8 @@ def test_a_setting_cannot_name_what_the_pinned_bundle_does_not(fleet_of):
     assert fleet.run("run", given)[1] == 0
     # A server that sends the approved bundle, with other settings.
     cheat = (
-        "import sys; from fade_flower.launch import signing; from fade_flower.cli.main import main;"
+        "import sys; from fade_flower.app.launch import signing;"
+        "from fade_flower.app.cli.main import main;"
         "signing.outside_settings = lambda _: {'model': 'mine:build', 'model-options': ''}; main()"
     )
     words = fleet.command("other", given | {"model-options": "width = 9"})[len(FADE) :]

@@ -8,8 +8,8 @@ import pytest
 import torch
 from helpers import ROOT, random_images
 
-from fade_flower.launch.guard import free_port
-from fade_flower.launch.runtimes import STAY_LOCAL, private_environment
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
 
 
 @pytest.mark.lengthy

@@ -16,10 +16,10 @@ from torch import nn
 
 import fade_flower as fade
 from fade_flower import FadeError
-from fade_flower.experiment import Experiment
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.parts import Method, Objective, Optimizer
 from fade_flower.strategies import FedAvg
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 PLAIN_SGD = {"epsilon": 0, "momentum": 0, "weight_decay": 0, "gradient_clip": 0, "batch_size": 12}
 PLAIN_SGD |= {"learning_rate": 0.1, "bfloat16_attack": False, "device": "cpu"}
@@ -178,7 +178,7 @@ def test_traffic_and_memory_count_the_controls():
     one = {"num-server-rounds": 1, "strategy": "fedavg"}
     [plain] = metrics(train("plain", SCAFFOLD | one | {"objective": "adversarial"}))
     [line] = metrics(train("scaffold", SCAFFOLD | one))
-    size = 4 * sum(each.parameters for each in Experiment(tiny()).architecture.layers)
+    size = 4 * sum(each.parameters for each in RunExperiment(tiny()).architecture.layers)
     assert (
         line["bytes_up"] - plain["bytes_up"] == line["bytes_down"] - plain["bytes_down"] == 3 * size
     )

@@ -11,10 +11,10 @@ from torch import nn
 
 import fade_flower as fade
 from fade_flower import FadeError
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.federation.settings.presets import PRESETS
 from fade_flower.parts import Objective
-from fade_flower.settings.presets import PRESETS
 from fade_flower.strategies import Fade
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
 
 EXACT = {"bfloat16_attack": False, "device": "cpu", "batch_size": 12, "local_steps": 2}
 SIZES = 8, 12, 4

@@ -20,16 +20,16 @@ from helpers import (
 from scipy.optimize import brentq
 from torch import nn
 
+from fade_flower.app.data.loading import load_data
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.training.recipe import RoundRecipe
-from fade_flower.data.federated import load_data
 from fade_flower.errors import FadeError
-from fade_flower.mkd import byol, distillation
-from fade_flower.mkd.probe import fitted
-from fade_flower.mkd.rescaling import rescale
-from fade_flower.mkd.views import view
-from fade_flower.runs.client_store import ClientStore
+from fade_flower.federation.node.client_store import ClientStore
+from fade_flower.methods.mkd import byol, distillation
+from fade_flower.methods.mkd.probe import fitted
+from fade_flower.methods.mkd.rescaling import rescale
+from fade_flower.methods.mkd.views import view
 
 MKD = {"strategy": "fedmkd", "num-clients": 2, "clients-per-round": 2, "split": "iid"}
 MKD |= {"budgets": "50%:full, 50%:2-modules", "dataset": "folder", "batch-size": 16}

@@ -11,7 +11,7 @@ from fade_flower.core.models.architecture import Architecture, Part, Span, assem
 from fade_flower.core.models.cloning import is_clonable
 from fade_flower.core.models.heads import HEAD_WEIGHTS, build_head
 from fade_flower.core.partition.features import trace_features
-from fade_flower.settings.choices import MODELS, NORMS
+from fade_flower.federation.settings.choices import MODELS, NORMS
 
 CLASSES = tuple("0123456789")
 CIFAR = DataSpec((3, 32, 32), CLASSES)

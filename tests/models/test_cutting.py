@@ -9,13 +9,13 @@ import torch
 from helpers import checkpoint, metrics, summary, tiny, train, weights
 
 from fade_flower import FadeError, load_model
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.models import blueprint
 from fade_flower.core.models.architecture import Span, assemble
 from fade_flower.core.models.narrowing import Width
 from fade_flower.core.partition import features
 from fade_flower.core.seeds import seeded_torch
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.experiment import Experiment
 
 PREAMBLE = """
 import random
@@ -112,7 +112,7 @@ def write(forward, more="pass"):
 def test_layers_give_the_logits_gradients_and_statistics_of_the_whole(case):
     forward, names, *more = MODELS[case]
     write(forward, *more)
-    architecture = Experiment(tiny(MINE | {"budgets": "full"})).architecture
+    architecture = RunExperiment(tiny(MINE | {"budgets": "full"})).architecture
     assert [layer.name for layer in architecture.layers] == names.split()
     from mine import Mine
 
@@ -154,7 +154,7 @@ def test_a_model_that_would_differ_once_cut_is_refused_before_training(forward, 
         else "self.register_buffer('n', torch.zeros(1))",
     )
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(MINE | {"budgets": "full"})).start_tensors()
+        RunExperiment(tiny(MINE | {"budgets": "full"})).start_tensors()
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_model_that_would_differ_once_cut_is_refused_before_training(forward, 
 def test_unusable_submodules_are_refused(more, said):
     write("return self.logits(self.c(self.b(self.a(x))))", more)
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(MINE | {"budgets": "full"}))
+        RunExperiment(tiny(MINE | {"budgets": "full"}))
 
 
 def test_a_run_that_was_refused_resumes_with_the_mended_model():
@@ -194,12 +194,12 @@ def test_only_the_server_records_and_any_nodes_train_the_same_model(monkeypatch)
     assert len(cuts) == 2
     assert model.b.weight.shape == (6, 6, 3, 3)
     assert torch.equal(model.b.weight, weights(first)["b.weight"])
-    assert not torch.equal(model.b.weight, Experiment(tiny(wider)).start_tensors()["b.weight"])
+    assert not torch.equal(model.b.weight, RunExperiment(tiny(wider)).start_tensors()["b.weight"])
 
 
 def test_a_blueprint_cannot_name_code_to_run():
     write(MODELS["a skip to the end"][0])
-    written = Experiment(tiny(MINE)).architecture.blueprint
+    written = RunExperiment(tiny(MINE)).architecture.blueprint
     assert "torch.Tensor.mean" in written
     for name in ("torch.save", "torch.load", "os.system"):
         with pytest.raises(FadeError, match="none of torch's functions"):
@@ -209,7 +209,7 @@ def test_a_blueprint_cannot_name_code_to_run():
 def test_a_cut_model_is_copied_traced_and_exported_like_any_other():
     forward, _, more = MODELS["bare weights, and logits in a dict"]
     write(forward, more)
-    model = Experiment(tiny(MINE)).architecture.build().eval()
+    model = RunExperiment(tiny(MINE)).architecture.build().eval()
     example, pixels = (torch.rand(2, 1, 28, 28),), torch.rand(5, 1, 28, 28)
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     exported = torch.export.export(model, example, dynamic_shapes=any_batch, strict=False)
@@ -230,7 +230,10 @@ def test_layers_that_do_the_same_work_are_traced_once_and_cost_what_they_did(mon
     write("return self.logits(self.e(self.d(self.c(self.b(self.a(x))).relu())))", LIKE_THE_OTHERS)
 
     def costs():
-        experiment, sliced = Experiment(tiny(MINE | {"budgets": "full"})), MemoryPlan(sliced=True)
+        experiment, sliced = (
+            RunExperiment(tiny(MINE | {"budgets": "full"})),
+            MemoryPlan(sliced=True),
+        )
         each = [experiment.costs.memory(Span(at, at + 1), sliced) for at in range(6)]
         return each, len({each.work for each in experiment.costs.features[2:5]})
 
@@ -248,4 +251,4 @@ def test_channels_that_cannot_be_sliced_are_refused(case, said):
     joins += "return self.logits(self.b(torch.cat([x[:, 2:], x[:, :2]], 1)))"
     write(*MODELS.get(case, [joins])[::2])
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(MINE | {"budgets": "full"})).architecture.narrowed(Width(0.5))
+        RunExperiment(tiny(MINE | {"budgets": "full"})).architecture.narrowed(Width(0.5))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from helpers import all_in, metrics, random_images, start_of, summary, tiny, train, weights
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.experiment import Experiment
 
 SOURCE = """
 from torch import nn
@@ -69,7 +69,7 @@ def test_frozen_layers_can_be_cut_and_nobody_is_sent_to_train_one():
 
 def test_the_plan_has_no_gradient_or_state_for_frozen_weights():
     def memory(model, optimizer):
-        costs = Experiment(tiny(GIVEN | {"model": model, "optimizer": optimizer})).costs
+        costs = RunExperiment(tiny(GIVEN | {"model": model, "optimizer": optimizer})).costs
         return costs.memory(costs.whole, MemoryPlan())
 
     # AdamW keeps one more float than SGD for each trainable weight, and the margin is 4%.
@@ -90,7 +90,7 @@ def test_frozen_weights_get_no_gradient(monkeypatch):
             nodes += [each for each, _ in node.next_functions if each]
         backward(loss)
 
-    Experiment(tiny(GIVEN))  # The planner's trial step is not the clients'.
+    RunExperiment(tiny(GIVEN))  # The planner's trial step is not the clients'.
     monkeypatch.setattr(torch.autograd, "backward", spy)
     train("a", GIVEN)
     assert seen - {()} == {(64,), (10,), (10, 256)}

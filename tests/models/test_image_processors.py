@@ -11,9 +11,9 @@ from helpers import random_images, tiny
 from PIL import Image
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.layout import architecture_of
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.backbones import library_of
-from fade_flower.run_model.layout import architecture_of
 
 pytestmark = pytest.mark.slow
 

@@ -15,17 +15,17 @@ from helpers import checkpoint, metrics, summary, tiny, train, write_tree
 from safetensors.torch import load_file, save_file
 
 from fade_flower import FadeError, load_model
+from fade_flower.app.report.model_card import write_model_card
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.run_model.layout import architecture_of
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.trained import read_trained
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models import libraries
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.partition.features import trace_features
 from fade_flower.core.training.fast.rewrites import FoldedConv, folded, ready_to_attack
 from fade_flower.core.training.slices import SlicedConv, in_slices
-from fade_flower.experiment import Experiment
-from fade_flower.report.model_card import write_model_card
-from fade_flower.run_model.layout import architecture_of
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import read_trained
 
 pytestmark = pytest.mark.slow
 
@@ -142,11 +142,11 @@ def test_the_fast_paths_reach_every_convolution_of_a_resnet(model, float64):
 
 def test_a_run_starts_from_the_hubs_weights_and_then_needs_no_hub(hub):
     settings = RESNET | photographs() | {"image-size": 32}
-    start, theirs = Experiment(tiny(settings)).start_tensors(), load_file(hub)
+    start, theirs = RunExperiment(tiny(settings)).start_tensors(), load_file(hub)
     assert all(start[name].equal(theirs[name]) for name in theirs if not name.startswith("fc."))
     assert start["fc.weight"].shape == (3, 16)
-    assert start["fc.weight"].equal(Experiment(tiny(settings)).start_tensors()["fc.weight"])
-    other = Experiment(tiny(settings | {"seed": 1})).start_tensors()
+    assert start["fc.weight"].equal(RunExperiment(tiny(settings)).start_tensors()["fc.weight"])
+    other = RunExperiment(tiny(settings | {"seed": 1})).start_tensors()
     assert not start["fc.weight"].equal(other["fc.weight"])
 
     whole = train("whole", settings)

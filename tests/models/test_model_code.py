@@ -8,10 +8,10 @@ import transformers
 from helpers import tiny
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.layout import architecture_of
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.partition.features import trace_features
-from fade_flower.run_model.layout import architecture_of
 
 SPEC = DataSpec((3, 8, 8), ("ant", "bee"))
 OWN = """

@@ -7,8 +7,8 @@ import torch
 from helpers import all_in, tiny, train, weights
 
 from fade_flower import FadeError
-from fade_flower.experiment import Experiment
-from fade_flower.strategies.choice import prepared
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.preparing import prepared
 
 SOURCE = """
 import torch
@@ -56,7 +56,7 @@ def test_fedbn_keeps_any_norm_on_its_clients(layer):
 @pytest.mark.parametrize("layer", [*TRACKING, "Centre()"])
 def test_privacy_refuses_any_running_statistics(layer):
     with pytest.raises(FadeError, match=r"statistics.* has some in 1\."):
-        prepared(Experiment(tiny(model_with(layer) | PRIVATE)))
+        prepared(RunExperiment(tiny(model_with(layer) | PRIVATE)))
 
 
 @pytest.mark.parametrize(
@@ -67,16 +67,16 @@ def test_privacy_refuses_any_running_statistics(layer):
     ],
 )
 def test_privacy_accepts_layers_that_keep_nothing_of_the_images(layer):
-    assert prepared(Experiment(tiny(model_with(layer) | PRIVATE))).settings.is_private
+    assert prepared(RunExperiment(tiny(model_with(layer) | PRIVATE))).settings.is_private
 
 
 def test_statistics_that_cannot_be_measured_are_not_averaged_in_silence():
     with pytest.raises(FadeError, match=r"cannot measure the running statistics in 1\.level"):
-        prepared(Experiment(tiny(model_with("Centre()", strategy="fedbn"))))
+        prepared(RunExperiment(tiny(model_with("Centre()", strategy="fedbn"))))
 
 
 def test_fedbn_without_a_norm_says_so(log):
-    prepared(Experiment(tiny(model_with("nn.GroupNorm(1, 3)", strategy="fedbn"))))
+    prepared(RunExperiment(tiny(model_with("nn.GroupNorm(1, 3)", strategy="fedbn"))))
     assert "the clients keep nothing of their own" in log.text
 
 
@@ -100,4 +100,4 @@ def test_a_cumulative_average_trains():
 )
 def test_state_that_cannot_travel_is_refused(layer, said):
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(model_with(layer)))
+        RunExperiment(tiny(model_with(layer)))

@@ -6,7 +6,7 @@ import torch
 from helpers import checkpoint, metrics, tiny, train, weights
 
 from fade_flower import FadeError, load_model
-from fade_flower.experiment import Experiment
+from fade_flower.app.run_model.experiment import RunExperiment
 
 PREAMBLE = """
 import torch
@@ -53,7 +53,7 @@ def write(source):
 
 def test_a_flat_list_is_cut_before_each_weight_and_features_keep_their_range():
     write(FLAT_LIST)
-    experiment = Experiment(tiny(MINE))
+    experiment = RunExperiment(tiny(MINE))
     assert [layer.name for layer in experiment.architecture.layers] == [
         "0",
         "4",
@@ -123,4 +123,4 @@ def test_a_model_that_changed_since_its_run_is_named():
 def test_unusable_models_say_how_to_write_them(source, said):
     write(source)
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(MINE))
+        RunExperiment(tiny(MINE))

@@ -6,10 +6,10 @@ from helpers import random_images, tiny, weights
 from safetensors.torch import save_file
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.run_model.start_weights import read_start_weights
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import Architecture
-from fade_flower.experiment import Experiment
-from fade_flower.run_model.start_weights import read_start_weights
 
 
 def published(name, **options):
@@ -24,7 +24,7 @@ def published(name, **options):
 def fine_tuning(size, **changes):
     np.savez("a.npz", x=random_images(40, (size, size, 3)), y=np.arange(40) % 2)
     given = {"dataset": "folder", "data-dir": "a.npz", "model": "resnet18", "budgets": "full"}
-    return Experiment(tiny(given | {"start-weights": "start.safetensors"} | changes))
+    return RunExperiment(tiny(given | {"start-weights": "start.safetensors"} | changes))
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_the_file_of_a_larger_model_is_refused():
 
 @pytest.mark.slow
 def test_an_earlier_run_gives_its_layers_and_heads(learnt_run):
-    start = Experiment(tiny({"start-weights": learnt_run, "seed": 5})).start_tensors()
+    start = RunExperiment(tiny({"start-weights": learnt_run, "seed": 5})).start_tensors()
     torch.testing.assert_close(start, weights(learnt_run), rtol=0, atol=0)
 
 
@@ -75,7 +75,7 @@ def test_an_earlier_run_gives_its_layers_and_heads(learnt_run):
 def test_a_run_on_other_classes_gives_no_classifier(learnt_run, log):
     np.savez("a.npz", x=random_images(60, (28, 28)), y=np.arange(60) % 10)
     given = {"dataset": "folder", "data-dir": "a.npz", "start-weights": learnt_run}
-    start, earlier = Experiment(tiny(given | {"seed": 1})).start_tensors(), weights(learnt_run)
+    start, earlier = RunExperiment(tiny(given | {"seed": 1})).start_tensors(), weights(learnt_run)
     kept = {name.partition(".")[0] for name in start if torch.equal(start[name], earlier[name])}
     assert kept == {"conv1", "conv2", "conv3", "conv4", "conv5", "fc1"}
     assert "That run had other classes" in log.text
@@ -84,4 +84,4 @@ def test_a_run_on_other_classes_gives_no_classifier(learnt_run, log):
 def test_a_pickle_is_refused():
     torch.save({}, "start.pt")
     with pytest.raises(FadeError, match="Give a run folder or a safetensors file"):
-        Experiment(tiny({"start-weights": "start.pt"}))
+        RunExperiment(tiny({"start-weights": "start.pt"}))

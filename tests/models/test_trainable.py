@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fade_flower import FadeError, load_model
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.trained import read_trained
 from fade_flower.core.models.lora import adapt, merged
-from fade_flower.experiment import Experiment
-from fade_flower.runs.trained import read_trained
 
 LORA = {"trainable": "lora", "lora-rank": 2}
 
@@ -91,4 +91,4 @@ def test_the_layers_before_the_named_one_keep_their_weights_and_statistics():
 )
 def test_a_wrong_choice_is_refused(settings, said):
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(settings))
+        RunExperiment(tiny(settings))

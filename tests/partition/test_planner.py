@@ -13,6 +13,8 @@ from helpers import CPU, ROOT, random_images, tiny
 from torch.utils.flop_counter import FlopCounterMode
 
 from fade_flower import FadeError
+from fade_flower.app.data.loading import load_spec
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.images import Images
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.evaluation.accuracy import ModelUnderTest, judge, standard_attack
@@ -26,10 +28,8 @@ from fade_flower.core.training.attacks import input_gradient, summed_cross_entro
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.prefix import model_to_evaluate
-from fade_flower.data.federated import load_spec
-from fade_flower.dealing import deal_budgets
-from fade_flower.experiment import Experiment
-from fade_flower.settings import Settings
+from fade_flower.federation.dealing import deal_budgets
+from fade_flower.federation.settings import Settings
 
 
 def costs_of(**given):
@@ -83,7 +83,7 @@ def test_flops_and_tensor_memory_agree_with_a_real_update(changes, memory_plan):
     """The own parts are the manual's."""
     source, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parts.md").read_text(), re.DOTALL)
     Path("mine.py").write_text(source)
-    experiment = Experiment(tiny({"budgets": "full", "batch-size": 200} | changes))
+    experiment = RunExperiment(tiny({"budgets": "full", "batch-size": 200} | changes))
     module, tensors = Span(1, 4), experiment.start_tensors()
     job = experiment.job(2, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
@@ -100,7 +100,7 @@ def test_flops_and_tensor_memory_agree_with_a_real_update(changes, memory_plan):
 
 @pytest.mark.parametrize("sliced", [False, True])
 def test_an_evaluations_attack_allocates_no_more_than_its_plan(sliced):
-    experiment = Experiment(tiny({"model": "cnn7"}))
+    experiment = RunExperiment(tiny({"model": "cnn7"}))
     layers, tensors = experiment.architecture.layers, experiment.start_tensors()
     model = model_to_evaluate(layers, tensors, CPU, sliced=sliced)
     pixels, labels = torch.rand(100, 1, 28, 28), torch.zeros(100, dtype=torch.long)
@@ -116,7 +116,7 @@ def test_the_cascade_keeps_to_the_plan_where_images_take_all_the_memory(norm):
     )
     given = {"model": "flat:build", "dataset": "folder", "budgets": "full"}
     sys.path.insert(0, ".")
-    experiment = Experiment(tiny(given), ask_devices=lambda: DataSpec((3, 64, 64), ("a", "b")))
+    experiment = RunExperiment(tiny(given), ask_devices=lambda: DataSpec((3, 64, 64), ("a", "b")))
     model = experiment.architecture.build()
     model[-1].bias.data[0] = 100  # So that every image survives, and gets every attack.
     images = Images.of(random_images(100, (64, 64, 3)), np.zeros(100, dtype=int))
@@ -127,7 +127,7 @@ def test_the_cascade_keeps_to_the_plan_where_images_take_all_the_memory(norm):
 
 @pytest.mark.parametrize("sliced", [False, True])
 def test_measuring_a_clients_own_statistics_allocates_no_more_than_its_plan(sliced):
-    experiment = Experiment(tiny({"strategy": "fedbn", "batch-size": 100}))
+    experiment = RunExperiment(tiny({"strategy": "fedbn", "batch-size": 100}))
     trainer, plan = (
         Trainer(experiment.settings, experiment.architecture, CPU),
         MemoryPlan(1, sliced),
@@ -227,7 +227,7 @@ def test_a_gradient_of_a_gradient_is_planned_high_and_never_in_slices():
         "        [slope] = torch.autograd.grad(loss, inputs, create_graph=True)\n"
         "        return loss + slope.square().sum()\n"
     )
-    experiment = Experiment(
+    experiment = RunExperiment(
         tiny({"budgets": "full", "batch-size": 200, "objective": "mine:Smooth"})
     )
     job = experiment.job(2, 0, experiment.plans[0], Span(1, 4), MemoryPlan())

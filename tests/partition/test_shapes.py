@@ -1,10 +1,10 @@
 import pytest
 from helpers import tiny
 
+from fade_flower.app.data.loading import load_spec
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.partition import costs, passes, shapes
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.data.federated import load_spec
 
 
 @pytest.mark.slow

@@ -14,17 +14,17 @@ from flwr.app import RecordDict
 from helpers import all_in, checkpoint, metrics, train
 
 from fade_flower import FadeError
-from fade_flower.device.fork_server import reason_for
+from fade_flower.federation.server import roster
+from fade_flower.federation.wire.messages import HEADER
 from fade_flower.fleet import kit
-from fade_flower.fleet.credentials import Credentials
-from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
-from fade_flower.privacy import ckks, key_holder
-from fade_flower.privacy.key_holder import KeyHolder, Opening, SimulatedKeyHolder
-from fade_flower.privacy.masks import Mask, key_pair, shared_secret
-from fade_flower.privacy.member import Secrets
-from fade_flower.privacy.protocol import SECURE, Group, Member, Parcels, Survivors
-from fade_flower.server import roster
-from fade_flower.wire.messages import HEADER
+from fade_flower.fleet.certificates import read_credentials
+from fade_flower.fleet.device.fork_server import reason_for
+from fade_flower.methods.privacy import ckks, key_holder
+from fade_flower.methods.privacy.credentials import KEY_HOLDER_VARIABLE
+from fade_flower.methods.privacy.key_holder import KeyHolder, Opening, SimulatedKeyHolder
+from fade_flower.methods.privacy.masks import Mask, key_pair, shared_secret
+from fade_flower.methods.privacy.member import Secrets
+from fade_flower.methods.privacy.protocol import SECURE, Group, Member, Parcels, Survivors
 
 THREE = all_in(3, budgets="full", num_server_rounds=1)
 MASKED = THREE | {"secure-aggregation": True}
@@ -35,7 +35,7 @@ OFF_PROTOCOL = pytest.raises(FadeError, match="does not follow the protocol")
 def keys():
     """Of five devices."""
     kit.create(Path("fleet").resolve(), ["localhost"], 1, devices=5)
-    return [Credentials.read(Path(f"fleet/device-{n}/device.key")) for n in range(5)]
+    return [read_credentials(Path(f"fleet/device-{n}/device.key")) for n in range(5)]
 
 
 def devices(*floors):
@@ -102,7 +102,7 @@ def test_under_a_floor_masks_cancel_only_for_the_same_work(keys):
 @pytest.mark.parametrize("others", ["made up", "of another fleet", "one twice"])
 def test_members_must_be_different_devices_of_the_fleet(keys, others):
     kit.create(Path("other").resolve(), ["localhost"], 1, devices=3)
-    foreign = [Credentials.read(Path(f"other/device-{n}/device.key")) for n in (1, 2)]
+    foreign = [read_credentials(Path(f"other/device-{n}/device.key")) for n in (1, 2)]
     theirs = {"made up": [None] * 2, "of another fleet": foreign, "one twice": [keys[1]] * 2}
     own = Secrets.fresh(3, keys[0])
     group = Group(members=[own.own, *(Secrets.fresh(0, key).own for key in theirs[others])])
@@ -191,7 +191,7 @@ def test_the_key_holder_opens_each_update_in_one_sum_of_three_or_more():
 
 
 def test_the_key_holder_keeps_a_floor_that_the_server_cannot_strip(keys):
-    holder = KeyHolder(Credentials.read(Path("fleet") / kit.KEY_HOLDER_KEY))
+    holder = KeyHolder(read_credentials(Path("fleet") / kit.KEY_HOLDER_KEY))
     with pytest.raises(FadeError, match="least-group is 3, but only 1"):
         Clients(holder, [keys[0], None, None], floor=3).opened([0, 1, 2])
     clients = Clients(holder, keys, floor=4)
@@ -206,7 +206,7 @@ def test_the_key_holder_keeps_a_floor_that_the_server_cannot_strip(keys):
     ("signers", "proved"), [((None, None, None), 0), ((0, None, None), 1), ((0, 1, 1), 2)]
 )
 def test_without_a_floor_the_key_holder_still_opens_only_for_three_devices(keys, signers, proved):
-    holder = KeyHolder(Credentials.read(Path("fleet") / kit.KEY_HOLDER_KEY))
+    holder = KeyHolder(read_credentials(Path("fleet") / kit.KEY_HOLDER_KEY))
     clients = Clients(holder, [None if at is None else keys[at] for at in signers])
     for added in ([0], [0, 1, 2]):
         with pytest.raises(FadeError, match=f"Only {proved} of the group's 3 members have proved"):
@@ -238,7 +238,7 @@ def test_a_device_encrypts_only_for_the_fleets_key_holder(keys, monkeypatch):
 
 
 def test_the_key_holder_takes_no_member_whose_key_masking_may_have_revealed(keys):
-    holder = KeyHolder(Credentials.read(Path("fleet") / kit.KEY_HOLDER_KEY))
+    holder = KeyHolder(read_credentials(Path("fleet") / kit.KEY_HOLDER_KEY))
     clients = Clients(holder, keys, floor=3)
     clients.members[1] = Secrets.fresh(3, keys[1]).own
     with pytest.raises(FadeError, match="made for masking"):

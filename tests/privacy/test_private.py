@@ -11,12 +11,12 @@ import torch
 from helpers import TINY, all_in, as_pairs, start_of, summary, tiny, train, weights
 from scipy import integrate, stats
 
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.errors import FadeError
-from fade_flower.privacy import mechanism
-from fade_flower.privacy.accounting import PrivacyAccountant, Spent
-from fade_flower.runs.folder import RunFolder
-from fade_flower.wire.arrays import flatten
-from fade_flower.wire.messages import ARRAYS, TrainReply, pack, read_header, read_tensors
+from fade_flower.federation.wire.arrays import flatten
+from fade_flower.federation.wire.messages import ARRAYS, TrainReply, pack, read_header, read_tensors
+from fade_flower.methods.privacy import mechanism
+from fade_flower.methods.privacy.accounting import PrivacyAccountant, Spent
 
 PRIVATE = {"norm": "group", "dp-noise-multiplier": 1, "dp-clipping-norm": 0.5}
 ONE_ROUND = PRIVATE | {"num-server-rounds": 1}

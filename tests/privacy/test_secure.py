@@ -24,19 +24,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fade_flower
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.training.job import Job
 from fade_flower.errors import FadeError
+from fade_flower.federation.wire.arrays import flatten
+from fade_flower.federation.wire.messages import ARRAYS, HEADER, read_tensors
 from fade_flower.fleet import kit
-from fade_flower.fleet.folders import KEY_HOLDER_VARIABLE
-from fade_flower.privacy import group_collector, mechanism
-from fade_flower.privacy.encrypted_collector import EncryptedCollector
-from fade_flower.privacy.grouping import regrouped
-from fade_flower.privacy.protocol import SECURE as RECORD
-from fade_flower.runs.folder import RunFolder
+from fade_flower.methods.privacy import group_collector, mechanism
+from fade_flower.methods.privacy.credentials import KEY_HOLDER_VARIABLE
+from fade_flower.methods.privacy.encrypted_collector import EncryptedCollector
+from fade_flower.methods.privacy.grouping import regrouped
+from fade_flower.methods.privacy.protocol import SECURE as RECORD
 from fade_flower.strategies import Fade
-from fade_flower.wire.arrays import flatten
-from fade_flower.wire.messages import ARRAYS, HEADER, read_tensors
 
 SECURE, ENCRYPTED = {"secure-aggregation": True}, {"encryption": "ckks"}
 FOUR = all_in(4, budgets="full", num_server_rounds=1)

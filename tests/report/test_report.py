@@ -14,10 +14,10 @@ from helpers import ANY_STRATEGY, ROOT, as_pairs, random_images, summary, train
 from playwright.sync_api import sync_playwright
 
 from fade_flower import predict
-from fade_flower.comparison import scoring
-from fade_flower.report.data_sections import data_sections
-from fade_flower.report.page import write_page
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.comparison import scoring
+from fade_flower.app.report.data_sections import data_sections
+from fade_flower.app.report.page import write_page
+from fade_flower.app.runs.folder import RunFolder
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -81,7 +81,7 @@ def test_photographs_are_shown_smooth_and_large_with_the_models_answers(
     opened, own_images, script, monkeypatch
 ):
     script(lambda call, name, tensor: tensor)
-    monkeypatch.setattr("fade_flower.report.data_sections.PAIRS", 2)
+    monkeypatch.setattr("fade_flower.app.report.data_sections.PAIRS", 2)
     run = train("a", own_images | {"image-size": 100, "num-server-rounds": 1, "budgets": "full"})
     write_page(Path("a.html"), "", "", data_sections(RunFolder(run), "this run")[0])
     page = opened("a.html")

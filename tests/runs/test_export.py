@@ -10,8 +10,8 @@ import torch
 from helpers import ROOT, summary, train
 
 from fade_flower import FadeError, load_model
-from fade_flower.runs.export import export
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.runs.export import export
+from fade_flower.app.runs.folder import RunFolder
 
 WITHOUT_US = """
 import sys

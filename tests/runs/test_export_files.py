@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fade_flower import FadeError
+from fade_flower.app.runs.export_files import check_free, write_export
 from fade_flower.core.files import only_writer
-from fade_flower.runs.export_files import check_free, write_export
 
 FOLDER = {"config.json": b"a", "model.safetensors": b"b", "tokenizer.json": b"c"}
 

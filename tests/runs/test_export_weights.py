@@ -16,9 +16,9 @@ from helpers import random_images, save_image, train
 from PIL import Image
 
 from fade_flower import FadeError, load_model
-from fade_flower.data.pictures import decoded
-from fade_flower.runs.export import export
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.data.pictures import decoded
+from fade_flower.app.runs.export import export
+from fade_flower.app.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

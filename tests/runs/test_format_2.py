@@ -10,8 +10,8 @@ from helpers import metrics, summary
 from safetensors.torch import load_file
 
 import fade_flower
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.withdrawal import last_clean_round
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.withdrawal import last_clean_round
 
 WRITTEN = Path(__file__).with_name("format-2")
 MODEL = "model.safetensors"

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import fade_flower
 from fade_flower import FadeError, load_model
-from fade_flower.run_model import frozen_file
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.run_model import frozen_file
+from fade_flower.app.runs.folder import RunFolder
 from fade_flower.strategies import Fade
 
 SOURCE = """

@@ -11,8 +11,8 @@ from helpers import TINY, as_pairs, checkpoint, metrics, train
 
 import fade_flower
 from fade_flower import FadeError, load_model
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.withdrawal import last_clean_round
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.withdrawal import last_clean_round
 
 GIVEN = {"num-clients": 4, "norm-sharing": "local", "keep-every": 1, "budgets": "full"}
 GIVEN |= {"local-steps": 1, "attack-steps": 1, "num-server-rounds": 3}
@@ -150,7 +150,7 @@ def test_a_lost_privacy_record_leaves_the_result_standing(script):
 @pytest.mark.slow
 def test_a_comparison_rebuilds_its_own_files_without_training(fade, script, monkeypatch):
     calls = script(lambda call, name, tensor: tensor)
-    monkeypatch.setattr("fade_flower.report.comparison.write_comparison_report", str)
+    monkeypatch.setattr("fade_flower.app.report.comparison.write_comparison_report", str)
     words = "compare", "fade", *as_pairs(TINY | {"epsilon": 0}), "--out", "c"
     assert not fade(*words)[0]
     before, run = files_in("c"), Path("c/runs/fade/seed-0")

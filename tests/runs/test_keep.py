@@ -9,11 +9,11 @@ from helpers import all_in, assert_all, checkpoint, start_of, summary, tiny, tra
 from safetensors.torch import load_file
 
 from fade_flower import FadeError, load_model
-from fade_flower.data.bounds import start_folder
-from fade_flower.runs import saving
-from fade_flower.runs.folder import RunFolder
-from fade_flower.server.evaluator import Evaluator
-from fade_flower.settings import Settings
+from fade_flower.app.data.bounds import start_folder
+from fade_flower.app.runs import saving
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.federation.server.evaluator import Evaluator
+from fade_flower.federation.settings import Settings
 
 WEIGHT = "conv2.conv.weight"
 RUN = all_in(2, strategy="fedavg", num_server_rounds=4, schedule_rounds=4, evaluate_every=1)

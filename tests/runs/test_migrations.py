@@ -11,14 +11,16 @@ from helpers import summary, tiny, train
 
 import fade_flower
 from fade_flower import FadeError
+from fade_flower.app.launch.app_folder import merged
+from fade_flower.app.runs import folder as folder_module
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.migrations import FORMAT_VERSION, migrated_checkpoint, migrated_settings
+from fade_flower.app.runs.resuming import new_settings
+from fade_flower.app.runs.trained import read_trained
+from fade_flower.core.options.choices import Choice
 from fade_flower.core.options.sources import read_config
-from fade_flower.launch.app_folder import merged
-from fade_flower.runs import folder as folder_module
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.migrations import FORMAT_VERSION, migrated_checkpoint, migrated_settings
-from fade_flower.runs.resuming import new_settings
-from fade_flower.runs.trained import read_trained
-from fade_flower.strategies.fedprophet import Stage
+from fade_flower.core.training.objectives import objective_for
+from fade_flower.methods.fedprophet import Stage
 
 MODEL = """
 from torch import nn
@@ -75,7 +77,9 @@ def test_a_run_keeps_its_layers_where_a_frozen_one_was_merged(script, monkeypatc
     Path("mine.py").write_text(MODEL)
     given = {"model": "mine:build", "budgets": "2-modules", "num-server-rounds": 1}
     with monkeypatch.context() as as_before:
-        as_before.setattr("fade_flower.experiment.resumed_blueprint", lambda _: '["1", "5"]')
+        as_before.setattr(
+            "fade_flower.app.run_model.experiment.resumed_blueprint", lambda _: '["1", "5"]'
+        )
         run = RunFolder(train("run", given))
     run.update_summary(format_version=2)
     stored = read_config(run.config) | {"merge-frozen-layers": True}
@@ -126,3 +130,9 @@ def test_fedprophets_stage_loses_a_best_score_that_has_no_model():
     [stage] = migrated_checkpoint(stored, "fedprophet").values()
     assert Stage(*stage.tolist()) == Stage(1, 4, 0.5, 2, 1.5, best=0, stale_rounds=3)
     assert migrated_checkpoint(stored, "mine:Mine") is stored
+
+
+def test_a_stored_calfat_run_finds_its_objective():
+    stored = {"strategy": "calfat", "objective": "fade_flower.strategies.calfat:Calibrated"}
+    name = migrated_settings(stored, 2)["objective"]
+    assert type(objective_for(Choice(name))).__name__ == "Calibrated"

@@ -1,8 +1,8 @@
 import pytest
 from helpers import tiny
 
+from fade_flower.app.runs.outcome_warnings import weakness_warnings
 from fade_flower.core.evaluation.accuracy import Score, standard_attack
-from fade_flower.runs.outcome_warnings import weakness_warnings
 
 
 @pytest.mark.parametrize(

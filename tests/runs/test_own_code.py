@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from disk import files_in
-from helpers import ROOT, TINY, as_pairs, summary, tiny
+from helpers import ROOT, TINY, as_pairs, summary
 
 import fade_flower
 from fade_flower import FadeError, load_model
-from fade_flower.code_digests import digests_of_file, digests_of_named
-from fade_flower.launch.app_folder import lay_out
-from fade_flower.runs import provenance
-from fade_flower.settings.own_names import own_settings
+from fade_flower.app.code_digests import digests_of_file, digests_of_named
+from fade_flower.app.launch.app_folder import lay_out
+from fade_flower.app.runs import provenance
+from fade_flower.federation.settings.own_names import own_settings
 
 SOURCES = {
     "mine.py": """\
@@ -166,29 +166,19 @@ def test_any_setting_that_names_code_is_found():
 
 
 @pytest.mark.parametrize("name", [provenance.SERVER_APP, provenance.CLIENT_APP])
-def test_a_shipped_app_file_states_its_digest(name):
-    """After changing the file, put its new digest in the comment at its top."""
-    [digest] = digests_of_file(ROOT / name, "app").values()
-    assert digest in (ROOT / name).read_text()
-
-
-def test_an_unedited_app_file_of_another_version_is_not_own_code():
-    file, settings = Path(provenance.CLIENT_APP), tiny()
-    file.write_text("app = 'of another version'\n")
-    [digest] = provenance.code_of(settings, Path())[file.name].values()
-    file.write_text(f"# {digest}\n{file.read_text()}")
-    assert provenance.code_of(settings, Path()) == {}
-    edit(file, "another", "my own")
-    assert list(provenance.code_of(settings, Path())) == [file.name]
+def test_a_shipped_app_file_never_changes(name):
+    """A change would make every user's copy count as edited."""
+    assert list(digests_of_file(ROOT / name, "app").values()) == [provenance.AS_SHIPPED[name]]
 
 
 def test_an_app_file_that_imports_what_is_gone_is_refused_before_a_run_begins(fade, monkeypatch):
     lay_out(Path("app"), ROOT)
     monkeypatch.chdir("app")
-    edit("server_app.py", "fade_flower.server import", "fade_flower.federation import")
+    edit("server_app.py", "fade_flower import", "fade_flower.server.rounds import")
     status = fade("run", "--out", "run")[0]
     assert "server_app.py needs what this version" in status
-    assert "fade_flower.federation" in status
+    assert "No module named 'fade_flower.server'" in status
+    assert "Run `fade new`" in status
     assert not Path("run").exists()
 
 
@@ -198,7 +188,7 @@ def test_an_edited_app_file_is_own_code(script, monkeypatch):
     monkeypatch.chdir("app")
     shipped = TINY | {"num-server-rounds": 1}
     assert summary(fade_flower.run(shipped, out="run", runtime="local"))["own_code"] == {}
-    edit("client_app.py", "mods=[metered]", "mods=[]")
+    edit("client_app.py", "app()", "app(mods=[])")
     with pytest.raises(FadeError, match=r"client_app\.py: the app has changed"):
         resume()
 
@@ -217,7 +207,7 @@ def test_a_run_without_a_record_opens_and_goes_on(run):
 @pytest.mark.slow
 def test_a_comparison_reuses_no_run_of_other_code(fade, script, monkeypatch):
     script(lambda call, name, tensor: tensor)
-    monkeypatch.setattr("fade_flower.report.comparison.write_comparison_report", str)
+    monkeypatch.setattr("fade_flower.app.report.comparison.write_comparison_report", str)
     words = "compare", "fade", *as_pairs(OWN), "--out", "c"
     assert not fade(*words)[0]
     before = files_in("c")
@@ -233,7 +223,7 @@ def test_an_edit_during_a_comparison_does_not_reach_its_table(fade, script, monk
         return tensor
 
     script(edit_meanwhile)
-    monkeypatch.setattr("fade_flower.report.comparison.write_comparison_report", str)
+    monkeypatch.setattr("fade_flower.app.report.comparison.write_comparison_report", str)
     status, printed = fade("compare", "fade", *as_pairs(OWN), "--seeds", 2, "--out", "c")
     assert "lacks 1 of its runs" in status
     assert "has changed, in ours, since the comparison began" in printed

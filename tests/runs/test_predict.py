@@ -10,12 +10,12 @@ from helpers import ROOT, random_images, save_image, summary, train
 from PIL import Image
 
 from fade_flower import FadeError, load_model, predict
-from fade_flower.data import own, pictures
-from fade_flower.data.inputs import Inputs
-from fade_flower.data.published import load_published
-from fade_flower.runs import prediction
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import read_spec
+from fade_flower.app.data import own, pictures
+from fade_flower.app.data.inputs import Inputs
+from fade_flower.app.data.published import load_published
+from fade_flower.app.runs import prediction
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.trained import read_spec
 
 OWN = {"dataset": "folder", "split": "iid", "num-clients": 2, "clients-per-round": 2}
 OWN |= {"num-server-rounds": 1, "budgets": "full"}

@@ -8,8 +8,8 @@ from helpers import random_images, save_image
 from picture_files import write_grey_tiff, write_png
 from PIL import Image
 
-from fade_flower.runs.prediction import GivenImages
-from fade_flower.runs.preprocessing import Preprocessing
+from fade_flower.app.runs.prediction import GivenImages
+from fade_flower.app.runs.preprocessing import Preprocessing
 
 # From EXIF's standard: the mirroring, and then the quarter turns to the left, that make it upright.
 TURNS = {1: (0, 0), 2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}

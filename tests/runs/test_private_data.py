@@ -10,18 +10,18 @@ from flwr.app import Context, RecordDict
 from helpers import random_images, save_image, summary, tiny, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.data.cache import decoded_root
-from fade_flower.data.device_folders import write_device_folders
-from fade_flower.data.federated import load_data
-from fade_flower.experiment import Experiment
-from fade_flower.node.hosting import Host
-from fade_flower.report.data_sections import _png, data_sections
-from fade_flower.runs.client_store import ClientStore
-from fade_flower.runs.data_warnings import data_warnings
-from fade_flower.runs.fingerprint import fingerprint_facts, is_same_data
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.privacy_claim import START, privacy_claim
-from fade_flower.runs.recording import recording
+from fade_flower.app.data.cache import decoded_root
+from fade_flower.app.data.device_folders import write_device_folders
+from fade_flower.app.data.loading import load_data
+from fade_flower.app.report.data_sections import _png, data_sections
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.data_warnings import data_warnings
+from fade_flower.app.runs.fingerprint import fingerprint_facts, is_same_data
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.privacy_claim import START, privacy_claim
+from fade_flower.app.runs.recording import recording
+from fade_flower.app.serving.host import RunHost
+from fade_flower.federation.node.client_store import ClientStore
 
 OWN = {"dataset": "folder", "data-dir": "a.npz", "split": "iid", "budgets": "full", "epsilon": 0}
 OWN |= {"num-clients": 3, "clients-per-round": 3, "num-server-rounds": 1, "local-steps": 1}
@@ -44,7 +44,7 @@ def save(images, path="a.npz", **more):
 
 def begun(name, changes=None, **facts):
     """The folder of a run that has recorded its data, with weights that nothing has trained."""
-    experiment = Experiment(tiny(OWN | {"output-dir": name} | (changes or {})))
+    experiment = RunExperiment(tiny(OWN | {"output-dir": name} | (changes or {})))
     with recording(experiment, Path()) as folder:
         folder.save_model(experiment.start_tensors(), 1)
         folder.update_summary(**facts)
@@ -223,7 +223,7 @@ def test_a_device_closes_its_old_state_and_forgets_its_images_once_it_is_withdra
     load_data(tiny(OWN))
     node = {"partition-id": 1, "data-dir": "a.npz", "state-dir": "state", "least-group": 3}
     for withdrawn, copies in (("0, 11", 1), ("0, 1", 0)):
-        said = Host.of(Context(1, 1, node, RecordDict(), {"withdrawn": withdrawn})).node_info()
+        said = RunHost.of(Context(1, 1, node, RecordDict(), {"withdrawn": withdrawn})).node_info()
         assert len(cached_copies(IMAGES[0])) == copies
     assert said.holdings.ranges == ()
     assert open_to_others(Path("state")) == [Path("state"), Path("state/not-ours")]

@@ -8,8 +8,8 @@ from helpers import TINY, checkpoint, metrics, random_images, save_image, summar
 
 import fade_flower
 from fade_flower import FadeError
-from fade_flower.runs import folder as folder_module
-from fade_flower.runs.folder import RunFolder
+from fade_flower.app.runs import folder as folder_module
+from fade_flower.app.runs.folder import RunFolder
 
 RESUME = {"resume": True}
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from fade_flower.settings import Settings
-from fade_flower.settings.choices import STRATEGIES
-from fade_flower.settings.pretrained import CONVOLUTIONAL, TRANSFORMER, recipe_in_use
-from fade_flower.settings.schema import DEFAULTS, edited
+from fade_flower.federation.settings import Settings
+from fade_flower.federation.settings.choices import STRATEGIES
+from fade_flower.federation.settings.pretrained import CONVOLUTIONAL, TRANSFORMER, recipe_in_use
+from fade_flower.federation.settings.schema import DEFAULTS, edited
 
 RESNET = {"model": "timm:resnet18.a1_in1k", "dataset": "cifar10", "recipe": "multi-step"}
 

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
-from fade_flower.launch.app_folder import merged
-from fade_flower.runs.migrations import migrated_settings
-from fade_flower.settings import Settings
-from fade_flower.settings.choices import RECIPES, STRATEGIES
-from fade_flower.settings.schema import DEFAULTS, edited
+from fade_flower.app.launch.app_folder import merged
+from fade_flower.app.runs.migrations import migrated_settings
+from fade_flower.federation.settings import Settings
+from fade_flower.federation.settings.choices import RECIPES, STRATEGIES
+from fade_flower.federation.settings.schema import DEFAULTS, edited
 
 RESNET, VIT = "timm:resnet18.a1_in1k", "timm:vit_tiny_patch16_224"
 TEXT = {"model": "hf:sentence-transformers/all-MiniLM-L6-v2", "dataset": "table"}

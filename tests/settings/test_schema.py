@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
+from fade_flower.app.data.published import CATALOGUE, SAMPLE
 from fade_flower.core.models.backbones import SHIPPED
 from fade_flower.core.options.budgets import Bytes, Cuts, Modules, parse_size, size_text
-from fade_flower.data.published import CATALOGUE, SAMPLE
-from fade_flower.settings import Settings, choices
-from fade_flower.settings.schema import DEFAULTS
-from fade_flower.strategies import choice
+from fade_flower.federation.settings import Settings, choices
+from fade_flower.federation.settings.schema import DEFAULTS
+from fade_flower.federation.strategies import choice
 
 
 @pytest.mark.parametrize(

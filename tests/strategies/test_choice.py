@@ -20,9 +20,10 @@ from helpers import (
 
 import fade_flower
 from fade_flower import FadeError
-from fade_flower.experiment import Experiment
-from fade_flower.runs.folder import RunFolder
-from fade_flower.strategies.choice import SHIPPED, prepared
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.serving.preparing import prepared
+from fade_flower.federation.strategies.choice import SHIPPED
 
 CONFIGS = {p.stem: tomllib.loads(p.read_text()) for p in sorted(ROOT.glob("strategies/*.toml"))}
 MIXES = {
@@ -156,7 +157,7 @@ def test_what_makes_no_sense_is_refused_with_the_reason(changes, said):
 def own_strategy(base, body):
     source = f"from fade_flower.strategies import {base}\nclass Mine({base}):\n{body}"
     Path("mine.py").write_text(source)
-    return prepared(Experiment(tiny({"strategy": "mine:Mine"})))
+    return prepared(RunExperiment(tiny({"strategy": "mine:Mine"})))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +196,7 @@ def test_a_helper_may_be_named_like_a_hook():
 )
 def test_a_robust_rule_with_too_few_clients_is_refused_before_training(changes, said):
     with pytest.raises(FadeError, match=said):
-        prepared(Experiment(tiny(changes)))
+        prepared(RunExperiment(tiny(changes)))
 
 
 def test_a_median_of_two_and_a_layer_that_nobody_trained_are_pointed_out(script, log):

@@ -6,27 +6,28 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import FedAvg, Strategy
 from helpers import CPU, TINY, checkpoint, metrics, random_images, tiny, train, weights
 
+from fade_flower.app.launch.app_folder import load_apps
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.batches import batches
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.models.architecture import Span, names_of
 from fade_flower.core.seeds import rng
 from fade_flower.core.training.local import Trained, Trainer
-from fade_flower.experiment import Experiment
-from fade_flower.launch.app_folder import load_apps
-from fade_flower.server.roster import Roster
+from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.federation.server.roster import Roster
+from fade_flower.federation.wire.arrays import decode, encode
+from fade_flower.federation.wire.messages import TrainRequest, read_header, read_tensors
 from fade_flower.strategies import Fade
-from fade_flower.wire.arrays import decode, encode
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
-from fade_flower.wire.messages import TrainRequest, read_header, read_tensors
 
 
 def federation(changes, nodes=2):
     grid = LocalGrid(load_apps()[1], simulated_nodes(nodes), TINY | changes)
-    experiment = Experiment(tiny(changes))
+    experiment = RunExperiment(tiny(changes))
     return experiment, Roster(grid, experiment.settings), grid
 
 
@@ -92,7 +93,7 @@ def test_one_module_is_plain_federated_adversarial_training(float64, fast):
     # Grey noise: on a black background max-pooling has ties, which kernels break differently.
     np.savez("a.npz", x=64 + random_images(400, (28, 28)) // 2, y=np.arange(400) % 10)
     changes |= {"dataset": "folder", "data-dir": "a.npz", "epsilon": 0.15}
-    run, experiment = train("a", changes), Experiment(tiny(changes))
+    run, experiment = train("a", changes), RunExperiment(tiny(changes))
     model = experiment.architecture.build()
     model.load_state_dict(experiment.start_tensors(), strict=False)
 
@@ -185,3 +186,22 @@ def test_flowers_own_fedavg_drives_the_same_client_app():
     ours = weights(train("a", changes | {"num-server-rounds": 1, "schedule-rounds": 2}))
     trainable = [name for name in theirs if not name.endswith("num_batches_tracked")]
     torch.testing.assert_close([theirs[n] for n in trainable], [ours[n] for n in trainable])
+
+
+def test_under_flowers_own_fedavg_a_node_keeps_to_its_budget_or_refuses(monkeypatch):
+    jobs, fit, settings = [], Trainer.fit, TINY | {"budgets": "full"}
+    monkeypatch.setattr(Trainer, "fit", lambda s, job, *a: jobs.append(job) or fit(s, job, *a))
+    experiment = RunExperiment(tiny(settings))
+    costs, start = experiment.costs, experiment.start_tensors()
+    arrays = ArrayRecord(encode({n: start[n] for n in names_of(experiment.architecture.layers)}))
+    plain = costs.memory(costs.whole, PLAIN)
+
+    def reply(budget):
+        node = {"partition-id": 0, "memory-budget": f"{budget}B"}
+        grid = LocalGrid(load_apps()[1], [node], settings)
+        strategy = FedAvg(min_train_nodes=1, min_available_nodes=1)
+        return grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))[0]
+
+    assert reply(plain - 1).has_content()
+    assert costs.memory(costs.whole, jobs[0].memory_plan) < plain
+    assert "memory-budget: the whole model does not fit" in reply(100_000).error.reason

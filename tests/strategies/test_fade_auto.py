@@ -17,13 +17,14 @@ from helpers import (
 )
 
 from fade_flower import FadeError
-from fade_flower.cli.plan_data import describe_plans
+from fade_flower.app.cli.plan_data import describe_plans
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.preparing import prepared
 from fade_flower.core.options.budgets import Bytes
 from fade_flower.core.partition.planner import least_size, plan
 from fade_flower.core.partition.savings import work
-from fade_flower.experiment import Experiment
-from fade_flower.settings import Settings
-from fade_flower.strategies.choice import prepared
+from fade_flower.core.partition.ways import way_of
+from fade_flower.federation.settings import Settings
 
 AUTO = {"strategy": "fade-auto"}
 FLEET = """
@@ -43,19 +44,22 @@ TIMED = all_in(2, budgets="full", fleet_file="fleet.toml") | AUTO
 
 @pytest.fixture(scope="module")
 def costs():
-    return Experiment(tiny(AUTO | {"batch-size": 32, "budgets": "full"})).costs
+    return RunExperiment(tiny(AUTO | {"batch-size": 32, "budgets": "full"})).costs
 
 
 @pytest.mark.slow
 def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
-    least, most = least_size(costs), Experiment(costs.options).plans[0].budget_bytes
+    least, most = least_size(costs), RunExperiment(costs.options).plans[0].budget_bytes
     sizes = [round(most * (least / most) ** (place / 7)) for place in range(8)]
     plans = [plan(Bytes(size), costs) for size in sizes]
     for size, made in zip(sizes, plans, strict=True):
         assert [at for module in made.modules for at in range(*module)] == list(range(7))
         assert all(made.own(costs).memory(*each) <= size for each in made.memory_plan.items())
     order = ["whole", "in-turn", "fedepth", "fade-exact", "fade-plus"]
-    ranks = [(p.way == "fade-plus", -p.savings.least_batch, order.index(p.way)) for p in plans]
+    ranks = [
+        (way_of(p).name == "fade-plus", -p.savings.least_batch, order.index(way_of(p).name))
+        for p in plans
+    ]
     assert ranks == sorted(ranks)
     assert (ranks[0], ranks[-1] > ranks[0]) == ((False, -8, 0), True)
     times = [work(costs, *each) for p in plans if p.is_whole for each in p.memory_plan.items()]
@@ -68,14 +72,14 @@ def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
 @pytest.mark.parametrize("strategy", ["fade-auto", "fade", "fade-plus", "fade-exact", "fedepth"])
 def test_n_modules_is_a_cut_into_n_modules(strategy):
     given = {"strategy": strategy, "budgets": "50%:2-modules, 50%:3-modules"}
-    assert [len(made.modules) for made in Experiment(tiny(given)).plans] == [2, 3]
+    assert [len(made.modules) for made in RunExperiment(tiny(given)).plans] == [2, 3]
 
 
 def test_by_default_each_small_client_trains_one_module_by_the_whole_loss():
     given = {key: value for key, value in TINY.items() if key not in ("strategy", "budgets")}
     given["skip-tactics"] = True  # An attack in pieces has other random starts.
     run = train("a", {"clients-per-round": 12, "num-server-rounds": 1}, base=given)
-    [line], cut = metrics(run), Experiment(tiny({"budgets": "2-modules"})).plans[0].modules
+    [line], cut = metrics(run), RunExperiment(tiny({"budgets": "2-modules"})).plans[0].modules
     assert summary(run)["strategy"] == "fade-auto"
     assert set(zip(line["module_starts"], line["module_stops"], strict=True)) == {(0, 7), *cut}
     exact = {"strategy": "fade-exact", "server-momentum": 0.6, "clients-per-round": 12}
@@ -102,16 +106,20 @@ def test_the_default_gives_way_to_settings_that_it_has_no_use_for(given, strateg
 
 def test_on_a_given_cut_it_keeps_to_the_bytes_that_fade_takes():
     given = {"budgets": "2-modules", "batch-size": 50}
-    auto, fade = Experiment(tiny(given | AUTO)), Experiment(tiny(given)).plans[0]
+    auto, fade = RunExperiment(tiny(given | AUTO)), RunExperiment(tiny(given)).plans[0]
     assert auto.plans[0].modules == fade.modules
     needs = [auto.costs.memory(*each) for each in auto.plans[0].memory_plan.items()]
     assert max(needs) <= fade.budget_bytes
 
 
 def test_the_memory_of_n_modules_is_the_bytes_that_fade_takes():
-    fade = Experiment(tiny({"budgets": "2-modules", "batch-size": 32})).plans[0]
-    auto = Experiment(tiny(AUTO | {"budgets": "Memory of 2 modules", "batch-size": 32})).plans[0]
-    assert (auto.budget_bytes, auto.way, fade.is_whole) == (fade.budget_bytes, "whole", False)
+    fade = RunExperiment(tiny({"budgets": "2-modules", "batch-size": 32})).plans[0]
+    auto = RunExperiment(tiny(AUTO | {"budgets": "Memory of 2 modules", "batch-size": 32})).plans[0]
+    assert (auto.budget_bytes, way_of(auto).name, fade.is_whole) == (
+        fade.budget_bytes,
+        "whole",
+        False,
+    )
 
 
 def test_on_a_given_cut_a_slow_device_takes_heads_and_then_only_the_first_modules():
@@ -182,7 +190,7 @@ def test_a_slow_device_trains_early_layers_with_a_head_beside_a_quick_one(fade):
 def test_what_it_cannot_keep_to_is_refused(changes, message):
     Path("fleet.toml").write_text(FLEET)
     with pytest.raises(FadeError, match=message):
-        prepared(Experiment(tiny(TIMED | changes)))
+        prepared(RunExperiment(tiny(TIMED | changes)))
 
 
 def test_a_time_is_planned_for_the_attacks_final_steps():
@@ -198,7 +206,7 @@ def test_a_time_in_which_nobody_reaches_the_last_layers_is_refused():
     limit = 0.6 * seconds_of_ways()["whole"]
     Path("fleet.toml").write_text(FLEET.replace("gflops = 1000", "gflops = 1"))
     with pytest.raises(FadeError, match=r"no client can train \w+ or the layers after it"):
-        prepared(Experiment(tiny(TIMED | {"round-time": limit})))
+        prepared(RunExperiment(tiny(TIMED | {"round-time": limit})))
 
 
 def test_a_new_app_uses_it(fade, monkeypatch):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from helpers import CPU, all_in, metrics, tiny, train, weights, write_tree
 
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.preparing import prepared
 from fade_flower.core.models.architecture import Span, assemble, names_of
 from fade_flower.core.training.attacks import pgd
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.experiment import Experiment
-from fade_flower.strategies.choice import prepared
 
 EXACT = {"strategy": "fade-exact"}
 
@@ -23,7 +23,7 @@ EXACT = {"strategy": "fade-exact"}
 def test_a_modules_gradient_is_the_whole_models(module, memory_plan):
     given = {"dataset": "folder", "data-dir": write_tree("images", count=50), "budgets": "full"}
     given |= {"local-steps": 1, "weight-decay": 0, "learning-rate-decay": 0, "logit-adjustment": 0}
-    experiment = Experiment(tiny(given | EXACT | {"recipe": "textbook"}))
+    experiment = RunExperiment(tiny(given | EXACT | {"recipe": "textbook"}))
     architecture, shard = experiment.architecture, experiment.data.shard(0)
     job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
     trainer, start = Trainer(experiment.settings, architecture, CPU), experiment.start_tensors()
@@ -53,7 +53,7 @@ def test_every_layer_is_trained_as_evenly_as_the_cohort_allows(script, cohort):
 
 
 def test_its_plan_counts_the_whole_model():
-    exact, heads = (Experiment(tiny({"budgets": "3-modules"} | more)) for more in (EXACT, {}))
+    exact, heads = (RunExperiment(tiny({"budgets": "3-modules"} | more)) for more in (EXACT, {}))
     assert exact.plans[0].modules == heads.plans[0].modules
     costs, (first, *_, last) = exact.costs, exact.plans[0].modules
     joint = costs.memory(costs.whole, MemoryPlan())
@@ -81,7 +81,7 @@ def test_it_works_under_privacy(part):
     ids=["in-masked-groups", "beside-whole-clients"],
 )
 def test_the_modules_take_turns(given, modules, jobs):
-    strategy = prepared(experiment := Experiment(tiny(given | EXACT)))
+    strategy = prepared(experiment := RunExperiment(tiny(given | EXACT)))
     strategy.roster = SimpleNamespace(
         clients=lambda: list(range(given["num-clients"])), least_group=3
     )
@@ -92,5 +92,5 @@ def test_the_modules_take_turns(given, modules, jobs):
 
 
 def test_a_clean_phase_does_not_hide_the_attack_from_estimates():
-    at_once, later = (Experiment(tiny(EXACT | {"epsilon-delay": d})).costs for d in (0, 0.5))
+    at_once, later = (RunExperiment(tiny(EXACT | {"epsilon-delay": d})).costs for d in (0, 0.5))
     assert later.flops(Span(0, 2), MemoryPlan()) == at_once.flops(Span(0, 2), MemoryPlan())

@@ -4,17 +4,17 @@ import pytest
 import torch
 from helpers import CPU, all_in, assert_all, metrics, start_of, summary, tiny, train, weights
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.training import norms
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.experiment import Experiment
 
 WEIGHT, MEAN, VARIANCE = "conv2.conv.weight", "conv2.norm.running_mean", "conv2.norm.running_var"
 HALF = all_in(4, budgets="50%:full, 50%:2-modules", epsilon_ramp=0, num_server_rounds=1)
 
 
 def able():
-    experiment = Experiment(tiny(HALF))
+    experiment = RunExperiment(tiny(HALF))
     return [client for client in range(4) if experiment.plan_of(client).is_whole]
 
 
@@ -66,7 +66,7 @@ def test_fedrbn_lends_adversarial_statistics_by_the_papers_formula(script, monke
     assert shares == [0.5 * (client in donors) for client in range(4)]
 
     measuring(mean=7, variance=9)
-    experiment = Experiment(tiny(given))
+    experiment = RunExperiment(tiny(given))
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     clean, attacked = trainer.test_statistics(
         0, experiment.data.shard(0), weights(run), MemoryPlan()
@@ -88,7 +88,7 @@ def test_under_fedrbn_scale_and_shift_stay_on_the_client(script, sharing, on_the
 
 
 def test_measured_statistics_are_those_of_the_batch():
-    experiment = Experiment(tiny())
+    experiment = RunExperiment(tiny())
     tensors, pixels = experiment.start_tensors(), torch.rand(6, 1, 28, 28)
     model = experiment.architecture.build()
     model.load_state_dict(tensors, strict=False)

@@ -5,16 +5,16 @@ import torch
 from helpers import CPU, all_in, metrics, tiny, train, weights, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.preparing import prepared
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import PLAIN
-from fade_flower.experiment import Experiment
-from fade_flower.strategies.choice import prepared
 
 GIVEN = all_in(1, strategy="fedepth", budgets="3-modules", num_server_rounds=1, batch_size=32)
 
 
 def test_a_client_trains_its_modules_in_turn_each_on_those_before_it():
-    experiment = Experiment(tiny(GIVEN))
+    experiment = RunExperiment(tiny(GIVEN))
     trainer, [plan] = Trainer(experiment.settings, experiment.architecture, CPU), experiment.plans
     expected, flops = experiment.start_tensors(), 0
     for module in plan.modules:
@@ -29,9 +29,9 @@ def test_a_client_trains_its_modules_in_turn_each_on_those_before_it():
 
 def test_a_budget_in_bytes_has_room_for_the_whole_model_too():
     given = GIVEN | {"batch-size": 50}
-    costs = Experiment(tiny(given)).costs
+    costs = RunExperiment(tiny(given)).costs
     size = int(0.36 * costs.memory(costs.whole, PLAIN))
-    strategy = prepared(experiment := Experiment(tiny(given | {"budgets": f"{size}B"})))
+    strategy = prepared(experiment := RunExperiment(tiny(given | {"budgets": f"{size}B"})))
     strategy.plan_of = experiment.plan_of
     job = strategy.assign(1, 0)
     model = sum(layer.bytes for layer in experiment.architecture.layers)
@@ -42,7 +42,7 @@ def test_a_budget_in_bytes_has_room_for_the_whole_model_too():
 def test_a_budget_under_twice_the_model_is_refused():
     with pytest.raises(FadeError, match="under fedepth a client holds the whole model"):
         prepared(
-            Experiment(
+            RunExperiment(
                 tiny(
                     GIVEN
                     | {

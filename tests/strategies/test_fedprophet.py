@@ -3,6 +3,7 @@ import pytest
 import torch
 from helpers import CPU, all_in, assert_all, metrics, start_of, tiny, train, weights
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.images import Images
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.evaluation.accuracy import Score
@@ -10,8 +11,7 @@ from fade_flower.core.evaluation.stages import displacement
 from fade_flower.core.models.architecture import Architecture, Span
 from fade_flower.core.partition.cuts import packed_greedily
 from fade_flower.core.training.attacks import AttackSpec
-from fade_flower.experiment import Experiment
-from fade_flower.strategies import fedprophet
+from fade_flower.methods import fedprophet
 
 GIVEN = all_in(2, strategy="fedprophet", budgets="2-modules", batch_size=50, attack_steps=10)
 GIVEN |= {"num-server-rounds": 6, "epsilon-ramp": 0}
@@ -97,7 +97,7 @@ def test_its_modules_fit_budgets_of_both_kinds(validations):
 
 
 def test_two_modules_give_it_the_same_bytes_as_fade():
-    fade, prophet = (Experiment(tiny(GIVEN | {"strategy": s})) for s in ("fade", "fedprophet"))
+    fade, prophet = (RunExperiment(tiny(GIVEN | {"strategy": s})) for s in ("fade", "fedprophet"))
     assert prophet.plans[0].budget_bytes == fade.plans[0].budget_bytes
 
 

@@ -6,9 +6,9 @@ from flwr.serverapp.strategy import FedAvg
 from helpers import TINY, all_in, assert_all, metrics, start_of, train, weights
 
 from fade_flower import FadeError
-from fade_flower.launch.app_folder import load_apps
-from fade_flower.runs.migrations import migrated_settings
-from fade_flower.wire.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.launch.app_folder import load_apps
+from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
+from fade_flower.app.runs.migrations import migrated_settings
 
 WEIGHT = "conv2.conv.weight"
 

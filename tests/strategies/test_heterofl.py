@@ -7,12 +7,12 @@ import tomli_w
 import torch
 from helpers import ROOT, all_in, metrics, start_of, tiny, train, weights
 
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.serving.preparing import prepared
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.models.narrowing import Width
-from fade_flower.experiment import Experiment
-from fade_flower.runs.folder import RunFolder
-from fade_flower.strategies import heterofl
-from fade_flower.strategies.choice import prepared
+from fade_flower.methods import heterofl
 
 BIAS = "fc1.linear.bias"  # 64 units, of which a quarter is 16.
 PAIR = all_in(2, budgets="50%:full, 50%:2-modules")
@@ -62,7 +62,7 @@ def test_what_nobody_held_stays_under_fedrolex_and_is_off_under_heterofl(quarter
 @pytest.mark.parametrize(("model", "norm"), [("cnn7-small", "none"), ("resnet18", "batch")])
 def test_a_slice_is_the_whole_model_with_the_other_channels_off(model, norm, server_round):
     given = {"strategy": "fedrolex", "model": model, "norm": norm, "budgets": "full"}
-    experiment = Experiment(tiny(given))
+    experiment = RunExperiment(tiny(given))
     strategy, tensors, width = prepared(experiment), experiment.start_tensors(), Width(0.25)
     torch.manual_seed(0)
     tensors |= {n: torch.rand_like(t) for n, t in tensors.items() if "norm" in n and t.ndim}

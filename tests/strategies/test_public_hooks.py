@@ -8,9 +8,10 @@ import pytest
 from helpers import all_in, assert_all, metrics, start_of, summary, tiny, train, weights
 
 from fade_flower import FadeError
-from fade_flower.experiment import Experiment
-from fade_flower.strategies import ClientReport, Span, calfat, sfat
-from fade_flower.strategies.choice import prepared
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving.preparing import prepared
+from fade_flower.methods import calfat, sfat
+from fade_flower.strategies import ClientReport, Span
 
 ONE_ROUND = all_in(3, budgets="full", num_server_rounds=1, strategy="mine:Mine")
 PRIVATE = {"norm": "group", "dp-noise-multiplier": 1, "strategy": "mine:Mine"}
@@ -82,7 +83,7 @@ def test_privacy_goes_by_what_a_strategy_declares():
         source = f"from fade_flower.strategies import Fade\nclass Mine(Fade):\n{body}"
         Path(f"{(name := f'mine{len(source)}')}.py").write_text(source)
         try:
-            return bool(prepared(Experiment(tiny(PRIVATE | {"strategy": f"{name}:Mine"}))))
+            return bool(prepared(RunExperiment(tiny(PRIVATE | {"strategy": f"{name}:Mine"}))))
         except FadeError as error:
             assert "cannot bound one client's effect" in str(error)  # noqa: PT017
             return False

@@ -7,10 +7,10 @@ import pytest
 from helpers import TINY, assert_all, checkpoint, metrics, random_images, train, weights
 
 from fade_flower import FadeError, strategies
-from fade_flower.launch.app_folder import merged
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.resuming import new_settings
-from fade_flower.strategies.choice import SHIPPED, strategy_of
+from fade_flower.app.launch.app_folder import merged
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.resuming import new_settings
+from fade_flower.federation.strategies.choice import SHIPPED, strategy_of
 
 SOURCE = """
 from dataclasses import dataclass

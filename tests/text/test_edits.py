@@ -5,7 +5,7 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fade_flower.text.edits import searched, typos
+from fade_flower.methods.text.edits import searched, typos
 
 
 def result(text, margin, edits=2, queries=50):

@@ -9,23 +9,23 @@ from helpers import CPU, tiny
 from texts import of_text, rows
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.batches import Batch
 from fade_flower.core.evaluation.accuracy import attack_of
 from fade_flower.core.evaluation.batches import Batches, SeededAttack
 from fade_flower.core.models.architecture import Span, assemble
 from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.core.training.update import Update
-from fade_flower.experiment import Experiment
-from fade_flower.text import layers
-from fade_flower.text.inputs import as_inputs, shifts_in, tokens_in
-from fade_flower.text.samples import Texts
+from fade_flower.methods.text import layers
+from fade_flower.methods.text.inputs import as_inputs, shifts_in, tokens_in
+from fade_flower.methods.text.samples import Texts
 
 pytestmark = pytest.mark.slow
 TEXTS = ["", "漢字 🙂", "card " * 30, *(text for text, _ in rows(17))]
 
 
 def built(kind="bert", **changes):
-    experiment = Experiment(tiny(of_text(kind) | changes))
+    experiment = RunExperiment(tiny(of_text(kind) | changes))
     tensors = experiment.start_tensors()
     texts = Texts.of(TEXTS, np.arange(len(TEXTS)) % 3, 12).for_model(tensors)
     return experiment, tensors, texts
@@ -108,10 +108,10 @@ def test_freelb_takes_the_mean_gradient_over_the_attacks_path():
 
 def test_the_table_trains_only_if_asked():
     for trainable, trains in (("all", False), ("lora", False), ("from=embeddings", True)):
-        first = Experiment(tiny(of_text() | {"trainable": trainable})).architecture.layers[0]
+        first = RunExperiment(tiny(of_text() | {"trainable": trainable})).architecture.layers[0]
         assert ("embeddings.words.0" in first.trainable) == trains
 
 
 def test_a_length_beyond_the_models_positions_is_refused():
     with pytest.raises(FadeError, match="takes at most 38 tokens"):
-        Experiment(tiny(of_text("roberta") | {"text-length": 39}))
+        RunExperiment(tiny(of_text("roberta") | {"text-length": 39}))

@@ -9,8 +9,8 @@ from helpers import ROOT, tiny
 from texts import rows, write_table
 
 from fade_flower import FadeError
-from fade_flower.data.federated import load_data
-from fade_flower.runs.resuming import new_settings
+from fade_flower.app.data.loading import load_data
+from fade_flower.app.runs.resuming import new_settings
 
 GIVEN = {"model": "hf:owner/bert", "dataset": "table", "num-clients": 4, "split": "iid"}
 ODD = ["", 'he said "no", twice', "two\nlines", "карта 卡 بطاقة", "👩\u200d👧", "=1+1", "Total"]
@@ -91,8 +91,9 @@ def test_settings_that_do_not_suit_the_modality_are_refused(changes, reason):
         tiny(GIVEN | changes)
 
 
-def test_only_the_task_knows_of_it():
+def test_below_the_app_only_the_task_knows_of_it():
     package = ROOT / "fade_flower"
-    own = {*package.glob("text/*.py"), package / "settings/tasks.py"}
-    words = re.compile(r"tokeni[sz]er|fade_flower\.text|text[-_](column|length)|modality ==", re.I)
-    assert [p for p in package.rglob("*.py") if p not in own and words.search(p.read_text())] == []
+    own = {*package.glob("methods/text/*.py"), package / "federation/settings/tasks.py"}
+    others = {*package.rglob("*.py")} - {*package.glob("app/**/*.py")} - own
+    words = re.compile(r"tokeni[sz]er|methods\.text|text[-_](column|length)|modality ==", re.I)
+    assert [path for path in others if words.search(path.read_text())] == []

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
-from fade_flower.data import lines
-from fade_flower.data.table import Columns
-from fade_flower.text.prediction import texts_in_file
-from fade_flower.text.reader import TextTable
+from fade_flower.app.data import lines
+from fade_flower.app.data.table import Columns
+from fade_flower.app.data.text_reader import TextTable
+from fade_flower.app.runs.text_prediction import texts_in_file
 
 PIECES = [
     *" ,;|\t\"'#\\\n\r\x0b\x0c\x1a\x1c\x85\u2028\u2029\u200b\u200f\ufeff",

@@ -10,12 +10,12 @@ from helpers import CPU, train
 from texts import VOCABULARY, of_text
 
 import fade_flower
-from fade_flower.runs.export import export
-from fade_flower.runs.folder import RunFolder
-from fade_flower.runs.trained import read_trained
-from fade_flower.text.inputs import PADDING
-from fade_flower.text.samples import Texts
-from fade_flower.text.tokenizing import tokenizer_from, written
+from fade_flower.app.runs.export import export
+from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.trained import read_trained
+from fade_flower.methods.text.inputs import PADDING
+from fade_flower.methods.text.samples import Texts
+from fade_flower.methods.text.tokenizing import tokenizer_from, written
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from helpers import CPU, checkpoint, tiny, train, write_tree
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.models.architecture import Span, assemble
 from fade_flower.core.training.additions import LabelShares
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.experiment import Experiment
 
 ROOMY = {"budgets": "2-modules", "batch-size": 24}
 PARTS = {"attack-on": "pixels", "logit-adjustment": 1, "server-momentum": 0.6}
@@ -38,7 +38,7 @@ def test_a_step_equals_one_written_out(module, fast, memory_plan):
     given = {"dataset": "folder", "data-dir": write_tree("images", count=50), "fast-path": fast}
     given |= {"strategy": "fade-plus", "budgets": "full", "local-steps": 1, "weight-decay": 0}
     given |= {"head-decay": 0, "epsilon-ramp": 0, "learning-rate-decay": 0, "train-epsilon": 0.2}
-    experiment = Experiment(tiny(given | {"attack-step-size": 0.1, "recipe": "textbook"}))
+    experiment = RunExperiment(tiny(given | {"attack-step-size": 0.1, "recipe": "textbook"}))
     job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     start, shard = experiment.start_tensors(), experiment.data.shard(0)

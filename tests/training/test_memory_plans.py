@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import CPU, random_images, tiny, write_tree
 from torch import nn
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.batches import batches
 from fade_flower.core.data.images import Images
 from fade_flower.core.models.architecture import Span
@@ -20,7 +21,6 @@ from fade_flower.core.training.norms import norms_in_pieces
 from fade_flower.core.training.recomputing import Recomputed
 from fade_flower.core.training.slices import in_slices
 from fade_flower.core.training.stored import Stored
-from fade_flower.experiment import Experiment
 
 EXACT, MIDDLE = {"strategy": "fade-exact"}, Span(2, 5)
 LEANEST = MemoryPlan(2, micro_batch=3, recomputed=4, recomputes_attack=True, frozen_weights="disk")
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 def trained(changes, memory_plan, module=MIDDLE, start=lambda tensors: tensors):
     given = {"dataset": "folder", "data-dir": write_tree("images", count=9), "budgets": "full"}
     given |= {"num-clients": 1, "clients-per-round": 1, "split": "iid", "augment": True}
-    experiment = Experiment(tiny(given | {"batch-size": 12} | changes))
+    experiment = RunExperiment(tiny(given | {"batch-size": 12} | changes))
     job = experiment.job(1, 0, experiment.plans[0], module, memory_plan)
     trainer = Trainer(experiment.settings, experiment.architecture, CPU)
     result = trainer.train(

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.training.attacks import BALLS, PIXELS, UNBOUNDED, NoisyFgsm
-from fade_flower.experiment import Experiment
-from fade_flower.settings import Settings
+from fade_flower.federation.settings import Settings
 
 
 def attacked(clean, uniform, slope, *, bounds=PIXELS, norm="linf", steps=1, noise=2):
@@ -58,4 +58,4 @@ def test_it_takes_one_step_unless_told_otherwise():
     assert Settings.read({"attack": "n-fgsm", "model": "timm:resnet18"}).attack_steps == 1
     assert Settings.read({"attack": "n-fgsm", "attack-steps": 10}).attack_steps == 10
     with pytest.raises(FadeError, match="attack-options: noise"):
-        Experiment(tiny({"attack": "n-fgsm", "attack-options": "noise = -1"}))
+        RunExperiment(tiny({"attack": "n-fgsm", "attack-options": "noise = -1"}))

@@ -12,6 +12,7 @@ from reference import plain_update
 from torch import nn
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.batches import Batch
 from fade_flower.core.options.choices import Choice
 from fade_flower.core.training.attacks import AttackSpec
@@ -20,8 +21,7 @@ from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.objectives import Adversarial, Mart, Trades
 from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.core.training.update import Update
-from fade_flower.experiment import Experiment
-from fade_flower.strategies.calfat import Calibrated
+from fade_flower.methods.calfat import Calibrated
 
 CLEAN, ATTACKED = [0.5, 0.3, 0.2], [0.25, 0.15, 0.6]
 # The sum of p log(p / q).
@@ -183,4 +183,4 @@ def test_own_parts_that_draw_numbers_resume_exactly_and_may_have_a_negative_loss
 def test_a_part_that_cannot_work_is_refused_before_training(changes, said):
     Path("mine.py").write_text(OWN)
     with pytest.raises(FadeError, match=said):
-        Experiment(tiny(changes))
+        RunExperiment(tiny(changes))

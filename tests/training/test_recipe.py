@@ -2,6 +2,7 @@ import pytest
 from helpers import tiny
 
 from fade_flower import FadeError
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.training.recipe import (
     costliest_round,
     learning_rate,
@@ -9,7 +10,6 @@ from fade_flower.core.training.recipe import (
     radius_share,
     recipe,
 )
-from fade_flower.experiment import Experiment
 
 
 def test_schedules_by_hand():
@@ -70,7 +70,7 @@ def test_fednovas_a_for_three_steps(momentum, mu, expected):
 
 
 def test_radius_step_and_lambda_belong_to_the_cut():
-    experiment = Experiment(
+    experiment = RunExperiment(
         tiny(
             {
                 "budgets": "cuts=conv1+conv3+fc1",
@@ -93,11 +93,11 @@ def test_an_unknown_cut_is_named():
     with pytest.raises(
         FadeError, match=r"head-decay: the cut 'conv_3' is unknown\. Did you mean 'conv3'"
     ):
-        Experiment(tiny({"head-decay": "conv_3: 0.1"}))
+        RunExperiment(tiny({"head-decay": "conv_3: 0.1"}))
 
 
 def test_a_value_for_a_cut_that_nobody_makes_is_pointed_out(log):
-    Experiment(tiny({"budgets": "cuts=conv2", "feature-epsilon": "conv3: 0.5"}))
+    RunExperiment(tiny({"budgets": "cuts=conv2", "feature-epsilon": "conv3: 0.5"}))
     assert "no budget cuts after conv3. The cuts are: conv2" in log.text
 
 

@@ -5,7 +5,7 @@ import torch
 from helpers import checkpoint, start_of, summary, train, weights
 
 from fade_flower.core.training.fast import spares
-from fade_flower.node import runtime
+from fade_flower.federation.node import runtime
 
 RUN = {"num-server-rounds": 3, "epsilon-ramp": 1, "skip-tactics": True, "attack-steps": 1}
 

@@ -12,6 +12,7 @@ from helpers import CPU, tiny
 from reference import n_fgsm, plain_update
 from torch import nn
 
+from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.batches import Batch
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import Architecture, Part, Span, assemble, names_of
@@ -25,7 +26,6 @@ from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.norms import norm_momentum
 from fade_flower.core.training.recipe import RoundRecipe
 from fade_flower.core.training.update import Rates, Update
-from fade_flower.experiment import Experiment
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -156,7 +156,7 @@ def test_n_fgsm_in_bfloat16_takes_nearly_the_same_step():
 
 @pytest.fixture(scope="module")
 def experiment():
-    return Experiment(tiny({"budgets": "cuts=conv2+conv4", "epsilon": 0}))
+    return RunExperiment(tiny({"budgets": "cuts=conv2+conv4", "epsilon": 0}))
 
 
 def train_middle(experiment, tensors, memory_plan=MemoryPlan()):  # noqa: B008

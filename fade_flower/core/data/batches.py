@@ -11,8 +11,11 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 
+from fade_flower.core.data.datasets import TO_MODEL, checked_pixels
 from fade_flower.core.data.samples import Rows, Samples
-from fade_flower.core.seeds import draw_seed
+from fade_flower.core.options.own_code import import_own, with_place
+from fade_flower.core.seeds import draw_seed, seeded_libraries, seeded_torch
+from fade_flower.errors import FadeError
 
 
 class Piece(NamedTuple):
@@ -39,7 +42,7 @@ def batches(
     size: int,
     rng: Generator,
     *,
-    augment: bool,
+    augment: bool | str,
     device: torch.device,
     steps: int | None = None,
     micro_batch: int = 0,
@@ -50,13 +53,18 @@ def batches(
     """
     for chosen in islice(_rows(len(shard), size, rng), steps):
         count = math.ceil(len(chosen) / micro_batch) if micro_batch else 1
-        change = partial(crop_and_flip, rng=rng) if augment else None
+        change = partial(crop_and_flip, rng=rng) if augment is True else None
         pieces, seed = shard[chosen].pieces(count, device, change), draw_seed(rng)
         for place, (own, truth) in enumerate(pieces):
             piece = Piece(place, len(own) / len(chosen), place + 1 == count)
             if len(own) == 1 < micro_batch:
                 own, truth = torch.cat([own, own]), torch.cat([truth, truth])
-            yield Batch(shard.as_inputs(own), truth, seed, piece)
+            if isinstance(augment, str):
+                yield Batch(
+                    augmented(augment, shard.as_inputs(own), seed + place + 1), truth, seed, piece
+                )
+            else:
+                yield Batch(shard.as_inputs(own), truth, seed, piece)
         del pieces, own
 
 
@@ -65,6 +73,20 @@ def _rows(count: int, size: int, rng: Generator) -> Iterator[Rows]:
     size = min(size, len(pool))
     while True:
         yield from rng.permutation(pool)[: len(pool) // size * size].reshape(-1, size)
+
+
+def augmented(name: str, images: torch.Tensor, seed: int) -> torch.Tensor:
+    """Return what the user's function makes of these images. Its draws follow the seed."""
+    function = import_own("augment", name, "function")
+    try:
+        with seeded_libraries(seed), seeded_torch(seed, images.device), torch.no_grad():
+            changed = function(images)
+    except Exception as error:
+        reason = with_place(error, name.partition(":")[0])
+        raise FadeError(f"augment: {name} fails on a batch: {reason}") from None
+    if not (isinstance(changed, torch.Tensor) and changed.shape == images.shape):
+        raise FadeError(f"augment: {name} must return a tensor of the shape {tuple(images.shape)}.")
+    return checked_pixels(images.copy_(changed.clone()), TO_MODEL, "augment")
 
 
 def crop_and_flip(pixels: torch.Tensor, rng: Generator) -> torch.Tensor:

@@ -14,6 +14,8 @@ from fade_flower.errors import FadeError
 UNREAD = -1
 # Resizing and colour transforms overshoot by a rounding.
 SLACK = 1e-3
+TO_CUT = "Take Normalize out of the transforms, and give its mean and std to `cut`."
+TO_MODEL = "Take Normalize out of the transforms. It belongs in the model."
 
 
 @dataclass(frozen=True)
@@ -116,15 +118,14 @@ def item_of(dataset: Any, row: int) -> tuple[Tensor, object]:
     return (image / 255 if image.dtype == torch.uint8 else image), label
 
 
-def checked_pixels(images: Tensor) -> Tensor:
+def checked_pixels(images: Tensor, if_normalised: str = TO_CUT, what: str = "dataset") -> Tensor:
     """Refuse normalised images, since the attack would clip them to [0, 1] in silence."""
     low, high = map(float, images.aminmax())
     if not -SLACK <= low <= high <= 1 + SLACK:
-        remedy = "Take Normalize out of the transforms, and give its mean and std to `cut`."
-        remedy = "Divide them by 255." if low >= 0 and high > 10 else remedy
+        remedy = "Divide them by 255." if low >= 0 and high > 10 else if_normalised
         remedy = "Clamp them after resizing." if low > -0.2 and high < 1.2 else remedy
         raise FadeError(
-            f"dataset: its pixels range from {low:.3g} to {high:.3g}, but attacks need them in "
+            f"{what}: its pixels range from {low:.3g} to {high:.3g}, but attacks need them in "
             f"[0, 1]. {remedy}"
         )
     return images.clamp_(0, 1)

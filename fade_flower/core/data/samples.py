@@ -26,7 +26,9 @@ class DataSpec:
     """Of one sample. For images: channels, height, width."""
     classes: tuple[str, ...]
     held_out: Pairs = field(default=(), compare=False)
-    """Each class's bounds, as `data/bounds.py` explains them, once a run has settled them."""
+    """Each class's bounds, as `app/data/bounds.py` explains them, once a run has settled them."""
+    version: str = field(default="", compare=False)
+    """Of examples that code gives, so that a node can tell whether it has got the same."""
 
 
 @dataclass(frozen=True)

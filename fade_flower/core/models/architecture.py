@@ -306,3 +306,8 @@ class Architecture:
     def label(self, span: Span) -> str:
         first, last = self.layers[span.start].name, self.layers[span.stop - 1].name
         return first if first == last else f"{first}..{last}"
+
+
+def is_unchanged(tensor: torch.Tensor, known: torch.Tensor) -> bool:
+    """A round passes on the very bytes that it does not change, so this seldom reads them."""
+    return tensor.data_ptr() == known.data_ptr() or tensor.equal(known)

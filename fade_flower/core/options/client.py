@@ -98,7 +98,8 @@ class ClientOptions(topics.Speed, topics.Attacks, topics.Schedule, topics.Traini
         return self.schedule_rounds or 1
 
     @property
-    def augments(self) -> bool:
+    def augments(self) -> bool | str:
+        """Whether images are cropped and flipped, or the name of the function that changes them."""
         return False
 
     @property

@@ -3,7 +3,7 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 
@@ -32,6 +32,8 @@ def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
         ) from None
     if not callable(found := getattr(module, name, None)):
         hint = did_you_mean(name, dir(module))
+        if module_name == "__main__" and not hint:
+            hint = " It was in a script or a notebook. Define it, and call fade_flower from there."
         raise FadeError(f"{setting}: {module_name} has no {kind} {name!r}.{hint}")
     return found  # type: ignore[no-any-return]
 
@@ -41,3 +43,19 @@ def with_place(error: Exception, module_name: str) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module_name]
     return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+
+
+def by_names(given: Mapping[str, object]) -> dict[str, object]:
+    """Return the settings with `module:name` in place of each function or class."""
+    return {key: name_of(key, value) if callable(value) else value for key, value in given.items()}
+
+
+def name_of(setting: str, thing: object) -> str:
+    module, name = getattr(thing, "__module__", ""), getattr(thing, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not thing:
+        given = name or f"a {type(thing).__name__}"
+        raise FadeError(
+            f"{setting}: a run stores its code by name, so give a function or a class that is "
+            f"defined at the top of a file or a cell, and not {given}."
+        )
+    return f"{module}:{name}"

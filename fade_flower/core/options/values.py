@@ -99,8 +99,14 @@ def shipped_or_own(names: Sequence[str], advice: str) -> Callable[[object], str]
     return parse
 
 
+def hugging_face_name(name: str) -> str:
+    """Return `hf:NAME`. A folder becomes an absolute path, as any other does."""
+    is_folder = name.startswith((".", "~", "/")) or Path(name).is_dir()
+    return f"hf:{path(name) if is_folder else name}"
+
+
 def model_name(names: Sequence[str], advice: str) -> Callable[[object], str]:
-    """Also `library:name`. A folder becomes an absolute path, as any other does."""
+    """Also `library:name`."""
 
     def parse(value: object) -> str:
         library, _, name = (part.strip() for part in str(value).partition(":"))
@@ -108,8 +114,7 @@ def model_name(names: Sequence[str], advice: str) -> Callable[[object], str]:
             return shipped_or_own(names, advice)(value)
         if not name:
             raise ValueError(f"{value!r} names no model. Write it like 'timm:resnet18.a1_in1k'")
-        is_folder = library == "hf" and (name.startswith((".", "~", "/")) or Path(name).is_dir())
-        return f"{library}:{path(name) if is_folder else name}"
+        return hugging_face_name(name) if library == "hf" else f"{library}:{name}"
 
     return parse
 

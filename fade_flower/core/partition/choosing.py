@@ -2,39 +2,30 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.budgets import Budget
-from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.partition.costs import Costs
-from fade_flower.core.partition.cuts import Partition, most_even
 from fade_flower.core.partition.plans import (
     Plan,
-    as_whole,
-    fitted,
     in_fewest_modules,
-    in_modules,
-    in_stages,
 )
 from fade_flower.core.partition.savings import Savings, savings_for, work
+from fade_flower.core.partition.ways import (
+    HEADS,
+    WHOLE_MODEL,
+    Way,
+    allowed_ways,
+    may_use_heads,
+    way_of,
+)
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.recipe import costliest_round, recipe
 from fade_flower.core.updates.traffic import traffic
 from fade_flower.errors import FadeError
-
-CONCLUSIONS = {
-    "whole": "The whole model fits, and training it whole is the most accurate.",
-    "in-turn": "So each client trains all the modules, one at a time, by the whole model's loss.",
-    "fedepth": "So each client trains all the modules, one at a time, each against a head.",
-    "fade-exact": "So each client trains one module, by the whole model's loss.",
-    "fade-plus": "So each client trains one module against a head, which spares it the rest.",
-}
-SUBJECTS = {"whole": "The whole model", "in-turn": "Training its modules in turn"}
-IN_TURN = "in-turn", "fedepth"
 
 
 class Kind(Hashable, Protocol):
@@ -55,18 +46,6 @@ class Device(NamedTuple):
 
     name: str
     kind: Kind
-
-
-def may_use_heads(options: ClientOptions) -> bool:
-    """Sums that are noised or masked are laid out for one kind of module."""
-    return options.module_loss == "head" or (
-        options.chooses_loss and not options.sharing.sends_changes
-    )
-
-
-def may_take_turns(options: ClientOptions) -> bool:
-    """A private sum counts on one module a client, and measured norms on one pass before it."""
-    return not options.sharing.sends_changes and options.sharing.norms == "mean"
 
 
 def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
@@ -91,28 +70,14 @@ def longest(plan: Plan, costs: Costs, kind: Kind) -> float:
     return max(seconds(own, module, plan.stages(module, costs), kind) for module in modules)
 
 
-def allowed_ways(options: ClientOptions) -> list[str]:
-    """From the most accurate down."""
-    turns, heads = may_take_turns(options), may_use_heads(options)
-    allowed = {"in-turn": turns, "fedepth": turns and heads, "fade-plus": heads}
-    return [name for name in CONCLUSIONS if allowed.get(name, True)]
-
-
-def costs_for(way: str, costs: Costs) -> Costs:
-    own = costs.by_loss(is_exact=way not in ("fedepth", "fade-plus"))
-    return own.in_stages() if way in IN_TURN else own
-
-
 def full_pass_plans(budget: Budget, size: int, costs: Costs) -> Iterator[Plan]:
     """The ways in which a client runs every layer, at the largest micro-batch first."""
-    names = [name for name in allowed_ways(costs.options) if name not in ("whole", "fade-plus")]
+    ways = [way for way in allowed_ways(costs.options) if way not in (WHOLE_MODEL, HEADS)]
     for savings in savings_for(costs):
-        if whole := as_whole(budget, size, costs, savings):
+        if whole := WHOLE_MODEL.plan(budget, size, costs, savings):
             yield whole
-            continue
-        for name in names:
-            cut = in_stages if name in IN_TURN else in_modules
-            yield from filter(None, [cut(budget, size, costs_for(name, costs), savings)])
+        else:
+            yield from filter(None, (way.plan(budget, size, costs, savings) for way in ways))
 
 
 def head_plans(budget: Budget, size: int, costs: Costs, device: Device | None) -> Iterator[Plan]:
@@ -184,52 +149,49 @@ def _first_layers(
     return made if made.trainable_modules(costs) else None
 
 
-class Way(NamedTuple):
-    name: str
+class Option(NamedTuple):
+    way: Way
     plan: Plan
     """Within the budget if it `fits`, and else at its least memory."""
     fits: bool
 
 
-def ways(chosen: Plan, costs: Costs) -> list[Way]:
-    """The one that was chosen, among those that it was chosen over."""
-    if chosen.has_given_cut:
-        return [Way(chosen.way, chosen, True)]
+def options_beside(chosen: Plan, costs: Costs) -> list[Option]:
+    """Return the way that was chosen, among those that it was chosen over."""
     budget, size, layers = chosen.budget, chosen.budget_bytes, costs.whole.stop
 
-    def way(name: str) -> Way:
-        own = costs_for(name, costs)
-
-        def cuts() -> Iterable[Partition]:
-            return (
-                [(costs.whole,)] if name == "whole" else islice(most_even(layers, memory), 1, None)
-            )
-
+    def option(way: Way) -> Option:
+        if way is way_of(chosen):
+            return Option(way, chosen, fits=True)
+        own = way.costs(costs)
         for savings in savings_for(own):
             memory = savings.least_memory(own)
-            if cut := next((cut for cut in cuts() if max(map(memory, cut)) <= size), None):
-                fit = in_stages if own.is_staged else partial(fitted, cut)
-                if made := fit(budget, size, own, savings):
-                    return Way(name, made, fits=True)
-        least = min(cuts(), key=lambda cut: max(map(memory, cut)))
+            cut = next((c for c in way.cuts(layers, memory) if max(map(memory, c)) <= size), None)
+            if made := cut and way.near(cut, budget, size, costs, savings):
+                return Option(way, made, fits=True)
+        least = min(way.cuts(layers, memory), key=lambda cut: max(map(memory, cut)))
         plans = {module: savings.least_plan(own, module) for module in least}
         made = Plan(budget, size, plans, own.is_exact, savings, in_turn=own.is_staged)
-        return Way(name, made, fits=False)
+        return Option(way, made, fits=False)
 
-    names = allowed_ways(costs.options) if layers > 1 else ["whole"]
-    return [Way(name, chosen, True) if name == chosen.way else way(name) for name in names]
+    has_choice = layers > 1 and not chosen.has_given_cut
+    return list(map(option, allowed_ways(costs.options) if has_choice else [way_of(chosen)]))
 
 
-def reason(chosen: Plan, options: list[Way], costs: Costs, device: Device | None) -> str:
-    """Why each more accurate way was passed over."""
+def reason(chosen: Plan, options: list[Option], costs: Costs, device: Device | None) -> str:
+    """Say why each more accurate way was passed over."""
     words = ["The budget gives the cut."] * chosen.has_given_cut
-    for way in takewhile(lambda way: way.plan is not chosen, options):
-        subject = SUBJECTS.get(way.name, way.name)
-        if not way.fits:
+    for way, plan, fits in takewhile(lambda option: option.plan is not chosen, options):
+        subject = way.subject or way.name
+        if not fits:
             words.append(f"{subject} does not fit.")
-        elif device and longest(way.plan, costs, device.kind) > costs.options.sharing.round_time:
+        elif device and longest(plan, costs, device.kind) > costs.options.sharing.round_time:
             words.append(f"{subject} would take longer than round-time.")
         else:
-            least = way.plan.savings.least_batch
+            least = plan.savings.least_batch
             words.append(f"{subject} fits only if BatchNorm takes {least} images at a time.")
-    return " ".join([*words, CONCLUSIONS[chosen.way]])
+    if (way := way_of(chosen)) is WHOLE_MODEL:
+        return " ".join(
+            [*words, "The whole model fits, and training it whole is the most accurate."]
+        )
+    return " ".join([*words, f"So each client trains {way.trains}."])

@@ -8,11 +8,12 @@ from itertools import combinations, islice, pairwise
 
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.budgets import Budget, Bytes, Cuts, MemoryOf, Modules, size_text
-from fade_flower.core.partition.choosing import Device, choose, first_in_time, may_use_heads
+from fade_flower.core.partition.choosing import Device, choose, first_in_time
 from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
 from fade_flower.core.partition.plans import Plan, fitted, in_fewest_modules
 from fade_flower.core.partition.savings import BASIC, savings_for
+from fade_flower.core.partition.ways import may_use_heads
 from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.errors import FadeError, unknown_choice
 

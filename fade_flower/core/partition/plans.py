@@ -69,15 +69,6 @@ class Plan:
     def is_whole(self) -> bool:
         return len(self.memory_plan) == 1 and not self.stops_short
 
-    @property
-    def way(self) -> str:
-        """`whole`, `in-turn`, or the strategy that trains so."""
-        if self.in_turn:
-            return "in-turn" if self.is_exact else "fedepth"
-        if self.is_whole:
-            return "whole"
-        return "fade-exact" if self.is_exact else "fade-plus"
-
     def own(self, costs: Costs) -> Costs:
         """As its modules were planned."""
         costs = costs.by_loss(is_exact=self.is_exact).on(self.sized_for)

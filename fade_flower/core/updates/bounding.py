@@ -28,6 +28,8 @@ Key = tuple[str, Kind]
 
 # What a step is taken to do where the other clients show less. These are generous: the L2 length
 # of a layer's gradient, the share of their size by which statistics move, and a counter's rise.
+BOUNDED = "bounded_clients"
+"""In a round's metrics: the clients whose updates were shortened."""
 GRADIENT, STATISTICS_SHARE, COUNTS = 5, 0.03, 100
 # A client that is alone on a layer has nobody to vouch for a steep gradient.
 LEEWAY_ALONE = 100

@@ -1,0 +1,1 @@
+"""The commands and all that they need: readers, run folders and reports."""

@@ -1,0 +1,60 @@
+"""The ClientApp of a run. The same one serves a simulated node and a device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fade_flower.app.serving.host import RunHost
+from fade_flower.app.serving.plain import train_whole
+from fade_flower.errors import FadeError
+from fade_flower.federation.node import train as node_train
+from fade_flower.federation.node.evaluate import evaluate_model
+from fade_flower.federation.node.hosting import Host
+from fade_flower.federation.wire.messages import (
+    HEADER,
+    EvalRequest,
+    TrainRequest,
+    pack,
+    read_header,
+)
+from fade_flower.fleet.certificates import read_credentials
+from fade_flower.methods.energy.meter import metered
+from fade_flower.methods.privacy import masking
+
+
+def shipped_client_app(*, mods: Sequence[Any] = ()) -> ClientApp:
+    """Return the ClientApp of an [app folder](running.md#editing-the-apps).
+
+    Its model and data are those that the settings name. `mods` are Flower's, and see each message.
+    """
+    app = ClientApp(mods=[*mods, metered])
+
+    @app.query()
+    def query(message: Message, context: Context) -> Message:
+        return Message(pack(RunHost.of(context).node_info()), reply_to=message)
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        host = RunHost.of(context)
+        if masking.is_secure(message):
+            credentials = read_credentials(Path(host.credentials)) if host.credentials else None
+            return masking.serve_stage(message, context, host, credentials, _train)
+        if HEADER not in message.content:
+            return Message(train_whole(context, message.content), reply_to=message)
+        if read_header(message.content, TrainRequest).settings.hidden_by:
+            raise FadeError("This run hides its updates, so none leaves in the clear.")
+        return Message(_train(host, message.content), reply_to=message)
+
+    @app.evaluate()
+    def evaluate(message: Message, context: Context) -> Message:
+        host, request = RunHost.of(context), read_header(message.content, EvalRequest)
+        return Message(evaluate_model(host, request, message.content), reply_to=message)
+
+    return app
+
+
+def _train(host: Host, content: RecordDict) -> RecordDict:
+    return node_train.train(host, read_header(content, TrainRequest), content)

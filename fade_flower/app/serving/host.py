@@ -1,0 +1,98 @@
+"""A node of a run, which has its model from the settings and its examples from files."""
+
+from contextlib import nullcontext
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+from flwr.app import Context
+
+from fade_flower.app.data.cache import forget_images
+from fade_flower.app.data.loading import load_data, load_device_data
+from fade_flower.app.data.readers import reader_for
+from fade_flower.app.run_model.layout import architecture_of
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.options import values
+from fade_flower.errors import FadeError, did_you_mean
+from fade_flower.federation.data.federated import FederatedData
+from fade_flower.federation.node.approved import Approved
+from fade_flower.federation.node.hosting import FLOOR, Host
+from fade_flower.federation.settings import Settings
+from fade_flower.federation.settings.cache_size import CACHE_SIZE
+from fade_flower.federation.settings.tasks import modality_of
+from fade_flower.federation.wire.messages import Holdings
+from fade_flower.fleet.device.imports import without_extras
+
+NODE_KEYS = (
+    "partition-id",
+    "num-partitions",
+    "data-dir",
+    "state-dir",
+    "memory-budget",
+    "cache-size",
+    FLOOR,
+    "credentials",
+    "approved",
+)
+
+
+class RunHost(Host):
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        config = context.node_config
+        for key in config.keys() - NODE_KEYS:
+            raise FadeError(f"--node-config has no {key!r}.{did_you_mean(key, NODE_KEYS)}")
+        if "partition-id" not in config:
+            raise FadeError("--node-config needs partition-id, this device's number as a client.")
+        # Flower's simulation gives its nodes these two keys and no others.
+        is_simulated = config.keys() == {"partition-id", "num-partitions"}
+        return cls(
+            run_id=context.run_id,
+            partition_id=values.whole_number(config["partition-id"]),
+            simulated_nodes=int(config["num-partitions"]) if is_simulated else None,
+            data_dir=values.path(config.get("data-dir", "")),
+            state_dir=values.path(config.get("state-dir", "")),
+            memory_budget=str(config.get("memory-budget", "")),
+            cache_size=str(config.get("cache-size", CACHE_SIZE)),
+            keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
+            run_config=context.run_config,
+            least_group=values.whole_number(config.get(FLOOR, 0)),
+            credentials=values.path(config.get("credentials", "")),
+            approved=Approved(str(config.get("approved", ""))),
+        )
+
+    def data(self, settings: Settings, spec: DataSpec) -> FederatedData:
+        data_dir, client = self.data_dir, self.partition_id
+        if settings.loads_dataset and self.approved.config and not data_dir:
+            raise FadeError("dataset: a device reads only its own data-dir, and this one has none.")
+        return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
+
+    def architecture(self, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture:
+        with nullcontext() if self.simulated_nodes else without_extras(settings.model):
+            return _architecture(self.run_id, settings, spec, blueprint)
+
+    def holdings(self) -> Holdings | None:
+        if not self.data_dir:
+            return None
+        self.approved.check_columns(self.run_config)
+        gone = values.client_numbers(self.run_config.get("withdrawn", ""))
+        if str(self.partition_id) in gone.split(", "):
+            forget_images(Path(self.data_dir))
+        held = reader_for(modality_of(self.run_config)).holdings(self.data_dir, self.run_config)
+        # An owner who hides updates says nothing more of its examples than it must.
+        return Holdings(**held._replace(ranges=() if self.least_group else held.ranges)._asdict())
+
+
+@lru_cache(maxsize=1)
+def _data(
+    run_id: int, settings: Settings, spec: DataSpec, device: tuple[str, int] | None
+) -> FederatedData:
+    """Kept between messages, and shared by all the simulated nodes that one process serves."""
+    return load_device_data(*device, settings, spec) if device else load_data(settings, spec)
+
+
+@lru_cache(maxsize=1)
+def _architecture(run_id: int, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture:
+    """Kept between a run's messages."""
+    return architecture_of(settings, spec, blueprint)

@@ -1,0 +1,1 @@
+"""The strategies, the server, the node and the messages between them."""

@@ -1,0 +1,1 @@
+"""The examples of a federation, once they have been read and dealt to clients."""

@@ -1,0 +1,206 @@
+"""Where a node keeps frozen weights between messages: a device on its disk, others in memory."""
+
+import hashlib
+import logging
+import mmap
+import re
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from os import stat_result, utime
+from pathlib import Path
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+from fade_flower.core.files import DRAFT_SUFFIX, private_folder, write_whole, writing
+from fade_flower.core.memory import trim_heap
+from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.training.stored import Stored
+from fade_flower.errors import FadeError
+from fade_flower.federation.settings.cache_size import too_little_room
+from fade_flower.federation.wire.arrays import LAYOUT, tensors_in
+from fade_flower.federation.wire.frozen import (
+    CACHED,
+    FROZEN,
+    LACKING,
+    MOST_CACHED,
+    NAME,
+    PIECES,
+    names_in,
+    size_in,
+)
+from fade_flower.federation.wire.messages import ARRAYS, PREFIX, layout_of, take_tensors
+
+log = logging.getLogger(__name__)
+
+# Left free on the disk, for the client's own state and for Flower.
+SPARE_BYTES = 64 * 2**20
+
+Take = Callable[[], Tensors]
+"""Gives all the tensors of a message, once."""
+
+
+class Cache(ABC):
+    @abstractmethod
+    def read(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def keep(self, arrays: Mapping[str, bytes], *, known: Set[str]) -> None:
+        """Those of one message. The `known` ones have just been read."""
+
+    def names(self) -> list[str]:
+        """What the node tells the server that it holds."""
+        return []
+
+    def room(self) -> int | None:
+        """In bytes, if it has a limit."""
+        return None
+
+    def serve(self, content: RecordDict, work: Callable[[Take], RecordDict]) -> RecordDict:
+        """The reply of `work` to the whole message, or one that asks for what is not here."""
+        if FROZEN not in content:
+            return work(partial(take_tensors, content))
+        lacking, take = self._complete(content)
+        reply = RecordDict({LACKING: ConfigRecord()}) if lacking else work(take)
+        reply[CACHED] = ConfigRecord({"names": [n for n in self.names() if n not in lacking]})
+        return reply
+
+    def _complete(self, content: RecordDict) -> tuple[set[str], Take]:
+        """In place. Returns the names of the arrays that it still lacks."""
+        names, arrays = names_in(content), content.array_records[FROZEN]
+        sent = {names[key]: array.data for key, array in arrays.items()}
+        left_out = {name for name in names.values() if name not in sent}
+        known = {name: data for name in sorted(left_out) if (data := self.read(name))}
+        self.keep(found := known | sent, known=known.keys())
+        arrays.update({k: Array("", (), "", found[n]) for k, n in names.items() if n in found})
+        return left_out - known.keys(), partial(take_tensors, content)
+
+
+@dataclass(frozen=True)
+class MemoryCache(Cache):
+    """Shared by the simulated nodes that one process serves."""
+
+    arrays: dict[str, bytes] = field(default_factory=dict)
+
+    def read(self, name: str) -> bytes | None:
+        return self.arrays.get(name)
+
+    def keep(self, arrays: Mapping[str, bytes], *, known: Set[str]) -> None:
+        if len(self.arrays.keys() | arrays.keys()) > MOST_CACHED:  # A strategy keeps changing them.
+            self.arrays.clear()
+        self.arrays.update(arrays)
+
+
+@lru_cache(maxsize=1)
+def memory_cache(run_id: int) -> MemoryCache:
+    """The latest run's alone."""
+    return MemoryCache()
+
+
+@dataclass(frozen=True)
+class DiskCache(Cache):
+    """A file for each array. No fault of the disk is an error: the server sends it again."""
+
+    folder: Path
+    limit: int
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(OSError):
+            return (self.folder / name).read_bytes() if self._is_sound(name) else None
+        return None
+
+    def _is_sound(self, name: str) -> bool:
+        """It is read in blocks, and deleted if it is damaged."""
+        with suppress(OSError):
+            with (self.folder / name).open("rb") as file:
+                if f"{hashlib.file_digest(file, 'sha256').hexdigest()}-{file.tell()}" == name:
+                    return True
+            log.warning("%s is damaged, and is asked for again", self.folder / name)
+            (self.folder / name).unlink()
+        return False
+
+    def _complete(self, content: RecordDict) -> tuple[set[str], Take]:
+        if PIECES not in content:
+            return super()._complete(content)
+        names = names_in(content)
+        self._write(content.array_records[FROZEN], names)
+        lacking = set(names.values()) - set(self.names())
+        lacking = lacking or {name for name in names.values() if not self._is_sound(name)}
+        return lacking, lambda: take_tensors(content, (PREFIX, ARRAYS)) | self._mapped(content)
+
+    def _write(self, piece: ArrayRecord, names: Mapping[str, str]) -> None:
+        """Empties the piece. The job cannot do without the disk, so here a fault is an error."""
+        with writing(self.folder):
+            private_folder(self.folder)
+            if not self._make_room([*names.values(), *self.names()]) >= set(names.values()):
+                raise FadeError(too_little_room(sum(map(size_in, names.values())), self.room()))
+            for key, name in names.items():
+                if key in piece:
+                    write_whole(self.folder / name, piece.pop(key).data, private=True)
+                elif (self.folder / name).exists():
+                    utime(self.folder / name)
+        trim_heap()
+
+    def _mapped(self, content: RecordDict) -> Tensors:
+        """Matrices stay on the disk. Nothing that is done to a private mapping reaches it."""
+        names, tensors = names_in(content), {}
+        for key, shapes in LAYOUT.validate_json(layout_of(content, FROZEN)).items():
+            with (self.folder / names[key]).open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            release = partial(pages.madvise, mmap.MADV_DONTNEED)
+            for name, view in tensors_in(pages, shapes, key).items():
+                stored = Stored(view, view.dtype, view.device, release)
+                tensors[name] = stored if view.ndim > 1 else stored.clone()
+            release()  # Reading its header may have mapped megabytes.
+        return tensors
+
+    def room(self) -> int:
+        taken, folder = sum(stat.st_size for stat in self._files().values()), self.folder.absolute()
+        there = next(each for each in (folder, *folder.parents) if each.exists())
+        return min(self.limit, taken + max(0, shutil.disk_usage(there).free - SPARE_BYTES))
+
+    def names(self) -> list[str]:
+        """The most recently used first. A file is only checked against its hash when it is read."""
+        files = sorted(self._files().items(), key=lambda each: -each[1].st_mtime_ns)
+        whole = (n for n, stat in files if re.match(NAME, n) and stat.st_size == size_in(n))
+        return list(whole)[:MOST_CACHED]
+
+    def keep(self, arrays: Mapping[str, bytes], *, known: Set[str]) -> None:
+        """In a cache that is too small, the same ones stay. So each round finds at least those."""
+        try:
+            private_folder(self.folder)
+            staying = self._make_room([*arrays, *self.names()])
+            for name in (name for name in arrays if name in staying):
+                if name in known:
+                    utime(self.folder / name)
+                else:
+                    write_whole(self.folder / name, arrays[name], private=True)
+        except OSError as error:
+            log.warning("Frozen weights cannot be kept, and will be sent again: %s", error)
+        else:
+            if self.limit and not staying >= arrays.keys():
+                log.warning("Frozen weights do not all fit. Raise cache-size, or free the disk")
+
+    def _make_room(self, names: list[str]) -> set[str]:
+        """For as many of these as fit, in their order. Returns those."""
+        files, room, staying = self._files(), self.room(), set[str]()
+        for name in dict.fromkeys(names):
+            if size_in(name) <= room:
+                room -= size_in(name)
+                staying.add(name)
+        for name in files.keys() - staying:
+            (self.folder / name).unlink(missing_ok=True)
+        return staying
+
+    def _files(self) -> dict[str, stat_result]:
+        """Ours, with the drafts that a kill has left."""
+        files = {}
+        with suppress(OSError):
+            for path in self.folder.iterdir():
+                if re.match(NAME, path.name.removeprefix(".").removesuffix(DRAFT_SUFFIX)):
+                    with suppress(OSError):
+                        files[path.name] = path.stat()
+        return files

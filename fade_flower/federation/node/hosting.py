@@ -1,0 +1,117 @@
+"""What a node knows of itself: whom it hosts, on which images, and in how much memory."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fade_flower.core import memory
+from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.files import make_private, state_home
+from fade_flower.core.hardware import gpu_of, has_gpu_files, pick_device
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.options import values
+from fade_flower.core.options.budgets import parse_size
+from fade_flower.core.training.local import Engine, eager
+from fade_flower.errors import FadeError
+from fade_flower.federation.data.federated import FederatedData
+from fade_flower.federation.node.approved import Approved
+from fade_flower.federation.node.client_store import ClientStore
+from fade_flower.federation.node.frozen_cache import Cache, DiskCache, memory_cache
+from fade_flower.federation.settings import Settings
+from fade_flower.federation.settings.cache_size import cache_bytes
+from fade_flower.federation.wire.messages import Holdings, NodeInfo, StorePlace, TrainRequest
+
+FLOOR = "least-group"
+
+
+@dataclass(frozen=True)
+class Host(ABC):
+    run_id: int
+    partition_id: int
+    simulated_nodes: int | None
+    data_dir: str
+    state_dir: str
+    memory_budget: str
+    cache_size: str
+    keeps_to_cpu: bool
+    run_config: Mapping[str, object]
+    least_group: int
+    credentials: str
+    """The file of the key with which it proves that it is of the fleet."""
+    approved: Approved
+
+    def node_info(self) -> NodeInfo:
+        device, fixed_bytes = pick_device("cpu" if self.keeps_to_cpu else "auto"), 0
+        if not self.simulated_nodes:  # First, so that `auto` counts none of it as free.
+            self._protect_state()
+            self.tune_memory()
+            fixed_bytes = memory.measure_fixed_cost(device)
+        return NodeInfo(
+            partition_id=self.partition_id,
+            simulated_nodes=self.simulated_nodes,
+            device=device.type,
+            gpu=gpu_of(device),
+            fixed_bytes=fixed_bytes,
+            memory_budget=self.budget_bytes(device),
+            holdings=self.holdings(),
+            cached=frozenset(self.cache().names()),
+            cache_bytes=self.cache().room(),
+            has_idle_gpu=device.type == "cpu" and has_gpu_files(),
+            least_group=self.least_group,
+        )
+
+    def refuse_plain_updates(self) -> None:
+        if self.least_group:
+            raise FadeError(f"{FLOOR}: this device sends only masked or encrypted updates.")
+
+    @abstractmethod
+    def data(self, settings: Settings, spec: DataSpec) -> FederatedData: ...
+
+    @abstractmethod
+    def architecture(self, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture: ...
+
+    def holdings(self) -> Holdings | None:
+        """Return what the node says of its own examples before a run."""
+        return None
+
+    def tune_memory(self) -> None:
+        (memory.keep_freed_memory if self.simulated_nodes else memory.return_freed_memory)()
+
+    def engine(self, request: TrainRequest, device: torch.device) -> Engine:
+        """Return the engine of a device, whose budget allows for none of a simulation's."""
+        return eager
+
+    def store(self, place: StorePlace) -> ClientStore:
+        if self.simulated_nodes:
+            return ClientStore(Path(place.folder))
+        return ClientStore(self._state / place.run)
+
+    def cache(self) -> Cache:
+        if self.simulated_nodes:
+            return memory_cache(self.run_id)
+        try:
+            return DiskCache(self._state / "frozen", cache_bytes(self.cache_size))
+        except ValueError as error:
+            raise FadeError(f"cache-size: {error}.") from None
+
+    @property
+    def _state(self) -> Path:
+        return Path(self.state_dir or state_home() / "fade-flower")
+
+    def _protect_state(self) -> None:
+        """Also close what earlier runs have left. Other things in a `state-dir` are not ours."""
+        for folder in self._state.glob("*"):
+            if re.fullmatch("frozen|[0-9a-f]{32}", folder.name):
+                make_private(folder)
+
+    def budget_bytes(self, device: torch.device) -> int | None:
+        if values.is_auto(self.memory_budget):
+            return memory.auto_budget(device)
+        try:
+            return parse_size(self.memory_budget).size if self.memory_budget else None
+        except ValueError as error:
+            raise FadeError(f"memory-budget: {error}, or auto.") from None

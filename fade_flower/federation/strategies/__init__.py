@@ -1,0 +1,1 @@
+"""The base of all strategies, and those that FADE and FedAvg come in."""

@@ -1,0 +1,87 @@
+"""What is learnt from the data. Settings name a task, so it imports its parts only when asked."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fade_flower.core.options.client import Traits
+from fade_flower.core.options.topics import WITH_PGD
+from fade_flower.errors import FadeError
+
+if TYPE_CHECKING:
+    from fade_flower.core.evaluation.accuracy import Attacker
+    from fade_flower.core.evaluation.attackers import AttackChoice
+    from fade_flower.core.models.architecture import Architecture
+    from fade_flower.core.partition.costs import Costs
+    from fade_flower.core.training.local import Trainer
+    from fade_flower.federation.settings import Settings
+
+
+class Task:
+    """A classifier of labelled images. Another task overrides what differs."""
+
+    reads_labels = True
+    has_public_set = False
+    """The server keeps `public-share` of the training images for itself."""
+    keeps_state = False
+    """Each client keeps something between its rounds."""
+    traits = Traits()
+    result_title = why_no_attack = ""
+    """For one that is no classifier."""
+    noun = "images"
+    strong_attack, strong_attack_has_radius = "autoattack", True
+    checks_model = True
+    """It may be anyone's, and so may mask its gradients, or answer by chance."""
+
+    def clashes(self, settings: "Settings") -> Iterator[str]:
+        yield from ()
+
+    def architecture(self) -> type["Architecture"]:
+        """It gives a module its head."""
+        from fade_flower.core.models.architecture import Architecture
+
+        return Architecture
+
+    def trainer(self) -> type["Trainer"]:
+        """It makes a client's batches, and trains on them."""
+        from fade_flower.core.training.local import Trainer
+
+        return Trainer
+
+    def costs(self, classifier: "Costs") -> "Costs":
+        return classifier
+
+    def check_attack(self, name: str) -> None:
+        if name not in (*WITH_PGD, self.strong_attack):
+            raise FadeError(
+                f"--attack: for {self.noun}, choose {', '.join(WITH_PGD)} or {self.strong_attack}."
+            )
+
+    def attacker(self, attack: "AttackChoice", settings: "Settings", classes: int) -> "Attacker":
+        return attack.attacker(classes, settings)
+
+    def strong_facts(self, classes: int) -> dict[str, Any]:
+        """For its report."""
+        from fade_flower.core.evaluation.attackers import autoattack_parts
+
+        return {"attack_parts": autoattack_parts(classes)}
+
+    def strong_samples(self, settings: "Settings") -> int:
+        """A run ends by testing so many under the strong attack too."""
+        return 0
+
+    def wording(self, settings: "Settings", attack: str) -> dict[str, Any]:
+        """For a report: `noun`, what PGD has `attacked`, or another `attack_in_words`."""
+        return {}
+
+    def shape_in_words(self, shape: Sequence[int]) -> str:
+        return "x".join(map(str, shape))
+
+    def samples_in_words(self, shape: Sequence[int]) -> str:
+        return f"{self.shape_in_words(shape)} {self.noun}"
+
+    def threat_model(self, settings: "Settings") -> str:
+        moved = "each pixel" if settings.threat == "linf" else "an image, in L2,"
+        return (
+            f"The attacker knows the model, and may move {moved} by {settings.radius:.4g}, where "
+            "pixels have a range of 1."
+        )

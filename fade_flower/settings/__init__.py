@@ -1,5 +1,0 @@
-"""Every setting of a run: its type, its default, and how people may write it."""
-
-from fade_flower.settings.schema import Settings
-
-__all__ = ["Settings"]
