@@ -24,6 +24,7 @@ from fade_flower.core.models.narrowing import WHOLE, Width
 from fade_flower.core.partition.cuts import most_even
 from fade_flower.core.partition.savings import Savings
 from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.core.training.ways import EXACT_IN_TURN, HEADS_IN_TURN
 from fade_flower.federation.wire.messages import TrainRequest
 from frontier_figure import KINDS, Line, draw, table
 from frontier_methods import METHODS, OWN, Method
@@ -112,7 +113,8 @@ def least_costs(method: Method, model: str, device: str) -> Line:
         least = method.norm_batch if architecture.has_batch_norm else 1
         width, whole = NARROW if settings.strategy == "heterofl" else WHOLE, experiment.costs.whole
         costs, last = experiment.costs_at(width), settings.num_server_rounds
-        costs = costs.in_stages() if method.in_turn else costs
+        in_turn = HEADS_IN_TURN if costs.way.has_heads else EXACT_IN_TURN
+        costs = costs.under(in_turn) if method.in_turn else costs
         savings, count = Savings(least), len(plan.modules) if width == WHOLE else 1
         cuts = most_even(whole.stop, savings.least_memory(costs))
         jobs = [
@@ -121,7 +123,11 @@ def least_costs(method: Method, model: str, device: str) -> Line:
         ]
         job = max(jobs, key=experiment.memory_of)
         if method.in_turn:
-            job = replace(experiment.job(last, 0, plan, whole, PLAIN), stages=tuple(jobs))
+            job = replace(
+                experiment.job(last, 0, plan, whole, PLAIN),
+                stages=tuple(jobs),
+                way_name=in_turn.name,
+            )
         short = settings.model_copy(update={"batch_size": 2 * least})
         request: dict[str, Any] = {"spec": architecture.spec, "blueprint": architecture.blueprint}
         header, planned = (

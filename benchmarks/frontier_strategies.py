@@ -7,6 +7,7 @@ from pydantic.dataclasses import dataclass
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
+from fade_flower.core.training.ways import EXACT_IN_TURN, HEADS
 from fade_flower.federation.strategies.fade_exact import FadeExact
 
 
@@ -25,7 +26,7 @@ class InTurn(FadeExact):
     """Each client trains all its modules in each round, as `fade-auto` has it where that fits."""
 
     def plan_of(self, client: int) -> Plan:
-        return replace(super().plan_of(client), in_turn=True)
+        return replace(super().plan_of(client), way=EXACT_IN_TURN)
 
 
 class Mixed(FadeExact):
@@ -33,4 +34,4 @@ class Mixed(FadeExact):
 
     def plan_of(self, client: int) -> Plan:
         dealt = super().plan_of(client)
-        return (self.experiment.whole_plan, dealt, replace(dealt, is_exact=False))[client % 3]
+        return (self.experiment.whole_plan, dealt, replace(dealt, way=HEADS))[client % 3]

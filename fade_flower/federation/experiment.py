@@ -17,11 +17,11 @@ from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.jobs import job_of, module_recipe, planned_memory
 from fade_flower.core.partition.planner import capped, check_cut_names, plan
 from fade_flower.core.partition.plans import Plan
-from fade_flower.core.partition.ways import may_use_heads
 from fade_flower.core.seeds import draw_seed, rng, seeded_torch
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.recipe import RoundRecipe
+from fade_flower.core.training.ways.way import may_use_heads
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.dealing import deal_budgets, deal_kinds
@@ -128,7 +128,7 @@ class Experiment:
         return len(self.data.shard_rows[client]) if self.data else self.settings.batch_size
 
     def costs_of(self, job: Job) -> Costs:
-        return self.job_costs_at(job.width).by_loss(is_exact=job.has_suffix).on(job.gpu)
+        return self.job_costs_at(job.width).under(job.way).on(job.gpu)
 
     def memory_of(self, job: Job) -> int:
         if (kind := (job.kind, job.gpu)) not in self._memory:

@@ -9,9 +9,10 @@ from functools import cache
 
 from fade_flower.core.hardware import Gpu
 from fade_flower.core.options.budgets import Budget, size_text
-from fade_flower.core.partition.plans import Plan, in_stages
+from fade_flower.core.partition.plans import Plan, Room
 from fade_flower.core.partition.savings import savings_for
 from fade_flower.core.training.job import Job
+from fade_flower.core.training.ways import HEADS_IN_TURN
 from fade_flower.errors import FadeError
 from fade_flower.federation.experiment import Experiment
 from fade_flower.federation.strategies.modular import ModularStrategy
@@ -37,14 +38,14 @@ class FeDepth(ModularStrategy):
     def stages_of(self, dealt: Plan) -> Plan:
         """A budget such as `2-modules` gives the cut, and takes the memory that it then needs."""
         if dealt.is_whole or dealt.has_given_cut:
-            return replace(dealt, in_turn=not dealt.is_whole)
+            return dealt if dealt.is_whole else replace(dealt, way=HEADS_IN_TURN)
         smaller = self._smaller(dealt.budget, dealt.budget_bytes, dealt.sized_for)
         return replace(smaller, gpu=dealt.gpu)
 
     def _beside_the_model(self, budget: Budget, size: int, gpu: Gpu | None) -> Plan:
         costs = self.experiment.costs.on(gpu)
         for savings in savings_for(costs):
-            if made := in_stages(budget, size, costs, savings):
+            if made := HEADS_IN_TURN.plan(Room(budget, size, costs, savings)):
                 return made
         raise FadeError(
             "budgets: under fedepth a client holds the whole model, beside a module or its reply, "

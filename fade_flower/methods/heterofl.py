@@ -17,7 +17,7 @@ from fade_flower.core.hardware import Gpu
 from fade_flower.core.models.architecture import Tensors
 from fade_flower.core.models.narrowing import SHARES, WHOLE, Width, window
 from fade_flower.core.options.budgets import Budget, size_text
-from fade_flower.core.partition.plans import Plan, fitting
+from fade_flower.core.partition.plans import Plan, Room
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.updates.aggregation import Updates
@@ -57,7 +57,7 @@ class FedRolex(ModularStrategy):
     ) -> tuple[Width, MemoryPlan]:
         def fit(width: Width) -> MemoryPlan | None:
             costs = self.experiment.costs_at(width).on(gpu)
-            return fitting(costs.whole, budget, size, costs)
+            return Room(budget, size, costs).fitting(costs.whole)
 
         widths = [Width(share, widest) for share in SHARES if share <= widest]
         place = 0 if fit(widths[0]) else bisect_left(widths, True, key=lambda w: bool(fit(w)))

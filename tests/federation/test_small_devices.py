@@ -15,7 +15,6 @@ from helpers import ROOT, TINY, all_in, as_pairs, metrics, summary, tiny, train,
 
 from fade_flower import FadeError
 from fade_flower.app.run_model.experiment import RunExperiment
-from fade_flower.core.partition.ways import way_of
 from fade_flower.core.training.update import Update
 from fade_flower.federation.node import frozen_cache
 from fade_flower.federation.wire.frozen import FROZEN, LACKING
@@ -202,14 +201,14 @@ def test_with_less_room_it_trains_as_fedepth_does():
     given |= {"logit-adjustment": 1, "server-momentum": 0}
     auto, rival = train("a", given), train("b", given | {"strategy": "fedepth"})
     torch.testing.assert_close(weights(auto), weights(rival), rtol=0, atol=1e-5)
-    assert way_of(RunExperiment(tiny(given)).plans[0]).name == "fedepth"
+    assert RunExperiment(tiny(given)).plans[0].shown_way.name == "fedepth"
     assert all(2 * MODEL < line["memory_bytes"][0] <= size for line in metrics(auto))
 
 
 def test_under_privacy_a_client_trains_one_module():
     given = GIVEN | TURNS | {"data-dir": "images", "dp-noise-multiplier": 1}
     assert (
-        way_of(RunExperiment(tiny(given | {"budgets": f"{4 * MODEL}B"})).plans[0]).name
+        RunExperiment(tiny(given | {"budgets": f"{4 * MODEL}B"})).plans[0].shown_way.name
         == "fade-exact"
     )
 

@@ -23,7 +23,6 @@ from fade_flower.app.serving.preparing import prepared
 from fade_flower.core.options.budgets import Bytes
 from fade_flower.core.partition.planner import least_size, plan
 from fade_flower.core.partition.savings import work
-from fade_flower.core.partition.ways import way_of
 from fade_flower.federation.settings import Settings
 
 AUTO = {"strategy": "fade-auto"}
@@ -57,7 +56,7 @@ def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
         assert all(made.own(costs).memory(*each) <= size for each in made.memory_plan.items())
     order = ["whole", "in-turn", "fedepth", "fade-exact", "fade-plus"]
     ranks = [
-        (way_of(p).name == "fade-plus", -p.savings.least_batch, order.index(way_of(p).name))
+        (p.shown_way.name == "fade-plus", -p.savings.least_batch, order.index(p.shown_way.name))
         for p in plans
     ]
     assert ranks == sorted(ranks)
@@ -115,7 +114,7 @@ def test_on_a_given_cut_it_keeps_to_the_bytes_that_fade_takes():
 def test_the_memory_of_n_modules_is_the_bytes_that_fade_takes():
     fade = RunExperiment(tiny({"budgets": "2-modules", "batch-size": 32})).plans[0]
     auto = RunExperiment(tiny(AUTO | {"budgets": "Memory of 2 modules", "batch-size": 32})).plans[0]
-    assert (auto.budget_bytes, way_of(auto).name, fade.is_whole) == (
+    assert (auto.budget_bytes, auto.shown_way.name, fade.is_whole) == (
         fade.budget_bytes,
         "whole",
         False,

@@ -18,7 +18,6 @@ from fade_flower.core.partition.choosing import (
 from fade_flower.core.partition.costs import Costs, fixed_cost
 from fade_flower.core.partition.planner import capped, plan
 from fade_flower.core.partition.plans import Plan
-from fade_flower.core.partition.ways import way_of
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.recipe import costliest_round
 from fade_flower.core.updates.traffic import cached_bytes, cached_parts, traffic
@@ -89,7 +88,7 @@ def _describe_budget(
     if costs.options.chooses_loss:
         options = options_beside(made, costs)
         described["way"], described["reason"] = (
-            way_of(made).name,
+            made.shown_way.name,
             reason(made, options, costs, device),
         )
         described["ways"] = [_describe_way(costs, each, device) for each in options]
@@ -101,11 +100,11 @@ def _describe_way(costs: Costs, option: Option, device: Device | None) -> dict[s
     modules = _describe_modules(costs, option.plan)
     keys = "memory_bytes", "flops", "download_bytes", "upload_bytes"
     figures = {key: max(module[key] for module in modules) for key in keys}
-    if option.plan.in_turn:
+    if option.way.trains_all:
         trained = [module for module in modules if module["trainable_parameters"]]
         figures |= {key: sum(each[key] for each in trained) for key in ("flops", "upload_bytes")}
         stages = option.plan.stages(costs.whole, costs)
-        figures["memory_bytes"] = option.plan.own(costs).memory_in_stages(stages, None)
+        figures["memory_bytes"] = option.way.memory(option.plan.own(costs), stages, None)
     return {
         "way": option.way.name,
         "fits": option.fits,
@@ -124,7 +123,7 @@ def _describe_jobs(strategy: ModularStrategy, made: Plan) -> list[dict[str, Any]
     """A job in stages has a row for each, with the memory that it takes beside the model."""
     experiment, rows = strategy.experiment, []
     for job in strategy.possible_jobs(costliest_round(strategy.settings), 0, made):
-        costs = experiment.costs_of(job).in_stages() if job.stages else experiment.costs_of(job)
+        costs = experiment.costs_of(job)
         for each in job.stages or [job]:
             row = _describe_module(costs, each.module, each.memory_plan)
             moved = traffic(each, experiment.architecture, strategy.settings.sharing)

@@ -11,12 +11,12 @@ from rich.text import Text
 
 from fade_flower.app.launch.console import PlainConsole
 from fade_flower.core.options.budgets import size_text
-from fade_flower.core.partition.ways import WAYS, InTurn
+from fade_flower.core.training.ways import WAYS
 
 BAR = 20
 PLACES = {"half": "float16", "disk": "disk"}
 
-IN_TURN = {way.name for way in WAYS if isinstance(way, InTurn)}
+IN_TURN = {name for name, way in WAYS.items() if way.trains_all}
 
 
 def show_plans(plans: dict[str, Any]) -> None:

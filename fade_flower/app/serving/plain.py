@@ -66,12 +66,12 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
 def _within(size: int, architecture: Architecture, settings: Settings) -> MemoryPlan:
     """Such a strategy averages whole models, so a node that cannot train one takes no part."""
     from fade_flower.core.partition.costs import Costs  # Under our ServerApp, no device plans.
+    from fade_flower.core.partition.plans import Room
     from fade_flower.core.partition.savings import savings_for
-    from fade_flower.core.partition.ways import WHOLE_MODEL
 
     costs = Costs(architecture, settings).on(gpu_of(pick_device(settings.device)))
     for savings in savings_for(costs):
-        if made := WHOLE_MODEL.plan(Bytes(size), size, costs, savings):
+        if made := Room(Bytes(size), size, costs, savings).as_whole():
             return made.memory_plan[costs.whole]
     raise FadeError(
         f"memory-budget: the whole model does not fit {size_text(size)}. Only fade-flower's own "

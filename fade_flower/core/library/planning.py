@@ -11,7 +11,6 @@ from fade_flower.core.partition import planner
 from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.jobs import job_of, planned_memory
 from fade_flower.core.partition.plans import Plan
-from fade_flower.core.partition.ways import way_of
 from fade_flower.core.training.engines import Engines, has_room
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
@@ -27,7 +26,7 @@ class TrainingPlan:
     """
 
     def __init__(self, layers: Layers, recipe: Recipe, made: Plan, costs: Costs) -> None:
-        self.layers, self.recipe, self.way = layers, recipe, way_of(made).name
+        self.layers, self.recipe, self.way = layers, recipe, made.shown_way.name
         self.modules = [layers.names[span.start : span.stop] for span in made.modules]
         self.device = pick_device(recipe.device)
         self._made, self._costs = made, costs
@@ -69,7 +68,7 @@ class TrainingPlan:
         )
         title = f"{architecture.model} on {self._made.budget}, at batch size "
         title += f"{self.recipe.batch_size} on the {'CPU' if costs.gpu is None else 'GPU'}"
-        closing = f"Each round trains {way_of(self._made).trains}. "
+        closing = f"Each round trains {self._made.shown_way.trains}. "
         closing += f"It takes up to {size_text(self.memory_bytes)}, as modelled."
         return "\n".join([title, *lines, closing])
 

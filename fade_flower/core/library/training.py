@@ -73,7 +73,7 @@ def _samples(dataset: Any, plan: TrainingPlan) -> DatasetSamples:
 
 
 def _add_heads(layers: Layers, job: Job, seed: int) -> None:
-    for each in () if job.has_suffix else job.stages or [job]:
+    for each in job.stages or [job]:
         *_, last = each.trained_parts(layers.architecture)
         if last.is_head and not last.blanks.keys() <= layers.state.keys():
             with seeded_torch(draw_seed(rng(seed, "head", each.module.stop))):

@@ -8,22 +8,14 @@ from typing import NamedTuple, Protocol
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.budgets import Budget
 from fade_flower.core.partition.costs import Costs
-from fade_flower.core.partition.plans import (
-    Plan,
-    in_fewest_modules,
-)
-from fade_flower.core.partition.savings import Savings, savings_for, work
-from fade_flower.core.partition.ways import (
-    HEADS,
-    WHOLE_MODEL,
-    Way,
-    allowed_ways,
-    may_use_heads,
-    way_of,
-)
+from fade_flower.core.partition.cuts import most_even
+from fade_flower.core.partition.plans import Plan, Room
+from fade_flower.core.partition.savings import savings_for, work
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.recipe import costliest_round, recipe
+from fade_flower.core.training.ways import HEADS, WAYS, WHOLE_MODEL
+from fade_flower.core.training.ways.way import Way
 from fade_flower.core.updates.traffic import traffic
 from fade_flower.errors import FadeError
 
@@ -48,11 +40,15 @@ class Device(NamedTuple):
     kind: Kind
 
 
+def allowed_ways(costs: Costs) -> list[Way]:
+    return [way for way in WAYS.values() if way.is_allowed(costs.options)]
+
+
 def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
     usual = recipe(costs.options, costliest_round(costs.options))
     shape = costs.features[span.stop].shape
     return Job(
-        0, 1, span, shape, usual, memory_plan, "", has_suffix=costs.is_exact, needs=costs.needs
+        0, 1, span, shape, usual, memory_plan, "", way_name=costs.way.name, needs=costs.needs
     )
 
 
@@ -72,21 +68,18 @@ def longest(plan: Plan, costs: Costs, kind: Kind) -> float:
 
 def full_pass_plans(budget: Budget, size: int, costs: Costs) -> Iterator[Plan]:
     """The ways in which a client runs every layer, at the largest micro-batch first."""
-    ways = [way for way in allowed_ways(costs.options) if way not in (WHOLE_MODEL, HEADS)]
+    ways = [way for way in allowed_ways(costs) if way not in (WHOLE_MODEL, HEADS)]
     for savings in savings_for(costs):
-        if whole := WHOLE_MODEL.plan(budget, size, costs, savings):
+        if whole := WHOLE_MODEL.plan(room := Room(budget, size, costs, savings)):
             yield whole
         else:
-            yield from filter(None, (way.plan(budget, size, costs, savings) for way in ways))
+            yield from filter(None, (way.plan(room) for way in ways))
 
 
 def head_plans(budget: Budget, size: int, costs: Costs, device: Device | None) -> Iterator[Plan]:
-    costs = costs.by_loss(is_exact=False)
-    for savings in savings_for(costs) if may_use_heads(costs.options) else ():
-        if device:
-            made = _first_layers(budget, size, costs, savings, device.kind)
-        else:
-            made = in_fewest_modules(budget, size, costs, savings)
+    for savings in savings_for(costs) if HEADS.is_allowed(costs.options) else ():
+        room = Room(budget, size, costs, savings).under(HEADS)
+        made = _first_layers(room, device.kind) if device else room.in_fewest_modules()
         yield from filter(None, [made])
 
 
@@ -119,7 +112,7 @@ def first_in_time(plans: Iterable[Plan], costs: Costs, device: Device) -> Plan:
 
     first = dict(takewhile(is_in_time, made.memory_plan.items()))
     made = replace(made, memory_plan=first, stops_short=True)
-    if made.is_exact or not made.trainable_modules(costs):
+    if not made.way.has_heads or not made.trainable_modules(costs):
         raise FadeError(
             f"round-time: a device of the kind {device.name!r} cannot train the modules of "
             f"{made.budget} in {limit:g} seconds. Raise it, or give a budget in bytes."
@@ -127,16 +120,15 @@ def first_in_time(plans: Iterable[Plan], costs: Costs, device: Device) -> Plan:
     return made
 
 
-def _first_layers(
-    budget: Budget, size: int, costs: Costs, savings: Savings, kind: Kind
-) -> Plan | None:
+def _first_layers(room: Room, kind: Kind) -> Plan | None:
     """A head spares a module the layers after it, so a slow device can still train early ones."""
+    costs = room.costs
     limit, last = costs.options.sharing.round_time, costs.whole.stop
 
     def in_time(span: Span) -> MemoryPlan | None:
         if seconds(costs, span, {span: PLAIN}, kind) > limit:
             return None
-        plan = savings.fitting(costs, span, size)
+        plan = room.savings.fitting(costs, span, room.size)
         return plan if plan and seconds(costs, span, {span: plan}, kind) <= limit else None
 
     modules, start = dict[Span, MemoryPlan](), 0
@@ -145,7 +137,7 @@ def _first_layers(
         if not (found := next(((span, plan) for span in spans if (plan := in_time(span))), None)):
             break
         modules[found[0]], start = found[1], found[0].stop
-    made = Plan(budget, size, modules, False, savings, stops_short=start < last)
+    made = replace(room.plan(modules), stops_short=start < last)
     return made if made.trainable_modules(costs) else None
 
 
@@ -161,21 +153,21 @@ def options_beside(chosen: Plan, costs: Costs) -> list[Option]:
     budget, size, layers = chosen.budget, chosen.budget_bytes, costs.whole.stop
 
     def option(way: Way) -> Option:
-        if way is way_of(chosen):
+        if way is chosen.shown_way:
             return Option(way, chosen, fits=True)
-        own = way.costs(costs)
+        own = costs.under(way)
         for savings in savings_for(own):
-            memory = savings.least_memory(own)
-            cut = next((c for c in way.cuts(layers, memory) if max(map(memory, c)) <= size), None)
-            if made := cut and way.near(cut, budget, size, costs, savings):
+            room, memory = Room(budget, size, own, savings), savings.least_memory(own)
+            cuts = way.cuts(most_even(layers, memory))
+            cut = next((each for each in cuts if max(map(memory, each)) <= size), None)
+            if made := cut and way.near(cut, room):
                 return Option(way, made, fits=True)
-        least = min(way.cuts(layers, memory), key=lambda cut: max(map(memory, cut)))
+        least = min(way.cuts(most_even(layers, memory)), key=lambda cut: max(map(memory, cut)))
         plans = {module: savings.least_plan(own, module) for module in least}
-        made = Plan(budget, size, plans, own.is_exact, savings, in_turn=own.is_staged)
-        return Option(way, made, fits=False)
+        return Option(way, room.plan(plans), fits=False)
 
     has_choice = layers > 1 and not chosen.has_given_cut
-    return list(map(option, allowed_ways(costs.options) if has_choice else [way_of(chosen)]))
+    return list(map(option, allowed_ways(costs) if has_choice else [chosen.shown_way]))
 
 
 def reason(chosen: Plan, options: list[Option], costs: Costs, device: Device | None) -> str:
@@ -190,7 +182,7 @@ def reason(chosen: Plan, options: list[Option], costs: Costs, device: Device | N
         else:
             least = plan.savings.least_batch
             words.append(f"{subject} fits only if BatchNorm takes {least} images at a time.")
-    if (way := way_of(chosen)) is WHOLE_MODEL:
+    if (way := chosen.shown_way) is WHOLE_MODEL:
         return " ".join(
             [*words, "The whole model fits, and training it whole is the most accurate."]
         )

@@ -5,10 +5,8 @@ The local update is traced around a stand-in for the module. `passes.py` puts in
 
 import copy
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import starmap
 from typing import NamedTuple, Self
 
 from fade_flower.core.hardware import Gpu
@@ -24,6 +22,8 @@ from fade_flower.core.training.methods import Needs
 from fade_flower.core.training.objectives import objective_for
 from fade_flower.core.training.recipe import RoundRecipe, costliest_round
 from fade_flower.core.training.recipe import recipe as recipe_for
+from fade_flower.core.training.ways import EXACT, HEADS
+from fade_flower.core.training.ways.way import Way
 from fade_flower.core.updates.transforms import ARRAY_BYTES, Sizes, transforms_for
 
 # A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
@@ -47,10 +47,6 @@ def fixed_cost(model: str) -> int:
     return FIXED_COST_BYTES + LIBRARY_BYTES * (model.partition(":")[0] in LIBRARIES)
 
 
-def with_margin(size: int, layers: int) -> int:
-    return math.ceil(size * (1 + MARGIN_SHARE)) + MARGIN_BYTES + MARGIN_BYTES_A_LAYER * layers
-
-
 class Weights(NamedTuple):
     """Bytes that a job holds in memory."""
 
@@ -64,12 +60,11 @@ class Weights(NamedTuple):
 
 class Costs:
     gpu: Gpu | None = None
-    is_staged = False
-    """Each module is a stage of a job that trains all of them in turn."""
 
     def __init__(self, architecture: Architecture, options: ClientOptions) -> None:
         self.architecture, self.options = architecture, options
-        self.passes = Passes(architecture, options, is_exact=options.module_loss != "head")
+        self.way: Way = HEADS if options.module_loss == "head" else EXACT
+        self.passes = Passes(architecture, options, is_exact=not self.way.has_heads)
         self.features, self.whole = self.passes.features, self.passes.whole
         self._recipe = recipe_for(options, costliest_round(options))
         self._optimiser_copies = optimiser_copies(self._recipe)
@@ -88,18 +83,18 @@ class Costs:
         other.gpu = gpu
         return other
 
-    def by_loss(self, *, is_exact: bool) -> Self:
-        """Where the planner chooses, some modules may have heads after all."""
-        if is_exact or not self.is_exact:
+    def under(self, way: Way) -> Self:
+        """The same for another way. Where the planner chooses, modules may have heads after all."""
+        if way is self.way:
             return self
         other = copy.copy(self)
-        other.passes = self.passes.with_heads
+        other.way = way
+        other.passes = self.passes.with_heads if way.has_heads and self.is_exact else self.passes
         return other
 
-    def in_stages(self) -> Self:
-        other = copy.copy(self)
-        other.is_staged = True
-        return other
+    @staticmethod
+    def with_margin(size: int, layers: int) -> int:
+        return math.ceil(size * (1 + MARGIN_SHARE)) + MARGIN_BYTES + MARGIN_BYTES_A_LAYER * layers
 
     def _with_gpu(self, tensors: int, message: int) -> int:
         return on_gpu(self.gpu, tensors, message) if self.gpu else tensors
@@ -147,15 +142,14 @@ class Costs:
 
     def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
         """Peak bytes, from the message's arrival to the reply."""
-        if self.is_staged:
-            return self.memory_in_stages({span: memory_plan}, objective)
-        return self._memory_alone(span, memory_plan, objective)
+        return self.way.memory(self, {span: memory_plan}, objective)
 
-    def _memory_alone(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None) -> int:
+    def module_memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None) -> int:
+        """The same for a job that trains no other module."""
         options, parts, (attacked, last) = self.options, self.parts(span), self.attacked(span)
         batch, steps = memory_plan.micro_batch or options.batch_size, options.local_steps.most
-        (weights, others, _), uploads = self.weights(span, memory_plan), self._uploads(span)
-        optimiser = self._optimiser_copies * self._gradient_bytes(span)
+        (weights, others, _), uploads = self.weights(span, memory_plan), self.uploads(span)
+        optimiser = self._optimiser_copies * self.gradient_bytes(span)
         inputs, images = self.passes.bytes(span.start, batch), self.passes.bytes(0, batch)
         prefix, message = sum(others), sum(others) + weights
         if self.gpu and memory_plan.sliced and options.attack_on == "features":
@@ -174,7 +168,7 @@ class Costs:
             held = prefix + inputs + images
         if memory_plan.micro_batch:  # The whole batch waits in 8 bits, and so do the gradients.
             pixels = self.passes.bytes(0, options.batch_size) // FLOAT
-            featuring += pixels + self._gradient_bytes(span) * (attacked == span.start)
+            featuring += pixels + self.gradient_bytes(span) * (attacked == span.start)
             gaps = MARGIN_BYTES_A_GRADIENT * sum(len(part.trainable) for part in parts)
             step = max(step + pixels + gaps, COPIES_IN_DRAWING * pixels)
 
@@ -184,38 +178,18 @@ class Costs:
         arriving = self._arriving(last) + message if memory_plan.stores else 0
         peak = max(measuring, featuring, stepping, weights + uploads + largest)
         if self.needs:
-            peak += self.needs.bytes(self._gradient_bytes(span), self._gradient_bytes(self.whole))
-            shared = len(self.needs.shared) * self._gradient_bytes(span)
+            peak += self.needs.bytes(self.gradient_bytes(span), self.gradient_bytes(self.whole))
+            shared = len(self.needs.shared) * self.gradient_bytes(span)
             message, uploads = message + shared, uploads + shared
-        for transform in transforms_for(options.sharing):
-            peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
+        peak = self.with_transforms(peak, message, uploads, largest)
         # A sliced layer makes many more small allocations, so it counts twice.
         layers = last + memory_plan.sliced * (last - span.start * (not self.is_exact))
-        return with_margin(self._with_gpu(max(peak, arriving), message), layers)
+        return self.with_margin(self._with_gpu(max(peak, arriving), message), layers)
 
-    def memory_in_stages(self, stages: Mapping[Span, MemoryPlan], objective: Choice | None) -> int:
-        """For a job that trains these modules in turn, and uploads them all."""
-        parts = {*self.architecture.layers, *(part for span in stages for part in self.parts(span))}
-        model, uploads = sum(p.bytes for p in parts), sum(p.changing_bytes for p in parts)
-        largest = max(part.largest for part in parts)
-
-        def stepping(span: Span, memory_plan: MemoryPlan) -> int:
-            """As a job of its own, which on a CPU reads the other layers where they lie."""
-            size = self._memory_alone(span, memory_plan, objective)
-            if self.options.attack_on == "pixels" and not self.gpu:
-                size -= sum(self.weights(span, memory_plan).others)
-            # Without heads, what earlier stages have trained waits beside what they were sent.
-            return size + self.is_exact * self._uploads(Span(0, span.start))
-
-        peak = model + max(*starmap(stepping, stages.items()), uploads + largest)
-        if self.needs:  # What the other stages have made of the method's tensors waits too.
-            whole = self._gradient_bytes(self.whole)
-            peak += (2 * len(self.needs.shared) + len(self.needs.kept)) * whole
-            shared = len(self.needs.shared) * whole
-            model, uploads = model + shared, uploads + shared
+    def with_transforms(self, peak: int, message: int, uploads: int, largest: int) -> int:
         for transform in transforms_for(self.options.sharing):
-            peak = transform.memory(peak, Sizes(model - uploads, uploads, largest))
-        return with_margin(peak, 0)
+            peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
+        return peak
 
     def _arriving(self, stop: int) -> int:
         """The largest array in which stored weights may come."""
@@ -233,7 +207,7 @@ class Costs:
         recipe = replace(usual, attack=attack, objective=objective or usual.objective)
         traced = self._profile(attacked.start, recipe, memory_plan)
         passes = {call: self.passes.of_call(span, call, memory_plan) for call in traced.calls}
-        copies, gradients = max(each.copies for each in passes.values()), self._gradient_bytes(span)
+        copies, gradients = max(each.copies for each in passes.values()), self.gradient_bytes(span)
         if memory_plan.bfloat16:
             # Copies at half the size. What its activations save is not counted.
             weights = sum(part.bytes for part in self.parts(attacked))
@@ -263,10 +237,10 @@ class Costs:
         classes = len(self.architecture.spec.classes)
         return self._profiles(bare.without_rates(), shape, classes, memory_plan.chunks, self._names)
 
-    def _gradient_bytes(self, span: Span) -> int:
+    def gradient_bytes(self, span: Span) -> int:
         return FLOAT * sum(part.trainable_parameters for part in self.parts(span))
 
-    def _uploads(self, span: Span) -> int:
+    def uploads(self, span: Span) -> int:
         return sum(part.changing_bytes for part in self.parts(span))
 
     def _measuring(self, stop: int, memory_plan: MemoryPlan) -> int:
@@ -301,7 +275,7 @@ class Costs:
         if measuring := self._measuring(stop, memory_plan):
             peak = max(peak + 2 * self.passes.bytes(0, self.options.batch_size), measuring)
         peak = max(peak, self._arriving(stop) * memory_plan.stores)
-        return with_margin(self._with_gpu(weights + peak, weights), stop)
+        return self.with_margin(self._with_gpu(weights + peak, weights), stop)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: RoundRecipe | None = None) -> int:
         """Of one local step, with its prefix. By default, one of the costliest round."""

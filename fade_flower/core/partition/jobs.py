@@ -1,16 +1,16 @@
 """From a plan to the job of one client in one round."""
 
 import math
-from dataclasses import replace
-from functools import partial
 
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.training.job import Job
-from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.recipe import RoundRecipe, recipe
+from fade_flower.core.training.ways import HEADS
+from fade_flower.core.training.ways.way import Way
 
 
 def job_of(
@@ -23,25 +23,25 @@ def job_of(
     least_attack_steps: int = 0,
 ) -> Job:
     """Return the job of training this module. Without `memory_plan`, it must be the plan's own."""
-    if plan.in_turn and module == costs.whole:
-        alone = partial(job_of, costs, replace(plan, in_turn=False), server_round, client)
-        stages = (alone(each, None, least_attack_steps) for each in plan.stages(module, costs))
-        return replace(alone(module, PLAIN, least_attack_steps), stages=tuple(stages))
-    return Job(
-        client=client,
-        server_round=server_round,
-        module=module,
-        output_shape=costs.features[module.stop].shape,
-        recipe=module_recipe(
-            costs, costs.options, server_round, module, least_attack_steps, is_exact=plan.is_exact
-        ),
-        memory_plan=memory_plan or plan.memory_plan[module],
-        budget=str(plan.budget),
-        has_suffix=plan.is_exact,
-        gpu=plan.gpu,
-        limit=plan.limit,
-        needs=costs.needs,
-    )
+
+    def make(way: Way, span: Span, own: MemoryPlan) -> Job:
+        return Job(
+            client=client,
+            server_round=server_round,
+            module=span,
+            output_shape=costs.features[span.stop].shape,
+            recipe=module_recipe(costs, costs.options, server_round, span, least_attack_steps, way),
+            memory_plan=own,
+            budget=str(plan.budget),
+            way_name=way.name,
+            gpu=plan.gpu,
+            limit=plan.limit,
+            needs=costs.needs,
+        )
+
+    if module == costs.whole and plan.way.trains_all:
+        return plan.way.job(module, plan.stages(module, costs), make)
+    return make(plan.way.for_one_module, module, memory_plan or plan.memory_plan[module])
 
 
 def module_recipe(
@@ -50,11 +50,10 @@ def module_recipe(
     server_round: int,
     module: Span,
     least_attack_steps: int = 0,
-    *,
-    is_exact: bool = False,
+    way: Way = HEADS,
 ) -> RoundRecipe:
     architecture, attacked = costs.architecture, costs.attacked(module).start
-    has_head = module.stop < len(architecture.layers) and not is_exact
+    has_head = module.stop < len(architecture.layers) and way.has_heads
     features = costs.features[attacked]
     return recipe(
         options,
@@ -69,7 +68,5 @@ def module_recipe(
 
 def planned_memory(costs: Costs, job: Job) -> int:
     """Return the job's peak bytes."""
-    costs, objective = costs.by_loss(is_exact=job.has_suffix).on(job.gpu), job.recipe.objective
-    if job.stages:
-        return costs.memory_in_stages({s.module: s.memory_plan for s in job.stages}, objective)
-    return costs.memory(job.module, job.memory_plan, objective)
+    stages = {each.module: each.memory_plan for each in job.stages or [job]}
+    return job.way.memory(costs.under(job.way).on(job.gpu), stages, job.recipe.objective)

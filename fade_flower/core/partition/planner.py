@@ -11,10 +11,10 @@ from fade_flower.core.options.budgets import Budget, Bytes, Cuts, MemoryOf, Modu
 from fade_flower.core.partition.choosing import Device, choose, first_in_time
 from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
-from fade_flower.core.partition.plans import Plan, fitted, in_fewest_modules
+from fade_flower.core.partition.plans import Plan, Room
 from fade_flower.core.partition.savings import BASIC, savings_for
-from fade_flower.core.partition.ways import may_use_heads
 from fade_flower.core.training.memory_plan import PLAIN
+from fade_flower.core.training.ways import EXACT, HEADS
 from fade_flower.errors import FadeError, unknown_choice
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
         return replace(_within(budget, budget.size, costs, device), gpu=costs.gpu)
     if costs.gpu:
         usual = plan(budget, costs.on(None), device)
-        own = costs.by_loss(is_exact=usual.is_exact)
+        own = costs.under(usual.way)
         memory_plan = {module: own.best(module, each) for module, each in usual.memory_plan.items()}
         return replace(usual, memory_plan=memory_plan, gpu=costs.gpu)
     modules = _named(budget, costs) if isinstance(budget, Cuts) else _even_cut(budget, costs)
@@ -38,28 +38,28 @@ def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
         return _on_cut(modules, budget, costs)
     if budget == Modules(1):
         return _within(budget, _plain_size(modules, costs), costs, device)
-    losses = (True, False) if may_use_heads(costs.options) else (True,)
-    plans = (_on_cut(modules, budget, costs.by_loss(is_exact=each)) for each in losses)
+    ways = [way for way in (EXACT, HEADS) if way.is_allowed(costs.options)]
+    plans = (_on_cut(modules, budget, costs.under(way)) for way in ways)
     return first_in_time(plans, costs, device) if device else next(plans)
 
 
 def _on_cut(modules: Partition, budget: Modules | Cuts, costs: Costs) -> Plan:
     """Plan these modules within FADE's bytes, if a memory plan that changes no update can."""
-    options, size = costs.options, _plain_size(modules, costs.on_features)
+    options, room = costs.options, Room(budget, _plain_size(modules, costs.on_features), costs)
 
     def plans() -> Iterator[Plan | None]:
         if options.module_loss != "model":
-            yield fitted(modules, budget, size, costs)
+            yield room.fitted(modules)
             # The other layers, which an attack on pixels runs, have pushed a module over.
             if isinstance(budget, Modules) and not costs.is_exact:
                 cuts = most_even(costs.whole.stop, BASIC.least_memory(costs))
-                yield fitted(next(islice(cuts, budget.count - 1, None)), budget, size, costs)
+                yield room.fitted(next(islice(cuts, budget.count - 1, None)))
             if options.fast_path and not options.chooses_loss:
-                yield fitted(modules, budget, size, costs, savings_for(costs)[-1])
+                yield replace(room, savings=savings_for(costs)[-1]).fitted(modules)
         if options.chooses_loss:
             least = max(map(BASIC.least_memory(costs), modules))
-            yield fitted(modules, budget, least, costs)
-        yield fitted(modules, budget, _plain_size(modules, costs), costs)
+            yield replace(room, size=least).fitted(modules)
+        yield replace(room, size=_plain_size(modules, costs)).fitted(modules)
 
     return next(filter(None, plans()))
 
@@ -84,9 +84,13 @@ def least_memory(costs: Costs) -> Callable[[Span], int]:
     return savings_for(costs)[-1].least_memory(costs)
 
 
+def _leanest(costs: Costs) -> Costs:
+    return costs.under(HEADS) if HEADS.is_allowed(costs.options) else costs
+
+
 def least_size(costs: Costs) -> int:
     """The least budget that works."""
-    ways = [costs, *[costs.by_loss(is_exact=False)] * may_use_heads(costs.options)]
+    ways = [costs, _leanest(costs)]
     return min(least_budget(costs.whole.stop, least_memory(each)) for each in dict.fromkeys(ways))
 
 
@@ -120,7 +124,7 @@ def _within(budget: Budget, size: int, costs: Costs, device: Device | None) -> P
     if costs.options.chooses_loss:
         made = choose(budget, size, costs, device)
     else:
-        plans = (in_fewest_modules(budget, size, costs, each) for each in savings_for(costs))
+        plans = (Room(budget, size, costs, each).in_fewest_modules() for each in savings_for(costs))
         made = next(filter(None, plans), None)
     if not made:
         raise FadeError(_too_small(budget, size, costs))
@@ -143,7 +147,7 @@ def finer_budget(failed: Plan, used: int, costs: Costs) -> int | None:
 
 def _too_small(budget: Budget, size: int, costs: Costs) -> str:
     architecture, options, layers = costs.architecture, costs.options, costs.whole.stop
-    memory = least_memory(costs.by_loss(is_exact=not may_use_heads(options)))
+    memory = least_memory(_leanest(costs))
     spans = [Span(*ends) for ends in combinations(range(layers + 1), 2)]
     needs = [min(memory(span) for span in spans if at in range(*span)) for at in range(layers)]
     hungriest = architecture.layers[needs.index(max(needs))].name

@@ -9,6 +9,8 @@ from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.cuts import Partition, fewest_that_fit
 from fade_flower.core.partition.savings import BASIC, Savings
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
+from fade_flower.core.training.ways import WHOLE_MODEL
+from fade_flower.core.training.ways.way import Stages, Way
 from fade_flower.errors import FadeError
 
 EVALUATION_BATCHES = (100, 50, 20, 10, 5, 2, 1)
@@ -19,8 +21,7 @@ class Plan:
     budget: Budget
     budget_bytes: int
     memory_plan: dict[Span, MemoryPlan]
-    is_exact: bool
-    """Its modules take the whole model's loss, and have no heads."""
+    way: Way
     savings: Savings = BASIC
     gpu: Gpu | None = None
     """That of the device which it is for."""
@@ -28,8 +29,6 @@ class Plan:
     """That device's kind, if it was planned to keep to a time."""
     stops_short: bool = False
     """The time leaves no room for the model's last layers."""
-    in_turn: bool = False
-    """A client trains all the modules in each round, one after another."""
 
     @property
     def label(self) -> str:
@@ -56,79 +55,76 @@ class Plan:
 
     def trainable_modules(self, costs: Costs) -> Partition:
         """Those that a client may be given: none that is all frozen."""
-        return tuple(
-            filter(costs.architecture.trains, [costs.whole] if self.in_turn else self.modules)
-        )
+        modules = [costs.whole] if self.way.trains_all else self.modules
+        return tuple(filter(costs.architecture.trains, modules))
 
-    def stages(self, module: Span, costs: Costs) -> dict[Span, MemoryPlan]:
+    def stages(self, module: Span, costs: Costs) -> Stages:
         """What a client trains, one after another, when it is given this module."""
-        spans = filter(costs.architecture.trains, self.modules) if self.in_turn else [module]
-        return {span: self.memory_plan[span] for span in spans}
+        return self.way.stages(self, module, costs.architecture)
 
     @property
     def is_whole(self) -> bool:
         return len(self.memory_plan) == 1 and not self.stops_short
 
+    @property
+    def shown_way(self) -> Way:
+        """With one module, every way comes to the same."""
+        return WHOLE_MODEL if self.is_whole else self.way
+
     def own(self, costs: Costs) -> Costs:
         """As its modules were planned."""
-        costs = costs.by_loss(is_exact=self.is_exact).on(self.sized_for)
-        return costs.in_stages() if self.in_turn else costs
+        return costs.under(self.way).on(self.sized_for)
 
     def fit(self, module: Span, costs: Costs) -> MemoryPlan | None:
         """How this budget would hold a module that is not of its own partition."""
-        return fitting(module, self.budget, self.budget_bytes, self.own(costs), self.savings)
+        return Room(self.budget, self.budget_bytes, self.own(costs), self.savings).fitting(module)
 
     def evaluation(self, costs: Costs) -> tuple[int, MemoryPlan]:
         return plan_evaluation(self.budget_bytes, costs.on(self.sized_for))
 
 
-def fitting(
-    module: Span, budget: Budget, size: int, costs: Costs, savings: Savings = BASIC
-) -> MemoryPlan | None:
-    """The quickest memory plan that this kind of budget allows, and that keeps within its size."""
-    if isinstance(budget, Bytes | MemoryOf) or costs.options.attack_on == "pixels":
-        return savings.fitting(costs, module, size)
-    plain = costs.best(module, PLAIN)
-    return plain if costs.memory(module, plain) <= size else None
+@dataclass(frozen=True)
+class Room:
+    """The bytes of a budget, with the costs and the savings by which modules are fitted to them."""
 
+    budget: Budget
+    size: int
+    costs: Costs
+    savings: Savings = BASIC
 
-def fitted(
-    modules: Partition, budget: Budget, size: int, costs: Costs, savings: Savings = BASIC
-) -> Plan | None:
-    fits = {each: fit for each in modules if (fit := fitting(each, budget, size, costs, savings))}
-    made = Plan(budget, size, fits, costs.is_exact, savings, in_turn=costs.is_staged)
-    return made if len(fits) == len(modules) else None
+    def under(self, way: Way) -> "Room":
+        return replace(self, costs=self.costs.under(way))
 
+    def plan(self, modules: dict[Span, MemoryPlan]) -> Plan:
+        return Plan(self.budget, self.size, modules, self.costs.way, self.savings)
 
-def in_fewest_modules(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
-    return as_whole(budget, size, costs, savings) or in_modules(budget, size, costs, savings)
+    def fitting(self, module: Span) -> MemoryPlan | None:
+        """Return the quickest memory plan that this kind of budget allows, and that fits."""
+        costs = self.costs
+        if isinstance(self.budget, Bytes | MemoryOf) or costs.options.attack_on == "pixels":
+            return self.savings.fitting(costs, module, self.size)
+        plain = costs.best(module, PLAIN)
+        return plain if costs.memory(module, plain) <= self.size else None
 
+    def fitted(self, modules: Partition) -> Plan | None:
+        fits = {each: fit for each in modules if (fit := self.fitting(each))}
+        return self.plan(fits) if len(fits) == len(modules) else None
 
-def as_whole(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
-    plain = costs.best(costs.whole, PLAIN)
-    if costs.memory(costs.whole, plain) <= size:
-        return Plan(budget, size, {costs.whole: plain}, costs.is_exact, savings)
-    fits = savings.least_memory(costs)(costs.whole) <= size
-    return fitted((costs.whole,), budget, size, costs, savings) if fits else None
+    def as_whole(self) -> Plan | None:
+        costs, whole = self.costs, self.costs.whole
+        if costs.memory(whole, plain := costs.best(whole, PLAIN)) <= self.size:
+            return self.plan({whole: plain})
+        fits = self.savings.least_memory(costs)(whole) <= self.size
+        return self.fitted((whole,)) if fits else None
 
+    def in_modules(self) -> Plan | None:
+        """Return as few as fit, and at least two."""
+        own, whole, size = self.savings.least_memory(self.costs), self.costs.whole, self.size
+        modules = fewest_that_fit(whole.stop, lambda s: size + 1 if s == whole else own(s), size)
+        return self.fitted(modules) if modules else None
 
-def in_modules(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
-    """As few as fit, and at least two."""
-    own, layers = savings.least_memory(costs), costs.whole.stop
-    modules = fewest_that_fit(layers, lambda s: size + 1 if s == costs.whole else own(s), size)
-    return fitted(modules, budget, size, costs, savings) if modules else None
-
-
-def in_stages(budget: Budget, size: int, costs: Costs, savings: Savings) -> Plan | None:
-    """All the modules in turn. Each shares the budget with the model and the others' heads."""
-    if sum(layer.bytes + layer.changing_bytes for layer in costs.architecture.layers) > size:
-        return None  # The model and the reply alone are too much, so no module need be traced.
-    costs, room = costs.in_stages(), size
-    while made := in_modules(budget, room, costs, savings):
-        if (over := costs.memory_in_stages(made.stages(costs.whole, costs), None) - size) <= 0:
-            return replace(made, budget_bytes=size)
-        room -= over
-    return None
+    def in_fewest_modules(self) -> Plan | None:
+        return self.as_whole() or self.in_modules()
 
 
 def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, MemoryPlan]:

@@ -111,7 +111,9 @@ def _counts(costs: Costs, span: Span) -> list[int]:
 def _places(costs: Costs, span: Span) -> list[FrozenWeights]:
     """Of frozen weights."""
     options = costs.options
-    if costs.is_staged or not (costs.weights(span, PLAIN).frozen and options.traits.is_classifier):
+    if costs.way.trains_all or not (
+        costs.weights(span, PLAIN).frozen and options.traits.is_classifier
+    ):
         return ["memory"]
     # Rounding is a loss that only a strategy without a published method may choose.
     return ["memory", "disk"] if options.module_loss == "head" else ["memory", "half", "disk"]

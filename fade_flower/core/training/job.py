@@ -12,6 +12,8 @@ from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.methods import Needs, shared_parts
 from fade_flower.core.training.norms import withheld
 from fade_flower.core.training.recipe import RoundRecipe, local_steps
+from fade_flower.core.training.ways import HEADS, WAYS
+from fade_flower.core.training.ways.way import Way, WayName
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,7 @@ class Job:
     """Under differential privacy."""
     has_own_model: bool = False
     """The tensors that it is sent are for this client alone."""
-    has_suffix: bool = False
-    """The layers after its module take the place of a head."""
+    way_name: WayName = HEADS.name
     gpu: Gpu | None = None
     """That of the device for which it was planned."""
     limit: int = 0
@@ -48,12 +49,16 @@ class Job:
     needs: Needs | None = None
     """What its objective declares, if that is a method. So only training imports a user's class."""
 
+    @property
+    def way(self) -> Way:
+        return WAYS[self.way_name]
+
     @cached_property
     def kind(self) -> Hashable:
         """Jobs of one kind do the same work, on other examples and at other rates."""
         stages = tuple(stage.kind for stage in self.stages)
         recipe = self.recipe.without_rates()
-        return self.module, self.has_suffix, self.width, self.memory_plan, recipe, stages
+        return self.module, self.way_name, self.width, self.memory_plan, recipe, stages
 
     def local_steps(self, options: ClientOptions, samples: int) -> int:
         return self.steps or local_steps(options, self.server_round, self.client, samples)
@@ -62,18 +67,13 @@ class Job:
         return architecture.narrowed(self.width).layers[: self.module.start]
 
     def trained_parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        architecture = architecture.narrowed(self.width)
-        if self.has_suffix:
-            return architecture.layers[self.module.start : self.module.stop]
-        parts = (part for job in (self, *self.stages) for part in job._module_in(architecture))
-        return tuple(dict.fromkeys(parts))
-
-    def _module_in(self, architecture: Architecture) -> tuple[Part, ...]:
-        return architecture.module(self.module, self.output_shape)
+        return self.way.trained_parts(self, architecture.narrowed(self.width))
 
     def suffix_parts(self, architecture: Architecture) -> tuple[Part, ...]:
         return (
-            architecture.narrowed(self.width).layers[self.module.stop :] if self.has_suffix else ()
+            ()
+            if self.way.has_heads
+            else architecture.narrowed(self.width).layers[self.module.stop :]
         )
 
     def parts(self, architecture: Architecture) -> tuple[Part, ...]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from statistics import fmean
 
 import torch
 from torch import nn
@@ -23,7 +22,7 @@ from fade_flower.core.training.fast.spares import Spare, Spares
 from fade_flower.core.training.fast.update import FastUpdate
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import MemoryPlan
-from fade_flower.core.training.methods import KEPT, Method, Running, WithMethod, is_of_method
+from fade_flower.core.training.methods import KEPT, Method, Running, WithMethod
 from fade_flower.core.training.objectives import objective_for
 from fade_flower.core.training.prefix import frozen_model, model_to_evaluate, through_prefix
 from fade_flower.core.training.recomputing import recomputing
@@ -104,8 +103,9 @@ class Trainer:
             tensors |= norms.borrowed(tensors, clean) if donates else clean
 
         steps = job.local_steps(self.options, len(shard))
-        fit = self._fit_in_stages if job.stages else self.fit
-        trained, loss = fit(job, shard, tensors, steps, stop)
+        trained, loss = job.way.train(
+            job, self.architecture, tensors, lambda one, own: self.fit(one, shard, own, steps, stop)
+        )
         if donates:
             trained |= norms.donation(trained, clean)
         uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
@@ -138,24 +138,6 @@ class Trainer:
         randomness = rng(self.options.seed, purpose, *numbers)
         return batches(shard, size, randomness, augment=augment, device=self.device, **how)
 
-    def _fit_in_stages(
-        self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
-    ) -> tuple[Tensors, float]:
-        """With heads, each stage runs through the layers that those before it have trained.
-
-        Without, each starts from the model as it came, so that together they take its gradient.
-        """
-        losses, finished = [], Tensors() if job.has_suffix else tensors
-        for stage in job.stages:
-            given = {name: tensors[name] for name in names_of(stage.parts(self.architecture))}
-            given |= {name: tensor for name, tensor in tensors.items() if is_of_method(name)}
-            trained, loss = self.fit(stage, shard, given, steps, stop)
-            finished |= trained
-            losses.append(loss)
-        tensors |= finished
-        names = [*names_of(job.parts(self.architecture)), *filter(is_of_method, tensors)]
-        return {name: tensors.pop(name) for name in names}, fmean(losses)
-
     def fit(
         self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
@@ -168,8 +150,7 @@ class Trainer:
             return takewhile(lambda _: not stop.is_set(), drawn)
 
         inputs: Iterable[Batch] = _Redrawn(draw)
-        # Without a head, the whole model runs in training mode, as in joint training.
-        prefix, before = () if job.has_suffix else job.prefix_parts(architecture), []
+        prefix, before = job.way.frozen_prefix(job, architecture), []
         given = {name: tensors.pop(name) for name in names_of(prefix)}
         if prefix and options.attack_on == "pixels":
             body = frozen_model(prefix, given, self.device, sliced=False)
@@ -218,7 +199,7 @@ class Trainer:
     def _trainee(
         self, job: Job, shard: Samples, before: Sequence[nn.Module], own: list[nn.Module]
     ) -> nn.Sequential:
-        first = 0 if job.has_suffix else job.module.start
+        first = len(job.way.frozen_prefix(job, self.architecture))
         *layers, last = recomputing(own, job.memory_plan, first)
         if tau := self.options.logit_adjustment:
             shares = LabelShares(shard.labels, len(self.architecture.spec.classes), tau)

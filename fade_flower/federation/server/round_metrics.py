@@ -20,7 +20,8 @@ def planned_cost(job: Job, experiment: Experiment) -> Cost:
     settings, samples = experiment.settings, experiment.samples_of(job.client)
     flops = experiment.step_flops(job, samples) * job.local_steps(settings, samples)
     memory_plan = MemoryPlan() if settings.skip_tactics else job.memory_plan
-    memory = experiment.memory_of(replace(job, memory_plan=memory_plan, stages=()))
+    alone = replace(job, way_name=job.way.for_one_module.name, stages=())
+    memory = experiment.memory_of(replace(alone, memory_plan=memory_plan))
     return Cost(flops, memory, experiment.memory_of(job) if job.memory_plan.stores else memory)
 
 

@@ -27,5 +27,5 @@ class FadeAuto(FadeExact):
         if plan.is_whole:
             saves = set(plan.memory_plan.values()) != {PLAIN}
             return "the whole model" + ", which fits with savings" * saves
-        loss = "by the whole model's loss" if plan.is_exact else "with heads"
-        return f"{super().describe(plan)}, {'all in turn, ' * plan.in_turn}{loss}"
+        loss = "with heads" if plan.way.has_heads else "by the whole model's loss"
+        return f"{super().describe(plan)}, {'all in turn, ' * plan.way.trains_all}{loss}"

@@ -2,7 +2,7 @@
 
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.choices import Choice
-from fade_flower.core.partition.costs import Costs, with_margin
+from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.passes import FLOAT
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.recipe import RoundRecipe
@@ -21,7 +21,7 @@ class ByolCosts(Costs):
         projector = projector_part(self.features[span.stop].shape)
         return projector.parameters + projector_part((PROJECTION,)).parameters
 
-    def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
+    def module_memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None) -> int:
         batch, layers = self.options.batch_size, self.architecture.layers[: span.stop]
         weights = sum(layer.bytes for layer in layers) + FLOAT * self._heads(span)
         update = self.passes.training(span, batch, PLAIN)
@@ -30,7 +30,7 @@ class ByolCosts(Costs):
             COPIES_OF_WEIGHTS + self._optimiser_copies
         ) * weights + COPIES_OF_IMAGES * self.passes.bytes(0, batch)
         peak = held + heads + update.peak + update.buffers
-        return with_margin(self._with_gpu(peak, weights), span.stop + 4)
+        return self.with_margin(self._with_gpu(peak, weights), span.stop + 4)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: RoundRecipe | None = None) -> int:
         """For each view: the target's forward pass, and the online network's update."""

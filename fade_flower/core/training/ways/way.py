@@ -1,0 +1,128 @@
+"""A way to train within a budget: how it is planned, what it costs, and how a client runs it.
+
+A device imports no planner, so a way plans through the `Room` and the `Costs` that it is handed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from fade_flower.core.models.architecture import Architecture, Part, Span, Tensors
+
+if TYPE_CHECKING:
+    from fade_flower.core.options.choices import Choice
+    from fade_flower.core.options.client import ClientOptions
+    from fade_flower.core.partition.costs import Costs
+    from fade_flower.core.partition.cuts import Partition
+    from fade_flower.core.partition.plans import Plan, Room
+    from fade_flower.core.training.job import Job
+    from fade_flower.core.training.memory_plan import MemoryPlan
+
+WayName = Literal["whole", "in-turn", "fedepth", "fade-exact", "fade-plus"]
+Stages = Mapping[Span, "MemoryPlan"]
+"""What a job trains, one after another."""
+MakeJob = Callable[["Way", Span, "MemoryPlan"], "Job"]
+Fit = Callable[["Job", Tensors], tuple[Tensors, float]]
+"""Takes the local steps of one module, and returns its tensors and the mean loss."""
+
+
+def may_use_heads(options: ClientOptions) -> bool:
+    """Sums that are noised or masked are laid out for one kind of module."""
+    return options.module_loss == "head" or (
+        options.chooses_loss and not options.sharing.sends_changes
+    )
+
+
+@dataclass(frozen=True)
+class Way:
+    """A client trains one module in a round, by the whole model's loss."""
+
+    name: WayName
+    trains: str
+    """What a client trains in a round, in words."""
+    subject: str = ""
+    """What a sentence calls it, if not by its name."""
+    trains_all: ClassVar[bool] = False
+    """A job trains every module, and holds the whole model in memory."""
+
+    @property
+    def has_heads(self) -> bool:
+        return False
+
+    @property
+    def for_one_module(self) -> Way:
+        return self
+
+    # Planning
+
+    def is_allowed(self, options: ClientOptions) -> bool:
+        return True
+
+    def plan(self, room: Room) -> Plan | None:
+        """Return the plan with the fewest modules that fit, if any do."""
+        return room.under(self).in_modules()
+
+    def cuts(self, even: Iterable[Partition]) -> Iterable[Partition]:
+        """Return those that it could train, of the most even cuts into 1, 2, ... modules."""
+        return islice(even, 1, None)
+
+    def near(self, cut: Partition, room: Room) -> Plan | None:
+        """Return a plan, given a cut whose modules each fit."""
+        return room.under(self).fitted(cut)
+
+    def stages(self, plan: Plan, module: Span, architecture: Architecture) -> Stages:
+        return {module: plan.memory_plan[module]}
+
+    def job(self, module: Span, stages: Stages, make: MakeJob) -> Job:
+        return make(self, module, stages[module])
+
+    # Costs
+
+    def memory(self, costs: Costs, stages: Stages, objective: Choice | None) -> int:
+        """Return a job's peak bytes, from the message's arrival to the reply."""
+        [(span, memory_plan)] = stages.items()
+        return costs.module_memory(span, memory_plan, objective)
+
+    # Training
+
+    def frozen_prefix(self, job: Job, architecture: Architecture) -> tuple[Part, ...]:
+        """Return the layers that run in evaluation mode. In joint training there are none."""
+        return ()
+
+    def trained_parts(self, job: Job, architecture: Architecture) -> tuple[Part, ...]:
+        return architecture.layers[job.module.start : job.module.stop]
+
+    def train(
+        self, job: Job, architecture: Architecture, tensors: Tensors, fit: Fit
+    ) -> tuple[Tensors, float]:
+        return fit(job, tensors)
+
+
+class WithHead(Way):
+    """FADE's own: a head stands in for the layers after the module."""
+
+    @property
+    def has_heads(self) -> bool:
+        return True
+
+    def is_allowed(self, options: ClientOptions) -> bool:
+        return may_use_heads(options)
+
+    def frozen_prefix(self, job: Job, architecture: Architecture) -> tuple[Part, ...]:
+        return job.prefix_parts(architecture)
+
+    def trained_parts(self, job: Job, architecture: Architecture) -> tuple[Part, ...]:
+        return architecture.module(job.module, job.output_shape)
+
+
+class Whole(Way):
+    """The cut into one module, which needs no head."""
+
+    def plan(self, room: Room) -> Plan | None:
+        return room.as_whole()
+
+    def cuts(self, even: Iterable[Partition]) -> Iterable[Partition]:
+        return islice(even, 1)
