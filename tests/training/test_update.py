@@ -105,21 +105,6 @@ def test_fast_paths_give_the_reference_update(model, norm, span, memory_plan, de
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
 
 
-@pytest.mark.parametrize("mixed", [False, True])
-def test_a_mixed_layout_moves_only_wide_convolutions_and_gives_the_reference_update(mixed):
-    narrow, wide = nn.Conv2d(2, 256, 3, padding=1), nn.Conv2d(256, 512, 3, padding=1)
-    body = nn.Sequential(narrow, wide, nn.BatchNorm2d(512), nn.ReLU(), nn.Flatten())
-    fast = nn.Sequential(body, nn.Linear(512 * 4, 3)).double()
-    plain = copy.deepcopy(fast)
-    steps = [Batch(torch.rand(3, 2, 2, 2).double(), torch.arange(3), seed) for seed in range(2)]
-    recipe = RoundRecipe(AttackSpec(0.1, 0.04, 2), 0.05, 0.9, 0.01, 0.02, output_decay=1e-3)
-
-    fast_update(fast, steps, recipe, MemoryPlan(), mixed_layout=mixed)
-    plain_update(plain, steps, recipe)
-    assert (narrow.weight.is_contiguous(), wide.weight.is_contiguous()) == (False, mixed)
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-7, atol=1e-9)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("sliced", [False, True])

@@ -31,7 +31,7 @@ from fade_flower.core.hardware import pick_device
 from fade_flower.core.models.architecture import SERVER_STATE
 from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.core.partition.costs import Costs
-from fade_flower.core.training.fast.products import with_quick_products
+from fade_flower.core.training.fast.kernels import with_quick_kernels
 from fade_flower.core.training.fast.rewrites import ready_to_attack
 from fade_flower.core.training.local import Trainer
 from fade_flower.federation.data.federated import FederatedData
@@ -176,7 +176,7 @@ class Assessment(BaseAssessment):
         del tensors
         is_checked = settings.task.checks_model
         self.depends_on = dependence(model, self.spec.shape, self.data.test) if is_checked else []
-        attacked = whole(lambda: with_quick_products(ready_to_attack(model.to(self.device))))
+        attacked = whole(lambda: with_quick_kernels(ready_to_attack(model.to(self.device))))
         costs = Costs(self.architecture, settings)
         batch = fitting_batch(bytes_per_image(costs), self.device)
         # FedBN's clients keep their BatchNorm beside the run only in a simulation.

@@ -23,7 +23,7 @@ from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.options.topics import WITH_PGD
 from fade_flower.core.partition.tracing import Trace
 from fade_flower.core.training.attacks import input_gradient, summed_cross_entropy
-from fade_flower.core.training.fast.products import with_quick_products
+from fade_flower.core.training.fast.kernels import with_quick_kernels
 from fade_flower.core.training.fast.rewrites import ready_to_attack
 
 
@@ -77,7 +77,7 @@ def evaluate_model(
     images, twin = DatasetSamples.of(dataset, spec), twin.eval().requires_grad_(False)
     causes = dependence(twin, spec.shape) if len(spec.shape) == 3 else []
     device, image_bytes = pick_device(options.device), _bytes_per_image(twin, spec.shape)
-    tested = ModelUnderTest(with_quick_products(ready_to_attack(twin.to(device))))
+    tested = ModelUnderTest(with_quick_kernels(ready_to_attack(twin.to(device))))
     batch = fitting_batch(image_bytes, device)
 
     def score(choice: AttackChoice, count: int) -> Score:

@@ -39,13 +39,11 @@ def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bo
 
 def quickest(module: nn.Sequential, job: Job, *, device: torch.device, bfloat16: bool) -> Update:
     """Return the update for a client that is not held to its planned memory."""
-    on_cpu = device.type == "cpu"
     return FastUpdate(
         *(module, job.recipe, job.memory_plan),
         bfloat16=bfloat16,
-        mixed_layout=on_cpu and not bfloat16,
         copies_frozen=True,
-        quick_products=on_cpu,
+        quick_kernels=device.type == "cpu",
     )
 
 

@@ -23,7 +23,7 @@ from fade_flower.core.evaluation.eval_set import EvalSet, ModelsUnderTest, in_te
 from fade_flower.core.evaluation.sizing import TooLittleMemory, halved_to, room_for_images, whole
 from fade_flower.core.hardware import pick_device, threads_limited_to
 from fade_flower.core.models.architecture import Architecture, Tensors, assemble
-from fade_flower.core.training.fast.products import with_quick_products
+from fade_flower.core.training.fast.kernels import with_quick_kernels
 from fade_flower.core.training.fast.rewrites import ready_to_attack
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.prefix import model_to_evaluate
@@ -87,7 +87,7 @@ def score_batches(
     """A share of the run's own images by class, a block to a core."""
     settings, device = request.settings, pick_device(request.settings.device)
     tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
-    tested = ModelUnderTest(with_quick_products(tested.model))
+    tested = ModelUnderTest(with_quick_kernels(tested.model))
     attacker = settings.task.attacker(request.attack, settings, len(request.spec.classes))
     starts = request.starts or []
     room, (workers, threads) = _room(request, device), workers_on(device, settings)

@@ -1,8 +1,8 @@
 """Other forms of a model that compute the same function. They share its weights."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,6 @@ from fade_flower.core.models.lora import AdaptedConv
 from fade_flower.core.models.norms import FrozenBatchNorm
 from fade_flower.core.models.own import is_plain_sequential
 from fade_flower.core.training.additions import Frozen
-from fade_flower.core.training.fast import winograd
-from fade_flower.core.training.fast.small_maps import WideConv, options_of
 from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.recomputing import Recomputed
 
@@ -23,9 +21,6 @@ Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
 """Given the steps still to come: what replaces the first few, and how many those are."""
 
 Fold = Callable[[nn.Conv2d, nn.BatchNorm2d], nn.Module]
-
-# From here on, float32 weights overflow a core's cache, and channels-last is up to 3 times slower.
-WIDE_WEIGHTS = 2**19
 
 
 def rewritten(model: nn.Module, rule: Rule) -> nn.Module:
@@ -85,7 +80,7 @@ class FoldedConv(nn.Module):
         scale, kernel = _scale_of(norm), conv.weight
         self.weight = (kernel * scale.view(-1, 1, 1, 1)).to(dtype or kernel.dtype)
         self.bias = _shift_of(norm, scale, conv.bias).to(self.weight.dtype)
-        self.options = options_of(conv)
+        self.options: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, *self.options)
@@ -109,12 +104,6 @@ def _fold(steps: list[nn.Module], fold: Fold) -> tuple[nn.Module, int] | None:
     match steps[:2]:
         case [conv, norm] if is_plain_conv(conv, AdaptedConv) and is_plain_batch_norm(norm):
             return fold(conv, norm), 2
-        case [WideConv() as wide, norm] if is_plain_batch_norm(norm):
-            if wide.conv.weight.numel() >= WIDE_WEIGHTS:  # Its maps are smaller than its kernel.
-                return ScaledConv(wide.for_attack(wide.conv), norm), 2
-            return wide.for_attack(fold(wide.conv, norm)), 2
-        case [WideConv() as wide, *_]:
-            return wide.for_attack(wide.conv), 1
         case [relu, pool] if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d:
             return nn.Sequential(pool, relu), 2
     return None
@@ -158,37 +147,12 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def _widen(steps: list[nn.Module], *, tiled: bool) -> tuple[nn.Module, int] | None:
-    if not is_plain_conv(conv := steps[0]):
-        return None
-    is_tiled = tiled and winograd.suits(conv)
-    if not is_tiled and conv.weight.numel() < WIDE_WEIGHTS:
-        return None
-    conv.weight.data = conv.weight.data.contiguous()
-    return (winograd.WinogradConv if is_tiled else WideConv)(conv, options_of(conv)), 1
-
-
-def in_mixed_layout(model: nn.Module, *, tiled: bool) -> nn.Module:
-    """Wide convolutions run in the default layout or, if `tiled`, by Winograd's algorithm.
-
-    That gives channels-last maps. Their copies of the maps and kernels are in no budget.
-    """
-    return rewritten(model, partial(_widen, tiled=tiled))
-
-
-def wide_in(model: nn.Module) -> set[Tensor]:
-    """Return the kernels that stay in the default layout. Turning one costs as much as a pass."""
-    return {each.conv.weight for each in model.modules() if isinstance(each, WideConv)}
-
-
-def to_channels_last(
-    model: nn.Module, *, frozen_too: bool = True, but: Container[Tensor] = frozenset()
-) -> bool:
+def to_channels_last(model: nn.Module, *, frozen_too: bool = True) -> bool:
     if possible := takes_channels_last(model):
         # A prefix is read in place, from its message.
         for child in (child for child in model.children() if not isinstance(child, Frozen)):
             for weights in child.parameters():
-                if (frozen_too or weights.requires_grad) and weights not in but:
+                if frozen_too or weights.requires_grad:
                     weights.data = channels_last(weights.data)
     return possible
 
@@ -196,6 +160,4 @@ def to_channels_last(
 def ready_to_attack(model: nn.Module) -> nn.Module:
     """The quickest form of a model whose weights no longer change."""
     to_channels_last(model)
-    is_on_cpu = all(weights.is_cpu for weights in model.parameters())
-    # Without tiles, whose memory the size of an evaluation's batch does not allow for.
-    return folded(in_mixed_layout(model, tiled=False) if is_on_cpu else model)
+    return folded(model)
