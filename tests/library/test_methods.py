@@ -242,6 +242,7 @@ def test_a_hook_may_name_a_weight_and_return_a_gradient_and_its_object_is_a_copy
         ({"base": Objective, "loss": Method.loss, "on_gradient": print}, "make it a parts.Method"),
         ({"end": lambda self, client: client.weights.update({"fc.bias": 0})}, "with copy_"),
         ({"end": lambda self, client: client.kept.update(h={})}, "list 'h' in its `kept`"),
+        ({"end": lambda self, client: client.lr}, r"end fails: AttributeError: .*\(line \d+\)"),
         ({"shared": "control"}, "write shared and kept like"),
     ],
 )

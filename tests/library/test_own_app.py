@@ -1,4 +1,5 @@
 import copy
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -205,7 +206,7 @@ def test_an_object_keeps_its_arguments_under_flowers_plain_fedavg():
     assert result.train_metrics_clientapp[1]["loss"] == pytest.approx(2.5)
 
 
-def test_late_nodes_join_the_cohort_and_one_that_cannot_train_is_left_out():
+def test_late_nodes_join_the_cohort_and_one_that_cannot_train_is_left_out(caplog):
     def note(message, context, call_next):
         if message.metadata.message_type == "train":
             rounds.append(message.content["config"]["server-round"])
@@ -213,11 +214,13 @@ def test_late_nodes_join_the_cohort_and_one_that_cannot_train_is_left_out():
 
     model, rounds = Net(), []
     app = fade.client_app(lambda: model, lambda context: images(), mods=[note])
-    grid = grid_of(app, [{"memory-budget": "1kB"}, {"partition-id": 10**10}, {}, {}])
+    grid = grid_of(app, [{"memory_budget": "1kB"}, {"partition-id": 10**10}, {}, {}])
     late = dict(grid.nodes.popitem() for _ in range(2))
     start = {"evaluate_fn": lambda number, arrays: grid.nodes.update(late) if number else None}
     run(model, "scaffold", rounds=2, grid=grid, start=start)
     assert rounds == [1, 2, 2, 2]
+    assert "with 1 of 1 nodes" in caplog.text
+    assert re.search(r"1 more left out: budgets: .* the tensors of scaffold", caplog.text)
     assert not model.fc.weight.is_meta
 
 
@@ -244,3 +247,9 @@ def test_a_random_tensor_that_would_not_travel_is_refused():
 
     with pytest.raises(FadeError, match="mask is random"):
         run(make_model(), "fedavg", grid=grid_of(fade.client_app(make_model, load_data)))
+
+
+def test_an_error_in_load_data_is_named_with_its_line():
+    app = fade.client_app(Net, lambda context: context.run_config["missing"])
+    with pytest.raises(FadeError, match=r"load_data fails: KeyError: 'missing' \(line \d+\)"):
+        run(Net(), "fedavg", grid=grid_of(app))

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -11,6 +12,7 @@ from helpers import TINY, summary
 import fade_flower
 from fade_flower import FadeError
 from fade_flower.app.code_digests import digests_of_named
+from fade_flower.core.options.own_code import by_names
 
 CELL = """
 import torch
@@ -95,3 +97,9 @@ class Mine:
     before = digests_of_named("__main__:Mine")
     cell(source.replace(old, new))
     assert (digests_of_named("__main__:Mine") != before) == counts
+
+
+def test_an_object_is_refused_with_what_to_give_and_loggers_may_be_a_list():
+    with pytest.raises(FadeError, match=r"^dataset: .* give a function or a class .* not a range"):
+        by_names({"dataset": range(3)})
+    assert by_names({"loggers": ["wandb", Path]}) == {"loggers": f"wandb, {Path.__module__}:Path"}

@@ -1,5 +1,6 @@
 """App folders: what `flwr run` bundles. A clone is one, and `fade new` makes others."""
 
+import re
 import runpy
 import shutil
 import sys
@@ -61,6 +62,8 @@ GITIGNORE = """\
 /runs/
 /build/
 /.venv/
+/mlflow.db
+/mlruns/
 __pycache__/
 node_modules/
 # Environments, whatever they are called.
@@ -105,7 +108,9 @@ def lay_out(target: Path, source: Path, **changes: Scalar) -> None:
     code = [*(source / "strategies").glob("*.py"), *(source / name for name in APP_FILES)]
     _copy(with_imports(code, source), source, target)
     config = DEFAULTS | changes
-    entries = (f"# {FIELDS[k].description}\n{tomli_w.dumps({k: v})}" for k, v in config.items())
+    # The folder has no manual to link to.
+    words = {k: re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", str(FIELDS[k].description)) for k in config}
+    entries = (f"# {words[k]}\n{tomli_w.dumps({k: v})}" for k, v in config.items())
     write_whole(target / "pyproject.toml", (PYPROJECT + "".join(entries)).encode())
     write_whole(target / ".gitignore", GITIGNORE.encode())
 

@@ -86,7 +86,7 @@ def augmented(name: str, images: torch.Tensor, seed: int) -> torch.Tensor:
         raise FadeError(f"augment: {name} fails on a batch: {reason}") from None
     if not (isinstance(changed, torch.Tensor) and changed.shape == images.shape):
         raise FadeError(f"augment: {name} must return a tensor of the shape {tuple(images.shape)}.")
-    return checked_pixels(images.copy_(changed.clone()), TO_MODEL, "augment")
+    return checked_pixels(images.copy_(changed.clone()), f"Clamp its result. {TO_MODEL}", "augment")
 
 
 def crop_and_flip(pixels: torch.Tensor, rng: Generator) -> torch.Tensor:

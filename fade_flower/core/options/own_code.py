@@ -10,6 +10,7 @@ from pathlib import Path
 from fade_flower.errors import FadeError, did_you_mean
 
 OWN_NAME = re.compile(r"(?!\d|timm:|torchvision:|hf:)[\w.]+:(?!\d)\w+")
+NEVER_OBJECTS = {"dataset", "strategy", "objective", "attack", "optimizer"}
 
 
 def look_in_working_directory() -> None:
@@ -47,7 +48,14 @@ def with_place(error: Exception, module_name: str) -> str:
 
 def by_names(given: Mapping[str, object]) -> dict[str, object]:
     """Return the settings with `module:name` in place of each function or class."""
-    return {key: name_of(key, value) if callable(value) else value for key, value in given.items()}
+
+    def named(key: str, value: object) -> object:
+        if key == "loggers" and isinstance(value, list | tuple):
+            return ", ".join(str(named(key, each)) for each in value)
+        is_object = key in NEVER_OBJECTS and not isinstance(value, str | None)
+        return name_of(key, value) if callable(value) or is_object else value
+
+    return {key: named(key, value) for key, value in given.items()}
 
 
 def name_of(setting: str, thing: object) -> str:

@@ -90,7 +90,9 @@ def shipped_or_own(names: Sequence[str], advice: str) -> Callable[[object], str]
     def parse(value: object) -> str:
         module, colon, function = str(value).strip().rpartition(":")
         if not colon and not function.endswith(".py"):
-            return one_of(names)(value)
+            if plain_name(value) in names:
+                return plain_name(value)
+            raise ValueError(f"{unknown_choice(str(value), names)}, or name {advice}")
         module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
         if not all(word.isidentifier() for word in (*module.split("."), function)):
             raise ValueError(f"{value!r} does not name {advice}")

@@ -163,6 +163,8 @@ def _too_small(budget: Budget, size: int, costs: Costs) -> str:
     elif (batch := _largest_batch(size, costs)) > 1:
         remedy = f"Or set batch-size to {batch}, which would fit."
         remedy += " The strategy fade-auto needs less." * architecture.has_batch_norm
+    elif costs.needs and costs.needs.has_tensors:
+        remedy = f"That counts the tensors of {options.objective}, so no batch-size would fit."
     where = " on this GPU" if costs.gpu else ""
     return (
         f"budgets: no cut of {architecture.model} fits {budget}{where}. At batch-size "

@@ -9,7 +9,9 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from fade_flower.core.memory import is_out_of_memory
 from fade_flower.core.models.architecture import SERVER_STATE, Part, Tensors
+from fade_flower.core.options.own_code import with_place
 from fade_flower.core.training.objectives import Adversarial, Objective
 from fade_flower.errors import FadeError, did_you_mean
 
@@ -191,9 +193,16 @@ class Running:
     def end(self) -> Tensors:
         """Return the method's tensors, by the names under which they travel or are kept."""
         method, client = self.method, self.client
-        method.end(client)
-        places = (SHARED, "shared", method.shared), (KEPT, "kept", method.kept)
         who = f"objective: {type(method).__name__}"
+        try:
+            method.end(client)
+        except Exception as error:  # The planner's trial step has not run this hook.
+            if is_out_of_memory(error):
+                raise
+            raise FadeError(
+                f"{who}.end fails: {with_place(error, method.end.__module__)}"
+            ) from error
+        places = (SHARED, "shared", method.shared), (KEPT, "kept", method.kept)
         for name in (n for n, each in self.weights.items() if client.weights.get(n) is not each):
             raise FadeError(f"{who} replaces client.weights[{name!r}]. Change it with copy_.")
         for _, field, kinds in places:
@@ -208,10 +217,8 @@ class Running:
             for name, weights in self.weights.items()
         }
         seen = {each.untyped_storage().data_ptr() for each in self.weights.values()}
-        for (
-            name,
-            tensor,
-        ) in tensors.items():  # An upload is encoded in place, so none may be an alias.
+        # An upload is encoded in place, so none may be an alias.
+        for name, tensor in tensors.items():
             if (place := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
             seen.add(place)

@@ -12,6 +12,7 @@ from fade_flower.core.library.layers import cut
 from fade_flower.core.library.planning import plan
 from fade_flower.core.library.recipe import Recipe
 from fade_flower.core.library.training import train
+from fade_flower.core.options.own_code import with_place
 from fade_flower.core.training.flower_config import followed
 from fade_flower.errors import FadeError
 from fade_flower.federation.node import train as node_train
@@ -45,15 +46,22 @@ def client_app(
         raise FadeError("load_data: give a function that takes the context and returns a Dataset.")
     app = ClientApp(mods=list(mods))
 
+    def loaded(context: Context) -> Any:
+        try:
+            return load_data(context)
+        except Exception as error:
+            reason = with_place(error, getattr(load_data, "__module__", ""))
+            raise FadeError(f"load_data fails: {reason}") from error
+
     @app.query()
     def query(message: Message, context: Context) -> Message:
-        host = OwnHost.serving(context, make_model, load_data)
+        host = OwnHost.serving(context, make_model, loaded)
         check_constants(make_model)
         return Message(pack(host.node_info()), reply_to=message)
 
     @app.train()
     def serve(message: Message, context: Context) -> Message:
-        host, content = OwnHost.serving(context, make_model, load_data), message.content
+        host, content = OwnHost.serving(context, make_model, loaded), message.content
         if HEADER in content:
             reply = node_train.train(host, read_header(content, TrainRequest), content)
         else:

@@ -65,7 +65,7 @@ class OwnHost(Host):
             simulated_nodes=None,  # Flower's templates give a real node the same config.
             data_dir="",
             state_dir="",
-            memory_budget=str(config.get("memory-budget", "")),
+            memory_budget=str(config.get("memory-budget", config.get("memory_budget", ""))),
             cache_size=CACHE_SIZE,
             keeps_to_cpu=False,
             run_config={},

@@ -163,11 +163,11 @@ class FadeFlower(FedAvg):
                 raise FadeError(f"initial_arrays: {name} has another shape or type. {advice}")
 
     def summary(self) -> None:
-        method, settings = self._method, self._settings
-        log.info(
-            "\t├──> %s, with %d of %d nodes in a round",
-            *(settings.strategy, settings.clients_per_round, settings.num_clients),
-        )
+        method, settings, nodes = self._method, self._settings, len(self._roster.nodes)
+        cohort = min(settings.clients_per_round, nodes)
+        log.info("\t├──> %s, with %d of %d nodes in a round", settings.strategy, cohort, nodes)
+        for reason, count in Counter(self._roster.refusals()).items():
+            log.warning("\t├──> %d more left out: %s", count, reason)
         plans = map(method.plan_of, self._roster.clients())
         for (label, text), count in Counter((p.label, method.describe(p)) for p in plans).items():
             log.info("\t├──> %d on %s: %s", count, label, text)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -155,16 +155,19 @@ class Roster:
             )
             waited = time.monotonic() - began
             if (self._refused and is_hopeless) or waited > self.timeout:
-                reasons = (reason for reason, _ in self._refused.values())
                 raise FadeError(
                     f"{setting}: only {here} of the {needed} devices that it takes are ready."
                     if here
-                    else f"No client can take part: {next(reasons, 'none has answered')}"
+                    else f"No client can take part: {next(self.refusals(), 'none has answered')}"
                 )
             if not (has_said or self._asked):
                 log.info("Waiting for devices: %d ready, %d needed", here, needed)
                 has_said = True
             self.wait()
+
+    def refusals(self) -> Iterator[str]:
+        """Yield why each node that is left out cannot take part."""
+        return (reason for reason, _ in self._refused.values())
 
     def wait(self) -> None:
         """For a moment, or until any reply arrives."""

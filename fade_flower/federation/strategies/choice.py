@@ -49,7 +49,8 @@ def parent_beside(name: str, shipped: str, *, is_sole_setting: bool) -> str:
 def _own_class(name: str) -> type:
     kind = import_own("strategy", name, "class")
     if not (isinstance(kind, type) and issubclass(kind, Strategy)):
-        raise FadeError(f"strategy: {name} is no subclass of Strategy.")
+        hint = " Give it as the objective." * hasattr(kind, "loss")
+        raise FadeError(f"strategy: {name} is no subclass of Strategy.{hint}")
     return kind
 
 

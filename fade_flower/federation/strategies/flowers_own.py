@@ -92,7 +92,7 @@ class FlowersOwn(FedAvg):
             if (wanted := getattr(self.inner, option, 0)) > clients:
                 raise FadeError(
                     f"strategy-options: {option} is {wanted}, but a round has {clients} clients. "
-                    "Lower it, or raise clients-per-round."
+                    "Lower it, or raise clients-per-round if more clients can take part."
                 )
 
     def _check_outvoted(self, cohort: int) -> None:

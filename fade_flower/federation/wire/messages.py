@@ -1,5 +1,6 @@
 """What travels between server and nodes: a JSON header, and flat arrays. Never a pickle."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import astuple
 from functools import lru_cache
@@ -237,7 +238,9 @@ def read_reply(reply: Message | None, kind: type[H]) -> H:
     if reply.has_error():
         # Flower wraps the cause in Ray's traceback, and that in the name of its type.
         reason = (reply.error.reason or "no reason given").strip().removesuffix("'>")
-        raise BadUpdate(tidy(reason.rpartition("occurred. Message: ")[2][-MAX_TEXT:]))
+        reason = reason.rpartition("occurred. Message: ")[2][-MAX_TEXT:]
+        reason = re.sub(r"^<class '[\w.]*?(\w+)'>:<'", r"\1: ", reason)
+        raise BadUpdate(tidy(reason.removeprefix("FadeError: ")))
     if LACKING in reply.content:
         raise BadUpdate("it asks again for frozen weights that it was sent")
     return read_header(reply.content, kind)
