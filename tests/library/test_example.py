@@ -12,7 +12,7 @@ from fade_flower.app.launch.guard import free_port
 from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_quickstart_trains_under_flwr_run(family, tmp_path_factory):
     (raw := Path("data/FashionMNIST/raw")).mkdir(parents=True)
     for part in ("train", "t10k"):  # So that torchvision downloads nothing.
@@ -28,6 +28,7 @@ def test_the_quickstart_trains_under_flwr_run(family, tmp_path_factory):
     config = f"num-server-rounds=2 budgets='2-modules' data-root='{Path('data').resolve()}'"
     printed, _ = family.run("flwr", "run", "app", "--stream", "--run-config", config)
     assert "2 on 2-modules: conv1 | conv2..fc2, by the whole model's loss" in printed, printed
+    assert Path("final_model.pt").exists(), printed
     state = torch.load("final_model.pt")
     assert len(state) == 18
     assert state["norm1.num_batches_tracked"] == state["norm2.num_batches_tracked"] == 2 * 4

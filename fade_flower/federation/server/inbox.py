@@ -4,6 +4,7 @@
 one reply is malformed.
 """
 
+import copy
 import threading
 from collections.abc import Sequence
 
@@ -64,8 +65,9 @@ class Inbox:
         """Empties the messages. A reply that nobody waits for any more is fetched and dropped."""
         for message in messages:
             message.metadata.ttl = seconds_to_live
-        awaited = []
-        for message, sent_as in zip(messages, self.grid.push_messages(messages), strict=True):
+        # Flower's simulation keeps the very object that it is given, so that one stays whole.
+        ids, awaited = self.grid.push_messages([*map(copy.copy, messages)]), []
+        for message, sent_as in zip(messages, ids, strict=True):
             message.content = RecordDict()
             awaited.append(pending := PendingReply(message, sent_as, self.arrival))
             if sent_as:
