@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fade_flower.core.training.fast.graph_engine import GraphEngine
+from fade_flower.core.training.stored import Stored
+from fade_flower.core.training.streaming.paged import Paged
 from fade_flower.federation.node import runtime, workers
 from fade_flower.federation.node import train as node_train
 
@@ -139,6 +141,12 @@ class PretendGpu:
         with _PythonSide(self), _KernelSide(self):
             yield
 
+    def through(self, func, args, kwargs):
+        """A stored tensor's own handler loads it to the GPU, so that has to be watched too."""
+        kind = Paged if any(isinstance(each, Paged) for each in tensors_among(*args)) else Stored
+        with torch._C._EnableTorchFunction(), self.in_this_thread():
+            return kind.__torch_dispatch__(func, (), args, kwargs)
+
     def as_torch_cuda(self):
         stream = SimpleNamespace(wait_stream=lambda other: None, synchronize=self.wait)
         facts = SimpleNamespace(uuid="0", is_integrated=False, major=9, total_memory=self.free)
@@ -218,6 +226,8 @@ class _PythonSide(TorchFunctionMode):
         if device is None or is_cuda(device) == self.gpu.holds(tensor):
             return tensor.to(copy=copy, **options)
         self.gpu.wait("a copy between host and GPU")
+        if isinstance(tensor, Paged):
+            return self.gpu.through(aten._to_copy.default, (tensor,), {"device": device})
         with torch._C._DisableTorchDispatch():
             moved = tensor.to(copy=True, **options)
         return self.gpu.place(moved) if is_cuda(device) else moved
@@ -231,6 +241,10 @@ class _KernelSide(TorchDispatchMode):
         self.gpu = gpu
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(isinstance(each, Stored) for each in tensors_among(*args)):
+            # Here a device is the true one. `move` has taken any request for the other side.
+            named = {key: value for key, value in (kwargs or {}).items() if key != "device"}
+            return self.gpu.through(func, args, named)
         with torch._C.DisableTorchFunction():
             gpu, kwargs = self.gpu, kwargs or {}
             if func.is_view or not self.runs_on_gpu(func, args, kwargs):
@@ -279,8 +293,19 @@ def pretend_gpu():
         groups = real(*arguments).items()
         return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups}
 
+    def wrapper(*arguments, device, real=Tensor._make_wrapper_subclass, **options):
+        made = real(*arguments, device="cpu", **options)
+        return gpu.place(made) if is_cuda(device) else made
+
+    def backward(*arguments, real=torch.autograd._engine_run_backward, **options):
+        """A backward pass that is written in Python asks where tensors are, too."""
+        with _PythonSide(gpu):
+            return real(*arguments, **options)
+
     with ExitStack() as stack:
         for change in (
+            patch.object(torch.autograd, "_engine_run_backward", backward),
+            patch.object(Tensor, "_make_wrapper_subclass", wrapper),
             patch.object(torch._C, "_group_tensors_by_device_and_dtype", grouped),
             patch.multiple(torch.cuda, **gpu.as_torch_cuda()),
             patch.multiple(torch, Generator=Generator, autocast=Autocast),

@@ -8,6 +8,7 @@ import resource
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ OUT_OF_MEMORY = (
 UNDER_ULIMIT = ("std::bad_alloc", "could not create a primitive", "could not execute a primitive")
 # On a device. By default torch gives cuBLAS 8 to 32 MiB for each thread.
 CUBLAS_WORKSPACE_BYTES = MIB
+# Linux cuts each request to read ahead to what the disk takes at once, which is this on an SD card.
+READ_AT_ONCE = MIB // 2
 
 
 def free_bytes(device: torch.device, cgroup: Path = CGROUP) -> int:
@@ -132,7 +135,7 @@ def keeps_to_a_budget() -> bool:
 def trim_heap() -> None:
     """On a device, also return what was freed in the middle of the heap, such as a message."""
     if _Allocator.returns_memory:
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc().malloc_trim(0)
 
 
 def read_rows(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
@@ -149,6 +152,21 @@ def read_rows(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
     return found
 
 
+def read_ahead(mapped: torch.Tensor) -> None:
+    """Have the system begin to read a tensor that lies in a mapped file. Others are left alone."""
+    start, advise = mapped.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, _libc().madvise
+    end = mapped.data_ptr() + mapped.nbytes
+    for at in range(start, end, READ_AT_ONCE) if mapped.is_cpu else ():
+        advise(
+            ctypes.c_void_p(at), ctypes.c_size_t(min(READ_AT_ONCE, end - at)), mmap.MADV_WILLNEED
+        )
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _is_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
@@ -156,7 +174,7 @@ def _is_glibc() -> bool:
 def _tune_malloc(options: dict[int, int]) -> None:
     if _is_glibc():
         for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+            _libc().mallopt(option, value)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

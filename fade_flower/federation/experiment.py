@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fade_flower.core.disks import Disk, DiskUse
 from fade_flower.core.hardware import Gpu, pick_device
 from fade_flower.core.models.architecture import Architecture, Span, Tensors
 from fade_flower.core.models.narrowing import WHOLE, Width
 from fade_flower.core.options.budgets import Bytes, Modules
-from fade_flower.core.partition.choosing import Device
 from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.jobs import job_of, module_recipe, planned_memory
-from fade_flower.core.partition.planner import capped, check_cut_names, plan
+from fade_flower.core.partition.limits import Device, Limits, disk_use
+from fade_flower.core.partition.planner import NO_LIMITS, capped, check_cut_names, plan
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.seeds import draw_seed, rng, seeded_torch
 from fade_flower.core.training.job import Job
@@ -56,7 +57,9 @@ class Experiment:
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
         self.job_costs_at = cache(lambda width: settings.task.costs(self.costs_at(width)))
         self.costs: Costs = self.costs_at(WHOLE)
-        self._plan = cache(lambda budget, gpu=None, on=None: plan(budget, self.costs.on(gpu), on))
+        self._plan = cache(
+            lambda budget, gpu=None, limits=NO_LIMITS: plan(budget, self.costs.on(gpu), limits)
+        )
         self._plan_of_client = deal_budgets(settings)
         self.fleet = read_fleet(settings.fleet_file) if settings.fleet_file else None
         self._kind_names = list(self.fleet.kinds) if self.fleet else []
@@ -90,18 +93,24 @@ class Experiment:
             raise FadeError(refusal)
         return workable
 
-    def plan_of(self, client: int, own_budget: int | None = None, gpu: Gpu | None = None) -> Plan:
+    def plan_of(
+        self,
+        client: int,
+        own_budget: int | None = None,
+        gpu: Gpu | None = None,
+        disk: Disk | None = None,
+    ) -> Plan:
         """What a device says of itself overrides the share that the client was dealt."""
         name = self.kind_of(client) if self.fleet else ""
         kind = self.fleet.kinds[name] if self.fleet else None
-        timed = Device(name, kind) if kind and self.settings.round_time else None
+        limits = Limits(Device(name, kind) if kind and self.settings.round_time else None, disk)
         if own_budget := own_budget or self.device_budgets.get(client):
-            return self._plan(Bytes(own_budget), gpu, timed)
+            return self._plan(Bytes(own_budget), gpu, limits)
         # A fleet may have grown past `num-clients`.
         place = int(self._plan_of_client[client % self.settings.num_clients])
         dealt = self._plan(self.settings.budgets.shares[place][1])
         made = capped(dealt, kind.memory if kind else None, self._plan)
-        return self._plan(made.budget, gpu, timed) if gpu or timed else made
+        return self._plan(made.budget, gpu, limits) if gpu or limits != NO_LIMITS else made
 
     def kind_of(self, client: int) -> str:
         """Its name in the fleet file."""
@@ -134,6 +143,11 @@ class Experiment:
         if (kind := (job.kind, job.gpu)) not in self._memory:
             self._memory[kind] = planned_memory(self.job_costs_at(job.width), job)
         return self._memory[kind]
+
+    def disk_of(self, job: Job) -> DiskUse:
+        """Return what the job takes of a device's disk in its round."""
+        steps = job.local_steps(self.settings, self.samples_of(job.client))
+        return disk_use(self.costs_of(job), job, steps)
 
     def budget_of(self, job: Job, plan: Plan) -> int:
         """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""

@@ -7,15 +7,9 @@ from fade_flower.app.data.loading import load_spec
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.app.run_model.layout import sized
 from fade_flower.core.models.architecture import Span
-from fade_flower.core.partition.choosing import (
-    Device,
-    Option,
-    longest,
-    options_beside,
-    reason,
-    typical_job,
-)
+from fade_flower.core.partition.choosing import Option, options_beside, reason
 from fade_flower.core.partition.costs import Costs, fixed_cost
+from fade_flower.core.partition.limits import Device, Limits, disk_use, longest, typical_job
 from fade_flower.core.partition.planner import capped, plan
 from fade_flower.core.partition.plans import Plan
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
@@ -67,7 +61,9 @@ def _plans(costs: Costs, settings: Settings) -> list[tuple[float, Plan, Device |
         for share, made in dealt:
             budget = capped(made, named[1].memory, plan_for).budget
             device = Device(*named)
-            plans.append((share * (own + rest * weight), plan_for(budget, device=device), device))
+            plans.append(
+                (share * (own + rest * weight), plan_for(budget, limits=Limits(device)), device)
+            )
     return plans
 
 
@@ -89,7 +85,7 @@ def _describe_budget(
         options = options_beside(made, costs)
         described["way"], described["reason"] = (
             made.shown_way.name,
-            reason(made, options, costs, device),
+            reason(made, options, costs, Limits(device)),
         )
         described["ways"] = [_describe_way(costs, each, device) for each in options]
     return described
@@ -98,13 +94,9 @@ def _describe_budget(
 def _describe_way(costs: Costs, option: Option, device: Device | None) -> dict[str, Any]:
     """Each figure is its largest job's. One that does not fit is shown at its least memory."""
     modules = _describe_modules(costs, option.plan)
-    keys = "memory_bytes", "flops", "download_bytes", "upload_bytes"
+    keys: tuple[str, ...] = "memory_bytes", "flops", "download_bytes", "upload_bytes"
+    keys += "disk_bytes", "written_bytes"
     figures = {key: max(module[key] for module in modules) for key in keys}
-    if option.way.trains_all:
-        trained = [module for module in modules if module["trainable_parameters"]]
-        figures |= {key: sum(each[key] for each in trained) for key in ("flops", "upload_bytes")}
-        stages = option.plan.stages(costs.whole, costs)
-        figures["memory_bytes"] = option.way.memory(option.plan.own(costs), stages, None)
     return {
         "way": option.way.name,
         "fits": option.fits,
@@ -142,7 +134,7 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
         typical_job(costs, span, memory_plan),
     )
     parameters = sum(layer.parameters for layer in layers)
-    moved = traffic(job, costs.architecture, costs.options.sharing)
+    moved, on_disk = traffic(job, costs.architecture, costs.options.sharing), disk_use(costs, job)
     return {
         "layers": [layer.name for layer in layers],
         "parameters": parameters,
@@ -152,13 +144,16 @@ def _describe_module(costs: Costs, span: Span, memory_plan: MemoryPlan) -> dict[
             cached_parts(job, costs.architecture, costs.options.sharing), costs.options.sharing
         ),
         "upload_bytes": moved.up,
+        "disk_bytes": on_disk.space,
+        "written_bytes": on_disk.written,
         "head_parameters": costs.parameters(span) - parameters,
         "memory_bytes": costs.memory(span, memory_plan),
         "flops": costs.flops(span, memory_plan),
         "pieces": memory_plan.chunks,
         "lean": memory_plan.sliced,
-        "micro_batch": memory_plan.micro_batch or costs.options.batch_size,
+        "micro_batch": memory_plan.samples_at_once or costs.options.batch_size,
         "recomputed_layers": max(0, memory_plan.recomputed - costs.attacked(span).start),
         "recomputes_attack": memory_plan.recomputes_attack,
         "frozen_weights": memory_plan.frozen_weights,
+        "streamed": bool(memory_plan.streaming),
     }

@@ -11,12 +11,10 @@ from rich.text import Text
 
 from fade_flower.app.launch.console import PlainConsole
 from fade_flower.core.options.budgets import size_text
-from fade_flower.core.training.ways import WAYS
 
 BAR = 20
+ON_DISK = "disk_bytes", "written_bytes"
 PLACES = {"half": "float16", "disk": "disk"}
-
-IN_TURN = {name for name, way in WAYS.items() if way.trains_all}
 
 
 def show_plans(plans: dict[str, Any]) -> None:
@@ -40,8 +38,7 @@ def show_plans(plans: dict[str, Any]) -> None:
             continue
         memory = max(module["memory_bytes"] for module in modules) / whole["memory_bytes"]
         flops = [module["flops"] for module in modules]
-        in_turn = budget.get("in_turn") or budget.get("way") in IN_TURN
-        compute = (sum(flops) if in_turn else fmean(flops)) / whole["flops"]
+        compute = (sum(flops) if budget.get("in_turn") else fmean(flops)) / whole["flops"]
         console.print(
             f"{title}{memory:.0%} of the whole's memory, {compute:.0%} of its compute", style="bold"
         )
@@ -51,6 +48,11 @@ def show_plans(plans: dict[str, Any]) -> None:
         console.print(table(has_bar=_fits(table(has_bar=True), console)))
         needs = max(module["memory_bytes"] for module in modules) + plans["fixed_cost_bytes"]
         console.print(f" With the runtime, a device's process takes up to {size_text(needs)}.")
+        space, written = (max(each[key] for each in modules) for key in ON_DISK)
+        if space:
+            console.print(
+                f" It needs {size_text(space)} of disk, and writes {size_text(written)} a round."
+            )
         if "ways" in budget:
             console.print(f"\n {budget['reason']} Each way's memory is after its savings.")
             console.print(_ways_table(budget["ways"], budget["way"]))
@@ -114,11 +116,12 @@ def _short_names(layers: list[str]) -> dict[str, str]:
 
 
 def _savings(module: dict[str, Any]) -> list[str]:
+    place = "streamed" if module["streamed"] else PLACES.get(module["frozen_weights"])
     used = {
         "lean": module["lean"],
         f"{module['pieces']} pieces": module["pieces"] > 1,
         f"{module['recomputed_layers']} recomputed": module["recomputed_layers"],
-        PLACES.get(module["frozen_weights"]): module["frozen_weights"] in PLACES,
+        place: place,
     }
     return [str(name) for name, is_used in used.items() if is_used]
 

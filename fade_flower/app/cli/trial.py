@@ -58,6 +58,7 @@ def trial_steps(settings: Settings, spec: DataSpec, budget: int) -> list[Step]:
     changes |= {
         "strategy": "fade",
         "round-time": "0",
+        "round-traffic": "0",
         "withdrawn": "",
         "split-options": "",
         "pretrained": "false",

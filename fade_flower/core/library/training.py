@@ -46,20 +46,25 @@ def train(layers: Layers, dataset: Any, plan: TrainingPlan, *, round: int | None
     tensors |= {name: tensor for name, tensor in own.items() if is_of_method(name)}
     limit = memory.held_to(job.limit, plan.device, message=0)
     with plan.engines.chosen(with_room=plan.has_room) as engine, limit, torch.enable_grad():
-        trainer = Trainer(plan.recipe, architecture, plan.device, engine)
+        trainer = Trainer(plan.recipe, architecture, plan.device, engine, folder=plan.folder)
         trained = trainer.train(job, samples, tensors, Event())
     for name in not_finite(trained.tensors):
         raise FadeError(f"Round {number} diverged: {name} is not finite. Lower learning_rate.")
-    layers.state |= {name: tensor.cpu() for name, tensor in trained.kept.items()}
+    layers.state |= {name: _on_host(tensor) for name, tensor in trained.kept.items()}
     method = objective_for(job.recipe.objective)
-    for name, tensor in trained.tensors.items():
+    # A streamed tensor is computed from the model's as it is read, so the model moves last.
+    for name, tensor in sorted(trained.tensors.items(), key=lambda each: not is_of_method(each[0])):
         if isinstance(method, Method) and is_of_method(name):  # This is the only client.
             old = own.get(name, torch.zeros(tensor.shape))
-            layers.state[name] = combined(method, name, old, tensor.cpu(), 1)
+            layers.state[name] = combined(method, name, old, _on_host(tensor), 1)
         else:
             own[name].copy_(tensor)
     layers.rounds = number
     return trained.loss
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
 
 def _samples(dataset: Any, plan: TrainingPlan) -> DatasetSamples:

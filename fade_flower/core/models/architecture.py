@@ -97,6 +97,14 @@ class Part:
         return sum(self.blanks[name].nbytes for name in self.matrices - self.trainable)
 
     @cached_property
+    def trainable_matrix_bytes(self) -> int:
+        return self.matrix_bytes - self.frozen_matrix_bytes
+
+    @cached_property
+    def largest_matrix(self) -> int:
+        return max((self.blanks[name].nbytes for name in self.matrices), default=0)
+
+    @cached_property
     def buffers(self) -> frozenset[str]:
         return frozenset(self.blanks) - self.trainable - self.frozen
 

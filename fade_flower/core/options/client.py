@@ -31,6 +31,7 @@ class Sharing(NamedTuple):
     """The server's optimiser sets the length of a step, whatever the clients' rate."""
     allocates_steps: bool = False
     round_time: float = 0
+    round_traffic: int = 0
 
     @property
     def sends_changes(self) -> bool:

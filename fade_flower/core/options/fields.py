@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 from pydantic_core import ErrorDetails
 
 from fade_flower.core.options import values
-from fade_flower.core.options.budgets import Budgets
+from fade_flower.core.options.budgets import Budgets, Bytes, parse_limit
 from fade_flower.core.options.values import AUTO, PerCut, Steps
 
 Scalar = bool | int | float | str
@@ -33,6 +33,9 @@ Size = Annotated[
 ]
 ByCut = Annotated[PerCut, PlainValidator(PerCut.parse), PlainSerializer(PerCut.written)]
 StepRange = Annotated[Steps, PlainValidator(Steps.parse), PlainSerializer(Steps.written)]
+ByteLimit = Annotated[
+    int, PlainValidator(parse_limit), PlainSerializer(lambda size: size and str(Bytes(size)))
+]
 BudgetShares = Annotated[Budgets, PlainValidator(Budgets.parse), PlainSerializer(str)]
 
 

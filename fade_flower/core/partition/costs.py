@@ -67,7 +67,7 @@ class Costs:
         self.passes = Passes(architecture, options, is_exact=not self.way.has_heads)
         self.features, self.whole = self.passes.features, self.passes.whole
         self._recipe = recipe_for(options, costliest_round(options))
-        self._optimiser_copies = optimiser_copies(self._recipe)
+        self.optimiser_copies = optimiser_copies(self._recipe)
         self.needs = Needs.of(objective_for(self._recipe.objective))
         names = (name for layer in architecture.layers for name in sorted(layer.trainable))
         self._names = tuple(names) if self.needs else ()
@@ -96,7 +96,7 @@ class Costs:
     def with_margin(size: int, layers: int) -> int:
         return math.ceil(size * (1 + MARGIN_SHARE)) + MARGIN_BYTES + MARGIN_BYTES_A_LAYER * layers
 
-    def _with_gpu(self, tensors: int, message: int) -> int:
+    def with_gpu(self, tensors: int, message: int) -> int:
         return on_gpu(self.gpu, tensors, message) if self.gpu else tensors
 
     def parts(self, span: Span) -> tuple[Part, ...]:
@@ -149,14 +149,15 @@ class Costs:
         options, parts, (attacked, last) = self.options, self.parts(span), self.attacked(span)
         batch, steps = memory_plan.micro_batch or options.batch_size, options.local_steps.most
         (weights, others, _), uploads = self.weights(span, memory_plan), self.uploads(span)
-        optimiser = self._optimiser_copies * self.gradient_bytes(span)
+        optimiser = self.optimiser_copies * self.gradient_bytes(span)
         inputs, images = self.passes.bytes(span.start, batch), self.passes.bytes(0, batch)
         prefix, message = sum(others), sum(others) + weights
         if self.gpu and memory_plan.sliced and options.attack_on == "features":
             prefix = max(others, default=0)  # The other layers wait on the host.
 
         features = self.passes.prefix(0 if self.is_exact else span.start, batch, memory_plan)
-        step, buffers = self._step(span, memory_plan, objective, features.buffers)
+        gradients = self.gradient_bytes(span)
+        step, buffers = self.step(span, memory_plan, objective, gradients, features.buffers)
         featuring = prefix + weights + 2 * images + features.peak
         if self.is_exact or attacked < span.start:  # The step makes the features itself.
             held = prefix + 2 * images
@@ -173,9 +174,9 @@ class Costs:
             step = max(step + pixels + gaps, COPIES_IN_DRAWING * pixels)
 
         stepping = weights + optimiser + buffers + held + step
-        measuring = prefix + weights + self._measuring(last, memory_plan)
+        measuring = prefix + weights + self.measuring(last, memory_plan)
         largest = max(part.largest for part in parts)
-        arriving = self._arriving(last) + message if memory_plan.stores else 0
+        arriving = self.arriving(last) + message if memory_plan.stores else 0
         peak = max(measuring, featuring, stepping, weights + uploads + largest)
         if self.needs:
             peak += self.needs.bytes(self.gradient_bytes(span), self.gradient_bytes(self.whole))
@@ -184,20 +185,32 @@ class Costs:
         peak = self.with_transforms(peak, message, uploads, largest)
         # A sliced layer makes many more small allocations, so it counts twice.
         layers = last + memory_plan.sliced * (last - span.start * (not self.is_exact))
-        return self.with_margin(self._with_gpu(max(peak, arriving), message), layers)
+        return self.with_margin(self.with_gpu(max(peak, arriving), message), layers)
 
     def with_transforms(self, peak: int, message: int, uploads: int, largest: int) -> int:
         for transform in transforms_for(self.options.sharing):
             peak = transform.memory(peak, Sizes(message - uploads, uploads, largest))
         return peak
 
-    def _arriving(self, stop: int) -> int:
+    def with_streamed_transforms(self, peak: int) -> int:
+        """The same for a job whose messages lie on its disk."""
+        largest = max(layer.largest for layer in self.architecture.layers if layer.trainable)
+        for transform in transforms_for(self.options.sharing):
+            peak = transform.streamed_memory(peak, Sizes(0, self.uploads(self.whole), largest))
+        return peak
+
+    def arriving(self, stop: int) -> int:
         """The largest array in which stored weights may come."""
         layers = self.architecture.layers[:stop]
         return max(min(layer.bytes, ARRAY_BYTES + layer.largest) for layer in layers)
 
-    def _step(
-        self, span: Span, memory_plan: MemoryPlan, objective: Choice | None, prefix_buffers: int
+    def step(
+        self,
+        span: Span,
+        memory_plan: MemoryPlan,
+        objective: Choice | None,
+        gradients: int,
+        prefix_buffers: int = 0,
     ) -> tuple[int, int]:
         """The peak of what one step allocates, and the buffers that BLAS then keeps."""
         attacked, usual = self.attacked(span), self._recipe
@@ -206,8 +219,8 @@ class Costs:
         attack = replace(usual.attack, radius=1, steps=steps)
         recipe = replace(usual, attack=attack, objective=objective or usual.objective)
         traced = self._profile(attacked.start, recipe, memory_plan)
-        passes = {call: self.passes.of_call(span, call, memory_plan) for call in traced.calls}
-        copies, gradients = max(each.copies for each in passes.values()), self.gradient_bytes(span)
+        passes = {call: self.way.of_call(self, span, call, memory_plan) for call in traced.calls}
+        copies = max(each.copies for each in passes.values())
         if memory_plan.bfloat16:
             # Copies at half the size. What its activations save is not counted.
             weights = sum(part.bytes for part in self.parts(attacked))
@@ -243,7 +256,7 @@ class Costs:
     def uploads(self, span: Span) -> int:
         return sum(part.changing_bytes for part in self.parts(span))
 
-    def _measuring(self, stop: int, memory_plan: MemoryPlan) -> int:
+    def measuring(self, stop: int, memory_plan: MemoryPlan) -> int:
         """Peak bytes of measuring BatchNorm's statistics, which takes a whole batch at once."""
         batch = self.options.batch_size
         if self.options.sharing.norms == "mean":
@@ -272,10 +285,10 @@ class Costs:
         weights = self.evaluation_weights(memory_plan)
         # The images, those of them that are right, the attack's point and its ball, and spares.
         peak = 7 * self.passes.bytes(0, batch) + attack.peak + attack.buffers
-        if measuring := self._measuring(stop, memory_plan):
+        if measuring := self.measuring(stop, memory_plan):
             peak = max(peak + 2 * self.passes.bytes(0, self.options.batch_size), measuring)
-        peak = max(peak, self._arriving(stop) * memory_plan.stores)
-        return self.with_margin(self._with_gpu(weights + peak, weights), stop)
+        peak = max(peak, self.arriving(stop) * memory_plan.stores)
+        return self.with_margin(self.with_gpu(weights + peak, weights), stop)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: RoundRecipe | None = None) -> int:
         """Of one local step, with its prefix. By default, one of the costliest round."""
@@ -283,7 +296,7 @@ class Costs:
 
         def of_call(call: Call) -> int:
             plan = replace(memory_plan.arithmetic, sliced=memory_plan.sliced and call.trains)
-            return self.passes.of_call(span, call, plan).flops
+            return self.way.of_call(self, span, call, plan).flops
 
         def with_steps(steps: int) -> int:
             attack = replace(recipe.attack, steps=steps)

@@ -41,7 +41,8 @@ def job_of(
 
     if module == costs.whole and plan.way.trains_all:
         return plan.way.job(module, plan.stages(module, costs), make)
-    return make(plan.way.for_one_module, module, memory_plan or plan.memory_plan[module])
+    way = plan.way if module == costs.whole else plan.way.for_one_module
+    return make(way, module, memory_plan or plan.memory_plan[module])
 
 
 def module_recipe(

@@ -167,6 +167,15 @@ class Passes:
             passes.append(self._layer(at, at + 1 == span.stop, use, batch, plan))
         return reduce(Pass.then, passes)
 
+    def accumulating(self, place: int, batch: int, *, to_inputs: bool) -> Pass:
+        """One layer in training, whose gradients are added to those that it has."""
+        return self._layer(place, False, "train" if to_inputs else "train first", batch, IN_PIECES)
+
+    def loading(self, size: int) -> int:
+        """Return the memory that a stored matrix of this size takes while it is read."""
+        transforms = transforms_for(self.options.sharing)
+        return int(size * max((each.loading for each in transforms), default=1))
+
     def _under_plan(
         self, place: int, with_head: bool, use: Use, batch: int, plan: MemoryPlan
     ) -> Pass:
@@ -185,8 +194,7 @@ class Passes:
         if plan.stores:
             stored = layer.matrices - layer.trainable if trains else layer.matrices
             loaded = max((layer.blanks[name].nbytes for name in stored), default=0)
-            copies = max((each.loading for each in transforms_for(self.options.sharing)), default=1)
-            found = found.beside(int(copies * loaded))
+            found = found.beside(self.loading(loaded))
         in_eval = attacks or use == "examine"
         if place < plan.recomputed and use != "frozen" and (plan.recomputes_attack or not in_eval):
             found = found.recomputed(self.bytes(place, batch), self.bytes(place + 1, batch))

@@ -8,39 +8,41 @@ from itertools import combinations, islice, pairwise
 
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.budgets import Budget, Bytes, Cuts, MemoryOf, Modules, size_text
-from fade_flower.core.partition.choosing import Device, choose, first_in_time
+from fade_flower.core.partition.choosing import choose, first_within
 from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.cuts import Partition, fewest_that_fit, least_budget, most_even
+from fade_flower.core.partition.limits import Limits
 from fade_flower.core.partition.plans import Plan, Room
 from fade_flower.core.partition.savings import BASIC, savings_for
 from fade_flower.core.training.memory_plan import PLAIN
-from fade_flower.core.training.ways import EXACT, HEADS
+from fade_flower.core.training.ways import EXACT, HEADS, STREAMED
 from fade_flower.errors import FadeError, unknown_choice
 
 log = logging.getLogger(__name__)
 
 AFTER_FAILURE = 0.8
+NO_LIMITS = Limits()
 
 
-def plan(budget: Budget, costs: Costs, device: Device | None = None) -> Plan:
+def plan(budget: Budget, costs: Costs, limits: Limits = NO_LIMITS) -> Plan:
     """Return the modules of a budget, which gives either their cut or the memory that they have."""
     if isinstance(budget, Bytes):
-        return replace(_within(budget, budget.size, costs, device), gpu=costs.gpu)
+        return replace(_within(budget, budget.size, costs, limits), gpu=costs.gpu)
     if costs.gpu:
-        usual = plan(budget, costs.on(None), device)
+        usual = plan(budget, costs.on(None), limits)
         own = costs.under(usual.way)
         memory_plan = {module: own.best(module, each) for module, each in usual.memory_plan.items()}
         return replace(usual, memory_plan=memory_plan, gpu=costs.gpu)
     modules = _named(budget, costs) if isinstance(budget, Cuts) else _even_cut(budget, costs)
     if isinstance(budget, MemoryOf):
-        return _within(budget, _plain_size(modules, costs.on_features), costs, device)
+        return _within(budget, _plain_size(modules, costs.on_features), costs, limits)
     if not costs.options.chooses_loss:
         return _on_cut(modules, budget, costs)
     if budget == Modules(1):
-        return _within(budget, _plain_size(modules, costs), costs, device)
+        return _within(budget, _plain_size(modules, costs), costs, limits)
     ways = [way for way in (EXACT, HEADS) if way.is_allowed(costs.options)]
     plans = (_on_cut(modules, budget, costs.under(way)) for way in ways)
-    return first_in_time(plans, costs, device) if device else next(plans)
+    return first_within(plans, costs, limits)
 
 
 def _on_cut(modules: Partition, budget: Modules | Cuts, costs: Costs) -> Plan:
@@ -91,7 +93,11 @@ def _leanest(costs: Costs) -> Costs:
 def least_size(costs: Costs) -> int:
     """The least budget that works."""
     ways = [costs, _leanest(costs)]
-    return min(least_budget(costs.whole.stop, least_memory(each)) for each in dict.fromkeys(ways))
+    sizes = [least_budget(costs.whole.stop, least_memory(each)) for each in dict.fromkeys(ways)]
+    if costs.options.chooses_loss and STREAMED.suits(costs):
+        least = STREAMED.least_plan(Room(Modules(1), 0, costs, savings_for(costs)[-1]))
+        sizes.append(costs.under(STREAMED).memory(costs.whole, least))
+    return min(sizes)
 
 
 def _even_cut(budget: Modules | MemoryOf, costs: Costs) -> Partition:
@@ -118,11 +124,11 @@ def _place_of(cut: str, costs: Costs, setting: str) -> int:
     return cuts.index(cut) + 1
 
 
-def _within(budget: Budget, size: int, costs: Costs, device: Device | None) -> Plan:
+def _within(budget: Budget, size: int, costs: Costs, limits: Limits) -> Plan:
     if not costs.options.fast_path and budget != Modules(1):
         raise FadeError(f"fast-path: the reference update cannot keep to the budget {budget}.")
     if costs.options.chooses_loss:
-        made = choose(budget, size, costs, device)
+        made = choose(budget, size, costs, limits)
     else:
         plans = (Room(budget, size, costs, each).in_fewest_modules() for each in savings_for(costs))
         made = next(filter(None, plans), None)

@@ -1,12 +1,14 @@
 """What a budget comes to: a partition, with a memory plan for each of its modules."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from fade_flower.core.hardware import Gpu
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.budgets import Budget, Bytes, MemoryOf, Modules, size_text
 from fade_flower.core.partition.costs import Costs
-from fade_flower.core.partition.cuts import Partition, fewest_that_fit
+from fade_flower.core.partition.cuts import Partition, fewest_that_fit, most_even
 from fade_flower.core.partition.savings import BASIC, Savings
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.ways import WHOLE_MODEL
@@ -68,8 +70,7 @@ class Plan:
 
     @property
     def shown_way(self) -> Way:
-        """With one module, every way comes to the same."""
-        return WHOLE_MODEL if self.is_whole else self.way
+        return WHOLE_MODEL if self.is_whole and self.way.is_like_whole else self.way
 
     def own(self, costs: Costs) -> Costs:
         """As its modules were planned."""
@@ -117,11 +118,19 @@ class Room:
         fits = self.savings.least_memory(costs)(whole) <= self.size
         return self.fitted((whole,)) if fits else None
 
-    def in_modules(self) -> Plan | None:
+    def in_modules(self, is_allowed: Callable[[Span], bool] = lambda _: True) -> Plan | None:
         """Return as few as fit, and at least two."""
         own, whole, size = self.savings.least_memory(self.costs), self.costs.whole, self.size
-        modules = fewest_that_fit(whole.stop, lambda s: size + 1 if s == whole else own(s), size)
+        need = cache(lambda span: own(span) if span != whole and is_allowed(span) else size + 1)
+        modules = fewest_that_fit(whole.stop, need, size)
         return self.fitted(modules) if modules else None
+
+    def leanest(self, among: Callable[[Iterable[Partition]], Iterable[Partition]]) -> Plan:
+        """Return the plan with the least memory, among some of the most even cuts."""
+        memory = self.savings.least_memory(self.costs)
+        cuts = among(most_even(self.costs.whole.stop, memory))
+        least = min(cuts, key=lambda cut: max(map(memory, cut)))
+        return self.plan({module: self.savings.least_plan(self.costs, module) for module in least})
 
     def in_fewest_modules(self) -> Plan | None:
         return self.as_whole() or self.in_modules()

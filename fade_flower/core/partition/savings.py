@@ -18,6 +18,7 @@ RECOMPUTED_SHARES = (0, 0.25, 0.5, 0.75, 1)
 # Modelled, in the FLOPs that take as long: at 50 GFLOP/s, a disk that reads 1 GB/s.
 FLOPS_TO_READ_A_BYTE = 8
 FLOPS_TO_LOAD_A_BYTE = {"memory": 0, "half": 16, "disk": 50}
+FLOPS_TO_WRITE_A_BYTE = 100
 FLOPS_TO_CALL_A_LAYER = 10**7
 SLOWER_IN_SLICES = 1.5
 
@@ -122,20 +123,23 @@ def _places(costs: Costs, span: Span) -> list[FrozenWeights]:
 def _work_of(costs: Costs, span: Span) -> Callable[[MemoryPlan], float]:
     flops = cache(partial(costs.flops, span))
     own, others, frozen = costs.weights(span, PLAIN)
+    matrices = sum(layer.matrix_bytes for layer in costs.architecture.layers)
     layers, calls = costs.attacked(span).stop, costs.usual_step.calls.items()
 
     def work(plan: MemoryPlan) -> float:
         again = plan.recomputed / layers
+        training = 3 if plan.streaming else 2 + again  # A streamed layer is read once for a batch.
         passes = sum(
             count
-            * (2 + again if call.trains else plan.chunks * (2 + again * plan.recomputes_attack))
+            * (training if call.trains else plan.chunks * (2 + again * plan.recomputes_attack))
             for call, count in calls
         )
         passes *= math.ceil(costs.options.batch_size / plan.micro_batch) if plan.micro_batch else 1
         each = FLOPS_TO_READ_A_BYTE * (own + sum(others)) + FLOPS_TO_CALL_A_LAYER * layers
-        each += FLOPS_TO_LOAD_A_BYTE[plan.frozen_weights] * frozen
+        each += FLOPS_TO_LOAD_A_BYTE[plan.frozen_weights] * (matrices if plan.streaming else frozen)
+        writing = FLOPS_TO_WRITE_A_BYTE * costs.way.scratch(costs, plan, 1).written
         slower = SLOWER_IN_SLICES if plan.sliced else 1
-        return slower * (flops(plan.arithmetic) + passes * each)
+        return slower * (flops(plan.arithmetic) + passes * each) + writing
 
     return work
 

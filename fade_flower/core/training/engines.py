@@ -12,7 +12,8 @@ from fade_flower.core.options.budgets import Budget, Bytes, Modules
 from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.training.fast import cuda
 from fade_flower.core.training.fast.graph_engine import GraphEngine
-from fade_flower.core.training.local import Engine, eager, unbudgeted
+from fade_flower.core.training.local import eager, unbudgeted
+from fade_flower.core.training.ways.way import Engine
 
 # The quickest paths copy weights, and keep freed memory. So they need this many times the plan.
 ROOM = 5

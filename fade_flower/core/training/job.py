@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fade_flower.core.hardware import Gpu
-from fade_flower.core.models.architecture import Architecture, Part, Span, Tensors
+from fade_flower.core.models.architecture import Architecture, Part, Span, Tensors, blanks_of
 from fade_flower.core.models.narrowing import WHOLE, Width
 from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.training.memory_plan import MemoryPlan
@@ -92,10 +92,19 @@ class Job:
     def returned_parts(self, architecture: Architecture) -> tuple[Part, ...]:
         return self.trained_parts(architecture) + self.shared_parts(architecture)
 
+    def stored(self, architecture: Architecture) -> frozenset[str]:
+        """Return the names of the matrices that it receives, and reads from its disk."""
+        if not self.memory_plan.stores:
+            return frozenset()
+        matrices = frozenset[str]().union(*(part.matrices for part in self.parts(architecture)))
+        if not self.memory_plan.streaming:
+            return matrices - self.trainable(architecture)
+        shared = blanks_of(self.shared_parts(architecture)).items()
+        return matrices | {name for name, blank in shared if blank.ndim > 1}
+
     def message_bytes(self, architecture: Architecture) -> int:
         """Of what the client receives and holds on the host, at full precision."""
-        stored = (p.matrices - self.trainable(architecture) for p in self.parts(architecture))
-        left_out = frozenset().union(*stored) if self.memory_plan.stores else ()
+        left_out = self.stored(architecture)
         blanks = (
             pair for part in self.received_parts(architecture) for pair in part.blanks.items()
         )

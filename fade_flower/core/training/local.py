@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from fade_flower.core.data.batches import Batch, batches
 from fade_flower.core.data.samples import Samples
+from fade_flower.core.disks import scratch_folder
 from fade_flower.core.memory import trim_heap
 from fade_flower.core.models.architecture import Architecture, Part, Tensors, names_of
 from fade_flower.core.options.client import ClientOptions
@@ -28,9 +30,7 @@ from fade_flower.core.training.prefix import frozen_model, model_to_evaluate, th
 from fade_flower.core.training.recomputing import recomputing
 from fade_flower.core.training.stored import store_frozen
 from fade_flower.core.training.update import Update
-
-Engine = Callable[[nn.Sequential, Iterable[Batch], Job], float]
-"""Trains a module on features, and returns the mean loss. It may go through them again."""
+from fade_flower.core.training.ways.way import Engine, Local
 
 
 def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bool) -> float:
@@ -86,6 +86,8 @@ class Trainer:
     prefix_values: int = 0
     """The prefix takes batches together, up to so many values. 0: one at a time."""
     spares: Spares | None = None
+    folder: Path = field(default_factory=scratch_folder)
+    """Where a streamed job puts what does not fit in memory."""
 
     def train(self, job: Job, shard: Samples, tensors: Tensors, stop: threading.Event) -> Trained:
         """Empties `tensors` as it goes, to free them; their values are only read."""
@@ -101,9 +103,9 @@ class Trainer:
             tensors |= norms.borrowed(tensors, clean) if donates else clean
 
         steps = job.local_steps(self.options, len(shard))
-        trained, loss = job.way.train(
-            job, self.architecture, tensors, lambda one, own: self.fit(one, shard, own, steps, stop)
-        )
+        fit = partial(self.fit, shard=shard, steps=steps, stop=stop)
+        local = Local(self.architecture, self.device, self.folder, self.engine, fit)
+        trained, loss = job.way.train(job, tensors, local)
         if donates:
             trained |= norms.donation(trained, clean)
         uploads = {name: trained.pop(name) for name in job.uploads(self.architecture, sharing)}
@@ -137,7 +139,14 @@ class Trainer:
         return batches(shard, size, randomness, augment=augment, device=self.device, **how)
 
     def fit(
-        self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
+        self,
+        job: Job,
+        tensors: Tensors,
+        engine: Engine,
+        *,
+        shard: Samples,
+        steps: int,
+        stop: threading.Event,
     ) -> tuple[Tensors, float]:
         """The module's tensors after these steps, and the mean loss."""
         options, architecture, memory_plan = self.options, self.architecture, job.memory_plan
@@ -163,7 +172,7 @@ class Trainer:
             inputs = list(inputs)
 
         parts, trained = job.parts(architecture)[len(prefix) :], job.trained_parts(architecture)
-        if self.spares and not before and self.spares.suit(job):
+        if self.spares and engine is self.engine and not before and self.spares.suit(job):
             spare = self.spares.take(job) or self._spare(job, shard, parts, tensors)
             loss = spare.train(job, shard, tensors, inputs)
             state = {name: spare.tensors[name].clone() for name in names_of(trained)}
@@ -178,7 +187,7 @@ class Trainer:
             trainee.running = running
         trim_heap()
         if options.fast_path:
-            loss = self.engine(trainee, inputs, job)
+            loss = engine(trainee, inputs, job)
         else:
             loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
         state = _tensors_in(own)

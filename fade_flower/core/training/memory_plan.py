@@ -7,6 +7,16 @@ FrozenWeights = Literal["memory", "half", "disk", "rounded"]
 
 
 @dataclass(frozen=True)
+class Streaming:
+    piece: int
+    """In training, a layer takes so many samples at a time."""
+    passing: int = 0
+    """The bytes of memory for what one layer hands to the next. The rest goes through the disk."""
+    resident: int = 0
+    """The same for the layers' inputs, the gradients, and the weights that have moved."""
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     chunks: int = 1
     """The attack and the prefix take a batch in this many pieces."""
@@ -27,6 +37,14 @@ class MemoryPlan:
     """Where the matrices lie that the job does not train. `rounded` is a simulation's `half`."""
     norm_batch: int = 0
     """A simulation's `micro_batch`: only BatchNorm takes a batch in pieces."""
+    streaming: Streaming | None = None
+    """With this, the matrices that it trains lie on the disk too, and only the attack is
+    `recomputed`."""
+
+    @property
+    def samples_at_once(self) -> int:
+        """In training. 0: the whole batch."""
+        return self.streaming.piece if self.streaming else self.micro_batch
 
     @property
     def stores(self) -> bool:
@@ -47,13 +65,16 @@ class MemoryPlan:
     def arithmetic(self) -> "MemoryPlan":
         """Only what makes a step compute more."""
         return MemoryPlan(
-            sliced=self.sliced, recomputed=self.recomputed, recomputes_attack=self.recomputes_attack
+            sliced=self.sliced,
+            recomputed=self.recomputed,
+            recomputes_attack=self.recomputes_attack,
+            streaming=self.streaming and Streaming(self.streaming.piece),
         )
 
     def simulated(self, *, has_batch_norm: bool) -> "MemoryPlan":
         """The quickest plan with the same result."""
         return MemoryPlan(
-            norm_batch=self.micro_batch * has_batch_norm,
+            norm_batch=self.samples_at_once * has_batch_norm,
             frozen_weights="rounded" if self.frozen_weights == "half" else "memory",
         )
 

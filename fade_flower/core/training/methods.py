@@ -13,6 +13,7 @@ from fade_flower.core.memory import is_out_of_memory
 from fade_flower.core.models.architecture import SERVER_STATE, Part, Tensors
 from fade_flower.core.options.own_code import with_place
 from fade_flower.core.training.objectives import Adversarial, Objective
+from fade_flower.core.training.streaming.paged import Paged
 from fade_flower.errors import FadeError, did_you_mean
 
 HOOKS = ("begin", "on_gradient", "end", "combine")
@@ -216,13 +217,18 @@ class Running:
             for kind in kinds
             for name, weights in self.weights.items()
         }
-        seen = {each.untyped_storage().data_ptr() for each in self.weights.values()}
+        seen = set(map(_place_of, self.weights.values()))
         # An upload is encoded in place, so none may be an alias.
         for name, tensor in tensors.items():
-            if (place := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
+            if (place := _place_of(tensor)) in seen or not tensor.is_contiguous():
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
             seen.add(place)
         return tensors
+
+
+def _place_of(tensor: Tensor) -> int:
+    """Return a number that is the same for a tensor's views."""
+    return id(tensor.cell) if isinstance(tensor, Paged) else tensor.untyped_storage().data_ptr()
 
 
 class WithMethod(nn.Sequential):

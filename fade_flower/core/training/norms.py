@@ -50,9 +50,14 @@ def norms_in_pieces(model: nn.Module, share: float, norm_batch: int) -> Iterator
             del norm.forward
 
 
+def piece_count(rows: int, size: int) -> int:
+    """Return the number of pieces of about this size, none of which is a lone sample."""
+    return max(1, min(math.ceil(rows / size), rows // 2))
+
+
 def _in_pieces(norm: Any, share: float, size: int, inputs: Tensor) -> Tensor:
     forward, momentum, rows = partial(type(norm).forward, norm), norm.momentum, len(inputs)
-    count = max(1, min(math.ceil(rows / size), rows // 2)) if size and norm.training else 1
+    count = piece_count(rows, size) if size and norm.training else 1
     norm.momentum = momentum and 1 - (1 - momentum) ** (share / count)
     try:
         outputs: list[Tensor] = list(

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fade_flower.core.seeds import generator_of, seeded_torch
 from fade_flower.core.training.memory_plan import MemoryPlan
@@ -65,12 +66,29 @@ def current_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False)
 
 
+class FirstRun:
+    """Made before a layer runs, so that it can run again in just the same way."""
+
+    def __init__(self, layer: nn.Module, device: torch.device) -> None:
+        self.layer, self.device = layer, device
+        self.draws = generator_of(device).get_state() if layer.training else None
+        self.before = [each.clone() for each in _state_of(layer)]
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Afterwards, running statistics are as they were."""
+        after = [each.clone() for each in _state_of(self.layer)]
+        _copy(_state_of(self.layer), self.before)
+        with _drawing_again(self.draws, self.device):
+            yield
+        _copy(_state_of(self.layer), after)
+
+
 class _Again(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: nn.Module, inputs: Tensor, *weights: Tensor) -> Tensor:
         ctx.layer, ctx.autocast = layer, current_autocast(inputs.device)
-        ctx.draws = generator_of(inputs.device).get_state() if layer.training else None
-        ctx.before = [each.clone() for each in _state_of(layer)]
+        ctx.first_run = FirstRun(layer, inputs.device)
         ctx.save_for_backward(inputs)
         outputs: Tensor = layer(inputs.clone())  # A layer may overwrite its input.
         return outputs
@@ -78,12 +96,14 @@ class _Again(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[1])
-        after = [each.clone() for each in _state_of(ctx.layer)]
-        _copy(_state_of(ctx.layer), ctx.before)
-        with _drawing_again(ctx.draws, inputs.device), ctx.autocast, torch.enable_grad():
-            # Only the way back is kept, and not the outputs themselves. It starts at an alias,
-            # since in torch 2.7 an edge does not keep the node of an autograd.Function alive.
-            edge = torch.autograd.graph.get_gradient_edge(ctx.layer(inputs.clone())[...])
-        torch.autograd.backward([edge], gradients)
-        _copy(_state_of(ctx.layer), after)
+        with ctx.first_run.again():
+            with ctx.autocast, torch.enable_grad():
+                edge = way_back(ctx.layer(inputs.clone()))
+            torch.autograd.backward([edge], gradients)
         return None, inputs.grad, *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+def way_back(outputs: Tensor) -> GradientEdge:
+    """Return where a backward pass can start, without keeping the outputs themselves."""
+    # At an alias, since in torch 2.7 an edge does not keep the node of an autograd.Function alive.
+    return get_gradient_edge(outputs[...])

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable, Set
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from torch import Tensor
 
-from fade_flower.core.models.architecture import Architecture, Part
+from fade_flower.core.disks import DiskUse
+from fade_flower.core.models.architecture import Architecture, Part, blanks_of
 from fade_flower.core.options.client import Sharing
 from fade_flower.core.training.job import Job
 from fade_flower.core.updates.quantising import packed_shape
-from fade_flower.core.updates.transforms import BASE, BASE_BITS, based, transforms_for
+from fade_flower.core.updates.transforms import BASE, BASE_BITS, Transform, based, transforms_for
 
 CHANGING = "changing@"
 
@@ -62,16 +63,29 @@ def base_groups(parts: Iterable[Part], sharing: Sharing) -> dict[str, frozenset[
 
 
 def traffic(job: Job, architecture: Architecture, sharing: Sharing) -> Traffic:
-    transforms = transforms_for(sharing)
-
-    def size_of(blank: Tensor, up: bool) -> int:
-        return reduce(
-            lambda size, each: each.wire_bytes(blank, size, up=up), transforms, blank.nbytes
-        )
-
+    size_of = partial(_wire_bytes, transforms_for(sharing))
     cached = {name for part in cached_parts(job, architecture, sharing) for name in part.frozen}
     received = (
         b for p in job.received_parts(architecture) for n, b in p.blanks.items() if n not in cached
     )
     sent = job.uploads(architecture, sharing.norms).values()
     return Traffic(sum(size_of(b, False) for b in received), sum(size_of(b, True) for b in sent))
+
+
+def _wire_bytes(transforms: list[Transform], blank: Tensor, up: bool) -> int:
+    return reduce(lambda size, each: each.wire_bytes(blank, size, up=up), transforms, blank.nbytes)
+
+
+def messages_on_disk(job: Job, architecture: Architecture, sharing: Sharing) -> DiskUse:
+    """Return what a device must put on its disk of a job's download, and of its upload."""
+    if not job.memory_plan.stores:
+        return DiskUse()
+    parts, transforms = job.received_parts(architecture), transforms_for(sharing)
+    frozen, blanks = frozenset[str]().union(*(part.frozen for part in parts)), blanks_of(parts)
+    changing = job.stored(architecture) - frozen
+    written = sum(_wire_bytes(transforms, blanks[name], False) for name in changing)
+    if job.memory_plan.streaming:
+        written += traffic(job, architecture, sharing).up
+    return DiskUse(
+        written + cached_bytes(cached_parts(job, architecture, sharing), sharing), written
+    )

@@ -82,6 +82,10 @@ class Transform:
         """A client's peak bytes, if they are `peak` without this."""
         return peak
 
+    def streamed_memory(self, peak: int, sizes: Sizes) -> int:
+        """The same for a streamed job, whose `peak` has room to encode one matrix at a time."""
+        return peak
+
 
 class Delta(Transform):
     """A tensor travels as how far it has moved, and the server adds that to its own."""
@@ -248,6 +252,8 @@ class Hidden(Transform):
 
     def memory(self, peak: int, sizes: Sizes) -> int:
         return max(peak, self.copies * sizes.uploaded)
+
+    streamed_memory = memory
 
 
 # Flower holds a second copy of a reply while it sends it.

@@ -15,7 +15,8 @@ from fade_flower.core.hardware import gpu_of, has_gpu_files, pick_device
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.options import values
 from fade_flower.core.options.budgets import parse_size
-from fade_flower.core.training.local import Engine, eager
+from fade_flower.core.training.local import eager
+from fade_flower.core.training.ways.way import Engine
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.node.approved import Approved

@@ -15,7 +15,8 @@ from fade_flower.core.training.fast import cuda
 from fade_flower.core.training.fast.graph_engine import EAGER, GraphEngine
 from fade_flower.core.training.fast.spares import Spares
 from fade_flower.core.training.job import Job
-from fade_flower.core.training.local import Engine, eager, quickest, unbudgeted
+from fade_flower.core.training.local import eager, quickest, unbudgeted
+from fade_flower.core.training.ways.way import Engine
 from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.node.hosting import Host
 from fade_flower.federation.settings import Settings

@@ -24,7 +24,8 @@ from fade_flower.core.models.skeletons import constants_of, skeleton_of
 from fade_flower.core.options.budgets import parse_budget
 from fade_flower.core.seeds import seeded_torch
 from fade_flower.core.training.engines import has_room, quick_engine
-from fade_flower.core.training.local import Engine, eager
+from fade_flower.core.training.local import eager
+from fade_flower.core.training.ways.way import Engine
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.node.approved import Approved

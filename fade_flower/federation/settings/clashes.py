@@ -109,6 +109,8 @@ def _data_clashes(settings: "Settings") -> Iterator[str]:
 
 
 def _update_clashes(settings: "Settings") -> Iterator[str]:
+    if settings.round_traffic and not settings.chooses_loss:
+        yield "round-traffic: only fade-auto can keep to it. For less traffic, set compression"
     if settings.round_time and not settings.chooses_loss:
         yield "round-time: only fade-auto can keep to it. For a time-out, set round-deadline"
     elif settings.round_time and not settings.fleet_file:

@@ -94,6 +94,7 @@ class Settings(
             has_adaptive_server=self.server_optimizer != "sgd",
             allocates_steps=self.allocation != "none",
             round_time=self.round_time,
+            round_traffic=self.round_traffic,
         )
 
     def plainly_shared(self) -> Self:

@@ -14,6 +14,7 @@ from fade_flower.core.options import topics as core
 from fade_flower.core.options import values
 from fade_flower.core.options.fields import (
     BudgetShares,
+    ByteLimit,
     Channels,
     ColumnName,
     Count,
@@ -113,6 +114,11 @@ class Federation(core.Seed):
         "Under `fade-auto`, the most seconds that a client's round may take on the devices of "
         "the `fleet-file`. 0 sets no limit.",
         ge=0,
+    )
+    round_traffic: ByteLimit = setting(
+        0,
+        "Under `fade-auto`, the most bytes that a client may download and upload in a round, such "
+        "as `100MiB`. Frozen weights, which it gets only once, do not count. 0 sets no limit.",
     )
     num_clients: Count = setting(100, "How many clients the federation has.", ge=1, le=1_000_000)
     clients_per_round: Count = setting(

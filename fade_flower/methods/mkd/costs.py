@@ -27,10 +27,10 @@ class ByolCosts(Costs):
         update = self.passes.training(span, batch, PLAIN)
         heads = FLOAT * (COPIES_OF_HIDDEN * batch * PROJECTOR_HIDDEN + self._heads(span))
         held = (
-            COPIES_OF_WEIGHTS + self._optimiser_copies
+            COPIES_OF_WEIGHTS + self.optimiser_copies
         ) * weights + COPIES_OF_IMAGES * self.passes.bytes(0, batch)
         peak = held + heads + update.peak + update.buffers
-        return self.with_margin(self._with_gpu(peak, weights), span.stop + 4)
+        return self.with_margin(self.with_gpu(peak, weights), span.stop + 4)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: RoundRecipe | None = None) -> int:
         """For each view: the target's forward pass, and the online network's update."""

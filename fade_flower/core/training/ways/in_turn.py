@@ -1,4 +1,4 @@
-"""A client trains all its modules in each round, one after another, and uploads them all."""
+"""The baseline FeDepth: a client trains all its modules, one after another, each against a head."""
 
 from __future__ import annotations
 
@@ -10,35 +10,24 @@ from typing import TYPE_CHECKING
 from fade_flower.core.models.architecture import Architecture, Part, Span, Tensors, names_of
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.core.training.methods import is_of_method
-from fade_flower.core.training.ways.way import Fit, MakeJob, Stages, Way
+from fade_flower.core.training.ways.way import Local, MakeJob, Stages, Way, WithHead
 
 if TYPE_CHECKING:
     from fade_flower.core.options.choices import Choice
-    from fade_flower.core.options.client import ClientOptions
     from fade_flower.core.partition.costs import Costs
-    from fade_flower.core.partition.cuts import Partition
     from fade_flower.core.partition.plans import Plan, Room
     from fade_flower.core.training.job import Job
 
 
 @dataclass(frozen=True)
-class InTurn(Way):
+class InTurn(WithHead):
     each: Way = field(kw_only=True)
     """How it trains each module."""
     trains_all = True
 
     @property
-    def has_heads(self) -> bool:
-        return self.each.has_heads
-
-    @property
     def for_one_module(self) -> Way:
         return self.each
-
-    def is_allowed(self, options: ClientOptions) -> bool:
-        """A private sum counts on one module a client, and measured norms on one pass before it."""
-        is_plain = not options.sharing.sends_changes and options.sharing.norms == "mean"
-        return is_plain and self.each.is_allowed(options)
 
     def plan(self, room: Room) -> Plan | None:
         """Each module shares the budget with the model and the others' heads."""
@@ -52,9 +41,6 @@ class InTurn(Way):
                 return replace(made, budget_bytes=room.size)
             size -= over
         return None
-
-    def near(self, cut: Partition, room: Room) -> Plan | None:
-        return self.plan(room)  # The stages together may need a finer cut.
 
     def stages(self, plan: Plan, module: Span, architecture: Architecture) -> Stages:
         return {span: each for span, each in plan.memory_plan.items() if architecture.trains(span)}
@@ -73,8 +59,7 @@ class InTurn(Way):
             size = costs.module_memory(span, memory_plan, objective)
             if costs.options.attack_on == "pixels" and not costs.gpu:
                 size -= sum(costs.weights(span, memory_plan).others)
-            # Without heads, what earlier stages have trained waits beside what they were sent.
-            return size + (not self.has_heads) * costs.uploads(Span(0, span.start))
+            return size
 
         peak = model + max(*starmap(stepping, stages.items()), uploads + largest)
         if needs := costs.needs:  # What the other stages have made of its tensors waits too.
@@ -90,20 +75,14 @@ class InTurn(Way):
             dict.fromkeys(p for each in jobs for p in self.each.trained_parts(each, architecture))
         )
 
-    def train(
-        self, job: Job, architecture: Architecture, tensors: Tensors, fit: Fit
-    ) -> tuple[Tensors, float]:
-        """With heads, each stage runs through the layers that those before it have trained.
-
-        Without, each starts from the model as it came, so that together they take its gradient.
-        """
-        losses, finished = [], tensors if self.has_heads else Tensors()
+    def train(self, job: Job, tensors: Tensors, local: Local) -> tuple[Tensors, float]:
+        """Each stage runs through the layers that those before it have trained."""
+        losses = []
         for stage in job.stages:
-            given = {name: tensors[name] for name in names_of(stage.parts(architecture))}
+            given = {name: tensors[name] for name in names_of(stage.parts(local.architecture))}
             given |= {name: tensor for name, tensor in tensors.items() if is_of_method(name)}
-            trained, loss = fit(stage, given)
-            finished |= trained
+            trained, loss = self.each.train(stage, given, local)
+            tensors |= trained
             losses.append(loss)
-        tensors |= finished
-        names = [*names_of(job.parts(architecture)), *filter(is_of_method, tensors)]
+        names = [*names_of(job.parts(local.architecture)), *filter(is_of_method, tensors)]
         return {name: tensors.pop(name) for name in names}, fmean(losses)

@@ -8,8 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, ClassVar, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
+import torch
+from torch import nn
+
+from fade_flower.core.data.batches import Batch
+from fade_flower.core.disks import DiskUse
 from fade_flower.core.models.architecture import Architecture, Part, Span, Tensors
 
 if TYPE_CHECKING:
@@ -18,15 +24,29 @@ if TYPE_CHECKING:
     from fade_flower.core.partition.costs import Costs
     from fade_flower.core.partition.cuts import Partition
     from fade_flower.core.partition.plans import Plan, Room
+    from fade_flower.core.partition.profile import Call
+    from fade_flower.core.partition.tracing import Pass
     from fade_flower.core.training.job import Job
     from fade_flower.core.training.memory_plan import MemoryPlan
 
-WayName = Literal["whole", "in-turn", "fedepth", "fade-exact", "fade-plus"]
+WayName = Literal["whole", "streamed", "fade-exact", "fade-plus", "fedepth"]
 Stages = Mapping[Span, "MemoryPlan"]
 """What a job trains, one after another."""
 MakeJob = Callable[["Way", Span, "MemoryPlan"], "Job"]
-Fit = Callable[["Job", Tensors], tuple[Tensors, float]]
-"""Takes the local steps of one module, and returns its tensors and the mean loss."""
+Engine = Callable[[nn.Sequential, Iterable[Batch], "Job"], float]
+"""Trains a module on features, and returns the mean loss. It may go through them again."""
+
+
+class Local(NamedTuple):
+    """What a client has to train with."""
+
+    architecture: Architecture
+    device: torch.device
+    folder: Path
+    """For what does not fit in memory."""
+    engine: Engine
+    fit: Callable[[Job, Tensors, Engine], tuple[Tensors, float]]
+    """Takes the local steps of one module, and returns its tensors and the mean loss."""
 
 
 def may_use_heads(options: ClientOptions) -> bool:
@@ -47,6 +67,8 @@ class Way:
     """What a sentence calls it, if not by its name."""
     trains_all: ClassVar[bool] = False
     """A job trains every module, and holds the whole model in memory."""
+    is_like_whole: ClassVar[bool] = True
+    """With one module, it comes to training the whole model as usual."""
 
     @property
     def has_heads(self) -> bool:
@@ -69,9 +91,9 @@ class Way:
         """Return those that it could train, of the most even cuts into 1, 2, ... modules."""
         return islice(even, 1, None)
 
-    def near(self, cut: Partition, room: Room) -> Plan | None:
-        """Return a plan, given a cut whose modules each fit."""
-        return room.under(self).fitted(cut)
+    def least(self, room: Room) -> Plan:
+        """Return the plan that takes the least memory, whether or not that fits."""
+        return room.under(self).leanest(self.cuts)
 
     def stages(self, plan: Plan, module: Span, architecture: Architecture) -> Stages:
         return {module: plan.memory_plan[module]}
@@ -86,6 +108,14 @@ class Way:
         [(span, memory_plan)] = stages.items()
         return costs.module_memory(span, memory_plan, objective)
 
+    def of_call(self, costs: Costs, span: Span, call: Call, plan: MemoryPlan) -> Pass:
+        """Return what one pass of a batch through the module takes."""
+        return costs.passes.of_call(span, call, plan)
+
+    def scratch(self, costs: Costs, plan: MemoryPlan, steps: int) -> DiskUse:
+        """Return what these local steps take of the disk, beside the messages."""
+        return DiskUse()
+
     # Training
 
     def frozen_prefix(self, job: Job, architecture: Architecture) -> tuple[Part, ...]:
@@ -95,10 +125,11 @@ class Way:
     def trained_parts(self, job: Job, architecture: Architecture) -> tuple[Part, ...]:
         return architecture.layers[job.module.start : job.module.stop]
 
-    def train(
-        self, job: Job, architecture: Architecture, tensors: Tensors, fit: Fit
-    ) -> tuple[Tensors, float]:
-        return fit(job, tensors)
+    def train(self, job: Job, tensors: Tensors, local: Local) -> tuple[Tensors, float]:
+        return local.fit(job, tensors, local.engine)
+
+
+EXACT = Way("fade-exact", "one module, by the whole model's loss")
 
 
 class WithHead(Way):
