@@ -24,13 +24,18 @@ import fade_flower as fade
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.data.datasets import DatasetSamples
 from fade_flower.core.partition.limits import disk_use
+from fade_flower.core.partition.planner import least_memory
+from fade_flower.core.partition.plans import Room
+from fade_flower.core.partition.savings import Savings
 from fade_flower.core.seeds import seeded_torch
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan, Streaming
+from fade_flower.core.training.stored import Stored
 from fade_flower.core.training.streaming import scratch
 from fade_flower.core.training.streaming.layers import StreamedLayers
 from fade_flower.core.training.streaming.paged import MOST_WORK, Paged, Pager
 from fade_flower.core.training.streaming.scratch import Scratch
+from fade_flower.core.training.ways import STREAMED
 from fade_flower.parts import Method, Objective, Optimizer
 
 LEAN = MemoryPlan(4, recomputed=3, recomputes_attack=True, frozen_weights="disk")
@@ -124,11 +129,6 @@ def examples(count=24):
 def streamed_plan(layers, recipe, share=0.5, **more):
     """Between the least budget that streams the model, and the least that holds it."""
     costs = fade.plan(layers, "full", recipe)._costs
-    from fade_flower.core.partition.planner import least_memory
-    from fade_flower.core.partition.plans import Room
-    from fade_flower.core.partition.savings import Savings
-    from fade_flower.core.training.ways import STREAMED
-
     least = STREAMED.least_plan(Room(None, 0, costs, Savings(1)))
     low, high = costs.under(STREAMED).memory(costs.whole, least), least_memory(costs)(costs.whole)
     return fade.plan(layers, int(low + share * (high - 1 - low)), recipe, **more)
@@ -206,6 +206,18 @@ def test_a_paged_tensor_changes_as_a_plain_one_does_and_writes_only_when_it_must
     for paged, plain in zip(found, work(start.clone(), other), strict=True):
         assert (paged.dtype, paged.equal(plain)) == (plain.dtype, True)
     assert (start.equal(kept), written) == (True, scratch.mmap.ALLOCATIONGRANULARITY)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_weight_in_a_devices_cache_is_released_after_each_read_and_never_written_to(dtype):
+    flat, releases, own = torch.arange(10, dtype=dtype), [], pager()
+    stored = Stored(flat[4:].view(2, 3), dtype, CPU, lambda: releases.append(1))
+    weights = own.borrowed(stored, torch.float32, CPU)
+    assert (F.linear(torch.ones(3), weights).tolist(), len(releases)) == ([15, 24], 1)
+    weights.mul_(2).sub_(stored)[1].neg_()
+    assert (weights.sum().item(), own.scratch.written) == (15 - 24, 0)
+    own.settle()
+    assert (weights[1, 2].item(), flat.tolist()) == (-9, list(range(10)))
 
 
 def test_noise_is_drawn_once_and_a_long_chain_is_not_run_at_every_read():

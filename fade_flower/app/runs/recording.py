@@ -24,6 +24,7 @@ from fade_flower.core import hardware
 from fade_flower.core.files import WriteFailed, make_private, write_whole
 from fade_flower.core.models.architecture import released
 from fade_flower.core.models.blueprint import BLUEPRINT
+from fade_flower.core.training.ways import STREAMED
 from fade_flower.errors import FadeError
 from fade_flower.federation.experiment import Experiment
 from fade_flower.federation.personal import protocol
@@ -50,6 +51,7 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
             facts[DEVICE_BUDGETS] = list(experiment.device_budgets.items())
         if folder.rounds_done():
             check_same_run(folder, experiment, code)
+            _say_if_now_streamed(folder.read_summary(), experiment)
             if is_same_data(folder.read_summary(), experiment.fingerprint, settings) is None:
                 facts[UNCHECKED] = True
             facts |= {key: value for key, value in folder.read_summary().items() if key in LASTING}
@@ -71,6 +73,17 @@ def recording(experiment: Experiment, app: Path | None = None) -> Iterator[RunFo
             with suppress(WriteFailed):  # On a full disk, the first error is the one to show.
                 folder.note_ending(status="failed", error=reason)
             raise
+
+
+def _say_if_now_streamed(summary: dict[str, Any], experiment: Experiment) -> None:
+    for plan in experiment.plans_in_use:
+        count = len(summary.get("partitions", {}).get(plan.label, ()))
+        if plan.way is STREAMED and count > 1:
+            log.warning(
+                "Clients on %s have trained %d modules so far. From now on they train the whole "
+                "model, streamed from their disks",
+                *(plan.label, count),
+            )
 
 
 def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> None:

@@ -5,6 +5,7 @@ Each layer is traced once in each form that it can run in, and a pass is compose
 
 import math
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, reduce
 from typing import Literal, NamedTuple
@@ -18,7 +19,7 @@ from fade_flower.core.models.backbones import SHIPPED
 from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.partition.features import Features, trace_features
 from fade_flower.core.partition.profile import Call
-from fade_flower.core.partition.tracing import Layout, Pass, Trace, trace_pass
+from fade_flower.core.partition.tracing import FusedAttention, Layout, Pass, Trace, trace_pass
 from fade_flower.core.training.additions import OutputDecay
 from fade_flower.core.training.fast.rewrites import channels_last, folded_within
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
@@ -42,6 +43,8 @@ class Form(NamedTuple):
     sliced: bool
     accumulates: bool
     decays: bool
+    fuses: bool
+    """Only a streamed plan counts on it. Others would cut a stored run's model elsewhere."""
 
 
 @dataclass
@@ -167,14 +170,9 @@ class Passes:
             passes.append(self._layer(at, at + 1 == span.stop, use, batch, plan))
         return reduce(Pass.then, passes)
 
-    def accumulating(self, place: int, batch: int, *, to_inputs: bool) -> Pass:
-        """One layer in training, whose gradients are added to those that it has."""
-        return self._layer(place, False, "train" if to_inputs else "train first", batch, IN_PIECES)
-
-    def loading(self, size: int) -> int:
-        """Return the memory that a stored matrix of this size takes while it is read."""
-        transforms = transforms_for(self.options.sharing)
-        return int(size * max((each.loading for each in transforms), default=1))
+    def alone(self, place: int, batch: int, plan: MemoryPlan, *, to_inputs: bool) -> Pass:
+        """One layer in training."""
+        return self._layer(place, False, "train" if to_inputs else "train first", batch, plan)
 
     def _under_plan(
         self, place: int, with_head: bool, use: Use, batch: int, plan: MemoryPlan
@@ -185,18 +183,25 @@ class Passes:
             *(use, batch, with_head),
             folding=(PLAIN if plan.folds else IN_PIECES) if attacks and not plan.sliced else None,
             sliced=not attacks and plan.sliced,
-            accumulates=trains and bool(plan.micro_batch),
+            accumulates=trains and bool(plan.samples_at_once),
             decays=trains and with_head and bool(self.options.output_decay),
+            fuses=bool(plan.streaming and plan.stores),
         )
         if (key := (self._first_alike[place], form, self.is_exact)) not in self._traces:
             self._traces[key] = self._traced(*key[:2])
         found, layer = self._traces[key], self.architecture.layers[place]
         if plan.stores:
-            stored = layer.matrices - layer.trainable if trains else layer.matrices
+            stored = (
+                layer.matrices - layer.trainable
+                if trains and not plan.streaming
+                else layer.matrices
+            )
             loaded = max((layer.blanks[name].nbytes for name in stored), default=0)
-            found = found.beside(self.loading(loaded))
+            copies = max((each.loading for each in transforms_for(self.options.sharing)), default=1)
+            found = found.beside(int(copies * loaded))
         in_eval = attacks or use == "examine"
-        if place < plan.recomputed and use != "frozen" and (plan.recomputes_attack or not in_eval):
+        is_again = place < plan.recomputed and (plan.recomputes_attack or not in_eval)
+        if (is_again and use != "frozen") or (trains and plan.streaming):
             found = found.recomputed(self.bytes(place, batch), self.bytes(place + 1, batch))
         return found
 
@@ -222,5 +227,6 @@ class Passes:
             weights_in_message=form.use in IN_MESSAGE or self.is_exact or bool(parts[0].frozen),
             flattened_next=self._is_flattened(place),
         )
-        found = trace_pass(layer, inputs, layout, accumulates=form.accumulates)
+        with FusedAttention() if form.fuses else nullcontext():
+            found = trace_pass(layer, inputs, layout, accumulates=form.accumulates)
         return replace(found, copies=preparing.live)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -152,6 +154,39 @@ class Pass:
             buffers=max(self.buffers, later.buffers),
             copies=self.copies + later.copies,
         )
+
+
+class FusedAttention(TorchFunctionMode):
+    """On meta tensors torch spells attention out. On real ones it keeps no scores, where it can."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and _can_fuse(*args, **kwargs):
+            return _fused(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _can_fuse(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    *_: Any,
+    **__: Any,
+) -> bool:
+    """Return whether torch's kernel for the CPU takes these. Its rules are in `sdp_utils_cpp`."""
+    is_alike = all(
+        each.shape == query.shape and each.stride(-1) == 1 for each in (query, key, value)
+    )
+    takes_mask = attn_mask is None or (attn_mask.ndim in (2, 4) and not attn_mask.requires_grad)
+    return query.ndim == 4 and is_alike and takes_mask and not dropout_p
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
 
 
 class _RestOfModel(torch.autograd.Function):

@@ -50,7 +50,8 @@ class Pager:
     def borrowed(self, given: Tensor, dtype: torch.dtype, device: torch.device) -> "Paged":
         """Return a tensor that starts from these values, and never writes to them."""
         is_packed = isinstance(given, Stored) and given.make is not None
-        values = Values(given.contiguous, work=int(is_packed), sources=frozenset([id(given)]))
+        load = given.detach if given.is_contiguous() else given.contiguous
+        values = Values(load, work=int(is_packed), sources=frozenset([id(given)]))
         return self.holding(values, given.shape, dtype, device)
 
     def paged(self, tensor: Tensor) -> "Paged":
@@ -81,7 +82,19 @@ class _Cell:
 
 
 def _own(values: Values, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
-    return values.load().to(device, dtype, copy=not values.is_new)
+    return _converted(values.load(), dtype, device, copy=not values.is_new)
+
+
+def _converted(
+    tensor: Tensor, dtype: torch.dtype, device: torch.device | None, *, copy: bool = False
+) -> Tensor:
+    """Inside a handler, `to` would reach a stored tensor as if it only made a view."""
+    if isinstance(tensor, Stored) and (copy or (tensor.dtype, tensor.device) != (dtype, device)):
+        tensor, copy = tensor.clone(), False
+    if isinstance(tensor, Stored):
+        return tensor
+    moved = tensor.to(device, dtype)
+    return moved.clone() if copy and moved is tensor else moved
 
 
 class Paged(Stored):
@@ -236,7 +249,7 @@ class _Call:
 
         def loaded(each: _Seen) -> Tensor:
             if each.key not in self.written:
-                return each.within(each.values.load()).to(each.device, each.dtype)
+                return _converted(each.within(each.values.load()), each.dtype, each.device)
             if each.key not in changed:
                 changed[each.key] = _own(each.values, each.dtype, each.device)
             return each.within(changed[each.key])

@@ -98,18 +98,14 @@ class Streamed(Way):
         piece = _piece(costs, call.batch, plan.streaming.piece)
         first, found = 0 if call.to_inputs else _first_trained(costs), []
         for at, layer in enumerate(layers):
-            sizes = passes.bytes(at, piece), passes.bytes(at + 1, piece)
             if at < first:
                 own = passes.forward(range(at, at + 1), piece, plan)
             else:
-                own = passes.accumulating(at, piece, to_inputs=call.to_inputs or at > first)
-                held = passes.loading(layer.largest_matrix) + layer.trainable_matrix_bytes
-                own = own.recomputed(*sizes).beside(held)
+                own = passes.alone(at, piece, plan, to_inputs=call.to_inputs or at > first)
+                own = own.beside(layer.trainable_matrix_bytes)
             found.append(replace(own, kept=0, flops=own.flops * call.batch // piece))
         joined = reduce(lambda one, other: one.then(other), found)
-        return joined.beside(
-            plan.streaming.passing + 2 * call.to_inputs * passes.bytes(0, call.batch)
-        )
+        return joined.beside(plan.streaming.passing + call.to_inputs * passes.bytes(0, call.batch))
 
     def memory(self, costs: Costs, stages: Stages, objective: Choice | None) -> int:
         [(span, plan)] = stages.items()
@@ -122,7 +118,8 @@ class Streamed(Way):
         step, buffers = costs.step(span, plan, objective, gradients=0)
         largest = max(layer.largest for layer in layers if layer.trainable)
         moving = int((COPIES_IN_A_STEP + copies) * largest) + batch
-        peak = batch // 4 + buffers + max(batch + step, moving, COPIES_IN_DRAWING * batch)
+        pixels = 0 if costs.options.traits.is_padded else batch // 4  # They wait in 8 bits.
+        peak = pixels + buffers + max(batch + step, moving, COPIES_IN_DRAWING * batch)
         peak = vectors + plan.streaming.resident + max(peak, costs.measuring(span.stop, plan))
         peak = costs.with_streamed_transforms(max(peak, costs.arriving(span.stop)))
         return costs.with_margin(costs.with_gpu(peak, vectors + largest), 2 * len(layers))
