@@ -1,5 +1,4 @@
 PYTHON ?= python3
-FLOWERS ?= flowers
 BIN := .venv/bin
 LOWEST ?= build/lowest
 EXTRAS := onnx,autoattack,privacy,encryption,tensorboard,wandb,mlflow,timm,transformers,dev
@@ -28,7 +27,7 @@ test-lowest:
 	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --editable ".[$(EXTRAS)]"
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
 
-# All that needs a GPU: its tests, speed, accuracy, budgets and the frontier. A second call carries on.
+# All that needs a GPU: its tests, speed, accuracy and budgets. A second call carries on.
 gpu: .venv/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No GPU here.')"
 	$(INSTALL) ".[benchmark]"
@@ -37,8 +36,6 @@ gpu: .venv/.dev
 	$(BIN)/python benchmarks/speed.py runs/gpu-speed.jsonl --device cuda
 	$(BIN)/python benchmarks/parity.py runs/gpu-parity --device cuda
 	$(BIN)/python benchmarks/memory.py runs/gpu-memory.jsonl --device cuda
-	test -d $(FLOWERS) || { echo "Set FLOWERS to the photographs: see docs/frontier.md."; exit 1; }
-	$(BIN)/python benchmarks/frontier.py $(FLOWERS) --size full
 
 # For a GPU's machine that has torch and no network: pack here, copy the clone, and check there.
 gpu-pack:

@@ -1,163 +1,155 @@
-"""Accuracy against a client's memory and time, for each way to train in little memory.
+"""What each way to train in little memory costs in accuracy, time and traffic.
 
-    python benchmarks/frontier.py FLOWERS [--size full] [--only exact joint]
+    python benchmarks/frontier.py accuracy FLOWERS [--only streamed lora]
+    python benchmarks/frontier.py costs [--only ViT-B "ResNet.*streamed"]
+    python benchmarks/frontier.py show
 
-Accuracy is that of a pretrained ResNet-18 on the images in FLOWERS. Memory and time are those of
-ResNet-50 and ViT-B/16 at 224 pixels. Each result is appended to a file, so a second call carries
-on. `docs/frontier.md` explains the method.
+Each result is appended to a file, and a call measures only the rows that the file lacks. It ends by
+printing the tables and drawing the figure. `docs/frontier.md` explains the method.
 """
 
 import argparse
 import json
-import tempfile
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import product
 from pathlib import Path
-from typing import Any
+
+import torch
 
 import fade_flower
-from fade_flower.app.runs.assessment import Assessment, Request
+from fade_flower.app.data.loading import load_data
 from fade_flower.app.runs.folder import RunFolder
-from fade_flower.core.models.narrowing import WHOLE, Width
-from fade_flower.core.partition.cuts import most_even
-from fade_flower.core.partition.savings import Savings
-from fade_flower.core.training.memory_plan import PLAIN
-from fade_flower.core.training.ways import EXACT_IN_TURN, HEADS_IN_TURN
-from fade_flower.federation.wire.messages import TrainRequest
-from frontier_figure import KINDS, Line, draw, table
-from frontier_methods import METHODS, OWN, Method
-from memory import experiment_for, measure, read_rows
+from fade_flower.app.runs.trained import read_spec
+from fade_flower.core.data.samples import Samples
+from fade_flower.core.evaluation.accuracy import attack_of, evaluate
+from frontier_costs import MODELS, Line, step_costs
+from frontier_figure import KINDS, draw, tables
+from memory import read_rows
 
 ROOT = Path(__file__).resolve().parent.parent
-FLOWERS = ROOT / "experiments/pretrained/flowers.toml"
-# Every method gets the label shares that ours has. The test waits until a rate has been chosen.
-COMMON = {"logit-adjustment": 1, "test-samples": 1, "report": False}
-SIZES: dict[str, dict[str, object]] = {
-    "small": {"image-size": 32, "num-server-rounds": 32, "attack-steps": 2, "device": "cpu"},
-    "full": {"image-size": 224, "num-server-rounds": 200},
+FEDERATION: Line = {
+    "model": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "dataset": "folder",
+    "image-size": 64,
+    "epsilon": "4/255",
+    "num-clients": 20,
+    "clients-per-round": 3,
+    "split": "dirichlet",
+    "dirichlet-alpha": 1,
+    "recipe": "one-step",
+    "logit-adjustment": 1,
+    "device": "cpu",
 }
-FULL_RATES, FULL_SEEDS = (1 / 4, 1 / 2, 1, 2), 3
-# As wide as HeteroFL's ResNet-18 is in the runs for accuracy.
-NARROW = Width(0.625, 0.625)
+# The script scores the kept rounds itself, and validates with a cheaper attack than a run does.
+UNSCORED: Line = {"evaluate-every": 0, "evaluate-samples": 1, "test-samples": 1, "report": False}
+METHODS: dict[str, Line] = {
+    "streamed": {"strategy": "fade-auto", "budgets": "24MiB"},
+    "lora": {"strategy": "fade-auto", "budgets": "full", "trainable": "lora"},
+    "fade-exact": {"strategy": "fade-exact", "budgets": "3-modules"},
+    "fade-plus": {"strategy": "fade-plus", "budgets": "3-modules"},
+    "fade": {"strategy": "fade", "budgets": "3-modules"},
+}
+ROUNDS, SHORT_ROUNDS, POINTS, SEEDS = 75, 25, 5, 3
+RATE, LORA_RATE, MOST_RATES = 0.0003, 0.003, 4
+VALIDATION_STEPS, TEST_STEPS = 5, 20
 
 
 @dataclass(frozen=True)
-class Frontier:
-    images: Path
-    size: str
-    runs: Path
-    results: Path
+class Results:
+    file: Path
 
     def kept(self, key: Line, find: Callable[[], Line]) -> Line:
-        for line in read_rows(self.results):
+        """Return the stored line with this key, after finding and storing it if there is none."""
+        for line in read_rows(self.file):
             if key.items() <= line.items():
                 return line
-        line = key | find()
-        with self.results.open("a") as file:
-            print(json.dumps(line), file=file)
-        print(line, flush=True)
+        line = key | (found := find())
+        with self.file.open("a") as file:
+            file.write(f"{json.dumps(line)}\n" if found else "")
+        print(line if found else f"{key} FAILED, for the reason above", flush=True)
         return line
 
-    def trained(self, name: str, rate: float, seed: int) -> RunFolder:
-        folder = RunFolder(self.runs / f"{name}-{rate:g}-{seed}")
-        if not folder.summary.exists() or folder.read_summary()["status"] != "finished":
-            own = {"data-dir": str(self.images), "learning-rate": rate, "seed": seed}
-            given = SIZES[self.size] | COMMON | METHODS[name].settings | own
-            fade_flower.run(FLOWERS, given, out=folder.path, resume=True, runtime="local")
-        return folder
 
-    def validation(self, name: str, rate: float) -> float:
-        def find() -> Line:
-            line = self.trained(name, rate, 0).read_metrics()[-1]
-            return {kind: line[f"validation_{kind}_accuracy"] for kind in KINDS}
+def scored(images: Path, runs: Path, key: Line) -> Line:
+    """Train, unless that is done. A search scores only the last round, and no test image."""
+    rounds, is_search = key["rounds"], key["part"] == "search"
+    folder = RunFolder(runs / "{method}-{rounds}-{rate:g}-{seed}".format(**key))
+    if not folder.summary.exists() or folder.read_summary()["status"] != "finished":
+        own = {"data-dir": str(images), "num-server-rounds": rounds, "keep-every": rounds // POINTS}
+        own |= {"server-learning-rate": key["rate"], "seed": key["seed"]}
+        given = FEDERATION | UNSCORED | METHODS[key["method"]] | own
+        fade_flower.run(given, out=folder.path, resume=True, runtime="local")
+    settings, metrics = folder.read_settings(), folder.read_metrics()
+    data = load_data(settings, read_spec(folder))
 
-        line = self.kept({"method": name, "on": "validation", "rate": rate, "seed": 0}, find)
-        return float(sum(line[kind] for kind in KINDS))
+    def point(last: int, samples: Samples, steps: int) -> Line:
+        model = fade_flower.load_model(folder.path, round=last)
+        score = evaluate(model, samples, attack_of(settings, steps), torch.device("cpu"))
+        found = {kind: round(vars(score)[kind] / score.samples, 4) for kind in KINDS}
+        for cost in ("flops", "bytes_down", "bytes_up"):
+            found[cost] = sum(line[cost] for line in metrics[:last]) // settings.num_clients
+        return {"round": last, "images": score.samples} | found
 
-    def test(self, name: str, rate: float, seed: int) -> Line:
-        folder = self.trained(name, rate, seed)
-        settings = folder.read_settings().model_copy(update={"test_samples": 0})
-        report = Assessment(folder, settings).report(Request("pgd", checks=False))
-        return {kind: report[f"{kind}_accuracy"] for kind in KINDS} | {"images": report["samples"]}
-
-    def accuracy(self, name: str, method: Method) -> None:
-        rates, seeds = method.rates, method.seeds
-        if self.size == "full":
-            rates, seeds = tuple(share * method.rates[0] for share in FULL_RATES), FULL_SEEDS
-        best = max(rates, key=partial(self.validation, name))
-        for seed in range(seeds):
-            key = {"method": name, "on": "test", "rate": best, "seed": seed}
-            self.kept(key, partial(self.test, name, best, seed))
-
-    def costs(self, name: str, method: Method) -> None:
-        device = str(SIZES[self.size].get("device", "auto"))
-        for model in method.large:
-            self.kept({"method": name, "on": model}, partial(least_costs, method, model, device))
+    if is_search:
+        return point(rounds, data.validation, VALIDATION_STEPS)
+    lasts = range(settings.keep_every, rounds + 1, settings.keep_every)
+    return {
+        "planned": max(max(line["memory_bytes"]) for line in metrics),
+        "validation": [point(last, data.validation, VALIDATION_STEPS) for last in lasts],
+        "test": point(rounds, data.test, TEST_STEPS),
+    }
 
 
-def least_costs(method: Method, model: str, device: str) -> Line:
-    """Of the hungriest module of the leanest cut. Two micro-batches stand for a whole step."""
-    given = method.settings | method.large[model] | {"device": device, "local-steps": 1}
-    if str(given["strategy"]).startswith(OWN):
-        given |= {"strategy": "fade-exact", "strategy-options": ""}
-    given |= {"attack-steps": 2, "epsilon": "4/255"}
-    with tempfile.TemporaryDirectory() as scratch:
-        experiment = experiment_for(model, Path(scratch), given, [3, 224, 224])
-        settings, architecture, [plan] = (
-            experiment.settings,
-            experiment.architecture,
-            experiment.plans,
-        )
-        least = method.norm_batch if architecture.has_batch_norm else 1
-        width, whole = NARROW if settings.strategy == "heterofl" else WHOLE, experiment.costs.whole
-        costs, last = experiment.costs_at(width), settings.num_server_rounds
-        in_turn = HEADS_IN_TURN if costs.way.has_heads else EXACT_IN_TURN
-        costs = costs.under(in_turn) if method.in_turn else costs
-        savings, count = Savings(least), len(plan.modules) if width == WHOLE else 1
-        cuts = most_even(whole.stop, savings.least_memory(costs))
-        jobs = [
-            experiment.job(last, 0, plan, module, savings.least_plan(costs, module), width)
-            for module in filter(architecture.trains, next(islice(cuts, count - 1, None)))
-        ]
-        job = max(jobs, key=experiment.memory_of)
-        if method.in_turn:
-            job = replace(
-                experiment.job(last, 0, plan, whole, PLAIN),
-                stages=tuple(jobs),
-                way_name=in_turn.name,
-            )
-        short = settings.model_copy(update={"batch_size": 2 * least})
-        request: dict[str, Any] = {"spec": architecture.spec, "blueprint": architecture.blueprint}
-        header, planned = (
-            TrainRequest(settings=short, jobs=[job], **request),
-            experiment.memory_of(job),
-        )
-        if (measured := measure(experiment, header, planned, Path(scratch), once=True)) is None:
-            raise SystemExit(f"{method.label} failed on {model}, for the reason above.")
-    seconds = measured["seconds"] * settings.batch_size / short.batch_size
-    return {"planned": planned, "process": measured["cold_process"], "seconds": round(seconds, 1)}
+def best_rate(score: Callable[[float], float], usual: float) -> float:
+    """Double or halve the recipe's rate until the best lies between two worse ones."""
+    rates = [usual, 2 * usual]
+    while (best := max(rates, key=score)) in (rates[0], rates[-1]) and len(rates) < MOST_RATES:
+        rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
+    return best
+
+
+def accuracy(results: Results, images: Path, runs: Path, methods: list[str]) -> None:
+    def run(part: str, method: str, rate: float, seed: int = 0, rounds: int = ROUNDS) -> Line:
+        key = {"part": part, "method": method, "rounds": rounds, "rate": rate, "seed": seed}
+        return results.kept(key, partial(scored, images, runs, key))
+
+    def score(method: str, rate: float) -> float:
+        return float(sum(run("search", method, rate)[kind] for kind in KINDS))
+
+    rates = {m: best_rate(partial(score, m), LORA_RATE if m == "lora" else RATE) for m in methods}
+    for seed, method in product(range(SEEDS), methods):
+        run("accuracy", method, rates[method], seed)
+    for seed in range(SEEDS * ("streamed" in methods)):  # With the arithmetic of FADE's whole run.
+        run("accuracy", "streamed", rates["streamed"], seed, SHORT_ROUNDS)
+
+
+def costs(results: Results, only: list[str]) -> None:
+    for model, way in ((model, way) for model, (_, ways) in MODELS.items() for way in ways):
+        if any(re.search(pattern, f"{model} {way}", re.IGNORECASE) for pattern in only):
+            key = {"part": "costs", "model": model, "way": way}
+            results.kept(key, partial(step_costs, model, way))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path, metavar="FLOWERS")
-    parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--only", nargs="*", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--part", choices=["accuracy", "costs"], help="default: both")
-    parser.add_argument("--out", type=Path, default=Path("runs/frontier"))
-    parser.add_argument("--results", type=Path, help="default: results.jsonl beside the runs")
+    parser.add_argument("part", choices=["accuracy", "costs", "show"])
+    parser.add_argument("images", type=Path, nargs="?", default=Path("flowers"), metavar="FLOWERS")
+    parser.add_argument("--only", nargs="+", default=[""], help="rows that match an expression")
+    parser.add_argument("--runs", type=Path, default=Path("runs/frontier"))
+    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results/frontier.jsonl")
+    parser.add_argument("--figure", type=Path, default=ROOT / "docs/frontier.png")
     arguments = parser.parse_args()
-    (runs := arguments.out / arguments.size).mkdir(parents=True, exist_ok=True)
-    results = arguments.results or runs / "results.jsonl"
-    frontier = Frontier(arguments.images.resolve(), arguments.size, runs, results)
-    for part in [arguments.part] if arguments.part else ["accuracy", "costs"]:
-        for name in arguments.only:
-            getattr(frontier, part)(name, METHODS[name])
-    print(table(read_rows(results)))
-    draw(read_rows(results), runs / "frontier.png")
-    print(f"\nWrote {runs / 'frontier.png'}")
+    results = Results(arguments.results)
+    if arguments.part == "accuracy":
+        methods = [m for m in METHODS if any(re.search(each, m) for each in arguments.only)]
+        accuracy(results, arguments.images.resolve(), arguments.runs, methods)
+    elif arguments.part == "costs":
+        costs(results, arguments.only)
+    print(tables(read_rows(results.file)))
+    draw(read_rows(results.file), arguments.figure)
 
 
 if __name__ == "__main__":
