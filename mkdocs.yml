@@ -47,6 +47,7 @@ nav:
   - Explanation:
       - method.md
       - budgets.md
+      - streaming.md
       - memory.md
       - frontier.md
       - results.md

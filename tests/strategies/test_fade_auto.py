@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,12 @@ from fade_flower import FadeError
 from fade_flower.app.cli.plan_data import describe_plans
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.app.serving.preparing import prepared
+from fade_flower.core.disks import Disk
+from fade_flower.core.models.architecture import Span
 from fade_flower.core.options.budgets import Bytes
 from fade_flower.core.partition.planner import least_size, plan
 from fade_flower.core.partition.savings import work
+from fade_flower.core.training.ways.streamed import Streamed
 from fade_flower.federation.settings import Settings
 
 AUTO = {"strategy": "fade-auto"}
@@ -37,6 +41,17 @@ clients = [0]
 gflops = 1
 down-mbps = 1000
 up-mbps = 1000
+"""
+HEAVY = """
+from torch import nn
+
+
+def build(classes):
+    def block():
+        return nn.Sequential(*(step for _ in range(8) for step in (nn.Linear(128, 128), nn.Tanh())))
+
+    first = nn.Sequential(nn.Flatten(), nn.Linear(784, 128))
+    return nn.Sequential(first, *(block() for _ in range(8)), nn.Linear(128, classes))
 """
 TIMED = all_in(2, budgets="full", fleet_file="fleet.toml") | AUTO
 
@@ -54,14 +69,11 @@ def test_as_the_budget_falls_it_gives_up_time_first_and_then_accuracy(costs):
     for size, made in zip(sizes, plans, strict=True):
         assert [at for module in made.modules for at in range(*module)] == list(range(7))
         assert all(made.own(costs).memory(*each) <= size for each in made.memory_plan.items())
-    order = ["whole", "in-turn", "fedepth", "fade-exact", "fade-plus"]
-    ranks = [
-        (p.shown_way.name == "fade-plus", -p.savings.least_batch, order.index(p.shown_way.name))
-        for p in plans
-    ]
+    order = ["whole", "streamed", "fade-exact", "fade-plus"]
+    ranks = [(order.index(p.shown_way.name) // 2, -p.savings.least_batch) for p in plans]
     assert ranks == sorted(ranks)
-    assert (ranks[0], ranks[-1] > ranks[0]) == ((False, -8, 0), True)
-    times = [work(costs, *each) for p in plans if p.is_whole for each in p.memory_plan.items()]
+    assert (ranks[0], ranks[-1] > ranks[0]) == ((0, -8), True)
+    times = [work(costs, *each) for p in plans[:3] for each in p.memory_plan.items()]
     assert times == sorted(times)
     assert times[0] < times[-1]
     with pytest.raises(FadeError, match="The least budget that works"):
@@ -134,7 +146,7 @@ def test_on_a_given_cut_a_slow_device_takes_heads_and_then_only_the_first_module
     *fewer, _ = slow(0.999 * seconds)
     assert (exact, heads, fewer[0]) == (["fade-exact", 3], ["fade-plus", 3], "fade-plus")
     assert fewer[1] < 3
-    with pytest.raises(FadeError, match="cannot train the modules of cuts=conv1"):
+    with pytest.raises(FadeError, match=r"on cuts=conv1.* can train none of these modules"):
         slow(1e-6)
 
 
@@ -171,8 +183,8 @@ def test_a_slow_device_trains_early_layers_with_a_head_beside_a_quick_one(fade):
         "slow",
         0.5,
     )
-    whole, in_turn, *_, with_heads = (way["seconds"] for way in slow["ways"])
-    assert with_heads <= given["round-time"] < whole < in_turn
+    whole, streamed, *_, with_heads = (way["seconds"] for way in slow["ways"])
+    assert with_heads <= given["round-time"] < whole < streamed
     assert "The whole model would take longer than round-time" in fade("plan", *pairs)[1]
 
 
@@ -182,6 +194,8 @@ def test_a_slow_device_trains_early_layers_with_a_head_beside_a_quick_one(fade):
         ({"round-time": 1e-6}, "can train no layer in 1e-06 seconds"),
         ({"round-time": 5, "fleet-file": ""}, "it needs a fleet-file"),
         ({"round-time": 5, "strategy": "fade"}, "only fade-auto can keep to it"),
+        ({"round-traffic": "1MB", "strategy": "fade"}, "only fade-auto can keep to it"),
+        ({"round-traffic": "lots"}, "round-traffic: 'lots' is not a size"),
         ({"round-time": 5, "local-epochs": 1}, "it plans for local-steps"),
         ({"module-loss": "head"}, "it chooses that for each budget"),
     ],
@@ -206,6 +220,62 @@ def test_a_time_in_which_nobody_reaches_the_last_layers_is_refused():
     Path("fleet.toml").write_text(FLEET.replace("gflops = 1000", "gflops = 1"))
     with pytest.raises(FadeError, match=r"no client can train \w+ or the layers after it"):
         prepared(RunExperiment(tiny(TIMED | {"round-time": limit})))
+
+
+@pytest.fixture
+def heavy():
+    """A model whose weights take far more memory than its features."""
+    Path("heavy.py").write_text(HEAVY)
+    sys.path.insert(0, str(Path.cwd()))
+    yield all_in(2, model="heavy:build", budgets="7MiB", batch_size=4, local_steps=1) | AUTO
+    sys.path.pop(0)
+    sys.modules.pop("heavy", None)
+
+
+def test_a_model_that_does_not_fit_is_streamed_and_trains_as_if_it_did(heavy, fade):
+    given = heavy | {"skip-tactics": True, "gradient-clip": 0, "momentum": 0}
+    [budget] = describe_plans(tiny(given))["budgets"]
+    [module], model = budget["modules"], 4 * (784 * 128 + 64 * 128 * 128 + 10 * 128)
+    assert (budget["way"], module["memory_bytes"] <= 7 * 2**20) == ("streamed", True)
+    # The download and the reply, and at most the gradient and the layers' inputs.
+    assert 2 * model < module["written_bytes"] < 3.1 * model
+    streamed, whole = (train(b, given | {"budgets": b}) for b in ("7MiB", "full"))
+    torch.testing.assert_close(weights(streamed), weights(whole), rtol=0, atol=0)
+    assert metrics(streamed)[-1]["flops"] > metrics(whole)[-1]["flops"]
+    shown = " ".join(fade("plan", *as_pairs(given))[1].split())
+    assert "The whole model does not fit in memory. So each client trains the whole model" in shown
+    assert "MiB of disk, and writes" in shown
+
+
+def test_only_a_limit_makes_it_take_modules_and_the_plan_names_that(heavy):
+    def chosen(**changes):
+        [budget] = describe_plans(tiny(heavy | changes))["budgets"]
+        moved = max(each["download_bytes"] + each["upload_bytes"] for each in budget["modules"])
+        return budget["way"], moved, budget["reason"]
+
+    _, both_ways, _ = chosen()
+    assert chosen(**{"round-traffic": both_ways})[0] == "streamed"
+    for share, expected in ((0.6, "fade-exact"), (0.4, "fade-plus")):
+        way, moved, reason = chosen(**{"round-traffic": int(share * both_ways)})
+        assert (way, moved <= share * both_ways) == (expected, True)
+        assert "Streaming it would move more bytes than round-traffic." in reason
+    with pytest.raises(FadeError, match="round-traffic: on 7MiB, a client can train no layer"):
+        chosen(**{"round-traffic": "1 kB"})
+
+    experiment = RunExperiment(tiny(heavy))
+    space, written = experiment.disk_of(experiment.job(1, 0, experiment.plans[0], Span(0, 10)))
+    disks = Disk(space, written), Disk(space - 1, written), Disk(space, written - 1)
+    ways = [experiment.plan_of(0, disk=disk).way.name for disk in disks]
+    assert ways == ["streamed", "fade-exact", "fade-exact"]
+
+
+def test_a_run_that_began_in_modules_says_that_it_resumes_streamed(heavy, monkeypatch, caplog):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Streamed, "suits", lambda *_: False)
+        train("a", heavy | {"num-server-rounds": 1})
+    run = train("a", {"resume": True, "num-server-rounds": 2}, base={})
+    assert [min(line["layer_clients"]) == 2 for line in metrics(run)] == [False, True]
+    assert "From now on they train the whole model, streamed" in caplog.text
 
 
 def test_a_new_app_uses_it(fade, monkeypatch):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -103,7 +103,11 @@ class Trainer:
             tensors |= norms.borrowed(tensors, clean) if donates else clean
 
         steps = job.local_steps(self.options, len(shard))
-        fit = partial(self.fit, shard=shard, steps=steps, stop=stop)
+
+        def fit(stage: Job, own: Tensors, engine: Engine) -> tuple[Tensors, float]:
+            trainer = self if engine is self.engine else replace(self, engine=engine, spares=None)
+            return trainer.fit(stage, shard, own, steps, stop)
+
         local = Local(self.architecture, self.device, self.folder, self.engine, fit)
         trained, loss = job.way.train(job, tensors, local)
         if donates:
@@ -139,14 +143,7 @@ class Trainer:
         return batches(shard, size, randomness, augment=augment, device=self.device, **how)
 
     def fit(
-        self,
-        job: Job,
-        tensors: Tensors,
-        engine: Engine,
-        *,
-        shard: Samples,
-        steps: int,
-        stop: threading.Event,
+        self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
         """The module's tensors after these steps, and the mean loss."""
         options, architecture, memory_plan = self.options, self.architecture, job.memory_plan
@@ -172,7 +169,7 @@ class Trainer:
             inputs = list(inputs)
 
         parts, trained = job.parts(architecture)[len(prefix) :], job.trained_parts(architecture)
-        if self.spares and engine is self.engine and not before and self.spares.suit(job):
+        if self.spares and not before and self.spares.suit(job):
             spare = self.spares.take(job) or self._spare(job, shard, parts, tensors)
             loss = spare.train(job, shard, tensors, inputs)
             state = {name: spare.tensors[name].clone() for name in names_of(trained)}
@@ -187,7 +184,7 @@ class Trainer:
             trainee.running = running
         trim_heap()
         if options.fast_path:
-            loss = engine(trainee, inputs, job)
+            loss = self.engine(trainee, inputs, job)
         else:
             loss = Update(trainee, job.recipe, MemoryPlan()).run(inputs)
         state = _tensors_in(own)
