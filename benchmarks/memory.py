@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Message, MessageType
+from flwr.app import Message, MessageType, RecordDict
 
 from fade_flower.app.cli.joining import ALLOCATOR
 from fade_flower.app.launch.app_folder import current_app
@@ -53,7 +53,7 @@ from fade_flower.federation.wire.messages import (
     TrainRequest,
     read_reply,
 )
-from wire import Request, read_header, read_messages, write_messages
+from wire import Request, fetches, read_header, read_messages, write_messages
 
 MIB = 2**20
 TOLERANCE = 1.2
@@ -100,9 +100,13 @@ def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, R
     for made in (plan(budget, costs) for budget in chosen or usual_budgets(costs)):
         for module in made.trainable_modules(costs):
             job = experiment.job(settings.num_server_rounds, 0, made, module)
-            turns = f" in {len(job.stages)} turns" * bool(job.stages)
-            name = architecture.label(module) + savings_text(job.memory_plan) + turns
-            yield name, TrainRequest(**model, jobs=[job]), experiment.memory_of(job)
+            name = architecture.label(module) + savings_text(job.memory_plan)
+            order = TrainRequest(**model, jobs=[job], disk=experiment.disk_of(job))
+            if job.needs and job.needs.kept:  # A second run finds the state of the first.
+                again = [replace(job, last_round=job.server_round)]
+                store = StorePlace(run=uuid.uuid4().hex, folder="")
+                order = order.model_copy(update={"jobs": again, "store": store})
+            yield name, order, experiment.memory_of(job)
     batch, memory_plan = made.evaluation(costs)
     attack = AttackChoice("cascade", experiment.settings.radius)
     request = EvalRequest(
@@ -120,12 +124,13 @@ def usual_budgets(costs: Costs) -> list[Budget]:
 
 def savings_text(plan: MemoryPlan) -> str:
     used = {
+        f"streamed by {plan.samples_at_once}": plan.streaming,
         "lean": plan.sliced,
         f"in {plan.chunks}": plan.chunks > 1,
         f"by {plan.micro_batch}": plan.micro_batch,
         f"again {plan.recomputed}": plan.recomputed,
         "all": plan.recomputes_attack,
-        plan.frozen_weights: plan.stores,
+        plan.frozen_weights: plan.stores and not plan.streaming,
         "bfloat16": plan.bfloat16,
     }
     return "".join(f" {name}" for name, is_used in used.items() if is_used)
@@ -212,6 +217,12 @@ def status(field: str) -> int:
     return 1024 * int(fields[field].split()[0])
 
 
+def written() -> int:
+    """Return the bytes that this process has handed to the system to write."""
+    fields = dict(line.split(":") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(fields["wchar"])
+
+
 def measure_here(folder: Path, *, once: bool) -> dict[str, float]:
     """Run the job twice: what stays after the first run is the fixed cost."""
     request = read_header(folder)
@@ -220,31 +231,41 @@ def measure_here(folder: Path, *, once: bool) -> dict[str, float]:
         "partition-id": "0",
         "data-dir": request.settings.data_dir,
         "state-dir": str(folder),
+        "cache-size": "1024GiB",
+        "daily-writes": "unlimited",
     }
     app = runpy.run_path(str(current_app() / "client_app.py"))["app"]
     grid = LocalGrid(app, [node_config], {})
 
+    def answer(content: RecordDict) -> Message:
+        return grid.send_and_receive([Message(content, next(iter(grid.nodes)), kind)])[0]
+
     def serve() -> None:
         shutil.rmtree(folder / "frozen", ignore_errors=True)
+        before = written()
         for content in read_messages(folder):
-            [reply] = grid.send_and_receive([Message(content, next(iter(grid.nodes)), kind)])
+            reply = answer(content)
+        for content in fetches(reply.content) if reply.has_content() else ():
+            if answer(content).has_error():
+                raise RuntimeError("A piece of the reply cannot be fetched.")
+        facts["written"] = written() - before
         if isinstance(request, EvalRequest):
             if read_reply(reply, EvalReply).score.clean < request.batch:
                 raise RuntimeError("Only images that the model gets right are attacked.")
         elif failed := read_reply(reply, TrainReply).failed:
             raise RuntimeError(failed)
         else:
-            seconds.append(read_reply(reply, TrainReply).trained[0].seconds)
+            facts["seconds"] = read_reply(reply, TrainReply).trained[0].seconds
 
-    seconds = [0.0]
+    facts = {"seconds": 0.0}
     serve()
     cold = status("VmHWM")
     if once:
-        return {"cold_process": cold, "seconds": seconds[-1]}
+        return {"cold_process": cold, **facts}
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     peaks = peak_of(serve, pick_device(request.settings.device))
-    return peaks | {"cold_process": cold, "seconds": seconds[-1]}
+    return peaks | {"cold_process": cold, **facts}
 
 
 def peak_of(work: Callable[[], None], device: torch.device) -> dict[str, int]:
@@ -269,9 +290,9 @@ def read_rows(results: Path) -> list[dict[str, Any]]:
 def line_for(row: dict[str, Any]) -> str:
     ratio = row["planned"] / row["measured"]
     verdict = "  OVER BUDGET" if ratio < 1 else "  loose" if ratio > TOLERANCE else ""
-    parts = ""
+    parts = f"  wrote {row['written'] / MIB:.0f} MiB" if row.get("written", 0) >= MIB else ""
     if row.get("reserved"):
-        parts = f"  (reserved {row['reserved'] / MIB:.1f}, host {row['host'] / MIB:.1f})"
+        parts += f"  (reserved {row['reserved'] / MIB:.1f}, host {row['host'] / MIB:.1f})"
     return (
         f"{row['model']:<10} {row['module']:<32} planned {row['planned'] / MIB:7.2f} MiB  "
         f"measured {row['measured'] / MIB:7.2f}  ratio {ratio:.2f}  "

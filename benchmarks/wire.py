@@ -5,16 +5,19 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import TypeAdapter
 
-from fade_flower.core.models.architecture import Architecture, Tensors, names_of
-from fade_flower.core.updates.traffic import cached_groups
-from fade_flower.core.updates.transforms import transforms_for
+from fade_flower.core.models.architecture import Architecture, Tensors, blanks_of, names_of, under
+from fade_flower.core.updates.traffic import base_groups, cached_groups, matrices_of
+from fade_flower.core.updates.transforms import BASE, lacking_bases, transforms_for
 from fade_flower.federation.server.delivery import next_piece
+from fade_flower.federation.server.replies import most_bytes
 from fade_flower.federation.wire.arrays import flatten
-from fade_flower.federation.wire.frozen import FROZEN, FrozenArrays, names_in
+from fade_flower.federation.wire.frozen import FROZEN, FrozenArrays, names_in, size_in
 from fade_flower.federation.wire.messages import EvalRequest, TrainRequest, pack
+from fade_flower.federation.wire.outbox import OUTBOX, Manifest, ask_for_pieces, fetch_request
 
 Request = TrainRequest | EvalRequest
 
@@ -23,29 +26,41 @@ def packed(
     header: Request, tensors: Tensors, architecture: Architecture, planned: int
 ) -> RecordDict:
     """As the server would for a device, which is `planned` to take so many bytes."""
-    parts, trained, trainable = architecture.layers, architecture.layers, frozenset[str]()
-    if isinstance(header, TrainRequest):
-        [job] = header.jobs
-        parts, trained = job.parts(architecture), job.trained_parts(architecture)
-        trainable, stores, prefix = (
-            job.trainable(architecture),
-            job.memory_plan.stores,
-            job.sent_as(""),
-        )
-        frozen = {name: tensors[name] for part in parts for name in part.frozen}
-        for transform in transforms_for(header.settings.sharing):
-            tensors = transform.download(tensors, bases={}) | frozen
-    else:
-        stores, prefix = header.memory_plan.stores, ""
-    groups = {} if prefix else cached_groups(parts, trainable, stored=stores)
-    cached, own = set().union(*groups.values()), set(names_of(trained))
+    if isinstance(header, EvalRequest):
+        parts, stores = architecture.layers, header.memory_plan.stores
+        groups = cached_groups(parts, matrices_of(parts if stores else ()))
+        rest = [name for name in names_of(parts) if name not in set().union(*groups.values())]
+        named = FrozenArrays().of(groups, tensors, planned * stores)
+        return pack(header, named, arrays=flatten({name: tensors[name] for name in rest}))
+    [job], sharing = header.jobs, header.settings.sharing
+    parts, prefix = job.received_parts(architecture), job.sent_as("")
+    shared = blanks_of(job.shared_parts(architecture)).items()
+    tensors = tensors | {name: torch.zeros_like(blank, device="cpu") for name, blank in shared}
+    bases = {} if prefix else lacking_bases(job.parts(architecture), sharing, tensors)
+    frozen = {name: tensors[name] for part in parts for name in part.frozen}
+    for transform in transforms_for(sharing):
+        tensors = transform.download(tensors, under(BASE, bases)) | frozen
+    groups = cached_groups(parts, job.stored(architecture))
+    groups = {} if prefix else groups | base_groups(job.parts(architecture), sharing)
+    cached, own = set().union(*groups.values()), set(names_of(job.returned_parts(architecture)))
     rest = [name for name in names_of(parts) if name not in cached]
-    return pack(
+    content = pack(
         header,
-        FrozenArrays().of(groups, tensors, planned * stores),
+        FrozenArrays().of(groups, tensors | bases, planned * job.memory_plan.stores),
         prefix=flatten({prefix + name: tensors[name] for name in rest if name not in own}),
         arrays=flatten({prefix + name: tensors[name] for name in rest if name in own}),
     )
+    if job.memory_plan.streaming:
+        ask_for_pieces(content, planned, most_bytes(job, architecture, header.settings))
+    return content
+
+
+def fetches(reply: RecordDict) -> Iterator[RecordDict]:
+    """Yield what the server then sends, if this reply has left its tensors in the outbox."""
+    if OUTBOX in reply:
+        sizes = list(map(size_in, Manifest.of(reply).pieces))
+        yield from (fetch_request(at * sizes[0], size) for at, size in enumerate(sizes))
+        yield fetch_request()
 
 
 def write_messages(

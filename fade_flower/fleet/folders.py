@@ -10,12 +10,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from fade_flower.core.file_names import check_utf8
 from fade_flower.core.options import values
-from fade_flower.core.options.budgets import parse_size
+from fade_flower.core.options.budgets import parse_limit, parse_size
 from fade_flower.core.options.fields import Count
 from fade_flower.core.options.sources import read_toml, with_plain_keys
 from fade_flower.errors import FadeError, did_you_mean
-from fade_flower.federation.settings.cache_size import CACHE_SIZE, cache_bytes
 from fade_flower.federation.settings.clashes import LEAST_GROUP, MOST_LEAST_GROUP
+from fade_flower.federation.settings.device_disk import CACHE_SIZE, DAILY_WRITES, daily_bytes
 from fade_flower.fleet.bundles import DIGEST, public_key_of
 
 MAX_DEVICES = 10_000
@@ -48,7 +48,12 @@ def checked_budget(text: object) -> str:
 
 
 def _checked_cache_size(text: object) -> str:
-    cache_bytes(str(text))
+    parse_limit(text)
+    return str(text)
+
+
+def _checked_daily_writes(text: object) -> str:
+    daily_bytes(str(text))
     return str(text)
 
 
@@ -185,6 +190,7 @@ class DeviceFolder(_Folder):
     state_dir: str = "state"
     memory_budget: Annotated[str, BeforeValidator(checked_budget)] = values.AUTO
     cache_size: Annotated[str, BeforeValidator(_checked_cache_size)] = CACHE_SIZE
+    daily_writes: Annotated[str, BeforeValidator(_checked_daily_writes)] = DAILY_WRITES
     bundles: Annotated[tuple[str, ...], BeforeValidator(_digests)] = ()
     least_group: Annotated[int, BeforeValidator(_floor)] = 0
 
@@ -226,6 +232,7 @@ class DeviceFolder(_Folder):
             "state-dir": str(self.state),
             "memory-budget": self.memory_budget,
             "cache-size": self.cache_size,
+            "daily-writes": self.daily_writes,
         }
         config |= {"credentials": str(self.key)} if self.certificate.exists() else {}
         return config | ({"least-group": self.least_group} if self.least_group else {})

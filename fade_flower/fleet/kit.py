@@ -41,8 +41,10 @@ data-dir = "data"
 state-dir = "state"
 # Memory for training, beside the runtime's own: a size such as "512MiB", or "auto".
 memory-budget = "auto"
-# Disk for frozen weights, so that they are downloaded only once: a size, or 0.
+# Disk for frozen weights, and for what a job cannot hold in memory: a size, or 0.
 cache-size = "2GiB"
+# The most that jobs write in 24 hours. This suits an SD card. On an SSD: more, or "unlimited".
+daily-writes = "10GB"
 # It runs only code that one of these keys has signed, or that has one of these hashes.
 signers = {signers}
 bundles = []

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
-from helpers import ROOT, TINY, all_in, as_pairs, metrics, summary, tiny, train, weights, write_tree
+from helpers import ROOT, all_in, metrics, summary, tiny, train, weights, write_tree
 
 from fade_flower import FadeError
 from fade_flower.app.run_model.experiment import RunExperiment
@@ -166,51 +166,6 @@ def test_the_resident_memory_of_its_process_grows_by_less_than_the_weights():
     subprocess.run([*command, "strategy=fade-exact", "batch-size=4"], check=True)
     row = json.loads(Path("rows.jsonl").read_text().splitlines()[0])
     assert 3 * 9 * MATRIX < row["measured"] <= row["planned"] <= 32 * 2**20 < 11 * 9 * MATRIX
-
-
-TURNS = {"strategy": "fade-auto", "budgets": f"{3 * MODEL}B", "optimizer": "adamw"}
-
-
-def test_modules_in_turn_take_the_step_of_joint_training():
-    """AdamW would hold the whole model four times over. In turn it is held twice."""
-    turns, joint = (
-        train(out, GIVEN | TURNS | {"data-dir": "images"} | more)
-        for out, more in [("a", {}), ("b", {"budgets": "full"})]
-    )
-    torch.testing.assert_close(weights(turns), weights(joint), rtol=0, atol=1e-5)
-    for line, whole in zip(metrics(turns), metrics(joint), strict=True):
-        assert line["layer_clients"] == whole["layer_clients"]
-        assert (line["bytes_up"], line["flops"] > whole["flops"]) == (whole["bytes_up"], True)
-        assert 2 * MODEL < line["memory_bytes"][0] <= 3 * MODEL < whole["memory_bytes"][0]
-
-
-def test_the_plan_shows_modules_in_turn_among_the_ways(fade):
-    pairs = as_pairs(TINY | GIVEN | TURNS | {"data-dir": "images"})
-    [budget] = json.loads(fade("plan", *pairs, "--json")[1])["budgets"]
-    assert [(way["way"], way["fits"]) for way in budget["ways"]][:3] == [
-        ("whole", False),
-        ("in-turn", True),
-        ("fedepth", True),
-    ]
-    assert (budget["way"], budget["ways"][1]["upload_bytes"]) == ("in-turn", MODEL)
-
-
-def test_with_less_room_it_trains_as_fedepth_does():
-    size = int(2.7 * MODEL)
-    given = GIVEN | TURNS | {"data-dir": "images", "budgets": f"{size}B"}
-    given |= {"logit-adjustment": 1, "server-momentum": 0}
-    auto, rival = train("a", given), train("b", given | {"strategy": "fedepth"})
-    torch.testing.assert_close(weights(auto), weights(rival), rtol=0, atol=1e-5)
-    assert RunExperiment(tiny(given)).plans[0].shown_way.name == "fedepth"
-    assert all(2 * MODEL < line["memory_bytes"][0] <= size for line in metrics(auto))
-
-
-def test_under_privacy_a_client_trains_one_module():
-    given = GIVEN | TURNS | {"data-dir": "images", "dp-noise-multiplier": 1}
-    assert (
-        RunExperiment(tiny(given | {"budgets": f"{4 * MODEL}B"})).plans[0].shown_way.name
-        == "fade-exact"
-    )
 
 
 @pytest.mark.slow

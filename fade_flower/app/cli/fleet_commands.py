@@ -39,7 +39,11 @@ DataDir = Annotated[Path | None, Option(help="The device's data. Default: as in 
 StateDir = Annotated[Path | None, Option(help="Where it may write. Default: as in device.toml.")]
 Budget = Annotated[str | None, Option(help="A size, or auto. Default: as in device.toml.")]
 CacheSize = Annotated[
-    str | None, Option(help="Disk for frozen weights: a size, or 0. Default: as in device.toml.")
+    str | None, Option(help="Disk for weights and jobs: a size, or 0. Default: as in device.toml.")
+]
+DailyWrites = Annotated[
+    str | None,
+    Option(help="The most written in 24 hours: a size, or unlimited. Default: as in device.toml."),
 ]
 
 
@@ -173,11 +177,13 @@ def join(
     state_dir: StateDir = None,
     memory_budget: Budget = None,
     cache_size: CacheSize = None,
+    daily_writes: DailyWrites = None,
 ) -> None:
     """On a device: take part in the server's runs, until stopped."""
     from fade_flower.app.cli import joining
 
-    joining.join(lambda: _device(directory, data_dir, state_dir, memory_budget, cache_size))
+    sizes = memory_budget, cache_size, daily_writes
+    joining.join(lambda: _device(directory, data_dir, state_dir, *sizes))
 
 
 def doctor(
@@ -227,8 +233,9 @@ def _device(
     state_dir: Path | None,
     memory_budget: str | None,
     cache_size: str | None = None,
+    daily_writes: str | None = None,
 ) -> DeviceFolder:
     places = {"data-dir": data_dir, "state-dir": state_dir}
     changes = {key: values.path(path) for key, path in places.items() if path}
-    sizes = {"memory-budget": memory_budget, "cache-size": cache_size}
+    sizes = {"memory-budget": memory_budget, "cache-size": cache_size, "daily-writes": daily_writes}
     return DeviceFolder.read(directory, changes | {k: size for k, size in sizes.items() if size})

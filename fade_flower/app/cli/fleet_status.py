@@ -17,6 +17,8 @@ def describe_devices(server: ServerFolder) -> list[dict[str, Any]]:
     def described(client: int, device: Device) -> dict[str, Any]:
         seen = {"connected": connections.is_connected(client)}
         times = {"last_seen": connections.last_seen.get(client), "error_time": device.error_time}
+        until = device.held_back_until or 0
+        times["held_back_until"] = until if until > datetime.now(UTC).timestamp() else None
         stamps = {key: time and datetime.fromtimestamp(time, UTC) for key, time in times.items()}
         iso = {key: stamp and stamp.isoformat(timespec="seconds") for key, stamp in stamps.items()}
         return {"client": client, **seen, **device.model_dump(), **iso}
@@ -31,6 +33,8 @@ def show_devices(devices: list[dict[str, Any]]) -> None:
         who = f"Client {device['client']}"
         if device["has_idle_gpu"]:
             console.print(f"{who} has a GPU, but trains on its CPU. Run `fade doctor` there.")
+        if until := device["held_back_until"]:
+            console.print(f"{who} is held back by daily-writes until {_local(until)}.")
         if device["error"]:
             when = _local(device["error_time"])
             console.print(f"{who}'s last error, at {when}: {device['error']}", soft_wrap=True)

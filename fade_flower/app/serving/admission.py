@@ -13,9 +13,10 @@ from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.errors import FadeError, did_you_mean
 from fade_flower.federation.experiment import Experiment
+from fade_flower.federation.server.disk_limits import plan_for
 from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.settings.cache_size import too_little_room
+from fade_flower.federation.settings.device_disk import too_little_room
 from fade_flower.federation.wire.messages import NodeInfo
 
 NO_IMAGES = "it has no data: give it a data-dir in --node-config, or set data-dir for the run"
@@ -76,7 +77,7 @@ def check_node(experiment: Experiment, node_info: NodeInfo) -> None:
     for name in node_info.holdings.classes if node_info.holdings and reads_labels else ():
         if names.key(name) not in known:
             raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
-    plan = experiment.plan_of(node_info.partition_id, node_info.memory_budget, node_info.gpu)
+    plan = plan_for(experiment, node_info)
     costs = plan.own(experiment.costs)
     stored = [costs.weights(m, PLAIN).frozen for m, own in plan.memory_plan.items() if own.stores]
     evaluates = experiment.data is None or experiment.settings.is_personal

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fade_flower.app.serving.host import RunHost
@@ -12,7 +12,6 @@ from fade_flower.app.serving.plain import train_whole
 from fade_flower.errors import FadeError
 from fade_flower.federation.node import train as node_train
 from fade_flower.federation.node.evaluate import evaluate_model
-from fade_flower.federation.node.hosting import Host
 from fade_flower.federation.wire.messages import (
     HEADER,
     EvalRequest,
@@ -20,6 +19,7 @@ from fade_flower.federation.wire.messages import (
     pack,
     read_header,
 )
+from fade_flower.federation.wire.outbox import FETCH
 from fade_flower.fleet.certificates import read_credentials
 from fade_flower.methods.energy.meter import metered
 from fade_flower.methods.privacy import masking
@@ -39,14 +39,16 @@ def shipped_client_app(*, mods: Sequence[Any] = ()) -> ClientApp:
     @app.train()
     def train(message: Message, context: Context) -> Message:
         host = RunHost.of(context)
+        if FETCH in message.content:
+            return Message(host.outbox().serve(message.content), reply_to=message)
         if masking.is_secure(message):
             credentials = read_credentials(Path(host.credentials)) if host.credentials else None
-            return masking.serve_stage(message, context, host, credentials, _train)
+            return masking.serve_stage(message, context, host, credentials)
         if HEADER not in message.content:
             return Message(train_whole(context, message.content), reply_to=message)
-        if read_header(message.content, TrainRequest).settings.hidden_by:
+        if (request := read_header(message.content, TrainRequest)).settings.hidden_by:
             raise FadeError("This run hides its updates, so none leaves in the clear.")
-        return Message(_train(host, message.content), reply_to=message)
+        return Message(node_train.train(host, request, message.content), reply_to=message)
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
@@ -54,7 +56,3 @@ def shipped_client_app(*, mods: Sequence[Any] = ()) -> ClientApp:
         return Message(evaluate_model(host, request, message.content), reply_to=message)
 
     return app
-
-
-def _train(host: Host, content: RecordDict) -> RecordDict:
-    return node_train.train(host, read_header(content, TrainRequest), content)

@@ -19,7 +19,7 @@ from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.node.approved import Approved
 from fade_flower.federation.node.hosting import FLOOR, Host
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.settings.cache_size import CACHE_SIZE
+from fade_flower.federation.settings.device_disk import CACHE_SIZE, DAILY_WRITES
 from fade_flower.federation.settings.tasks import modality_of
 from fade_flower.federation.wire.messages import Holdings
 from fade_flower.fleet.device.imports import without_extras
@@ -31,6 +31,7 @@ NODE_KEYS = (
     "state-dir",
     "memory-budget",
     "cache-size",
+    "daily-writes",
     FLOOR,
     "credentials",
     "approved",
@@ -55,6 +56,7 @@ class RunHost(Host):
             state_dir=values.path(config.get("state-dir", "")),
             memory_budget=str(config.get("memory-budget", "")),
             cache_size=str(config.get("cache-size", CACHE_SIZE)),
+            daily_writes=str(config.get("daily-writes", DAILY_WRITES)),
             keeps_to_cpu=values.plain_name(context.run_config.get("device")) == "cpu",
             run_config=context.run_config,
             least_group=values.whole_number(config.get(FLOOR, 0)),

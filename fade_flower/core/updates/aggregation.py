@@ -17,6 +17,8 @@ from fade_flower.core.updates.sums import Sum, Sums, add_into
 
 # So few that weighted float32 values of unlike size still add up in float64 without rounding.
 WEIGHT_BITS = 16
+# Of all clients together, so that sorting takes no more memory for a larger cohort.
+SORTED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,19 @@ def trimmed_means(current: Tensors, updates: Updates, *, share: float) -> Tensor
     for group in updates.groups.values():
         for name, single in group.items():
             singles[name].append(single)
-    return {name: _trimmed(each, share, current[name].dtype) for name, each in singles.items()}
+    return {name: _in_slices(each, share, current[name].dtype) for name, each in singles.items()}
+
+
+def _in_slices(singles: list[Sum], share: float, dtype: torch.dtype) -> Tensor:
+    first = singles[0].values
+    if (count := math.ceil(len(singles) * first.numel() / SORTED_AT_ONCE)) <= 1:
+        return _trimmed(singles, share, dtype)
+    rows = math.ceil(len(first) / count)
+    slices = (
+        [Sum(each.values[at : at + rows], each.scale, each.weight) for each in singles]
+        for at in range(0, len(first), rows)
+    )
+    return torch.cat([_trimmed(own, share, dtype) for own in slices])
 
 
 def _trimmed(singles: list[Sum], share: float, dtype: torch.dtype) -> Tensor:

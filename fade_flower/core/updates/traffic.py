@@ -42,19 +42,20 @@ def cached_bytes(parts: Iterable[Part], sharing: Sharing) -> int:
     return sum(map(of, parts))
 
 
-def cached_groups(
-    parts: Iterable[Part], trainable: Set[str] = frozenset(), *, stored: bool
-) -> dict[str, frozenset[str]]:
+def cached_groups(parts: Iterable[Part], stored: Set[str]) -> dict[str, frozenset[str]]:
     """The names of the tensors that go through a node's cache, in the groups that share a hash.
 
-    If they are `stored`, so do the matrices that other clients train.
+    Those are the frozen ones, and any others that are `stored`.
     """
     groups = {}
     for part in parts:
         groups[part.name] = part.frozen
-        if stored:
-            groups[CHANGING + part.name] = part.matrices - part.frozen - trainable
+        groups[CHANGING + part.name] = frozenset(part.blanks.keys() & stored) - part.frozen
     return {group: names for group, names in groups.items() if names}
+
+
+def matrices_of(parts: Iterable[Part]) -> frozenset[str]:
+    return frozenset[str]().union(*(part.matrices for part in parts))
 
 
 def base_groups(parts: Iterable[Part], sharing: Sharing) -> dict[str, frozenset[str]]:
@@ -77,15 +78,18 @@ def _wire_bytes(transforms: list[Transform], blank: Tensor, up: bool) -> int:
 
 
 def messages_on_disk(job: Job, architecture: Architecture, sharing: Sharing) -> DiskUse:
-    """Return what a device must put on its disk of a job's download, and of its upload."""
+    """Return what a device must put on its disk of a job's download, upload and kept state."""
     if not job.memory_plan.stores:
         return DiskUse()
     parts, transforms = job.received_parts(architecture), transforms_for(sharing)
     frozen, blanks = frozenset[str]().union(*(part.frozen for part in parts)), blanks_of(parts)
     changing = job.stored(architecture) - frozen
     written = sum(_wire_bytes(transforms, blanks[name], False) for name in changing)
+    kept = 0
     if job.memory_plan.streaming:
-        written += traffic(job, architecture, sharing).up
-    return DiskUse(
-        written + cached_bytes(cached_parts(job, architecture, sharing), sharing), written
-    )
+        kinds = len(job.needs.kept) if job.needs else 0
+        kept = kinds * sum(blanks[name].nbytes for name in job.trainable(architecture))
+        written += traffic(job, architecture, sharing).up + kept
+    cached = cached_bytes(cached_parts(job, architecture, sharing), sharing)
+    # The state of two earlier rounds is still there while the new one is written.
+    return DiskUse(written + cached + 2 * kept, written)

@@ -16,6 +16,7 @@ from fade_flower.core.models.architecture import SERVER_STATE, Part, Tensors
 from fade_flower.core.options.client import Sharing
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.stored import Stored
+from fade_flower.core.updates.lazy import applied, loaded
 from fade_flower.core.updates.quantising import packed_shape, quantised, restored
 from fade_flower.core.updates.sums import BadUpdate, Sums, is_variance
 
@@ -97,7 +98,7 @@ class Delta(Transform):
         for name in upload.tensors.keys() & upload.starts.keys():
             tensor, start = upload.tensors[name], upload.starts[name]
             if start.is_floating_point():
-                upload.tensors[name] = tensor.sub_(start.to(tensor.device)).to(start.dtype)
+                upload.tensors[name] = applied(partial(_change_from, start), tensor, start.dtype)
             else:  # The change of a flag or of a byte does not fit its type.
                 upload.tensors[name] = tensor.long() - start.to(tensor.device).long()
 
@@ -180,8 +181,9 @@ class Quantised(Delta):
         for name in sorted(upload.starts.keys() & upload.tensors.keys()):
             tensor = upload.tensors[name]
             self.unpack(upload.starts, {name: tensor})
-            change = tensor.sub_(upload.starts.pop(name).to(tensor.device))
-            upload.tensors[name] = quantised(change, self._bits_for(change))
+            bits = self._bits_for(tensor)
+            pack = partial(_packed_change, upload.starts.pop(name), bits)
+            upload.tensors[name] = applied(pack, tensor, torch.uint8, packed_shape(tensor, bits))
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
         return math.prod(packed_shape(blank, self._bits_for(blank))) if _is_matrix(blank) else size
@@ -199,6 +201,14 @@ class Quantised(Delta):
 
 def _is_matrix(blank: Tensor) -> bool:
     return blank.ndim > 1 and blank.dtype == torch.float32
+
+
+def _change_from(start: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.sub_(loaded(start).to(tensor.device)).to(start.dtype)
+
+
+def _packed_change(start: Tensor, bits: int, tensor: Tensor) -> Tensor:
+    return quantised(_change_from(start, tensor), bits)
 
 
 def _restored_sum(terms: list[Tensor], blank: Tensor) -> Tensor:
@@ -228,13 +238,16 @@ class Clip(Transform):
     def encode(self, upload: Upload) -> None:
         changes, norm = upload.tensors, upload.job.clipping_norm
         floats = [name for name, change in changes.items() if change.is_floating_point()]
-        lengths = [changes[name].flatten().double().norm() for name in floats]
+        lengths = [changes[name].flatten().double().norm().cpu() for name in floats]
         upload.unclipped = (length := float(torch.stack(lengths).norm())) <= norm
-        for name in () if upload.unclipped else floats:
-            changes[name] = changes[name].float() * (JUST_UNDER * norm / length)
+
+        def shortened(change: Tensor) -> Tensor:
+            change = change.float() * (JUST_UNDER * norm / length)
             # As a dropout it could end its whole group, which moves the sum by more than the norm.
-            if self.is_in_group and not math.isfinite(length):
-                changes[name].zero_()
+            return change.zero_() if self.is_in_group and not math.isfinite(length) else change
+
+        for name in () if upload.unclipped else floats:
+            changes[name] = applied(shortened, changes[name], torch.float32)
 
     enforce = encode
 
@@ -246,6 +259,8 @@ class Hidden(Transform):
     bytes_a_value: int
     copies: int
     """The most memory that it takes, in the size of the update."""
+    is_piecewise: bool = False
+    """A streamed job does it a tensor at a time."""
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
         return self.bytes_a_value * blank.numel() if up else size
@@ -253,11 +268,12 @@ class Hidden(Transform):
     def memory(self, peak: int, sizes: Sizes) -> int:
         return max(peak, self.copies * sizes.uploaded)
 
-    streamed_memory = memory
+    def streamed_memory(self, peak: int, sizes: Sizes) -> int:
+        return peak if self.is_piecewise else self.memory(peak, sizes)
 
 
 # Flower holds a second copy of a reply while it sends it.
-MASKED, ENCRYPTED = Hidden(4, copies=3), Hidden(32, copies=18)
+MASKED, ENCRYPTED = Hidden(4, copies=3, is_piecewise=True), Hidden(32, copies=18)
 
 
 def transforms_for(sharing: Sharing) -> list[Transform]:

@@ -9,6 +9,7 @@ from fade_flower.core.models.architecture import Tensors, blanks_of
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trained, Trainer
 from fade_flower.core.updates.aggregation import rule_for
+from fade_flower.core.updates.lazy import loaded
 from fade_flower.core.updates.sums import Sum, Sums, check_sums
 from fade_flower.core.updates.transforms import BASE, Upload, transforms_for
 from fade_flower.federation.node.client_store import ClientStore
@@ -34,7 +35,8 @@ def run_job(
     """
     began, sharing = time.monotonic(), trainer.options.sharing
     shard = shard.for_model(tensors)
-    kept = store.load(job.client, job.last_round) if store else {}
+    load = store and (store.mapped if job.memory_plan.streaming else store.load)
+    kept = load(job.client, job.last_round) if load else {}
     tensors |= kept
     transforms, architecture = transforms_for(sharing), trainer.architecture
     uploads = job.uploads(architecture, sharing.norms) if transforms else {}
@@ -50,6 +52,10 @@ def run_job(
     else:
         trained = trainer.train(job, shard, tensors, stop)
 
+    if job.memory_plan.streaming and not is_alone:
+        trained.tensors.update(
+            {n: loaded(t).to(trainer.device) for n, t in trained.tensors.items()}
+        )
     upload = Upload(job, trained.tensors, starts)
     for transform in transforms:
         transform.encode(upload)

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save
+from safetensors.torch import load
 
-from fade_flower.core.files import private_folder, write_whole
+from fade_flower.core.files import private_folder, replacing
 from fade_flower.core.models.architecture import Tensors
+from fade_flower.federation.node.private_files import open_private
+from fade_flower.federation.node.state_file import mapped_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +41,17 @@ class ClientStore:
             log.warning("Client %d has lost its state, and starts anew: %s", client, error)
             return {}
 
+    def mapped(self, client: int, server_round: int) -> Tensors:
+        """Return the same, with the matrices left on the disk."""
+        if self.has(client, server_round):
+            return mapped_tensors(self._path(client, server_round))
+        return self.load(client, server_round)
+
     def save(self, client: int, server_round: int, tensors: Tensors, *, spare: int) -> None:
         path = self._path(client, server_round)
         private_folder(self.folder)
         private_folder(path.parent)
-        content = save({name: tensor.contiguous() for name, tensor in tensors.items()})
-        write_whole(path, content, private=True)
+        with replacing(path) as draft, open_private(draft) as file:
+            write_tensors(file, tensors)
         for old in set(path.parent.glob("round-*")) - {path, self._path(client, spare)}:
             old.unlink(missing_ok=True)

@@ -44,7 +44,7 @@ def evaluate_model(host: Host, request: EvalRequest, content: RecordDict) -> Rec
     """Score the whole model on held-out images."""
     host.approved.check(request.settings)
     host.tune_memory()
-    return host.cache().serve(content, partial(_evaluate, host, request))
+    return host.serve(content, partial(_evaluate, host, request))
 
 
 def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import mmap
 import re
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
@@ -15,13 +14,13 @@ from pathlib import Path
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
+from fade_flower.core.disks import free_space
 from fade_flower.core.files import DRAFT_SUFFIX, private_folder, write_whole, writing
 from fade_flower.core.memory import trim_heap
 from fade_flower.core.models.architecture import Tensors
-from fade_flower.core.training.stored import Stored
 from fade_flower.errors import FadeError
-from fade_flower.federation.settings.cache_size import too_little_room
-from fade_flower.federation.wire.arrays import LAYOUT, tensors_in
+from fade_flower.federation.settings.device_disk import too_little_room
+from fade_flower.federation.wire.arrays import LAYOUT, tensors_in, vectors_loaded
 from fade_flower.federation.wire.frozen import (
     CACHED,
     FROZEN,
@@ -29,15 +28,13 @@ from fade_flower.federation.wire.frozen import (
     MOST_CACHED,
     NAME,
     PIECES,
+    changing_in,
     names_in,
     size_in,
 )
 from fade_flower.federation.wire.messages import ARRAYS, PREFIX, layout_of, take_tensors
 
 log = logging.getLogger(__name__)
-
-# Left free on the disk, for the client's own state and for Flower.
-SPARE_BYTES = 64 * 2**20
 
 Take = Callable[[], Tensors]
 """Gives all the tensors of a message, once."""
@@ -54,10 +51,6 @@ class Cache(ABC):
     def names(self) -> list[str]:
         """What the node tells the server that it holds."""
         return []
-
-    def room(self) -> int | None:
-        """In bytes, if it has a limit."""
-        return None
 
     def serve(self, content: RecordDict, work: Callable[[Take], RecordDict]) -> RecordDict:
         """The reply of `work` to the whole message, or one that asks for what is not here."""
@@ -106,6 +99,10 @@ class DiskCache(Cache):
 
     folder: Path
     limit: int
+    owner: str = ""
+    """Which of the nodes that may share the folder this is."""
+    job_space: int = 0
+    """What the job takes of the limit, with its arrays. Other arrays give way to it."""
 
     def read(self, name: str) -> bytes | None:
         with suppress(OSError):
@@ -126,41 +123,67 @@ class DiskCache(Cache):
         if PIECES not in content:
             return super()._complete(content)
         names = names_in(content)
-        self._write(content.array_records[FROZEN], names)
+        try:
+            self.replace_changing(changing_in(content), needed=set(names.values()))
+            self._write(content.array_records[FROZEN], names)
+        except FadeError:
+            self.replace_changing(set())
+            raise
         lacking = set(names.values()) - set(self.names())
         lacking = lacking or {name for name in names.values() if not self._is_sound(name)}
         return lacking, lambda: take_tensors(content, (PREFIX, ARRAYS)) | self._mapped(content)
 
+    def replace_changing(self, names: Set[str], needed: Set[str] = frozenset()) -> None:
+        """Delete the arrays that earlier rounds needed only for themselves, and note the new."""
+        note = self.folder / f"changing-{self.owner}"
+        with writing(self.folder):
+            old = set(note.read_text(errors="replace").split()) if note.exists() else set()
+            for name in (old & self._files().keys()) - names - needed:
+                (self.folder / name).unlink(missing_ok=True)
+            if not names:
+                note.unlink(missing_ok=True)
+            elif names != old:
+                private_folder(self.folder)
+                write_whole(note, "\n".join(sorted(names)).encode(), private=True)
+
     def _write(self, piece: ArrayRecord, names: Mapping[str, str]) -> None:
         """Empties the piece. The job cannot do without the disk, so here a fault is an error."""
+        needed = set(names.values())
         with writing(self.folder):
             private_folder(self.folder)
-            if not self._make_room([*names.values(), *self.names()]) >= set(names.values()):
-                raise FadeError(too_little_room(sum(map(size_in, names.values())), self.room()))
+            if (size := sum(map(size_in, needed))) > (room := self.room()):
+                raise FadeError(too_little_room(size, room))
+            room = max(size, room - max(0, self.job_space - size))
+            self._make_room([*needed, *(held := self.names())], room)
             for key, name in names.items():
-                if key in piece:
-                    write_whole(self.folder / name, piece.pop(key).data, private=True)
-                elif (self.folder / name).exists():
+                array = piece.pop(key, None)
+                if name in held:
                     utime(self.folder / name)
+                elif array:
+                    write_whole(self.folder / name, array.data, private=True)
         trim_heap()
 
     def _mapped(self, content: RecordDict) -> Tensors:
         """Matrices stay on the disk. Nothing that is done to a private mapping reaches it."""
-        names, tensors = names_in(content), {}
+        names, tensors = names_in(content), Tensors()
         for key, shapes in LAYOUT.validate_json(layout_of(content, FROZEN)).items():
             with (self.folder / names[key]).open("rb") as file:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            release = partial(pages.madvise, mmap.MADV_DONTNEED)
-            for name, view in tensors_in(pages, shapes, key).items():
-                stored = Stored(view, view.dtype, view.device, release)
-                tensors[name] = stored if view.ndim > 1 else stored.clone()
-            release()  # Reading its header may have mapped megabytes.
+            tensors |= vectors_loaded(tensors_in(memoryview(pages), shapes, key))
         return tensors
 
     def room(self) -> int:
-        taken, folder = sum(stat.st_size for stat in self._files().values()), self.folder.absolute()
-        there = next(each for each in (folder, *folder.parents) if each.exists())
-        return min(self.limit, taken + max(0, shutil.disk_usage(there).free - SPARE_BYTES))
+        taken = sum(stat.st_size for stat in self._files().values())
+        return min(self.limit, taken + free_space(self.folder))
+
+    def bytes_to_write(self, content: RecordDict) -> tuple[int, int]:
+        """Return those of the arrays that it lacks: in this very message, and in all."""
+        if not (names := names_in(content)):
+            return 0, 0
+        lacking = set(names.values()) - set(self.names())
+        here = lacking & {names[key] for key in content.array_records[FROZEN]}
+        room = self.room()
+        return min(room, sum(map(size_in, here))), min(room, sum(map(size_in, lacking)))
 
     def names(self) -> list[str]:
         """The most recently used first. A file is only checked against its hash when it is read."""
@@ -172,7 +195,7 @@ class DiskCache(Cache):
         """In a cache that is too small, the same ones stay. So each round finds at least those."""
         try:
             private_folder(self.folder)
-            staying = self._make_room([*arrays, *self.names()])
+            staying = self._make_room([*arrays, *self.names()], self.room())
             for name in (name for name in arrays if name in staying):
                 if name in known:
                     utime(self.folder / name)
@@ -184,9 +207,9 @@ class DiskCache(Cache):
             if self.limit and not staying >= arrays.keys():
                 log.warning("Frozen weights do not all fit. Raise cache-size, or free the disk")
 
-    def _make_room(self, names: list[str]) -> set[str]:
+    def _make_room(self, names: list[str], room: int) -> set[str]:
         """For as many of these as fit, in their order. Returns those."""
-        files, room, staying = self._files(), self.room(), set[str]()
+        files, staying = self._files(), set[str]()
         for name in dict.fromkeys(names):
             if size_in(name) <= room:
                 room -= size_in(name)

@@ -2,29 +2,36 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from flwr.app import ConfigRecord, RecordDict
 
 from fade_flower.core import memory
 from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.disks import DiskUse, is_memory, scratch_folder
 from fade_flower.core.files import make_private, state_home
 from fade_flower.core.hardware import gpu_of, has_gpu_files, pick_device
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.options import values
-from fade_flower.core.options.budgets import parse_size
+from fade_flower.core.options.budgets import parse_limit, parse_size
 from fade_flower.core.training.local import eager
 from fade_flower.core.training.ways.way import Engine
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.node.approved import Approved
 from fade_flower.federation.node.client_store import ClientStore
-from fade_flower.federation.node.frozen_cache import Cache, DiskCache, memory_cache
+from fade_flower.federation.node.frozen_cache import DiskCache, Take, memory_cache
+from fade_flower.federation.node.ledger import Ledger
+from fade_flower.federation.node.outbox import Outbox
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.settings.cache_size import cache_bytes
+from fade_flower.federation.settings.device_disk import daily_bytes
+from fade_flower.federation.wire.frozen import CACHED, changing_in, size_in
+from fade_flower.federation.wire.held_back import held_back
 from fade_flower.federation.wire.messages import Holdings, NodeInfo, StorePlace, TrainRequest
+from fade_flower.federation.wire.outbox import OUTBOX
 
 FLOOR = "least-group"
 
@@ -38,6 +45,7 @@ class Host(ABC):
     state_dir: str
     memory_budget: str
     cache_size: str
+    daily_writes: str
     keeps_to_cpu: bool
     run_config: Mapping[str, object]
     least_group: int
@@ -51,7 +59,7 @@ class Host(ABC):
             self._protect_state()
             self.tune_memory()
             fixed_bytes = memory.measure_fixed_cost(device)
-        return NodeInfo(
+        node_info = NodeInfo(
             partition_id=self.partition_id,
             simulated_nodes=self.simulated_nodes,
             device=device.type,
@@ -59,11 +67,44 @@ class Host(ABC):
             fixed_bytes=fixed_bytes,
             memory_budget=self.budget_bytes(device),
             holdings=self.holdings(),
-            cached=frozenset(self.cache().names()),
-            cache_bytes=self.cache().room(),
             has_idle_gpu=device.type == "cpu" and has_gpu_files(),
             least_group=self.least_group,
         )
+        return node_info if self.simulated_nodes else self._with_disk(node_info)
+
+    def _with_disk(self, node_info: NodeInfo) -> NodeInfo:
+        """Add what a device says of its disk, once it has deleted any reply of an earlier run."""
+        self.outbox().clear()
+        cache = self.cache()
+        room = 0 if is_memory(self._state) else cache.room()
+        facts = {"cache_bytes": room, "daily_writes": self._ledger().limit}
+        return node_info.model_copy(update=facts | {"cached": frozenset(cache.names())})
+
+    def serve(
+        self,
+        content: RecordDict,
+        work: Callable[[Take], RecordDict],
+        planned: DiskUse = DiskUse(),  # noqa: B008
+    ) -> RecordDict:
+        """Return the reply of `work`, unless a device lacks arrays, or may not write so much."""
+        if self.simulated_nodes:
+            return memory_cache(self.run_id).serve(content, work)
+        self.outbox().clear()
+        cache, ledger = replace(self.cache(), job_space=planned.space), self._ledger()
+        arriving, lacking = cache.bytes_to_write(content)
+        working = max(0, planned.written - sum(map(size_in, changing_in(content))))
+        if seconds := ledger.seconds_until(lacking + working):
+            reply = held_back(seconds)
+            reply[CACHED] = ConfigRecord({"names": cache.names()})
+            return reply
+        with ledger.counting() as book:
+            book(arriving)
+
+            def booked(take: Take) -> RecordDict:
+                book(working)
+                return work(take)
+
+            return cache.serve(content, booked)
 
     def refuse_plain_updates(self) -> None:
         if self.least_group:
@@ -86,18 +127,35 @@ class Host(ABC):
         """Return the engine of a device, whose budget allows for none of a simulation's."""
         return eager
 
-    def store(self, place: StorePlace) -> ClientStore:
+    def store(self, place: StorePlace, *, streams: bool = False) -> ClientStore:
         if self.simulated_nodes:
             return ClientStore(Path(place.folder))
         return ClientStore(self._state / place.run)
 
-    def cache(self) -> Cache:
-        if self.simulated_nodes:
-            return memory_cache(self.run_id)
+    def cache(self) -> DiskCache:
         try:
-            return DiskCache(self._state / "frozen", cache_bytes(self.cache_size))
+            return DiskCache(self._state / "frozen", parse_limit(self.cache_size), self._name)
         except ValueError as error:
             raise FadeError(f"cache-size: {error}.") from None
+
+    def outbox(self) -> Outbox:
+        return Outbox(self._state / OUTBOX / self._name)
+
+    def _ledger(self) -> Ledger:
+        try:
+            return Ledger(self._state / "writes" / "ledger.json", daily_bytes(self.daily_writes))
+        except ValueError as error:
+            raise FadeError(f"daily-writes: {error}.") from None
+
+    @property
+    def scratch(self) -> Path:
+        """Return where a streamed job puts what does not fit in memory."""
+        return scratch_folder() if self.simulated_nodes else self._state / "scratch"
+
+    @property
+    def _name(self) -> str:
+        """Return what tells this node from others that share its folders."""
+        return str(self.partition_id)
 
     @property
     def _state(self) -> Path:

@@ -1,21 +1,25 @@
 """A node's work: it trains one client on a device, or many in a simulation."""
 
 import hashlib
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from threading import Event
 
+import torch
 from flwr.app import ConfigRecord, RecordDict
+from torch import Tensor
 
 from fade_flower.core import memory
+from fade_flower.core.files import WriteFailed
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.models.architecture import Architecture, Tensors, names_of
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import PLAIN
-from fade_flower.core.training.stored import Stored
+from fade_flower.core.updates.lazy import loaded
 from fade_flower.core.updates.sums import BadUpdate, Sums, add_into
 from fade_flower.core.updates.transforms import BASE
 from fade_flower.federation.node.client import Result, run_job
@@ -23,21 +27,38 @@ from fade_flower.federation.node.frozen_cache import Take
 from fade_flower.federation.node.hosting import Host
 from fade_flower.federation.node.runtime import NodeRuntime, runtime_for
 from fade_flower.federation.node.workers import run_parallel
-from fade_flower.federation.wire.arrays import flatten
+from fade_flower.federation.wire.arrays import Flat, flatten
 from fade_flower.federation.wire.layer_cache import LayerCache
 from fade_flower.federation.wire.messages import MAX_NOTES, RESEND, TrainReply, TrainRequest, pack
+from fade_flower.federation.wire.outbox import OUTBOX, Terms
 
 LAYER_CACHE = LayerCache()
 
+Upload = tuple[TrainReply, Iterable[tuple[str, Tensor]]]
+Hide = Callable[[TrainReply, Tensors], Upload]
+"""Turns a reply into the one that is sent. Its tensors may raise BadUpdate as they are drawn."""
 
-def train(host: Host, request: TrainRequest, content: RecordDict) -> RecordDict:
-    host.refuse_plain_updates()
+
+def _in_the_clear(reply: TrainReply, tensors: Tensors) -> Upload:
+    return reply, tensors.items()
+
+
+def train(
+    host: Host, request: TrainRequest, content: RecordDict, hide: Hide | None = None
+) -> RecordDict:
+    if not hide:
+        host.refuse_plain_updates()
     host.approved.check(request.settings, request.jobs)
     host.tune_memory()
-    return host.cache().serve(content, partial(_train, host, request))
+    send = partial(_send, host, hide or _in_the_clear, Terms.of(content))
+    # No plan counts the state of a job that does not stream, so that is counted afterwards.
+    planned = request.disk._replace(written=max(request.disk.written, bool(request.store)))
+    return host.serve(content, partial(_train, host, request, send), planned)
 
 
-def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
+def _train(
+    host: Host, request: TrainRequest, send: Callable[[TrainReply, Tensors], RecordDict], take: Take
+) -> RecordDict:
     """Run the jobs and add up the updates, checking each, so that one NaN costs one client."""
     settings, runtime = request.settings, runtime_for(host, request)
     architecture = host.architecture(settings, request.spec, request.blueprint)
@@ -48,8 +69,10 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
         runtime.engine,
         runtime.prefix_values,
         runtime.spares,
+        host.scratch,
     )
-    store = host.store(request.store) if request.store else None
+    streams = any(job.memory_plan.streaming for job in request.jobs)
+    store = host.store(request.store, streams=streams) if request.store else None
 
     def serve(job: Job, tensors: Tensors, stop: Event) -> Result:
         limit = memory.held_to(job.limit, runtime.device, message=job.message_bytes(architecture))
@@ -57,9 +80,13 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
             shard = runtime.data.shard(job.client)
             if (is_alone := not host.simulated_nodes) and not settings.is_private:
                 runtime.notes.update(shard.for_model(tensors).notes())
-            return run_job(
-                job, shard, tensors, stop, trainer=trainer, store=store, is_alone=is_alone
-            )
+            try:
+                return run_job(
+                    job, shard, tensors, stop, trainer=trainer, store=store, is_alone=is_alone
+                )
+            except WriteFailed:
+                _free_disk(host)
+                raise
 
     # From here on only the jobs hold the message's bytes, and each lets go of them when it can.
     if (sent := _received(host, request, take(), runtime)) is None:
@@ -78,7 +105,36 @@ def _train(host: Host, request: TrainRequest, take: Take) -> RecordDict:
         keep_threads=bool(host.simulated_nodes),
     )
     with threads_limited_to(runtime.threads), closing(results):
-        return _reply(jobs, results, trainer, runtime, work)
+        return send(*_reply(jobs, results, trainer, runtime, work))
+
+
+def _send(
+    host: Host, hide: Hide, terms: Terms | None, reply: TrainReply, tensors: Tensors
+) -> RecordDict:
+    """Return the reply with its tensors, or with the manifest of the outbox that has them."""
+    began, (reply, upload) = time.monotonic(), hide(reply, tensors)
+    try:
+        if not (terms and reply.trained):
+            return pack(reply, arrays=flatten(dict(upload)))
+        layout, manifest = host.outbox().put(upload, terms.piece_bytes)
+    except (BadUpdate, WriteFailed) as error:
+        if isinstance(error, WriteFailed):
+            _free_disk(host)
+        failed = dict.fromkeys(reply.trained, str(error))
+        return pack(reply.model_copy(update={"trained": {}, "failed": failed}))
+    # A streamed job's last step is computed only now.
+    [(client, report)] = reply.trained.items()
+    seconds = round(report.seconds + time.monotonic() - began, 3)
+    peak = max(report.peak_bytes, memory.peak_bytes(torch.device("cpu")))
+    report = report.model_copy(update={"seconds": seconds, "peak_bytes": peak})
+    content = pack(reply.model_copy(update={"trained": {client: report}}), arrays=Flat({}, layout))
+    content[OUTBOX] = ConfigRecord({"json": manifest.model_dump_json()})
+    return content
+
+
+def _free_disk(host: Host) -> None:
+    if not host.simulated_nodes:
+        host.cache().replace_changing(set())
 
 
 def _received(
@@ -98,7 +154,7 @@ def digest_of_work(request: TrainRequest, sent: Tensors) -> str:
     digest = hashlib.sha256(f"{common} {job!r}".encode())
     for name, tensor in sorted(sent.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update((tensor.clone() if isinstance(tensor, Stored) else tensor).numpy().data)
+        digest.update(loaded(tensor).numpy().data)
     return digest.hexdigest()
 
 
@@ -114,7 +170,7 @@ def _reply(
     trainer: Trainer,
     runtime: NodeRuntime,
     work: str,
-) -> RecordDict:
+) -> tuple[TrainReply, Tensors]:
     architecture, paths = trainer.architecture, set[str]()
     sums: Sums = {}
     reports, errors = {}, {}
@@ -137,7 +193,7 @@ def _reply(
         paths=paths,
         work=work,
     )
-    return pack(train_reply, arrays=flatten({name: part.values for name, part in sums.items()}))
+    return train_reply, {name: part.values for name, part in sums.items()}
 
 
 def _explain(error: Exception, job: Job, architecture: Architecture) -> str:

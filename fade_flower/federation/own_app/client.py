@@ -18,6 +18,7 @@ from fade_flower.errors import FadeError
 from fade_flower.federation.node import train as node_train
 from fade_flower.federation.own_app.hosting import OwnHost, check_constants
 from fade_flower.federation.wire.messages import HEADER, TrainRequest, pack, read_header
+from fade_flower.federation.wire.outbox import FETCH
 
 
 def client_app(
@@ -62,7 +63,9 @@ def client_app(
     @app.train()
     def serve(message: Message, context: Context) -> Message:
         host, content = OwnHost.serving(context, make_model, loaded), message.content
-        if HEADER in content:
+        if FETCH in content:
+            reply = host.outbox().serve(content)
+        elif HEADER in content:
             reply = node_train.train(host, read_header(content, TrainRequest), content)
         else:
             reply = _train_whole(host, content, recipe or Recipe(), mean, std)

@@ -1,7 +1,11 @@
 """A node of a user's own app, which has its model and data from that app's functions."""
 
 import logging
+import shutil
+import sys
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -30,15 +34,17 @@ from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
 from fade_flower.federation.node.approved import Approved
 from fade_flower.federation.node.client_store import ClientStore
-from fade_flower.federation.node.frozen_cache import Cache, DiskCache, Take
+from fade_flower.federation.node.frozen_cache import DiskCache, Take
 from fade_flower.federation.node.hosting import FLOOR, Host
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.settings.cache_size import CACHE_SIZE, cache_bytes
+from fade_flower.federation.settings.device_disk import CACHE_SIZE, DAILY_WRITES, UNLIMITED
 from fade_flower.federation.wire.arrays import decode, encode
+from fade_flower.federation.wire.held_back import DAY
 from fade_flower.federation.wire.messages import NodeInfo, StorePlace, TrainRequest
 
 LABELS, KEPT = "fade-labels", "fade-kept-"
 """Our keys in the context's state."""
+DAYS_OF_STATE = 30
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class OwnHost(Host):
         make_model: Callable[[], nn.Module],
         load_data: Callable[[Context], Any],
     ) -> Self:
-        """Of the node's config, only `partition-id` and `memory-budget` are read."""
+        """Of the node's config, only `partition-id` and the limits on memory and disk are read."""
         config = context.node_config
         for key in sorted(config.keys() & {FLOOR, "approved"}):
             raise FadeError(
@@ -67,7 +73,8 @@ class OwnHost(Host):
             data_dir="",
             state_dir="",
             memory_budget=str(config.get("memory-budget", config.get("memory_budget", ""))),
-            cache_size=CACHE_SIZE,
+            cache_size=str(config.get("cache-size", CACHE_SIZE)),
+            daily_writes=str(config.get("daily-writes", UNLIMITED if _in_ray() else DAILY_WRITES)),
             keeps_to_cpu=False,
             run_config={},
             least_group=0,
@@ -80,7 +87,8 @@ class OwnHost(Host):
 
     def node_info(self) -> NodeInfo:
         device = pick_device("auto")
-        return NodeInfo(
+        self._forget_old_runs()
+        node_info = NodeInfo(
             partition_id=self.partition_id,
             simulated_nodes=_count(self.context.node_config, "num-partitions") or None,
             device=device.type,
@@ -88,9 +96,16 @@ class OwnHost(Host):
             memory_budget=self.budget_bytes(device),
             holdings=None,
             fixed_bytes=0,
-            cache_bytes=None,
             least_group=0,
         )
+        return self._with_disk(node_info)
+
+    def _forget_old_runs(self) -> None:
+        """No run of an own app is resumed, and nothing tells a node that one has ended."""
+        for folder in self._state.glob(f"{'[0-9a-f]' * 32}/*"):
+            with suppress(OSError):
+                if time.time() - folder.stat().st_mtime > DAYS_OF_STATE * DAY:
+                    shutil.rmtree(folder)
 
     def data(self, settings: Settings, spec: DataSpec) -> FederatedData:
         samples = DatasetSamples.of(self.load_data(self.context), spec)
@@ -117,11 +132,24 @@ class OwnHost(Host):
         memory.return_freed_memory()
         return eager
 
-    def store(self, place: StorePlace) -> ClientStore:
-        return _InContext(Path(), self.context)
+    def store(self, place: StorePlace, *, streams: bool = False) -> ClientStore:
+        return super().store(place) if streams else _InContext(Path(), self.context)
 
-    def cache(self) -> Cache:
-        return _SharedCache(cache_home() / "fade-flower" / "frozen", cache_bytes(self.cache_size))
+    def cache(self) -> DiskCache:
+        return _SharedCache(**vars(super().cache()))
+
+    @property
+    def _state(self) -> Path:
+        return cache_home() / "fade-flower"
+
+    @property
+    def _name(self) -> str:
+        return str(self.context.node_id)
+
+
+def _in_ray() -> bool:
+    """Return whether this is Flower's simulation, whose nodes take no config from the user."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def _count(config: Mapping[str, object], key: str) -> int:
@@ -184,5 +212,5 @@ class _SharedCache(DiskCache):
     """All nodes of a machine share it, so that a simulation keeps each frozen weight once."""
 
     def _complete(self, content: RecordDict) -> tuple[set[str], Take]:
-        with FileLock(private_folder(self.folder).with_suffix(".lock")):
+        with FileLock(private_folder(self.folder).with_suffix(".lock"), mode=0o600):
             return super()._complete(content)

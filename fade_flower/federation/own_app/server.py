@@ -21,12 +21,13 @@ from fade_flower.errors import FadeError
 from fade_flower.federation.experiment import Experiment
 from fade_flower.federation.own_app.nodes import MOST_CLIENTS, CheckedGrid, Nodes
 from fade_flower.federation.own_app.options import given_to
+from fade_flower.federation.server.disk_limits import plan_for
 from fade_flower.federation.server.failures import RoundLost
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.own_names import with_parent
 from fade_flower.federation.strategies.choice import as_modular, strategy_of
 from fade_flower.federation.wire.arrays import decode, encode, record_of
-from fade_flower.federation.wire.messages import NodeInfo, StorePlace
+from fade_flower.federation.wire.messages import StorePlace
 
 log = logging.getLogger("flwr")  # The app's own log, which `flwr run` shows.
 
@@ -116,7 +117,7 @@ class FadeFlower(FedAvg):
         self._settings = roster.settings = self._settings_for(nodes, self._of_start)
         architecture = self._layers.with_heads(self._settings.head)
         experiment = Experiment(self._settings, architecture, None, roster.budgets)
-        roster.admit_only(partial(_check_node, experiment))
+        roster.admit_only(partial(plan_for, experiment))
         self._method.prepare(experiment)
         self._method.connect(roster)
         if self._method.keeps_state:
@@ -204,8 +205,3 @@ class FadeFlower(FedAvg):
         self._method.log_round({"round": server_round, **metrics})
         numbers = {key: value for key, value in metrics.items() if not isinstance(value, list)}
         return record_of(self._given_back), MetricRecord({**numbers})
-
-
-def _check_node(experiment: Experiment, node_info: NodeInfo) -> None:
-    """Raise FadeError if no plan fits the node's own budget."""
-    experiment.plan_of(node_info.partition_id, node_info.memory_budget, node_info.gpu)

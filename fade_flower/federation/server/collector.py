@@ -9,6 +9,7 @@ from typing import NamedTuple
 from flwr.app import Array, Message, MessageType
 from numpy.random import Generator
 
+from fade_flower.core.disks import DiskUse
 from fade_flower.core.models.architecture import Architecture, Span, Tensors, names_of, under
 from fade_flower.core.training.job import Job
 from fade_flower.core.updates.bounding import Excess, Single, bound
@@ -21,6 +22,7 @@ from fade_flower.federation.server.protection import Folder
 from fade_flower.federation.server.replies import (
     Opened,
     has_update,
+    most_bytes,
     open_reply,
     reweighed,
     samples_cap,
@@ -29,6 +31,7 @@ from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.wire.arrays import Flat, decode, flatten
 from fade_flower.federation.wire.error_codes import ErrorCode
 from fade_flower.federation.wire.frozen import Named
+from fade_flower.federation.wire.held_back import HELD_BACK
 from fade_flower.federation.wire.layer_cache import Labels
 from fade_flower.federation.wire.messages import (
     RESEND,
@@ -38,6 +41,7 @@ from fade_flower.federation.wire.messages import (
     pack,
     tidy,
 )
+from fade_flower.federation.wire.outbox import ask_for_pieces
 
 NOT_REACHED = (
     ErrorCode.MESSAGE_UNAVAILABLE,
@@ -58,6 +62,8 @@ class Outcome:
     trained: dict[int, Report] = field(default_factory=dict)
     failed: dict[int, str] = field(default_factory=dict)
     silent: set[int] = field(default_factory=set)
+    held_back: set[int] = field(default_factory=set)
+    """Those that have declined, by their `daily-writes`."""
     out_of_memory: set[int] = field(default_factory=set)
     claimed: dict[int, int] = field(default_factory=dict)
     """The counts of images that were cut down to a cap."""
@@ -78,6 +84,8 @@ class Cost(NamedTuple):
     memory: int
     on_device: int = 0
     """The memory where no part of its plan is skipped."""
+    disk: DiskUse = DiskUse()
+    """On a device."""
 
 
 class Collector:
@@ -138,9 +146,9 @@ class Collector:
         architecture, groups = self.architecture, dict[str, frozenset[str]]()
         # A slice of the channels, or a client's own model, is made anew in each round.
         for job in (job for job in self._unlike_jobs(node) if not job.sent_as("")):
-            parts, trainable = job.parts(architecture), job.trainable(architecture)
-            groups |= cached_groups(parts, trainable, stored=self._stores(node))
-            groups |= base_groups(parts, self.settings.sharing)
+            stored = job.stored(architecture) if node in self.devices else frozenset()
+            groups |= cached_groups(job.received_parts(architecture), stored)
+            groups |= base_groups(job.parts(architecture), self.settings.sharing)
         return groups
 
     def _messages(self, nodes: Iterable[int], labels: Labels, held: Set[str]) -> list[Message]:
@@ -177,10 +185,14 @@ class Collector:
                 job_bytes=job_bytes,
                 planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
                 cached=labels if keeps else {},
+                disk=self.costs[jobs[0]].disk,
             )
             planned = self.costs[jobs[0]].on_device if self._stores(node) else 0
             named = frozen(tuple(self._cached_groups(node).items()), planned)
             content = pack(request, named, prefix=flat(run), arrays=flat(trained))
+            if planned and jobs[0].memory_plan.streaming:
+                most = most_bytes(jobs[0], self.architecture, self.settings)
+                ask_for_pieces(content, planned, most)
             group = str(jobs[0].server_round)
             messages.append(Message(content, node, MessageType.TRAIN, group_id=group))
         return messages
@@ -292,6 +304,8 @@ def note_loss(outcome: Outcome, clients: set[int], reply: Message | None, reason
     code = reply.error.code if reply and reply.has_error() else None
     if reply is None or code in NOT_REACHED:
         outcome.silent |= clients
+    if reply and reply.has_content() and HELD_BACK in reply.content:
+        outcome.held_back |= clients
     if code == ErrorCode.CLIENT_APP_CRASHED:  # All that is seen when the kernel ends a process.
         outcome.out_of_memory |= clients
 

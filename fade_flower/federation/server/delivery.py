@@ -12,11 +12,13 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fade_flower.core.updates.traffic import CHANGING
+from fade_flower.federation.wire.error_codes import ErrorCode
 from fade_flower.federation.wire.frozen import FROZEN, LACKING, PIECES, cached_in, names_in, size_in
 from fade_flower.federation.wire.messages import ARRAYS, PREFIX, NodeInfo
 
 # Without what the node is thought to hold, then without what it says it holds, and then whole.
 MOST_TRIES = 3
+LOST = ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE
 
 
 @dataclass
@@ -52,13 +54,17 @@ class Delivery:
     def after(self, reply: Message) -> Message | None:
         """The message to send again, if that is what this reply asks for."""
         node = reply.metadata.src_node_id
-        if node not in self._whole or not reply.has_content():
+        if node not in self._whole:
             return None
-        held = cached_in(reply.content)
-        if node in self.caches.of_device:
-            self.caches.of_device[node] = held
+        if reply.has_content():
+            held, asks = cached_in(reply.content), LACKING in reply.content
+            if node in self.caches.of_device:
+                self.caches.of_device[node] = held
+        else:  # The next answer shows whether this piece has arrived.
+            held = self.caches.of_device.get(node, frozenset())
+            asks = reply.error.code in LOST and node not in self._had_rest
         pieces, tries = len(_pieces(whole := self._whole[node].content, set())), self._tries[node]
-        if LACKING not in reply.content or tries >= MOST_TRIES * pieces:
+        if not asks or tries >= MOST_TRIES * pieces:
             return None
         is_last = tries == MOST_TRIES - 1 and PIECES not in whole
         return self._without(node, frozenset() if is_last else held)

@@ -35,7 +35,7 @@ from fade_flower.core.evaluation.sizing import (
 from fade_flower.core.models.architecture import SERVER_STATE, Tensors, names_of, released
 from fade_flower.core.training.prefix import frozen_model
 from fade_flower.core.updates.sums import BadUpdate
-from fade_flower.core.updates.traffic import cached_groups
+from fade_flower.core.updates.traffic import cached_groups, matrices_of
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.duplicates import Duplicates
 from fade_flower.federation.data.limits import MAX_IMAGES
@@ -184,7 +184,9 @@ class Evaluator:
         @cache
         def arrays(planned: int) -> tuple[Named, Flat]:
             """For a device that reads them from its disk and so takes these bytes, or with 0."""
-            groups = cached_groups(architecture.layers, stored=bool(planned))
+            groups = cached_groups(
+                architecture.layers, matrices_of(architecture.layers if planned else ())
+            )
             rest = backbone.keys() - set().union(*groups.values())
             flat = flatten({name: tensor for name, tensor in backbone.items() if name in rest})
             return self.roster.frozen.of(groups, backbone, planned), flat
@@ -233,6 +235,7 @@ class Evaluator:
     ) -> Scores:
         """Have each client score the model on its own images."""
         settings, data, hosts = self.experiment.settings, self.experiment.data, self._hosts(part)
+        in_all = samples
         if data is None:
             samples = math.ceil(samples / max(1, len(hosts)))
         request = self._request(part, samples, attack).model_copy(update={"by_class": by_class})
@@ -261,6 +264,8 @@ class Evaluator:
                 scores = scores.plus(Scores(reply.score, reply.by_class, by_client))
             lines.log(scores.total, total if data else sum(held.values()))
         if part == "test" and not scores.total.samples:
+            if self.roster.await_any_held_back():
+                return self.ask_nodes(arrays, part, in_all, attack, by_class=by_class)
             advice = "The warnings say why" if by_class else "Resume the run to ask them again"
             raise FadeError(f"No device has tested the model. {advice}.")
         absent = settings.num_clients - len(settings.withdrawn_clients) - len(complete)

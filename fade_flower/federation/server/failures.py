@@ -65,7 +65,7 @@ def review(
         reasons = Counter(outcome.failed.values())
         reason = max(reasons, key=reasons.__getitem__, default="no more could be sampled")
         who = f"Only {count} of min-replies, {needed}, trained" if count else "Every client failed"
-        may_pass = any(lowered.values()) or outcome.silent & outcome.devices
+        may_pass = any(lowered.values()) or outcome.silent & outcome.devices or outcome.held_back
         raise (RoundLost if may_pass else FadeError)(f"{who} in round {server_round}: {reason}")
     for client, reason in sorted(outcome.failed.items()):
         log.warning("Round %d goes on without client %d: %s", server_round, client, reason)
@@ -89,6 +89,8 @@ def _excess_text(excess: Excess) -> str:
 def _cause(client: int, outcome: Outcome) -> str:
     if client in outcome.out_of_memory:
         return "devices run out of memory"
+    if client in outcome.held_back:
+        return "devices are held back by daily-writes"
     return "devices do not answer" if client in outcome.silent else "training fails on clients"
 
 
@@ -108,7 +110,7 @@ def _warn_of_plain_means(
 def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
     line = f"  client {job.client}  {experiment.architecture.label(job.module)}  "
     if (report := outcome.trained.get(job.client)) is None:
-        log.info("%sfailed", line)
+        log.info("%s%s", line, "held back" if job.client in outcome.held_back else "failed")
         return
     planned = experiment.memory_of(job)
     line += f"{report.seconds:.1f} s  {size_text(planned)} planned, "
@@ -119,7 +121,7 @@ def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
 
 
 def _note_status(jobs: list[Job], outcome: Outcome, experiment: Experiment, roster: Roster) -> None:
-    for job in jobs:
+    for job in (job for job in jobs if job.client not in outcome.held_back):
         client, report = job.client, outcome.trained.get(job.client)
         excess = outcome.bounded.get(client)
         error = _excess_text(excess) if excess else outcome.failed.get(client)
@@ -138,6 +140,10 @@ def _note_status(jobs: list[Job], outcome: Outcome, experiment: Experiment, rost
 def _lower_budget(job: Job, experiment: Experiment, roster: Roster) -> int | None:
     plan = experiment.plan_of(job.client, *roster.means(job.client))
     if budget := finer_budget(plan, experiment.memory_of(job), experiment.costs):
+        try:
+            experiment.plan_of(job.client, budget, *roster.means(job.client)[1:])
+        except FadeError:  # With less memory, it would need more of its disk than it has.
+            return None
         roster.lowered[job.client] = budget
     return budget
 

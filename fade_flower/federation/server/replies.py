@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 from flwr.app import Message
 
-from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.models.architecture import Architecture, Tensors
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trained
 from fade_flower.core.updates.aggregation import rule_for
 from fade_flower.core.updates.sums import BadUpdate, Sum, Sums, check_sums
+from fade_flower.core.updates.traffic import traffic
 from fade_flower.core.updates.transforms import Upload, transforms_for
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.wire.messages import ARRAYS, TrainReply, read_reply, read_tensors
 
 # Sums travel in float64, and each array has a short header.
 BYTES_A_VALUE, SPARE_BYTES = 8, 2**16
+SPARE_A_TENSOR, SPARE_IN_OUTBOX = 256, 2**20
 LEAST_CAP, MOST_CAP = 2, 10
 
 
@@ -55,7 +57,7 @@ def open_reply(
         for name, blank in job.uploads(architecture, settings.norm_sharing).items()
     }
     blanks = {sent: blank for sent, (*_, blank) in expected.items()}
-    limit = BYTES_A_VALUE * sum(blank.numel() for blank in blanks.values()) + SPARE_BYTES
+    limit = _plain_limit(blanks)
     records = reply.content.array_records.values()
     if (size := sum(len(array.data) for record in records for array in record.values())) > limit:
         raise BadUpdate(f"its reply has {size:,} bytes, over the limit of {limit:,} for its job")
@@ -68,6 +70,16 @@ def open_reply(
     for sent, (group, name, _) in expected.items():
         by_group[group][name] = sums[sent]
     return Opened(train_reply, by_group)
+
+
+def _plain_limit(blanks: Tensors) -> int:
+    return SPARE_BYTES + sum(BYTES_A_VALUE * b.numel() + SPARE_A_TENSOR for b in blanks.values())
+
+
+def most_bytes(job: Job, architecture: Architecture, settings: Settings) -> int:
+    """Return how large a device's outbox may be for this job, with headers and padding."""
+    plain = _plain_limit(job.uploads(architecture, settings.norm_sharing))
+    return max(plain, 2 * traffic(job, architecture, settings.sharing).up) + SPARE_IN_OUTBOX
 
 
 def samples_cap(claims: list[int]) -> int:

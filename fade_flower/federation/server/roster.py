@@ -10,6 +10,7 @@ import torch
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fade_flower.core.disks import Disk
 from fade_flower.core.hardware import Gpu
 from fade_flower.core.options.budgets import size_text
 from fade_flower.core.updates.sums import BadUpdate
@@ -59,9 +60,11 @@ class Roster:
         """When each node connected. One with a key keeps its id when it starts anew."""
         self._registered: dict[int, int] = {}
         """The client for which a node's key was registered with the SuperLink."""
+        self._held_back: dict[int, float] = {}
+        """Until when each node's `daily-writes` keeps it from working."""
         self._asked: dict[int, PendingReply] = {}
         self._refused: dict[int, tuple[str, float]] = {}
-        self._check: Callable[[NodeInfo], None] = lambda node_info: None
+        self._check: Callable[[NodeInfo], object] = lambda node_info: None
 
     @property
     def simulated(self) -> list[int]:
@@ -84,7 +87,7 @@ class Roster:
         """Those that can be given work. A device that is still at an earlier round's cannot."""
         if self.simulated:
             return range(self.settings.num_clients)
-        busy = self.inbox.busy()
+        busy = self.inbox.busy() | self._resting()
         return sorted(client for client, node in self.devices.items() if node not in busy)
 
     def own_budget(self, client: int) -> int | None:
@@ -93,10 +96,34 @@ class Roster:
         said = None if node is None else self.nodes[node].memory_budget
         return min(filter(None, [said, self.lowered.get(client)]), default=None)
 
-    def means(self, client: int) -> tuple[int | None, Gpu | None]:
-        """The budget of the client's device, and the GPU that it says it has."""
-        node = self.devices.get(client)
-        return self.own_budget(client), None if node is None else self.nodes[node].gpu
+    def means(self, client: int) -> tuple[int | None, Gpu | None, Disk | None]:
+        """The budget of the client's device, and the GPU and the disk that it says it has."""
+        if (node := self.devices.get(client)) is None:
+            return self.own_budget(client), None, None
+        return self.own_budget(client), self.nodes[node].gpu, self.nodes[node].disk
+
+    def hold_back(self, node: int, seconds: float) -> None:
+        """Give a device no job for so long, as its `daily-writes` asks."""
+        if not seconds:
+            return
+        self._held_back[node] = until = time.time() + seconds
+        if not self.settings.is_private:  # It would show that the client was sampled.
+            client = self.nodes[node].partition_id
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(until))
+            log.warning("Client %d is held back by daily-writes until %s", client, when)
+            self.status.note(client, held_back_until=until)
+            self.status.save()
+
+    def _resting(self) -> set[int]:
+        return {node for node, until in self._held_back.copy().items() if until > time.time()}
+
+    def await_any_held_back(self) -> bool:
+        """Wait until one of the devices that are held back is free. Return whether any was."""
+        if resting := self._resting():
+            log.info("Waiting for devices that are held back by daily-writes")
+        while resting and resting <= self._resting():
+            self.wait()
+        return bool(resting)
 
     def pass_on(self, node: int, notes: list[str]) -> None:
         """Log what a node has to say, once. A device is heard only the first time."""
@@ -109,7 +136,7 @@ class Roster:
                 self._passed_on.add(note)
                 log.warning("%s", note)
 
-    def admit_only(self, check: Callable[[NodeInfo], None]) -> None:
+    def admit_only(self, check: Callable[[NodeInfo], object]) -> None:
         """Leave out the nodes that fail the check. One that has shaped the model stops the run."""
         for node, node_info in list(self.nodes.items()):
             try:
@@ -149,6 +176,9 @@ class Roster:
         (setting, needed), began = self.quorum, time.monotonic()
         has_said = False
         while (here := len(self.clients())) < needed:
+            if here + len(self._resting()) >= needed and self.await_any_held_back():
+                began = time.monotonic()
+                continue
             all_are_here = not self._registered or len(self._since) >= self.settings.num_clients
             is_hopeless = all_are_here and len(self._since) - len(self._refused) < (
                 needed if self._registered else 1
@@ -230,6 +260,7 @@ class Roster:
             log.warning("Client %d has left", node_info.partition_id)
         for known in (self._since, self._asked, self._refused, self.caches.of_device):
             known.pop(node, None)
+        self._held_back.pop(node, None)
 
     def _admit(self, node: int, node_info: NodeInfo) -> NodeInfo:
         client, settings = node_info.partition_id, self.settings
@@ -253,7 +284,7 @@ class Roster:
                     "Client %d has a GPU, but cannot use it. Run `fade doctor` there", client
                 )
             facts = {"budget_bytes": node_info.memory_budget, "trains_on": node_info.device}
-            self.status.note(client, has_idle_gpu=is_idle, **facts)
+            self.status.note(client, has_idle_gpu=is_idle, held_back_until=None, **facts)
         return node_info
 
     def _check_claim(self, node: int, node_info: NodeInfo) -> None:

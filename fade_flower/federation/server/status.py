@@ -62,6 +62,8 @@ class Device(BaseModel):
     peak_bytes: int | None = None
     error: str = ""
     error_time: float | None = None
+    held_back_until: float | None = None
+    """By its `daily-writes`."""
 
 
 class Devices(_File):

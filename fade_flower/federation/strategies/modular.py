@@ -271,6 +271,8 @@ class ModularStrategy(Strategy):
         if LAST_ROUNDS in self.state:
             jobs = [replace(job, last_round=self.last_round_for(job)) for job in jobs]
         costs = {job: planned_cost(job, self.experiment) for job in jobs}
+        for job in (j for j in jobs if j.client in self.roster.devices and j.memory_plan.stores):
+            costs[job] = costs[job]._replace(disk=self.experiment.disk_of(job))
         architecture, robust_from = self.experiment.architecture, self.rule.robust_from
         return self._make_collector(
             costs, arrays, architecture, self.roster, self.store, robust_from

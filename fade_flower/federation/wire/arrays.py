@@ -9,8 +9,8 @@ import threading
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import lru_cache
-from mmap import mmap
+from functools import lru_cache, partial
+from mmap import MADV_DONTNEED, mmap
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from flwr.app import Array, ArrayRecord
 from pydantic import Field, TypeAdapter
 
 from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.training.stored import Stored
 from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.core.updates.transforms import ARRAY_BYTES
 
@@ -78,10 +79,26 @@ def unflatten(flat: Flat) -> Tensors:
     return tensors
 
 
-def tensors_in(data: bytes | mmap, shapes: Mapping[str, tuple[int, ...]], key: str) -> Tensors:
-    """Views of one flat array."""
+def tensors_in(
+    data: bytes | memoryview, shapes: Mapping[str, tuple[int, ...]], key: str
+) -> Tensors:
+    """Views of one flat array. If that lies in a mapped file, they stay on the disk."""
     chunks = torch.split(_view(key, data), [math.prod(shape) for shape in shapes.values()])
-    return {name: chunk.view(shapes[name]) for name, chunk in zip(shapes, chunks, strict=True)}
+    views = {name: chunk.view(shapes[name]) for name, chunk in zip(shapes, chunks, strict=True)}
+    return left_on_disk(views, data.obj) if isinstance(data, memoryview) else views
+
+
+def left_on_disk(views: Tensors, pages: object) -> Tensors:
+    """Return views of a private mapping as tensors that give its pages back after each use."""
+    assert isinstance(pages, mmap)
+    release = partial(pages.madvise, MADV_DONTNEED)
+    release()  # Reading a header may have mapped megabytes.
+    return {name: Stored(view, view.dtype, view.device, release) for name, view in views.items()}
+
+
+def vectors_loaded(stored: Tensors) -> Tensors:
+    """Return them with only the matrices left on the disk, as a job needs them."""
+    return {name: each if each.ndim > 1 else each.clone() for name, each in stored.items()}
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -116,10 +133,10 @@ def _fill(flat: torch.Tensor, tensors: list[torch.Tensor]) -> None:
         chunk.view(tensor.shape).copy_(tensor)
 
 
-def _view(name: str, data: bytes | mmap) -> torch.Tensor:
+def _view(name: str, data: bytes | memoryview) -> torch.Tensor:
     try:
         start = HEADER_START + int.from_bytes(data[HEADER_START - 2 : HEADER_START], "little")
-        shape, column_major, dtype = _parsed(data[:start])
+        shape, column_major, dtype = _parsed(bytes(data[:start]))
         flat = np.frombuffer(data, dtype, math.prod(shape), start)
         return torch.from_numpy(flat.reshape(shape, order="F" if column_major else "C"))
     except Exception as error:  # numpy's parser of headers raises many kinds.

@@ -1,7 +1,7 @@
 """Frozen weights as arrays that are named by their hash, so that a node can keep them.
 
 A message lists all such arrays that it needs, and may leave out any that its node holds. For a
-device that reads its weights from its disk, all that the job does not train counts as frozen.
+device that reads its weights from its disk, all that it reads there counts as frozen.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from flwr.app import Array, ConfigRecord, RecordDict
 from pydantic import Field, TypeAdapter, ValidationError
 
 from fade_flower.core.models.architecture import Tensors, is_unchanged
+from fade_flower.core.updates.traffic import CHANGING
 from fade_flower.federation.wire.arrays import LAYOUT, Flat, flatten
 
 FROZEN, NAMES = "frozen", "frozen-names"
@@ -38,6 +39,11 @@ def size_in(name: str) -> int:
 def names_in(content: RecordDict) -> dict[str, str]:
     """Of the frozen arrays that a message needs, by their keys."""
     return {key: str(name) for key, name in content.config_records.get(NAMES, {}).items()}
+
+
+def changing_in(content: RecordDict) -> set[str]:
+    """Return the names of those that a later round replaces."""
+    return {name for key, name in names_in(content).items() if key.startswith(CHANGING)}
 
 
 def cached_in(reply: RecordDict) -> frozenset[str]:

@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fade_flower.core.data.samples import DataSpec
+from fade_flower.core.disks import Disk, DiskUse
 from fade_flower.core.evaluation.accuracy import Score
 from fade_flower.core.evaluation.attackers import AttackChoice
 from fade_flower.core.evaluation.sizing import BATCH
@@ -25,6 +26,7 @@ from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.clashes import MOST_LEAST_GROUP
 from fade_flower.federation.wire.arrays import Flat, unflatten
 from fade_flower.federation.wire.frozen import FROZEN, LACKING, NAMES, PIECES, Cached, Named
+from fade_flower.federation.wire.held_back import HELD_BACK
 from fade_flower.federation.wire.layer_cache import Labels
 
 HEADER, PREFIX, ARRAYS = "fade", "prefix", "arrays"
@@ -75,12 +77,17 @@ class NodeInfo(Header):
     """What a device's process takes without a job, as it has measured."""
     cached: Cached = frozenset()
     """The frozen arrays on a device's disk."""
-    cache_bytes: int | None = Field(None, ge=0, lt=2**60)
-    """The room for them there."""
+    cache_bytes: int | None = Field(default=None, ge=0, lt=2**60)
+    """The room there for them, and for all else that a job writes."""
+    daily_writes: int | None = Field(default=None, ge=0, lt=2**60)
     has_idle_gpu: bool = False
     """It trains on its CPU, although the machine has a GPU."""
     least_group: int = Field(0, ge=0, le=MOST_LEAST_GROUP)
     """Its owner lets an update leave only hidden in a sum of so many. 0: also in the clear."""
+
+    @property
+    def disk(self) -> Disk | None:
+        return None if self.cache_bytes is None else Disk(self.cache_bytes, self.daily_writes)
 
 
 class StorePlace(Header):
@@ -105,6 +112,8 @@ class TrainRequest(Header):
     planned_bytes: dict[int, int] = {}
     """For a simulated node: the same of each of its clients' jobs."""
     cached: Labels = {}
+    disk: DiskUse = DiskUse()
+    """For a device: what its job is planned to take there."""
 
 
 class Report(Header):
@@ -243,6 +252,8 @@ def read_reply(reply: Message | None, kind: type[H]) -> H:
         raise BadUpdate(tidy(reason.removeprefix("FadeError: ")))
     if LACKING in reply.content:
         raise BadUpdate("it asks again for frozen weights that it was sent")
+    if HELD_BACK in reply.content:
+        raise BadUpdate("it is held back by daily-writes")
     return read_header(reply.content, kind)
 
 

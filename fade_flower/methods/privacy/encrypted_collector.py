@@ -12,6 +12,7 @@ import torch
 from flwr.app import RecordDict
 
 from fade_flower.core.models.architecture import Architecture, Span, Tensors
+from fade_flower.core.updates.lazy import loaded
 from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.errors import FadeError
 from fade_flower.federation.server.collector import Collector
@@ -82,7 +83,7 @@ class EncryptedCollector(GroupCollector[Encrypted]):
             self.give_up(nodes, f"its group's sum cannot be opened: {tidy(str(error))}")
 
     def update_in(self, content: RecordDict, tensors: Tensors, node: int) -> Encrypted:
-        texts = [each.numpy().tobytes() for each in tensors.values() if each.dtype == torch.uint8]
+        texts = [loaded(t).numpy().tobytes() for t in tensors.values() if t.dtype == torch.uint8]
         try:
             vectors = ckks.parsed(self._context, texts, length_of(self.blanks(node)))
         except ValueError as error:

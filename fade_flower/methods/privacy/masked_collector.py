@@ -9,6 +9,7 @@ import torch
 from flwr.app import Message, MessageType, RecordDict
 
 from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.lazy import loaded
 from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.federation.internals.crypto import combine_shares
 from fade_flower.federation.wire.messages import Header, read_reply
@@ -30,7 +31,7 @@ Groups = dict[tuple[int, ...], Group]
 """By their nodes."""
 
 
-class MaskedCollector(GroupCollector[list[Words]]):
+class MaskedCollector(GroupCollector[Tensors]):
     def add_up(self) -> None:
         groups, boxes = self._share_keys()
         passed_on = {
@@ -91,17 +92,17 @@ class MaskedCollector(GroupCollector[list[Words]]):
             raise BadUpdate("it did not follow the protocol")
         return member
 
-    def update_in(self, content: RecordDict, tensors: Tensors, node: int) -> list[Words]:
+    def update_in(self, content: RecordDict, tensors: Tensors, node: int) -> Tensors:
         is_flat = all(each.dtype == torch.int32 and each.ndim == 1 for each in tensors.values())
         if not is_flat or sum(map(len, tensors.values())) != length_of(self.blanks(node)):
             raise BadUpdate("its masked update has the wrong size")
-        return [each.numpy().view(np.uint32) for each in tensors.values()]
+        return tensors
 
     def _unmasked(
         self,
         nodes: tuple[int, ...],
         group: Group,
-        updates: dict[int, list[Words]],
+        updates: dict[int, Tensors],
         replies: Mapping[int, Message],
     ) -> Words:
         """Takes the group's updates out of `updates`."""
@@ -128,7 +129,10 @@ class MaskedCollector(GroupCollector[list[Words]]):
             raise BadUpdate("a member of its group sent wrong shares") from None
         total = np.zeros(length_of(self.blanks(nodes[0])), np.uint32)
         for place in stayed:
-            total += np.concatenate(updates.pop(nodes[place]))
+            start = 0
+            for block in updates.pop(nodes[place]).values():
+                total[start : start + len(block)] += loaded(block).numpy().view(np.uint32)
+                start += len(block)
         for mask in masks:
             mask.apply(total)
         return total

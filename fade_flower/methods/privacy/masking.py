@@ -3,28 +3,16 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fade_flower.core.models.architecture import Tensors
-from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.errors import FadeError
 from fade_flower.federation.node.hosting import Host
-from fade_flower.federation.wire.arrays import flatten
-from fade_flower.federation.wire.frozen import CACHED, LACKING
-from fade_flower.federation.wire.messages import (
-    ARRAYS,
-    Header,
-    TrainReply,
-    TrainRequest,
-    pack,
-    read_header,
-    take_tensors,
-)
+from fade_flower.federation.node.train import Upload, train
+from fade_flower.federation.wire.messages import Header, TrainReply, TrainRequest, pack, read_header
 from fade_flower.methods.privacy import ckks
 from fade_flower.methods.privacy.credentials import Credentials
 from fade_flower.methods.privacy.masks import Mask, Words, key_pair, shared_secret
@@ -45,8 +33,8 @@ from fade_flower.methods.privacy.vector import EXTRAS, Coding
 
 log = logging.getLogger(__name__)
 
-Train = Callable[[Host, RecordDict], RecordDict]
-Hide = Callable[[Iterator[Words], str], Tensors]
+Numbered = Iterator[tuple[str, torch.Tensor]]
+Hide = Callable[[Iterator[Words], str], Numbered]
 """From the vector's blocks, and the digest of the work that was given, to what is sent."""
 
 
@@ -55,11 +43,9 @@ def is_secure(message: Message) -> bool:
 
 
 def serve_stage(
-    message: Message, context: Context, host: Host, credentials: Credentials | None, train: Train
+    message: Message, context: Context, host: Host, credentials: Credentials | None
 ) -> Message:
-    # The floor is kept here, and would otherwise refuse to train.
-    trained = partial(train, replace(host, least_group=0), message.content)
-    stages = _Stages(message.content, context.state, host, credentials, trained)
+    stages = _Stages(message.content, context.state, host, credentials)
     by_name = {"keys": stages.keys, "shares": stages.shares, "mask": stages.mask}
     by_name |= {"unmask": stages.unmask, "encrypt": stages.encrypt}
     return Message(by_name[str(message.content[SECURE]["stage"])](), reply_to=message)
@@ -72,9 +58,8 @@ class _Stages:
         state: RecordDict,
         host: Host,
         credentials: Credentials | None,
-        train: Callable[[], RecordDict],
     ) -> None:
-        self.content, self.state, self.credentials, self.train = content, state, credentials, train
+        self.content, self.state, self.credentials, self.host = content, state, credentials, host
         self.floor, self.is_simulated = host.least_group, bool(host.simulated_nodes)
 
     def keys(self) -> RecordDict:
@@ -89,7 +74,7 @@ class _Stages:
     def mask(self) -> RecordDict:
         secrets = self._kept().holding(record_in(self.content, Parcels))
 
-        def masked(blocks: Iterator[Words], work: str) -> Tensors:
+        def masked(blocks: Iterator[Words], work: str) -> Numbered:
             self._keep(secrets)  # So that no second update gets these masks.
             return _numbered(each.view(np.int32) for each in _with(secrets.masks(work), blocks))
 
@@ -109,7 +94,7 @@ class _Stages:
         own = Member(mask_key=public, floor=self.floor).signed(self.credentials)
         secret, key = shared_secret(private, asked.offer.mask_key), asked.offer.encryption_key
 
-        def encrypted(blocks: Iterator[Words], work: str) -> Tensors:
+        def encrypted(blocks: Iterator[Words], work: str) -> Numbered:
             masked = _with([Mask(secret, ckks.mask_terms(own, work))], blocks)
             texts = ckks.encrypted(ckks.public_context(key), masked)
             return _numbered(np.frombuffer(bytearray(text), np.uint8) for text in texts)
@@ -120,29 +105,21 @@ class _Stages:
         request = read_header(self.content, TrainRequest)
         if not request.settings.hidden_by or len(request.jobs) != 1:
             raise FadeError("The server does not follow the protocol of secure aggregation.")
-        if LACKING in (plain := self.train()):
-            return plain
-        reply = read_header(plain, TrainReply)
-        if reply.failed:
-            return pack(self._with_failure(reply, *reply.failed.values()))
-        if reply.work:  # The group's size scales the update, so all must have been told the same.
-            work = hashlib.sha256(f"{reply.work} {members}".encode()).hexdigest()
-            reply = reply.model_copy(update={"work": work})
-        [(client, report)] = reply.trained.items()
-        scales = {name: scale for name, (scale, _) in reply.factors.items()}
-        extras = [getattr(report, key) for key in EXTRAS]
-        changes = take_tensors(plain, [ARRAYS])
-        try:
-            hidden = hide(
-                Coding(request.settings, members).blocks(changes, scales, extras), reply.work
-            )
-        except BadUpdate as error:
-            return pack(reply.model_copy(update={"trained": {}, "failed": {client: str(error)}}))
-        bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
-        content = pack(reply.model_copy(update={"trained": bare}), arrays=flatten(hidden))
-        if CACHED in plain:
-            content[CACHED] = plain[CACHED]
-        return content
+
+        def hidden(reply: TrainReply, changes: Tensors) -> Upload:
+            if reply.failed:
+                return self._with_failure(reply, *reply.failed.values()), ()
+            if reply.work:  # The group's size scales the update, so all must be told the same.
+                work = hashlib.sha256(f"{reply.work} {members}".encode()).hexdigest()
+                reply = reply.model_copy(update={"work": work})
+            [(client, report)] = reply.trained.items()
+            scales = {name: scale for name, (scale, _) in reply.factors.items()}
+            extras = [getattr(report, key) for key in EXTRAS]
+            blocks = Coding(request.settings, members).blocks(changes, scales, extras)
+            bare = {client: report.model_copy(update=dict.fromkeys(EXTRAS, 0.0))}
+            return reply.model_copy(update={"trained": bare}), hide(blocks, reply.work)
+
+        return train(self.host, request, self.content, hidden)
 
     def _with_failure(self, reply: TrainReply, reason: str) -> TrainReply:
         """Under a floor, only its kind leaves: a crafted model can make an error quote the data."""
@@ -172,5 +149,5 @@ def _with(masks: list[Mask], blocks: Iterator[Words]) -> Iterator[Words]:
         yield block
 
 
-def _numbered(arrays: Iterator[np.ndarray]) -> Tensors:
-    return {str(number): torch.from_numpy(array) for number, array in enumerate(arrays)}
+def _numbered(arrays: Iterator[np.ndarray]) -> Numbered:
+    return ((str(number), torch.from_numpy(array)) for number, array in enumerate(arrays))

@@ -93,7 +93,8 @@ class PrivateRounds(Noise):
     def conclude(self, server_round: int, outcome: Outcome) -> MetricRecord:
         """Adapts the norm. The metrics hold nothing of who was sampled, or of their images."""
         cohort = self.settings.clients_per_round
-        self._failures = 0 if outcome.trained else self._failures + len(outcome.failed)
+        is_well = outcome.trained or outcome.held_back
+        self._failures = 0 if is_well else self._failures + len(outcome.failed)
         if self._failures >= max(3, cohort):
             reason = Counter(outcome.failed.values()).most_common(1)[0][0]
             raise FadeError(f"Every client failed in round {server_round}: {reason}")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.updates.lazy import loaded
 from fade_flower.core.updates.sums import BadUpdate, Sum, Sums
 from fade_flower.federation.settings import Settings
 from fade_flower.methods.privacy.masks import WORDS_AT_ONCE, Words
@@ -58,7 +59,7 @@ class Coding:
         limit = self.settings.secure_range
         for name in sorted(changes):
             scale = scales[name] / self._unit(change := changes.pop(name))
-            for piece in torch.split(change.flatten(), WORDS_AT_ONCE):
+            for piece in torch.split(loaded(change).cpu().flatten(), WORDS_AT_ONCE):
                 values = piece.numpy() * np.float64(scale)
                 if not np.abs(values).max(initial=0) <= limit:
                     raise BadUpdate(f"{PAST_RANGE}: {name} moved by more than {limit:g}")
