@@ -55,7 +55,9 @@ def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Ev
 def name_of(process: psutil.Process, root: psutil.Process) -> str:
     if "fade_flower.fleet.device.fork_server" in process.cmdline():
         return "the fork server" if process.parent() == root else "a job"
-    return "fade join" if process == root else "the SuperNode"
+    if "fade_flower.fleet.device.supernode" in process.cmdline():
+        return "the SuperNode"
+    return "fade join" if process == root else "others"
 
 
 def taken_by(family: list[psutil.Process]) -> int:

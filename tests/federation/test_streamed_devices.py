@@ -99,7 +99,7 @@ def test_no_message_is_as_large_as_the_model_and_the_result_is_the_same():
         assert line["bytes_down"] == line["bytes_up"] == 2 * MODEL
     # Only the last round's download is left, and only its owner can read it.
     assert stored_bytes("a-0") < 1.01 * MODEL
-    assert not any(Path("a-0", OUTBOX).iterdir())
+    assert not any(Path("a-0", "outbox").iterdir())
     assert {stat.S_IMODE(p.stat().st_mode) for p in Path("a-0").rglob("*")} == {0o600, 0o700}
 
 
@@ -131,7 +131,7 @@ def test_an_encoded_update_goes_in_pieces_too(kind, monkeypatch):
         run("a", changes | ONCE, count=count, through=seen.through)
     assert_alike("a", run("b", changes | ONCE, count=count, budget=0), atol)
     assert 0 < max(seen.up) < 0.4 * MODEL
-    assert Path("a-0", OUTBOX).exists()
+    assert Path("a-0", "outbox").exists()
 
 
 def test_scaffold_keeps_its_state_on_the_disk():
@@ -222,7 +222,7 @@ def test_a_reply_counts_whole_or_not_at_all(words, caplog):
     [line] = metrics(run("a", ONCE, count=2, through=FAULTS[words]()))
     assert (line["clients"], line["failed_clients"]) == ([1], [0])
     assert words in caplog.text
-    assert not any(Path("a-0", OUTBOX).iterdir())
+    assert not any(Path("a-0", "outbox").iterdir())
 
 
 def test_an_update_in_pieces_is_bounded(monkeypatch):
@@ -287,7 +287,7 @@ def test_a_slow_disk_is_no_lost_device(monkeypatch):
 
 
 def test_a_reply_that_a_kill_has_left_is_gone_at_the_next_start():
-    Outbox(left := Path("a-0", OUTBOX, "0")).put([("a", torch.ones(3))], 64)
+    Outbox(left := Path("a-0", "outbox", "0")).put([("a", torch.ones(3))], 64)
 
     def through(app, message, context):
         reply = app(message, context)

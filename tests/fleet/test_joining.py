@@ -49,3 +49,13 @@ def test_a_supernode_that_is_turned_away_says_so_and_ends():
     assert ended.returncode == 1
     assert "no longer knows" in ended.stdout
     assert "HTTPStatusError" not in ended.stderr
+
+
+def test_the_processes_that_stay_on_a_device_do_not_load_torch():
+    modules = "app.cli.main", "app.cli.joining", "fleet.device.supernode"
+    code = "".join(f"import fade_flower.{each}; " for each in modules)
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"{code}import sys; print(*sys.modules)"]
+    )
+    assert b"flwr" in loaded.split()
+    assert b"torch" not in loaded.split()

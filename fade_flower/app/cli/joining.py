@@ -16,7 +16,7 @@ from fade_flower.app.launch.superlink import flowers_environment
 from fade_flower.core.file_names import check_utf8
 from fade_flower.core.files import write_whole
 from fade_flower.errors import FadeError
-from fade_flower.federation.wire.outbox import OUTBOX
+from fade_flower.federation.settings.device_disk import OUTBOX_FOLDER
 from fade_flower.fleet import certificates
 from fade_flower.fleet.device.executor import Executor
 from fade_flower.fleet.folders import DeviceFolder
@@ -90,7 +90,7 @@ def _await_server(device: DeviceFolder) -> None:
 
 
 def _run_supernode(device: DeviceFolder) -> int:
-    shutil.rmtree(device.state / OUTBOX, ignore_errors=True)  # No server awaits what a kill left.
+    shutil.rmtree(device.state / OUTBOX_FOLDER, ignore_errors=True)  # What a kill has left.
     config = device.state / "node.toml"
     write_whole(config, tomli_w.dumps(device.node_config()).encode())
     command = [sys.executable, "-P", "-u", "-m", "fade_flower.fleet.device.supernode"]

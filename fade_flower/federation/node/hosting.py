@@ -27,11 +27,10 @@ from fade_flower.federation.node.frozen_cache import DiskCache, Take, memory_cac
 from fade_flower.federation.node.ledger import Ledger
 from fade_flower.federation.node.outbox import Outbox
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.settings.device_disk import daily_bytes
+from fade_flower.federation.settings.device_disk import OUTBOX_FOLDER, daily_bytes
 from fade_flower.federation.wire.frozen import CACHED, changing_in, size_in
 from fade_flower.federation.wire.held_back import held_back
 from fade_flower.federation.wire.messages import Holdings, NodeInfo, StorePlace, TrainRequest
-from fade_flower.federation.wire.outbox import OUTBOX
 
 FLOOR = "least-group"
 
@@ -139,7 +138,7 @@ class Host(ABC):
             raise FadeError(f"cache-size: {error}.") from None
 
     def outbox(self) -> Outbox:
-        return Outbox(self._state / OUTBOX / self._name)
+        return Outbox(self._state / OUTBOX_FOLDER / self._name)
 
     def _ledger(self) -> Ledger:
         try:

@@ -2,6 +2,7 @@
 
 from fade_flower.core.options.budgets import parse_limit, size_text
 
+OUTBOX_FOLDER = "outbox"
 CACHE_SIZE = "2GiB"
 # An ordinary SD card of 32 GB, at about 500 cycles, takes this for over four years.
 DAILY_WRITES, UNLIMITED = "10GB", "unlimited"
