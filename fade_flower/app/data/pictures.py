@@ -134,7 +134,9 @@ def _alpha_by_colour(image: Image.Image) -> Image.Image | None:
         case "1":
             is_clear = np.asarray(image) == bool(colour)
         case "L;2" | "L;4":
-            is_clear = np.asarray(image) == colour * {"L;2": 85, "L;4": 17}[tile.args]
+            # The lowest bits are the same whether or not this Pillow has scaled the colour.
+            highest = 2 ** int(tile.args[-1]) - 1
+            is_clear = np.asarray(image) & highest == colour & highest
         case "I;16B":
             is_clear = np.asarray(image) == colour
         case "RGB;16B":
