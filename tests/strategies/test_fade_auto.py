@@ -254,9 +254,9 @@ def test_only_a_limit_makes_it_take_modules_and_the_plan_names_that(heavy):
         return budget["way"], moved, budget["reason"]
 
     _, both_ways, _ = chosen()
-    assert chosen(**{"round-traffic": both_ways})[0] == "streamed"
+    assert chosen(**{"round-traffic": f"{both_ways}B"})[0] == "streamed"
     for share, expected in ((0.6, "fade-exact"), (0.4, "fade-plus")):
-        way, moved, reason = chosen(**{"round-traffic": int(share * both_ways)})
+        way, moved, reason = chosen(**{"round-traffic": f"{int(share * both_ways)}B"})
         assert (way, moved <= share * both_ways) == (expected, True)
         assert "Streaming it would move more bytes than round-traffic." in reason
     with pytest.raises(FadeError, match="round-traffic: on 7MiB, a client can train no layer"):

@@ -82,11 +82,11 @@ def parse_size(text: str) -> Bytes:
 
 
 def parse_limit(value: object) -> int:
-    """Return the bytes of a size that may also be 0, or a bare number of bytes."""
+    """Return the bytes of a size that may also be 0. Any other needs its unit."""
     text = str(value).strip()
     if re.fullmatch(r"0+(\.0+)?\s*([kmgt]i?)?b?", text, re.IGNORECASE):
         return 0
-    return parse_size(f"{text}B" if text.isdecimal() else text).size
+    return parse_size(text).size
 
 
 def parse_budget(text: str) -> Budget:
