@@ -14,7 +14,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -116,14 +115,15 @@ def accuracy(results: Results, images: Path, runs: Path, methods: list[str]) -> 
         key = {"part": part, "method": method, "rounds": rounds, "rate": rate, "seed": seed}
         return results.kept(key, partial(scored, images, runs, key))
 
-    def score(method: str, rate: float) -> float:
-        return float(sum(run("search", method, rate)[kind] for kind in KINDS))
+    def score(method: str, rounds: int, rate: float) -> float:
+        return float(sum(run("search", method, rate, rounds=rounds)[kind] for kind in KINDS))
 
-    rates = {m: best_rate(partial(score, m), LORA_RATE if m == "lora" else RATE) for m in methods}
-    for seed, method in product(range(SEEDS), methods):
-        run("accuracy", method, rates[method], seed)
-    for seed in range(SEEDS * ("streamed" in methods)):  # With the arithmetic of FADE's whole run.
-        run("accuracy", "streamed", rates["streamed"], seed, SHORT_ROUNDS)
+    rows = [(method, ROUNDS) for method in methods]
+    rows += [("streamed", SHORT_ROUNDS)] * ("streamed" in methods)  # With FADE's arithmetic.
+    for method, rounds in rows:
+        rate = best_rate(partial(score, method, rounds), LORA_RATE if method == "lora" else RATE)
+        for seed in range(SEEDS):
+            run("accuracy", method, rate, seed, rounds)
 
 
 def costs(results: Results, only: list[str]) -> None:
