@@ -48,8 +48,8 @@ def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Ev
             family = [root, *root.children(recursive=True)]
             peaks["all together"] = max(peaks["all together"], taken_by(family))
             for process in family:
-                name = name_of(process, root)
-                peaks[name] = max(peaks[name], kibibytes(process, "VmHWM"))
+                if name := name_of(process, root):
+                    peaks[name] = max(peaks[name], kibibytes(process, "VmHWM"))
 
 
 def name_of(process: psutil.Process, root: psutil.Process) -> str:
@@ -57,7 +57,7 @@ def name_of(process: psutil.Process, root: psutil.Process) -> str:
         return "the fork server" if process.parent() == root else "a job"
     if "fade_flower.fleet.device.supernode" in process.cmdline():
         return "the SuperNode"
-    return "fade join" if process == root else "others"
+    return "fade join" if process == root else ""
 
 
 def taken_by(family: list[psutil.Process]) -> int:

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+import weakref
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,7 +28,7 @@ from flwr.supernode.nodestate import NodeStateFactory
 
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.device import executor
-from fade_flower.fleet.device.supernode import without_stale_replies
+from fade_flower.fleet.device.supernode import with_collection, without_stale_replies
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +173,15 @@ def test_each_message_gets_its_own_reply_whatever_befell_the_one_before(node, mo
     node.executor.join(PATIENCE)
     assert not node.executor.is_alive()
     assert len(node.state.get_messages_legacy(is_reply=True)) == 1
+
+
+def test_what_an_exchange_leaves_in_a_cycle_is_freed_with_its_reply():
+    left = []
+
+    def push(**_):
+        piece = threading.Event()
+        piece.cycle = piece
+        left.append(weakref.ref(piece))
+
+    with_collection(push)(state=None)
+    assert left[0]() is None

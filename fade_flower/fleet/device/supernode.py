@@ -4,6 +4,7 @@ When a new server does not know it, two of its threads each interrupt it. The se
 its shutdown, and its other threads would then keep a dead SuperNode running for ever.
 """
 
+import gc
 import os
 import threading
 import traceback
@@ -43,10 +44,25 @@ def without_stale_replies(pull: Callable[..., int | None]) -> Callable[..., int 
     return pull_afresh
 
 
+def with_collection(push: Callable[..., None]) -> Callable[..., None]:
+    """Wrap Flower's step that sends a reply, so that it then frees the bytes of that exchange.
+
+    They lie in reference cycles, and Python, which counts only objects, would let them pile up.
+    """
+
+    def push_and_collect(*given: Any, **named: Any) -> None:
+        push(*given, **named)
+        gc.collect()
+
+    return push_and_collect
+
+
 if __name__ == "__main__":
     flowers_pull = start_client_internal._pull_and_store_message
     start_client_internal._pull_and_store_message = without_stale_replies(flowers_pull)
+    start_client_internal._push_messages = with_collection(start_client_internal._push_messages)
     threading.excepthook = _explain
+    gc.freeze()  # So a collection need not go through all that was imported.
     try:
         flower_supernode()
     except (KeyboardInterrupt, Exception):
