@@ -379,7 +379,7 @@ def test_the_ledger_holds_a_day_of_writes_across_restarts(clock, monkeypatch):
 def test_a_run_waits_for_a_device_that_is_held_back(clock, caplog, monkeypatch):
     """A round writes three times the model, so the second has to wait for a day."""
     monkeypatch.setenv(STATUS_VARIABLE, ".")
-    assert_alike(run("a", daily_writes=int(3.5 * MODEL)), run("b", budget=0))
+    assert_alike(run("a", daily_writes=f"{int(3.5 * MODEL)}B"), run("b", budget=0))
     assert DAY <= clock.skipped < 1.1 * DAY
     assert caplog.text.count("Client 0 is held back by daily-writes until") == 1
     assert summary("a")["samples"] > 0
