@@ -1,4 +1,5 @@
 import gc
+import itertools
 import threading
 import tracemalloc
 
@@ -13,6 +14,7 @@ from fade_flower.app.launch.app_folder import load_apps
 from fade_flower.app.launch.local_grid import LocalGrid, simulated_nodes
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.hardware import threads_limited_to
+from fade_flower.core.options.budgets import Budgets
 from fade_flower.core.training.local import Trainer
 from fade_flower.federation.server.collector import Collector
 from fade_flower.federation.server.roster import Roster
@@ -227,3 +229,24 @@ def test_memory_is_flat_over_200_rounds(monkeypatch):
     assert held[200][0] - held[150][0] < 500_000
     assert held[200][1] - held[150][1] < 50
     assert held[200][2] <= held[150][2] + 1
+
+
+def test_ctrl_c_while_settings_are_written_ends_the_run_and_fails_no_client(monkeypatch):
+    written, left = Budgets.__str__, 0
+
+    def interrupted(budgets):
+        nonlocal left
+        if (left := left - 1) == 0:
+            raise KeyboardInterrupt
+        return written(budgets)
+
+    monkeypatch.setattr(Budgets, "__str__", interrupted)
+    for call in itertools.count(1):
+        left = call
+        try:
+            train(f"run-{call}", THREE)
+        except KeyboardInterrupt:
+            continue
+        break
+    assert call > 2
+    assert left > 0, "The run went on after the interruption."

@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 from pydantic_core import ErrorDetails
 
 from fade_flower.core.options import topics
-from fade_flower.core.options.fields import Scalar, explained
+from fade_flower.core.options.fields import Scalar, explained, interruptible
 from fade_flower.errors import did_you_mean
 
 LEAST_FOR_A_MEDIAN = 3
@@ -68,7 +68,8 @@ class ClientOptions(topics.Speed, topics.Attacks, topics.Schedule, topics.Traini
 
     def written(self) -> dict[str, Scalar]:
         """Return the options as Flower's run config and TOML hold them."""
-        return self.model_dump(by_alias=True)
+        with interruptible():
+            return self.model_dump(by_alias=True)
 
     @property
     def sharing(self) -> Sharing:

@@ -1,9 +1,11 @@
 """The types of settings, each of which reads its value as people write it, and writes it back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticSerializationError
 
 from fade_flower.core.options import values
 from fade_flower.core.options.budgets import Budgets, Bytes, parse_limit
@@ -37,6 +39,17 @@ ByteLimit = Annotated[
     int, PlainValidator(parse_limit), PlainSerializer(lambda size: size and str(Bytes(size)))
 ]
 BudgetShares = Annotated[Budgets, PlainValidator(Budgets.parse), PlainSerializer(str)]
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around the writing of settings: pydantic turns Ctrl-C in a serializer into its own error."""
+    try:
+        yield
+    except PydanticSerializationError as error:
+        if "KeyboardInterrupt" in str(error):  # When it writes JSON, only the text is left.
+            raise KeyboardInterrupt from None
+        raise
 
 
 def setting(default: Scalar, meaning: str, **limits: Any) -> Any:

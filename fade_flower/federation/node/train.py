@@ -16,6 +16,7 @@ from fade_flower.core import memory
 from fade_flower.core.files import WriteFailed
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.models.architecture import Architecture, Tensors, names_of
+from fade_flower.core.options.fields import interruptible
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import PLAIN
@@ -146,6 +147,7 @@ def _received(
     return LAYER_CACHE.complete({n: t.to(runtime.device) for n, t in sent.items()}, request.cached)
 
 
+@interruptible()
 def digest_of_work(request: TrainRequest, sent: Tensors) -> str:
     """Of all that the members of a group are given alike."""
     [job] = request.jobs

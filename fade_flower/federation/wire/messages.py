@@ -16,6 +16,7 @@ from fade_flower.core.evaluation.attackers import AttackChoice
 from fade_flower.core.evaluation.sizing import BATCH
 from fade_flower.core.hardware import Gpu
 from fade_flower.core.models.architecture import Tensors
+from fade_flower.core.options.fields import interruptible
 from fade_flower.core.options.values import MAX_CHANNELS
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
@@ -211,6 +212,7 @@ def _is_possible(score: Score) -> bool:
 H = TypeVar("H", bound=Header)
 
 
+@interruptible()
 def pack(header: Header, frozen: Named | None = None, /, **groups: Flat) -> RecordDict:
     content = RecordDict({HEADER: ConfigRecord({"json": header.model_dump_json(by_alias=True)})})
     if frozen and frozen.names:
