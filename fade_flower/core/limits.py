@@ -7,6 +7,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+# Of what is free, the share that `auto` takes. The rest is for other programs.
+AUTO_SHARE = 0.75
 CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For versions 2 and 1: the controller, the limit's file, and the memory that cannot be reclaimed.
 CGROUP_VERSIONS = (
@@ -15,8 +17,25 @@ CGROUP_VERSIONS = (
 )
 
 
+def device_limit(asked: int | None, root: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
+    """Return a device's memory limit, which is never above that of its container or service.
+
+    If neither they nor its owner set one, it is a share of the memory that is free now.
+    """
+    machine = psutil.virtual_memory()
+    hard = [limit for limit, _ in _cgroups(root, membership) if limit < machine.total]
+    if limits := [*hard, *filter(None, [asked])]:
+        return min(limits)
+    return int(AUTO_SHARE * machine.available)
+
+
 def left_in_cgroups(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> Iterator[int]:
     """Bytes under the limits of this process's group and those above. Past one, it is killed."""
+    return (max(0, limit - held) for limit, held in _cgroups(root, membership))
+
+
+def _cgroups(root: Path, membership: Path) -> Iterator[tuple[int, int]]:
+    """Yield the limit of this process's group and of each above, and the bytes that it holds."""
     lines = membership.read_text().splitlines() if membership.exists() else []
     groups = {
         controller: path
@@ -28,7 +47,7 @@ def left_in_cgroups(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> Itera
         for folder in (root / controller / group for group in (own, *own.parents)):
             if (limit := folder / limit_file).exists() and limit.read_text().strip().isdigit():
                 used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield max(0, int(limit.read_text()) - sum(int(used.get(key, 0)) for key in held))
+                yield int(limit.read_text()), sum(int(used.get(key, 0)) for key in held)
 
 
 def left_by_rlimits() -> int:

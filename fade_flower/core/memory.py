@@ -19,10 +19,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from fade_flower.core.hardware import has_bfloat16, shares_memory
-from fade_flower.core.limits import CGROUP, left_by_rlimits, left_in_cgroups
+from fade_flower.core.limits import AUTO_SHARE, CGROUP, left_by_rlimits, left_in_cgroups
 
-# Of what is free, the share that `auto` takes. The rest is for the runtime, and for other programs.
-AUTO_SHARE = 0.75
 MIB = 2**20
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 # In plain RuntimeErrors: from the CPU's allocator, CUDA, its libraries, and torch on a Jetson.

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fade_flower.core.file_names import check_utf8
+from fade_flower.core.limits import device_limit
 from fade_flower.core.options import values
 from fade_flower.core.options.budgets import parse_limit, parse_size
 from fade_flower.core.options.fields import Count
@@ -188,6 +189,7 @@ class DeviceFolder(_Folder):
     client: Count = Field(ge=0, lt=MAX_DEVICES)
     data_dir: str = "data"
     state_dir: str = "state"
+    memory_limit: Annotated[str, BeforeValidator(checked_budget)] = values.AUTO
     memory_budget: Annotated[str, BeforeValidator(checked_budget)] = values.AUTO
     cache_size: Annotated[str, BeforeValidator(_checked_cache_size)] = CACHE_SIZE
     daily_writes: Annotated[str, BeforeValidator(_checked_daily_writes)] = DAILY_WRITES
@@ -224,6 +226,11 @@ class DeviceFolder(_Folder):
     @property
     def state(self) -> Path:
         return self.path / Path(self.state_dir).expanduser()
+
+    def limit_bytes(self) -> int:
+        """Return the memory that all of this device's processes may take together."""
+        is_auto = values.is_auto(self.memory_limit)
+        return device_limit(None if is_auto else parse_size(self.memory_limit).size)
 
     def node_config(self) -> dict[str, int | str]:
         config: dict[str, int | str] = {

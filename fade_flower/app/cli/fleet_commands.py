@@ -1,9 +1,8 @@
-"""The commands for real devices: `fade fleet` on the server, `join` and `doctor` on a device."""
+"""The commands of `fade fleet`, which run on the server or beside the fleet's authority."""
 
 import json
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -13,14 +12,13 @@ from typer import Argument, Option
 from fade_flower.app.cli.options import AsJson, Configs, Pairs
 from fade_flower.app.launch.app_folder import merged
 from fade_flower.app.launch.display import displayed
-from fade_flower.core.options import values
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.schema import FIELDS
 from fade_flower.fleet import kit
 from fade_flower.fleet.certificates import read_credentials
-from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder, checked_budget
+from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder
 
 app = typer.Typer(
     help="Make and keep the keys of real devices, sign their code, and see how they fare.",
@@ -34,16 +32,6 @@ Names = Annotated[
 ]
 App = Annotated[
     Path | None, Option("--app", metavar="FOLDER", help="The code that `flwr run FOLDER` sends.")
-]
-DataDir = Annotated[Path | None, Option(help="The device's data. Default: as in device.toml.")]
-StateDir = Annotated[Path | None, Option(help="Where it may write. Default: as in device.toml.")]
-Budget = Annotated[str | None, Option(help="A size, or auto. Default: as in device.toml.")]
-CacheSize = Annotated[
-    str | None, Option(help="Disk for weights and jobs: a size, or 0. Default: as in device.toml.")
-]
-DailyWrites = Annotated[
-    str | None,
-    Option(help="The most written in 24 hours: a size, or unlimited. Default: as in device.toml."),
 ]
 
 
@@ -169,73 +157,3 @@ def serve(directory: Fleet) -> None:
     fleet_server.check_server(server := ServerFolder.find(directory))
     with displayed() as display:
         fleet_server.serve(server, display)
-
-
-def join(
-    directory: Annotated[Path, Argument(metavar="DIR", help="This device's folder.")],
-    data_dir: DataDir = None,
-    state_dir: StateDir = None,
-    memory_budget: Budget = None,
-    cache_size: CacheSize = None,
-    daily_writes: DailyWrites = None,
-) -> None:
-    """On a device: take part in the server's runs, until stopped."""
-    from fade_flower.app.cli import joining
-
-    sizes = memory_budget, cache_size, daily_writes
-    joining.join(lambda: _device(directory, data_dir, state_dir, *sizes))
-
-
-def doctor(
-    directory: Annotated[
-        Path | None, Argument(metavar="[DIR]", help="A device's folder, to check that too.")
-    ] = None,
-    data_dir: DataDir = None,
-    state_dir: StateDir = None,
-    memory_budget: Budget = None,
-    configs: Annotated[
-        list[str] | None, Option("--config", help="The run whose step is timed.")
-    ] = None,
-    pairs: Pairs = None,
-    profile: Annotated[
-        Path | None, Option(metavar="FILE", help="Write this machine's speed and power to it.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Check that this machine can train and, given a device's folder, reach its server."""
-    from fade_flower.app.cli.doctor import Doctor
-
-    if profile and profile.exists():
-        raise FadeError(f"--profile: {profile} exists, and is never overwritten.")
-    given = merged(*(configs or ()), read_pairs(pairs or ()))
-    device = _device(directory, data_dir, state_dir, memory_budget) if directory else None
-    try:
-        budget = device.memory_budget if device else checked_budget(memory_budget or values.AUTO)
-    except ValueError as error:
-        raise FadeError(f"--memory-budget: {error}.") from None
-    images = device.data if device else data_dir
-    settings = Settings.read(({"dataset": "folder"} if images else {}) | given)
-    findings = []
-    for finding in Doctor(settings, device, images, budget, profile).findings():
-        findings.append(finding)
-        if not as_json:
-            verdict = "warning" if finding.warns else "ok" if finding.ok else "FAILED"
-            print(f"{verdict:9}{finding.check:13}{finding.text}", flush=True)
-    if as_json:
-        print(json.dumps(list(map(asdict, findings)), indent=2))
-    if failed := [finding.check for finding in findings if not finding.ok]:
-        raise FadeError(f"These checks failed: {', '.join(failed)}.")
-
-
-def _device(
-    directory: Path,
-    data_dir: Path | None,
-    state_dir: Path | None,
-    memory_budget: str | None,
-    cache_size: str | None = None,
-    daily_writes: str | None = None,
-) -> DeviceFolder:
-    places = {"data-dir": data_dir, "state-dir": state_dir}
-    changes = {key: values.path(path) for key, path in places.items() if path}
-    sizes = {"memory-budget": memory_budget, "cache-size": cache_size, "daily-writes": daily_writes}
-    return DeviceFolder.read(directory, changes | {k: size for k, size in sizes.items() if size})

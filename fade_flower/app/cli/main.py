@@ -11,7 +11,8 @@ import click
 import typer
 from typer.core import TyperGroup
 
-from fade_flower.app.cli import fleet_commands as devices
+from fade_flower.app.cli import device_commands as devices
+from fade_flower.app.cli import fleet_commands as fleet
 from fade_flower.app.cli import model_commands as models
 from fade_flower.app.cli import training_commands as training
 from fade_flower.errors import FadeError
@@ -44,7 +45,7 @@ app = typer.Typer(
 for job, commands in JOBS.items():
     for command in commands:
         app.command(rich_help_panel=job)(command)
-app.add_typer(devices.app, name="fleet", rich_help_panel=ON_DEVICES)
+app.add_typer(fleet.app, name="fleet", rich_help_panel=ON_DEVICES)
 
 
 def main() -> None:
