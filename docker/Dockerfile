@@ -3,8 +3,8 @@
 #   docker build -f docker/Dockerfile --target server -t fade-server .
 #   docker build -f docker/Dockerfile --target device -t fade-device --build-arg BASE=... .
 #
-# docs/deployment.md lists the bases for CUDA and JetPack. Any Debian or Ubuntu with Python 3.11 or
-# later and pip will do.
+# docs/installing-devices.md lists the bases for CUDA and JetPack, and the extras. Any Debian or
+# Ubuntu with Python 3.11 or later and pip will do.
 
 ARG BASE=docker.io/library/python:3.12-slim
 
@@ -14,32 +14,29 @@ USER root
 # index that is gone, and NVIDIA's pin packages against Flower's versions.
 ARG PACKAGE_INDEX=""
 ENV PIP_INDEX_URL=${PACKAGE_INDEX} PIP_EXTRA_INDEX_URL="" PIP_CONSTRAINT="" PIP_CONFIG_FILE=/dev/null
-
-FROM base AS wheel
-COPY . /source
-RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
+COPY . /usr/src/fade
+RUN install -d -o 1000 -g 1000 /state
 
 FROM base AS device
-# Only for a base without torch.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-COPY docker/install.sh docker/device.txt /tmp/fade/
-COPY --from=wheel /wheel /tmp/fade
-RUN sh /tmp/fade/install.sh /tmp/fade/device.txt
+ARG EXTRAS=""
+# Only for a base without torch. Empty: a CPU build.
+ARG TORCH_INDEX=""
+RUN sh /usr/src/fade/docker/install.sh device "${EXTRAS}"
 # A number and no account, since Ubuntu's bases have a user 1000 already. torch wants a name.
 ENV PATH=/opt/fade/bin:${PATH} HOME=/state USER=fade XDG_CACHE_HOME=/state/cache
+ENV PIP_CONSTRAINT=/opt/fade/kept.txt PYTHONUNBUFFERED=1
 USER 1000:1000
 WORKDIR /state
 ENTRYPOINT ["fade"]
 CMD ["join", "/device", "--data-dir", "/data", "--state-dir", "/state"]
 
 FROM base AS server
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN apt-get update \
     && apt-get install -y --no-install-recommends nginx \
     && rm -rf /var/lib/apt/lists/*
-COPY docker/install.sh docker/device.txt docker/server.txt /tmp/fade/
-COPY --from=wheel /wheel /tmp/fade
-RUN sh /tmp/fade/install.sh /tmp/fade/server.txt
+ARG EXTRAS=""
+ARG TORCH_INDEX=""
+RUN sh /usr/src/fade/docker/install.sh server "${EXTRAS}"
 ENV PATH=/opt/fade/bin:${PATH} HOME=/state USER=fade XDG_CACHE_HOME=/state/cache
 USER 1000:1000
 WORKDIR /state

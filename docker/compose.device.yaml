@@ -1,6 +1,6 @@
-# One device. BASE is the image for its JetPack; see docs/deployment.md.
+# One device. BASE is the image for its JetPack; see docs/installing-devices.md.
 #
-#   export BASE=... DEVICE=/path/to/device-0 DATA=/path/to/images
+#   export BASE=... DEVICE=/path/to/device-0 DATA=/path/to/images MEMORY_LIMIT=1g
 #   export RENDER_GID=$(getent group render | cut -d: -f3)
 #   docker compose -f docker/compose.device.yaml up --build --detach
 #
@@ -15,11 +15,17 @@ services:
       target: device
       args:
         BASE: ${BASE:-docker.io/library/python:3.12-slim}
+        EXTRAS: ${EXTRAS:-}
         PACKAGE_INDEX: ${PACKAGE_INDEX:-}
+        TORCH_INDEX: ${TORCH_INDEX:-}
     runtime: ${RUNTIME:-nvidia}
     # A Jetson's GPU needs the host's group render, whose name the image does not know. The default
     # is the user's own group, which adds nothing.
     group_add: [video, "${RENDER_GID:-1000}"]
+    # A hard limit, which `fade join` takes as its memory-limit. The second counts memory and swap
+    # together, so the same figure leaves no swap. 0 is no limit.
+    mem_limit: ${MEMORY_LIMIT:-0}
+    memswap_limit: ${MEMORY_LIMIT:-0}
     restart: unless-stopped
     init: true
     read_only: true
@@ -37,7 +43,8 @@ services:
         source: ${DATA:?Set DATA to the full path of its images}
         target: /data
         read_only: true
-      - state:/state
+      # For other programs to read the published model, set STATE to a folder of user 1000.
+      - ${STATE:-state}:/state
 
 volumes:
   state:

@@ -20,6 +20,7 @@ x-server-build: &server-build
   target: server
   args:
     PACKAGE_INDEX: ${PACKAGE_INDEX:-}
+    TORCH_INDEX: ${TORCH_INDEX:-}
 
 x-device: &device
   <<: *confined

@@ -1,33 +1,71 @@
 #!/bin/sh
-# Inside an image: installs the listed packages, and the wheel beside the list, into /opt/fade.
+# Installs or upgrades a device or a fleet's server, from the clone that holds this script.
 #
-# That is an environment which sees the base's packages and cannot change them. So the base keeps
-# its own torch, while Flower gets the versions that it pins.
+#   sh docker/install.sh device|server [EXTRA ...]
+#
+# docs/installing-devices.md lists the extras, and the variables PREFIX, PYTHON and TORCH_INDEX.
 set -eu
-list=$1
-here=$(dirname "$list")
+here=$(cd "$(dirname "$0")" && pwd)
+prefix=${PREFIX:-/opt/fade} python=${PYTHON:-python3} index=${TORCH_INDEX:-}
+fail() { echo "$*" >&2; exit 1; }
 
-# NVIDIA's images pin nearly every package. Only torch, and the NumPy that it was built for, matter.
-python3 - > "$here/kept.txt" <<'PYTHON'
+case ${1:-} in
+    device | server) side=$1 && shift ;;
+    *) fail "Usage: sh $0 device|server [EXTRA ...]" ;;
+esac
+extras=$(echo "$*" | tr , ' ')
+set -- --requirement "$here/$side.txt"
+for extra in $extras; do
+    [ -f "$here/device-$extra.txt" ] || fail "There is no extra '$extra'. The extras are:" \
+        "$(cd "$here" && echo device-*.txt | sed 's/device-//g; s/\.txt//g')"
+    set -- "$@" --requirement "$here/device-$extra.txt"
+done
+"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    fail "Flower needs Python 3.11 or later. Name one in PYTHON, or use the container."
+
+# Prints the versions to keep, if the given Python has torch. NumPy and torchvision are built to match.
+pins() {
+    "$1" -I - <<'PYTHON'
 from importlib.metadata import distributions
 
 found = {str(each.name).lower(): each.version for each in reversed(list(distributions()))}
-for name in ("torch", "numpy") if "torch" in found else ():
+for name in ("torch", "torchvision", "numpy") if "torch" in found else ():
     if name in found:
         print(f"{name}=={found[name]}")
 PYTHON
-export PIP_CONSTRAINT="$here/kept.txt" PIP_NO_CACHE_DIR=1
+}
+machines_own=$(pins "$python")
+if [ -e /etc/nv_tegra_release ] && [ -z "$machines_own$index" ]; then
+    fail "$python has no torch for this Jetson's GPU. Name one that has in PYTHON, or use the container."
+fi
 
-python3 -m venv --without-pip /opt/fade
-site=$(/opt/fade/bin/python -c "import site; print(site.getsitepackages()[0])")
-python3 -c "import site; print(*site.getsitepackages(), sep='\n')" > "$site/base.pth"
+export PIP_NO_CACHE_DIR=1
+umask 022  # Another user runs what root installs.
+"$python" -m venv --without-pip "$prefix"
+[ -e "$prefix/bin/pip" ] || "$python" -m pip --python "$prefix/bin/python" install pip
+add() { "$prefix/bin/pip" install "$@"; }
 
-add() { python3 -m pip --python /opt/fade/bin/python install "$@"; }
-[ -s "$here/kept.txt" ] || add --index-url "$TORCH_INDEX" torch
-add --requirement "$list"
-add --no-deps "$here"/*.whl
+builds=https://download.pytorch.org/whl kept=$prefix/kept.txt
+if [ -n "$machines_own" ]; then
+    # The environment sees the machine's packages, and cannot change them.
+    site=$("$prefix/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+    "$python" -c 'import site; print(*site.getsitepackages(), sep="\n")' > "$site/base.pth"
+elif [ -n "$(pins "$prefix/bin/python")" ]; then
+    echo "Keeping the torch in $prefix."
+elif [ -z "$index" ] && [ "$("$python" -c 'import os; print(os.uname().machine)')" = aarch64 ]; then
+    add --no-deps torch==2.9.1  # A CPU build. PyPI's newest brings CUDA's libraries.
+else
+    add --no-deps --index-url "${index:-$builds/cpu}" torch
+fi
 
+# From here on, this environment's pip cannot replace torch, whoever calls it. Beside a torch from
+# torch's own index, such as 2.9.1+cpu, only a torchvision from there will load.
+pins "$prefix/bin/python" > "$kept"
+build=$(sed -nE 's/^torch==.*\+(cpu|cu[0-9]+)$/\1/p' "$kept")
+links=${build:+${index:-$builds/$build}/torchvision/}
+printf '[install]\nconstraint = %s\nfind-links = %s\n' "$kept" "$links" > "$prefix/pip.conf"
+# The flags repeat that file, since pip's variables can override it or turn it off.
+add --constraint "$kept" ${links:+--find-links "$links"} "$@"
+add --no-deps "$here/.."
 # Flower asks for uv to install an app's packages at run time, which is turned off.
-python3 -m pip --python /opt/fade/bin/python uninstall --yes uv
-install -d -o 1000 -g 1000 /state
-rm -r "$here"
+"$prefix/bin/pip" uninstall --yes uv

@@ -25,18 +25,35 @@ from fade_flower.fleet.folders import DeviceFolder, ServerFolder
 DOCKER = ROOT / "docker"
 
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+
+
 def needs(lines):
-    listed = (Requirement(line) for line in lines if line[0] not in "#-")
-    return {need.name: need.specifier for need in listed}
+    return {need.name: need.specifier for need in map(Requirement, lines)}
 
 
-def test_the_images_leave_out_only_what_simulating_needs():
-    table = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    project = needs(table["dependencies"] + table["optional-dependencies"]["privacy"])
-    device, server = (
-        needs((DOCKER / f"{side}.txt").read_text().splitlines()) for side in ("device", "server")
-    )
-    assert device | server | {"torchvision": project["torchvision"]} == project
+def listed(file):
+    """The requirements in a file of docker/, with those of the files that it includes."""
+    for line in (DOCKER / file).read_text().splitlines():
+        if line.startswith("--requirement"):
+            yield from listed(line.split()[1])
+        elif not line.startswith("#"):
+            yield line
+
+
+def test_the_server_leaves_out_only_ray_and_loads_every_library_of_models():
+    wanted = PROJECT["dependencies"] + EXTRAS["privacy"] + EXTRAS["timm"] + EXTRAS["transformers"]
+    assert needs(listed("server.txt")) == needs(wanted)
+    assert not any("simulation" in line for line in listed("server.txt"))
+
+
+@pytest.mark.parametrize("extra", [file.stem[7:] for file in sorted(DOCKER.glob("device-*.txt"))])
+def test_a_devices_extra_is_the_projects_and_is_in_the_manual(extra):
+    # The whole package always has torchvision, so only a device has that extra.
+    wanted = EXTRAS.get(extra) or [n for n in PROJECT["dependencies"] if n.startswith(extra)]
+    assert list(listed(f"device-{extra}.txt")) == wanted
+    assert f"\n| `{extra}` |" in (ROOT / "docs/installing-devices.md").read_text()
 
 
 @pytest.mark.slow
@@ -66,7 +83,7 @@ def test_pip_forgets_the_bases_index(index):
     Path("pip.conf").write_text("[global]\nextra-index-url = https://gone.invalid\n")
     base = {"PIP_INDEX_URL": "https://gone.invalid", "PIP_CONFIG_FILE": "pip.conf"}
     stages = (DOCKER / "Dockerfile").read_text().split("\nFROM ")[1:]
-    assert [stage.split()[0] for stage in stages] == ["${BASE}", "base", "base", "base"]
+    assert [stage.split()[0] for stage in stages] == ["${BASE}", "base", "base"]
     line = re.search("^ENV (.*)", stages[0], re.MULTILINE)[1].replace("${PACKAGE_INDEX}", index)
     ours = dict(word.split("=") for word in shlex.split(line))
     code = "from pip._internal.commands import create_command as c; "
