@@ -98,15 +98,17 @@ def public_key_of(signer: str) -> Ed25519PublicKey:
     raise ValueError(f"{signer[:30]!r} is no public key. Write it like 'ssh-ed25519 AAAA...'")
 
 
-def signature(key: Ed25519PrivateKey, digest: str) -> bytes:
-    """A line for the bundle's file of signatures."""
-    return base64.b64encode(key.sign(f"{PURPOSE}{digest}".encode())) + b"\n"
+def signature(key: Ed25519PrivateKey, digest: str, purpose: str = PURPOSE) -> bytes:
+    """Return a line for a file of signatures. It holds for no other `purpose`."""
+    return base64.b64encode(key.sign(f"{purpose}{digest}".encode())) + b"\n"
 
 
-def is_signed(digest: str, signatures: bytes, signers: Iterable[str]) -> bool:
+def is_signed(
+    digest: str, signatures: bytes, signers: Iterable[str], purpose: str = PURPOSE
+) -> bool:
     for key in map(public_key_of, signers):
         for line in signatures[:MOST_SIGNATURE_BYTES].split():
             with suppress(InvalidSignature, ValueError):
-                key.verify(base64.b64decode(line), f"{PURPOSE}{digest}".encode())
+                key.verify(base64.b64decode(line), f"{purpose}{digest}".encode())
                 return True
     return False

@@ -1,4 +1,4 @@
-"""Two of the devices' routes that nginx passes here: asking for a message, and for signatures.
+"""The devices' routes that nginx passes here: for a message, for signatures, and to check in.
 
 A SuperNode that is told of no message sleeps for 3 seconds, and has no setting for that. So the
 relay asks the SuperLink again in its place, and answers as soon as there is one.
@@ -20,6 +20,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fade_flower.app.launch.check_ins import checking_in
 from fade_flower.fleet.bundles import DIGEST
 from fade_flower.fleet.folders import LOOPBACK, ServerFolder
 
@@ -28,6 +29,7 @@ PULL = "/v1/fleet/pull-messages"
 SECONDS_TO_HOLD = 2.5
 # However many devices wait, the SuperLink is asked again at most so often in all.
 LEAST_PAUSE, MOST_TRIES_A_SECOND = 0.1, 50
+BACKLOG = 2048
 OF_ONE_CONNECTION = {"host", "connection", "content-length", "content-encoding", "date", "server"}
 
 
@@ -82,9 +84,12 @@ def relaying(server: ServerFolder, superlink: str) -> Iterator[str]:
         Route(PULL, relay.pull, methods=["POST"]),
         Route("/signatures/{digest}", relay.signatures),
     )
-    config = uvicorn.Config(Starlette(routes=routes), log_config=None, log_level="critical")
-    http = uvicorn.Server(config)
-    with socket.create_server((LOOPBACK, 0), backlog=config.backlog) as listener:
+    with (
+        checking_in(server) as more,
+        socket.create_server((LOOPBACK, 0), backlog=BACKLOG) as listener,
+    ):
+        app = Starlette(routes=[*routes, *more])
+        http = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="critical"))
         (thread := Thread(target=http.run, args=([listener],), daemon=True)).start()
         try:
             yield f"{LOOPBACK}:{listener.getsockname()[1]}"

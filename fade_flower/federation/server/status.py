@@ -18,7 +18,7 @@ STATUS_VARIABLE = "FADE_FLEET_STATUS"
 SECONDS_BETWEEN_WRITES, SECONDS_UNTIL_STALE = 5, 15
 
 
-class _File(BaseModel):
+class StatusModel(BaseModel):
     NAME: ClassVar[str]
 
     @classmethod
@@ -33,12 +33,14 @@ class _File(BaseModel):
             write_whole(folder / self.NAME, self.model_dump_json().encode())
 
 
-class Connections(_File):
+class Connections(StatusModel):
     NAME = "connections.json"
 
     written: float = 0
     connected: set[int] = set()
     last_seen: dict[int, float] = {}
+    since: dict[int, float] = {}
+    """When each last connected."""
 
     def is_connected(self, client: int) -> bool:
         """A server that was killed has left its last list behind."""
@@ -47,6 +49,7 @@ class Connections(_File):
     def note(self, connected: set[int], folder: Path) -> None:
         now = time.time()
         if connected != self.connected or now - self.written > SECONDS_BETWEEN_WRITES:
+            self.since |= {client: now for client in connected if not self.is_connected(client)}
             self.written, self.connected = now, connected
             self.last_seen |= dict.fromkeys(connected, now)
             self.write(folder)
@@ -66,7 +69,7 @@ class Device(BaseModel):
     """By its `daily-writes`."""
 
 
-class Devices(_File):
+class Devices(StatusModel):
     NAME = "devices.json"
 
     by_client: dict[int, Device] = {}
