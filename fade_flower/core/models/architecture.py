@@ -250,6 +250,27 @@ class Architecture:
         """Of the largest sample."""
         return self.spec.shape
 
+    @property
+    def other_input_shape(self) -> tuple[int, ...]:
+        """Of a smaller sample, if samples differ in size."""
+        return self.input_shape
+
+    @cached_property
+    def portable_blueprint(self) -> str:
+        """The blueprint for devices, from which torch alone makes the same layers.
+
+        It is the plain one if the model has no library, or cannot be described.
+        """
+        if self.backbone.library is None:
+            return self.blueprint
+        from fade_flower.core.models.portable import portable_blueprint  # No device needs it.
+
+        return portable_blueprint(self)
+
+    def made_from(self, blueprint: str, width: Width = WHOLE) -> "Architecture":
+        given = self.model, self.spec, self.norm, width
+        return type(self)(*given, choices=self.choices, blueprint=blueprint)
+
     @cached_property
     def has_batch_norm(self) -> bool:
         """In training, a sample's output depends on the others in its batch."""
@@ -263,11 +284,7 @@ class Architecture:
         if width not in self._narrowed:
             if self.choices.trainable != "all":
                 raise FadeError("trainable: a slice of the channels trains whole. Choose 'all'.")
-            self._narrowed[width] = type(self)(
-                *(self.model, self.spec, self.norm, width),
-                choices=self.choices,
-                blueprint=self.blueprint,
-            )
+            self._narrowed[width] = self.made_from(self.blueprint, width)
         return self._narrowed[width]
 
     def build(self) -> nn.Sequential:

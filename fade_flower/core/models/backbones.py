@@ -82,14 +82,23 @@ def _with_pixels_of(run_folder: Path, description: Description) -> Description:
 class Backbone:
     """A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says."""
 
+    library: Library | None = None
+    """None also if the blueprint describes the library's modules."""
+    own_classes: tuple[type[nn.Module], ...] = ()
+    """The modules of this package that its layers hold beside a library's."""
+
     def __init__(
         self, model: str, spec: DataSpec, norm: str, choices: Choices, written: str
     ) -> None:
         """Without a `written` blueprint, this makes any that is needed. That may ask a hub."""
         blueprint = Blueprint.read(written) if written else None
-        self.pretrained, self.library = choices.pretrained, library_of(model, choices.options)
+        if not (blueprint and blueprint.tree):
+            self.library = library_of(model, choices.options)
+        self.pretrained = choices.pretrained
         self._create: Callable[[], nn.Module]
-        if self.library:
+        if blueprint and blueprint.tree:
+            description, self._create = blueprint.description, blueprint.tree.skeleton
+        elif self.library:
             description = blueprint.description if blueprint else self.library.describe(spec)
             if choices.start_weights and not blueprint:
                 description = _with_pixels_of(run_of(Path(choices.start_weights)), description)

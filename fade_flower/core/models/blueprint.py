@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.comparing import check_caches, compare
 from fade_flower.core.models.cutting import cut
+from fade_flower.core.models.described import Tree
 from fade_flower.core.models.graph import Graph
 from fade_flower.core.models.libraries import Description, Weights
 from fade_flower.core.models.own import check_state
 from fade_flower.core.models.pretrained import load_into
-from fade_flower.core.models.program import Layer
+from fade_flower.core.models.program import Layer, functions
 from fade_flower.core.models.recording import CannotCut, explained
 from fade_flower.core.models.skeletons import (
     clear_meta_caches,
@@ -44,9 +45,11 @@ class Blueprint:
     layers: tuple[Layer, ...]
     unused: tuple[str, ...]
     """Tensors that no step reads. The last layer keeps them, frozen."""
+    tree: Tree | None = None
+    """For a device: the model's modules, so that it need not have their library."""
 
     def written(self) -> str:
-        return _adapter().dump_json(self).decode()
+        return _adapter().dump_json(self, exclude=None if self.tree else {"tree"}).decode()
 
     @classmethod
     def read(cls, text: str) -> "Blueprint":
@@ -62,6 +65,12 @@ class Blueprint:
 @cache
 def _adapter() -> TypeAdapter[Blueprint]:
     return TypeAdapter(Blueprint)
+
+
+def prepare_to_read() -> None:
+    """Make the tables for reading a blueprint now, so that forked processes share them."""
+    _adapter()
+    functions()
 
 
 def blueprint_in(run_folder: str | Path) -> str:
@@ -106,7 +115,8 @@ class Whole:
         return Blueprint(self.description, self.spec.shape[1:], (*layers, last), unused)
 
     def skeleton(self, blueprint: Blueprint) -> Graph:
-        return self._graph(skeleton_of(self._with_constants), blueprint)
+        model = blueprint.tree.skeleton() if blueprint.tree else skeleton_of(self._with_constants)
+        return self._graph(model, blueprint)
 
     def build(self, blueprint: Blueprint, weights: Weights | None) -> Graph:
         """With fresh weights or these, and checked against the model as it was before the cut."""

@@ -24,11 +24,13 @@ UNLISTED = (
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty, Tensor.new_tensor),
     Tensor.unflatten,
 )
+# What a program may do with the sizes of tensors.
+ARITHMETIC = tuple(f"int.__{name}__" for name in ("add", "sub", "mul", "floordiv", "mod"))
 # These take a function to call, or hand out a tensor's raw memory.
 REACH_FURTHER = re.compile(
     r"hook|storage(?!_offset)|dlpack|\.(apply_|map2?_|share_memory_|__reduce_ex__|__setstate__)$"
 )
-NAMED = {
+NAMED: dict[str, Any] = {
     str(each): each for each in vars(torch).values() if type(each) in (torch.dtype, torch.layout)
 } | {str(each): each for each in (..., torch.contiguous_format, torch.channels_last)}
 
@@ -38,6 +40,7 @@ def functions() -> dict[str, Callable[..., Any]]:
     """All that a program may call. They compute on tensors, and reach no file and no code."""
     groups: list[Any] = [*get_overridable_functions().values(), FACTORIES, UNLISTED]
     named = {str(resolve_name(each)): each for group in groups for each in group}
+    named |= {name: getattr(int, name.removeprefix("int.")) for name in ARITHMETIC}
     return {name: each for name, each in named.items() if not REACH_FURTHER.search(name)}
 
 
@@ -82,10 +85,18 @@ class Step:
         return list(_values_in([*self.arguments, *self.keywords.values()]))
 
     @property
+    def outputs(self) -> list[int]:
+        return _listed(self.output)
+
+    @property
     def is_plain(self) -> bool:
         """It calls a module as an nn.Sequential would."""
         takes_one = self.arguments == [{"value": each} for each in self.inputs[:1]] != []
         return self.is_module and takes_one and not self.keywords and isinstance(self.output, int)
+
+
+def _listed(numbers: int | list[int]) -> list[int]:
+    return [numbers] if isinstance(numbers, int) else numbers
 
 
 def _values_in(argument: Any) -> Iterator[int]:
@@ -99,23 +110,24 @@ def _values_in(argument: Any) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class Program:
-    """The steps from a layer's input, which is value 0, to its output."""
+    """The steps from the inputs of a layer or module, which are values 0 and up, to its output."""
 
     steps: tuple[Step, ...]
-    result: int
+    result: int | list[int]
 
     @cached_property
     def spent(self) -> list[list[int]]:
         """For each step, the values that no later one needs."""
-        last = {number: at for at, step in enumerate(self.steps) for number in step.inputs}
-        last.pop(self.result, None)
-        return [[n for n in set(s.inputs) if last.get(n) == at] for at, s in enumerate(self.steps)]
+        used = [{*step.inputs, *step.outputs} for step in self.steps]
+        last = {number: at for at, numbers in enumerate(used) for number in numbers}
+        last |= dict.fromkeys(_listed(self.result), len(used))
+        return [[n for n in numbers if last[n] == at] for at, numbers in enumerate(used)]
 
-    def run(self, root: nn.Module, inputs: Tensor) -> Tensor:
-        values, batch, device = {0: inputs}, inputs.shape[0], inputs.device
+    def run(self, root: nn.Module, *inputs: Tensor) -> Any:
+        values = dict(enumerate(inputs))
 
         def decoded(argument: Any) -> Any:
-            return _decoded(argument, values, root, batch, device)
+            return _decoded(argument, values, root, inputs)
 
         for step, spent in zip(self.steps, self.spent, strict=True):
             call = module_at(root, step.call) if step.is_module else functions()[step.call]
@@ -128,12 +140,13 @@ class Program:
             del output, keywords
             for number in spent:
                 del values[number]
-        return values[self.result]
+        result = self.result
+        return values[result] if isinstance(result, int) else tuple(values[n] for n in result)
 
     @cached_property
     def chained(self) -> tuple[Self, dict[str, list[str]]]:
         """With one step for each chain of modules that only feed the next, and those chains."""
-        uses = Counter([self.result, *(number for step in self.steps for number in step.inputs)])
+        uses = Counter([*_listed(self.result), *(n for step in self.steps for n in step.inputs)])
         groups: list[list[Step]] = []
         for step in self.steps:
             last = groups[-1][-1] if groups else None
@@ -153,11 +166,14 @@ class Program:
         return replace(self, steps=tuple(steps)), chains
 
 
-def _decoded(
-    argument: Any, values: dict[int, Tensor], root: nn.Module, batch: int, device: torch.device
-) -> Any:
+def plain_value(encoded: JsonValue) -> Any:
+    """Return a value that names no tensor."""
+    return _decoded(encoded, {}, None, ())
+
+
+def _decoded(argument: Any, values: dict[int, Any], root: Any, inputs: tuple[Tensor, ...]) -> Any:
     if isinstance(argument, list):
-        return [_decoded(each, values, root, batch, device) for each in argument]
+        return [_decoded(each, values, root, inputs) for each in argument]
     if not isinstance(argument, dict):
         return argument
     [(kind, content)] = argument.items()
@@ -169,14 +185,16 @@ def _decoded(
             [tensor] = tensors_in(getattr(module_at(root, path), name))
             return tensor
         case "batch":
-            return batch * content
+            return inputs[0].shape[0] * content
         case "device":
-            return device
+            return inputs[0].device
+        case "momentum":
+            return root.momentum
         case "float":
             return float(content)
         case "named":
             return NAMED[content]
-    items = _decoded(content, values, root, batch, device)
+    items = _decoded(content, values, root, inputs)
     return slice(*items) if kind == "slice" else dict(items) if kind == "dict" else tuple(items)
 
 

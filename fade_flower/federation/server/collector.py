@@ -173,13 +173,14 @@ class Collector:
             return self.roster.frozen.of(dict(groups), tensors, planned)
 
         job_bytes, messages = max((cost.memory for cost in self.costs.values()), default=0), []
+        architecture = self.architecture
         for node in nodes:
             jobs, keeps = self.bundles[node], node not in self.devices
             trained, run = (frozenset(n - held if keeps else n) for n in self._needs(node))
             request = TrainRequest(
                 settings=self.settings,
                 spec=self.architecture.spec,
-                blueprint=self.architecture.blueprint,
+                blueprint=architecture.blueprint if keeps else architecture.portable_blueprint,
                 jobs=jobs,
                 store=self.store,
                 job_bytes=job_bytes,

@@ -193,6 +193,8 @@ class Evaluator:
 
         messages = []
         for node, request in requests.items():
+            if node not in self.roster.simulated:
+                request = request.model_copy(update={"blueprint": architecture.portable_blueprint})
             plan, costs = request.memory_plan, self.experiment.costs
             frozen, flat = arrays(
                 costs.evaluation_memory(request.batch, plan) if plan.stores else 0

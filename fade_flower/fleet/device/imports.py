@@ -1,9 +1,10 @@
-"""Keeping a model's library from importing, on a device, what a device never uses."""
+"""What a device imports for a run's model. Nearly every model needs only torch."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
+
+from fade_flower.core.models.blueprint import prepare_to_read
 
 # Each library, and what it imports wherever that is installed: up to 130 MiB.
 UNUSED = {
@@ -11,16 +12,17 @@ UNUSED = {
     "timm": ("timm", ("triton",)),
     "torchvision": ("torchvision", ("triton",)),
 }
-SLOW_PARTS = {"transformers": "transformers.modeling_utils"}
 
 _imported_without = set[str]()
 
 
 def import_library(model: str) -> None:
-    """Ahead of a device's jobs, which would each take seconds for it."""
-    with without_extras(model):
-        if library := UNUSED.get(model.partition(":")[0]):
-            import_module(SLOW_PARTS.get(library[0], library[0]))
+    """Load what stands in for a model's library, ahead of a device's jobs.
+
+    Only a job's message says if the library itself is needed, and that job then imports it.
+    """
+    if model.partition(":")[0] in UNUSED:
+        prepare_to_read()
 
 
 @contextmanager

@@ -109,21 +109,23 @@ class TextModels(Transformers):
 
 
 class Encoder(Backbone):
+    own_classes = (Embeddings, Block, FirstToken)
     library: TextModels
     blueprint: Blueprint
 
     def __init__(
         self, model: str, spec: DataSpec, norm: str, choices: Choices, written: str
     ) -> None:
-        self.library = TextModels(model.partition(":")[2], values.options(choices.options))
         self.choices, self.origin = choices, None
-        if written:
-            self.blueprint = Blueprint.read(written)
-        else:
-            self.blueprint = Blueprint(self.library.describe(spec), (1, spec.shape[0]), (), ())
+        given = Blueprint.read(written) if written else None
+        if not (given and given.tree):
+            self.library = TextModels(model.partition(":")[2], values.options(choices.options))
+        self.blueprint = given or Blueprint(self.library.describe(spec), (1, spec.shape[0]), (), ())
         self.config: dict[str, Any] = self.blueprint.description.config
 
     def skeleton(self) -> nn.Sequential:
+        if tree := self.blueprint.tree:
+            return nn.Sequential(OrderedDict(tree.skeleton(self.own_classes).named_children()))
         return cast(nn.Sequential, skeleton_of(lambda: self._layers(self._whole_model())))
 
     def build(self) -> nn.Sequential:
@@ -183,6 +185,11 @@ class TextArchitecture(Architecture):
     @property
     def input_shape(self) -> tuple[int, ...]:
         return *self.spec.shape, DIGITS + self.backbone.config["width"]
+
+    @property
+    def other_input_shape(self) -> tuple[int, ...]:
+        length, width = self.input_shape
+        return (length + 1) // 2, width
 
     def head_for(self, features: tuple[int, ...]) -> nn.Sequential:
         return chain(pool=MeanOfTokens(), linear=nn.Linear(features[-1], len(self.spec.classes)))
