@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fade_flower.core.files import only_writer, write_whole, writing
 from fade_flower.errors import FadeError
-from fade_flower.fleet import bundles, certificates
+from fade_flower.fleet import bundles, certificates, kit
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.fleet.versions import LEVEL
 
@@ -118,6 +118,22 @@ class Published:
         with (self.path / model / file).open("rb") as opened:
             opened.seek(number * PIECE_BYTES)
             return opened.read(PIECE_BYTES)
+
+    def signing_key(self, named: Path | None) -> Ed25519PrivateKey:
+        path = named.expanduser() if named else self.server.path.parent / kit.SIGNING_KEY
+        if not path.exists():
+            raise FadeError(
+                f"{path} is not here, and devices take only a signed model. Work on the machine "
+                f"that has the fleet's authority, and copy its server/{FOLDER} to the server. Or "
+                "name another signer's key with --key."
+            )
+        signer = bundles.public_key_of(bundles.signer_of(key := bundles.read_signing_key(path)))
+        if self.server.signers and signer not in map(bundles.public_key_of, self.server.signers):
+            raise FadeError(
+                f"{path} is not among the signers in {self.server.FILE_NAME}. Add it there and "
+                f'in each device.toml:\n  "{bundles.signer_of(key)}"'
+            )
+        return key
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:

@@ -19,6 +19,8 @@ from fade_flower.fleet.folders import ServerFolder
 CHECK_IN, PIECE = "/device/check-in", "/device/piece"
 PROOF, PURPOSE = "fade-proof", "fade-flower call"
 MOST_SECONDS_APART, MOST_PACKAGES, MOST_REASON, MOST_WORD = 300, 64, 300, 64
+# The server saves news within the first, and a temperature or free space within the second.
+SECONDS_FOR_NEWS, SECONDS_FOR_READINGS = 2, 60
 
 Word = Annotated[str, Field(max_length=MOST_WORD)]
 Number = Annotated[int, Field(ge=0, lt=2**63)]

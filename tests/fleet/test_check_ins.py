@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
+import subprocess
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
-from helpers import ROOT
+from family import until
+from helpers import FADE, ROOT
 from packaging.requirements import Requirement
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
@@ -17,11 +21,13 @@ from fade_flower import FadeError
 from fade_flower.app.launch.check_ins import CheckIns
 from fade_flower.app.launch.guard import free_port
 from fade_flower.federation.census import Census
+from fade_flower.federation.server.status import Connections
 from fade_flower.fleet import bundles, certificates, kit, reports, versions
 from fade_flower.fleet.device import check_in, models
 from fade_flower.fleet.device.check_in import Contact, keep_in_touch
 from fade_flower.fleet.folders import DeviceFolder, ServerFolder
 from fade_flower.fleet.publications import PIECE_BYTES, Published, digest_of
+from fade_flower.fleet.reports import Report, Reports
 
 
 class Fleet:
@@ -217,3 +223,83 @@ def test_the_requirements_are_those_that_a_device_installs():
     lines = (ROOT / "docker/device.txt").read_text().splitlines()
     listed = {r.name: r.specifier for r in (Requirement(x) for x in lines if x[:1].isalnum())}
     assert {each.name: each.specifier for each in versions.REQUIREMENTS[1:]} == listed
+
+
+def test_the_status_shows_each_devices_health_in_80_columns(fleet, fade, monkeypatch):
+    fleet.device.state.mkdir()
+    Census(examples=1234, unreadable=2, other_class=30).write(fleet.device.state)
+    monkeypatch.setattr(check_in, "temperature", lambda: None)
+    name = fleet.publish(b"one")
+    fleet.start()
+    printed = fleet.status(fade)
+    for words in (versions.own_version(), name, "1,234", "not measured", "no report"):
+        assert words in printed
+    assert "Client 0 leaves examples out: 2 unreadable, 30 of a class" in printed
+    assert "upgrade" not in printed
+    assert max(map(len, printed.splitlines())) <= 80
+    first, second = json.loads(fleet.status(fade, "--json"))
+    assert (first["model_is_current"], first["celsius"], first["needs"]) == (True, None, [])
+    assert first.keys() == second.keys()
+
+    Census().write(fleet.device.state)
+    fleet.start()
+    fleet.publish(b"two")
+    assert "withheld" in (printed := fleet.status(fade))
+    assert "Client 0 does not have the published model yet" in printed
+
+
+def test_a_devices_words_stay_on_their_line_in_the_status(fleet, fade):
+    words = "\x1b[2J\n[red]x"
+    report = Report(version=words, level=1, refusal=words, packages={"torch": words})
+    fleet.relay.latest[0] = time.time(), report
+    assert "\x1b" not in (printed := fleet.status(fade))
+    assert "\n[red]" not in printed
+
+
+def test_the_status_names_what_a_device_has_to_upgrade(fleet, fade):
+    packages = {"python": "3.10.12", "torch": "2.7.0a0+nv25", "flwr": "1.43.0", "rich": ""}
+    fleet.relay.latest[0] = time.time(), Report(version="0.1.0", level=0, packages=packages)
+    assert json.loads(fleet.status(fade, "--json"))[0]["needs"] == [
+        "a later `fade join`",
+        "python>=3.11 (it has 3.10.12)",
+        "flwr<1.43,>=1.42 (it has 1.43.0)",
+        "rich>=14 (it has none)",
+    ]
+    assert "To upgrade a device" in fleet.status(fade)
+
+
+def test_a_device_that_connects_and_never_checks_in_needs_an_upgrade(fleet, fade, monkeypatch):
+    contact, connections, start = fleet.start(), Connections(), time.time()
+
+    def needs_after(seconds):
+        monkeypatch.setattr(time, "time", lambda: start + seconds)
+        connections.note({0, 1}, fleet.server.status)
+        contact.catch_up()
+        return [bool(each["needs"]) for each in json.loads(fleet.status(fade, "--json"))]
+
+    assert needs_after(0) == needs_after(10) == [False, False]
+    assert needs_after(22) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("readings", "shown"), [([], None), ([0, -256], None), ([-256, 41, 7], 41)]
+)
+def test_the_temperature_is_that_of_the_hottest_sensor_that_works(monkeypatch, readings, shown):
+    sensors = {"chip": [SimpleNamespace(current=each) for each in readings]}
+    monkeypatch.setattr("psutil.sensors_temperatures", lambda: sensors, raising=False)
+    assert check_in.temperature() == shown
+
+
+@pytest.mark.slow
+@pytest.mark.deployment
+def test_a_model_reaches_a_device_through_nginx(fleet, family, monkeypatch):
+    monkeypatch.setattr(check_in, "SECONDS_BETWEEN_CALLS", 0.1)
+    name, stop = fleet.publish(content := os.urandom(2 * PIECE_BYTES + 1)), threading.Event()
+    (thread := threading.Thread(target=keep_in_touch, args=(fleet.device, stop))).start()
+    try:
+        family.start(*FADE, "fleet", "serve", fleet.path, log=subprocess.DEVNULL)
+        until(lambda: name in Reports.read(fleet.server.status).model_dump_json())
+    finally:
+        stop.set()
+        thread.join()
+    assert fleet.weights() == content

@@ -9,9 +9,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fade_flower.app.cli.options import AsJson, Configs, Pairs
+from fade_flower.app.cli.model_commands import Round
+from fade_flower.app.cli.options import AsJson, Configs, Pairs, RunDir
 from fade_flower.app.launch.app_folder import merged
 from fade_flower.app.launch.display import displayed
+from fade_flower.core.options.budgets import size_text
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
@@ -19,9 +21,10 @@ from fade_flower.federation.settings.schema import FIELDS
 from fade_flower.fleet import kit
 from fade_flower.fleet.certificates import read_credentials
 from fade_flower.fleet.folders import MAX_DEVICES, DeviceFolder, ServerFolder
+from fade_flower.fleet.publications import Published
 
 app = typer.Typer(
-    help="Make and keep the keys of real devices, sign their code, and see how they fare.",
+    help="Make and keep the keys of real devices, sign their code and models, and watch them.",
     no_args_is_help=True,
 )
 
@@ -30,6 +33,7 @@ Names = Annotated[
     list[str],
     Option("--server", metavar="NAME", help="The server's name or IP address. May be repeated."),
 ]
+Key = Annotated[Path | None, Option(help="The signing key. Default: authority/signing.key.")]
 App = Annotated[
     Path | None, Option("--app", metavar="FOLDER", help="The code that `flwr run FOLDER` sends.")
 ]
@@ -89,9 +93,7 @@ def sign(
     directory: Fleet,
     configs: Configs = None,
     pairs: Pairs = None,
-    key: Annotated[
-        Path | None, Option(help="The signing key. Default: authority/signing.key.")
-    ] = None,
+    key: Key = None,
     app_folder: App = None,
 ) -> None:
     """Approve the code that a run with these settings would send to the devices.
@@ -127,15 +129,58 @@ def _digest(configs: Sequence[str], pairs: Sequence[str], app_folder: Path | Non
 
 
 @app.command()
+def publish(
+    directory: Fleet,
+    run_dir: RunDir,
+    server_round: Round = None,
+    exports: Annotated[
+        list[str] | None,
+        Option(
+            "--export",
+            metavar="FORMAT",
+            help="Also send an export: pt2, pt, onnx, safetensors or folder. May be repeated. "
+            "Default: those of the model before, which `none` drops.",
+        ),
+    ] = None,
+    key: Key = None,
+) -> None:
+    """Sign a run's model. Devices fetch it whenever the server is up."""
+    signing_key = (published := Published(ServerFolder.find(directory))).signing_key(key)
+
+    from fade_flower.app.runs import publishing
+    from fade_flower.app.runs.kept_rounds import folder_at
+
+    run = folder_at(run_dir, server_round)
+    model = publishing.publish(run, published, signing_key, exports or ()).model
+    files = ", ".join(sorted({name.partition("/")[0] for name in model.files}))
+    print(f"Published model {model.name}, of {size_text(model.size)}: {files}")
+    _say_how_it_travels(published)
+
+
+@app.command()
+def rollback(directory: Fleet, key: Key = None) -> None:
+    """Send the devices back to the model before the published one, which they have kept."""
+    published = Published(ServerFolder.find(directory))
+    print(f"Went back to model {published.roll_back(published.signing_key(key)).model.name}.")
+    _say_how_it_travels(published)
+
+
+def _say_how_it_travels(published: Published) -> None:
+    print("Devices follow while `fade run --fleet` or `fade fleet serve` runs.")
+    print("If the server is another machine, copy it there:")
+    print(f"  rsync -a --delete {shlex.quote(str(published.path))} SERVER:FOLDER/")
+
+
+@app.command()
 def status(directory: Fleet, as_json: AsJson = False) -> None:
-    """List each device: whether it is connected, and how its last round went."""
+    """List each device: whether it is connected, its last round, its model and its health."""
     from fade_flower.app.cli.fleet_status import describe_devices, show_devices
 
-    devices = describe_devices(ServerFolder.find(directory))
+    devices = describe_devices(server := ServerFolder.find(directory))
     if as_json:
         print(json.dumps(devices, indent=2))
     else:
-        show_devices(devices)
+        show_devices(devices, server)
 
 
 @app.command()

@@ -121,7 +121,10 @@ def report(
 
 
 def predict(
-    run_dir: RunDir,
+    run_dir: Annotated[
+        Path,
+        Argument(help="A run's folder, a device's folder, or that of its published model."),
+    ],
     inputs: Annotated[
         list[str],
         Argument(
@@ -132,11 +135,11 @@ def predict(
     server_round: Round = None,
     as_json: AsJson = False,
 ) -> None:
-    """Classify inputs with a run's model: a line of input, label and probability for each."""
+    """Classify inputs with a model: a line of input, label and probability for each."""
     from fade_flower.app.cli.predictions_view import show_json, show_lines
     from fade_flower.app.runs.prediction import predictions
 
-    (show_json if as_json else show_lines)(predictions(folder_at(run_dir, server_round), inputs))
+    (show_json if as_json else show_lines)(predictions(run_dir, inputs, server_round))
 
 
 def export(

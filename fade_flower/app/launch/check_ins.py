@@ -15,11 +15,15 @@ from starlette.routing import Route
 from fade_flower.fleet import reports
 from fade_flower.fleet.folders import ServerFolder
 from fade_flower.fleet.publications import Published
-from fade_flower.fleet.reports import Answer, PieceRequest, Report, Reports
+from fade_flower.fleet.reports import (
+    SECONDS_FOR_NEWS,
+    SECONDS_FOR_READINGS,
+    Answer,
+    PieceRequest,
+    Report,
+    Reports,
+)
 from fade_flower.fleet.versions import REQUIREMENTS
-
-# News is saved within the first, and a temperature or free space within the second.
-SECONDS_FOR_NEWS, SECONDS_FOR_READINGS = 2, 60
 
 
 class CheckIns:

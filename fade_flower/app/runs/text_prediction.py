@@ -15,7 +15,6 @@ from fade_flower.app.data.sheets import Column
 from fade_flower.app.data.table import LABEL
 from fade_flower.app.data.text_reader import TextTable, tidy_text
 from fade_flower.app.runs.prediction import Given
-from fade_flower.core.evaluation.sizing import BATCH
 from fade_flower.core.file_names import legible
 from fade_flower.core.models.architecture import Architecture, Tensors
 from fade_flower.errors import FadeError
@@ -46,9 +45,9 @@ class GivenTexts(Given):
         if cut := self._texts.count_cut():
             log.warning("%d of the texts are cut after %d tokens", cut, self._texts.length)
 
-    def batches(self) -> Iterator[tuple[list[str], Tensor]]:
-        for at in range(0, len(self._texts), BATCH):
-            batch = slice(at, at + BATCH)
+    def batches(self, most: int) -> Iterator[tuple[list[str], Tensor]]:
+        for at in range(0, len(self._texts), most):
+            batch = slice(at, at + most)
             yield self._written[batch], self._texts[batch].inputs(torch.device("cpu"))
 
 

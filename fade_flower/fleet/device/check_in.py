@@ -57,7 +57,6 @@ class Contact:
     def __init__(self, device: DeviceFolder, http: httpx.Client, stop: Event) -> None:
         self.device, self.http, self.stop = device, http, stop
         self.key, self.models = certificates.read_key(device.key, ssh=True), Models(device)
-        self.memory_limit, self.version = device.limit_bytes(), versions.own_version()
         self.packages: list[str] = []
         self.of_publication = self.of_model = ""
         """Why the server's publication is refused, and why the accepted one's model is."""
@@ -136,14 +135,14 @@ class Contact:
     def _report(self) -> Report:
         free, publication = free_space(self.device.state), self.models.publication
         return Report(
-            version=self.version[: reports.MOST_WORD],
+            version=versions.own_version()[: reports.MOST_WORD],
             level=versions.LEVEL,
             packages={n: versions.installed(n)[: reports.MOST_WORD] for n in self.packages},
             sequence=publication.sequence if publication else 0,
             model=self.models.in_place()[: reports.MOST_WORD],
             refusal=(self.of_publication or self.of_model)[: reports.MOST_REASON],
             census=Census.read(self.device.state),
-            memory_limit_bytes=self.memory_limit,
+            memory_limit_bytes=self.models.memory_limit,
             free_disk_bytes=free and free + SPARE_BYTES,
             celsius=temperature(),
         )

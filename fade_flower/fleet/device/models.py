@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fade_flower.core.disks import room_in
 from fade_flower.core.files import only_writer, write_whole, writing
+from fade_flower.core.limits import device_limit
 from fade_flower.core.options.budgets import size_text
 from fade_flower.errors import FadeError
 from fade_flower.fleet.folders import DeviceFolder
@@ -25,7 +26,7 @@ from fade_flower.fleet.publications import (
 from fade_flower.fleet.reports import PieceRequest
 from fade_flower.fleet.versions import LEVEL
 
-FOLDER, LINK = "models", "model"
+FOLDER, LINK, DESCRIPTION, LIMIT = "models", "model", "model.json", "memory-limit"
 
 Fetch = Callable[[PieceRequest], bytes]
 
@@ -35,6 +36,7 @@ class Models:
         self.device, self.folder, self.link = device, device.state / FOLDER, device.state / LINK
         self.publication: Publication | None = None
         """The newest that this device has accepted."""
+        self.memory_limit = device.limit_bytes()
         with suppress(OSError, FadeError):
             self.publication = self._checked((self.folder / FILE_NAME).read_bytes())
 
@@ -69,6 +71,7 @@ class Models:
                 raise FadeError(f"state-dir has no room on a disk for its {size_text(model.size)}")
             for name, file in model.files.items():
                 _complete(place, name, file, fetch)
+            write_whole(self.folder / LIMIT, b"%d" % self.memory_limit)
             if old != model.name:
                 self._point_at(place)
 
@@ -78,6 +81,23 @@ class Models:
         draft.symlink_to(Path(FOLDER, place.name))
         draft.replace(self.link)
         _flush(self.link.parent)
+
+
+def published_at(path: Path) -> tuple[Path, int] | None:
+    """Return the model's folder and the memory limit, if `path` is a device's or its model's."""
+    if (path / DeviceFolder.FILE_NAME).is_file():
+        device = DeviceFolder.read(path)
+        if not (link := device.state / LINK).exists():
+            raise FadeError(
+                f"{link} is not there: no model has reached this device. `fade fleet status` "
+                "says why. If `fade join` has a --state-dir, name the folder `model` in that."
+            )
+        return link, device.limit_bytes()
+    if not (path / DESCRIPTION).is_file():
+        return None
+    with suppress(OSError, ValueError):  # As `fade join` has it, whatever set it.
+        return path, device_limit(int((path.resolve().parent / LIMIT).read_bytes()))
+    return path, device_limit(None)
 
 
 def _complete(place: Path, name: str, file: File, fetch: Fetch) -> None:
