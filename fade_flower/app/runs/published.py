@@ -50,7 +50,7 @@ def write_published(
         settings={key: written[key] for key in OF_THE_MODEL},
         shape=architecture.spec.shape,
         classes=architecture.spec.classes,
-        blueprint=architecture.blueprint,
+        blueprint=architecture.portable_blueprint,
         example_bytes=forward.peak + 3 * passes.bytes(0, 1),
         note=note,
     )
