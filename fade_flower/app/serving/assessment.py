@@ -15,12 +15,12 @@ from fade_flower.app.runs.kept_rounds import folder_at
 from fade_flower.app.runs.trained import read_spec
 from fade_flower.app.serving.admission import check_node
 from fade_flower.app.serving.runtime import plain_output
+from fade_flower.app.serving.software import CheckingRoster
 from fade_flower.core.evaluation.accuracy import Scores
 from fade_flower.core.evaluation.attackers import AttackChoice
 from fade_flower.core.files import write_whole
 from fade_flower.federation.personal import protocol
 from fade_flower.federation.server.evaluator import Evaluator
-from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.wire.arrays import encode
 
@@ -38,11 +38,12 @@ class Order(BaseModel):
 
 
 class FleetAssessment(BaseAssessment):
-    def __init__(self, roster: Roster, server_round: int | None) -> None:
-        settings, folder = roster.settings, folder_at(roster.settings.output_dir, server_round)
+    def __init__(self, roster: CheckingRoster, request: Request) -> None:
+        settings, folder = roster.settings, folder_at(roster.settings.output_dir, request.round)
         super().__init__(folder, settings)
         experiment = RunExperiment(settings, ask_devices=partial(read_spec, folder))
         roster.gather()
+        roster.require_software(experiment, request.attack)
         roster.admit_only(partial(check_node, experiment))
         tensors = folder.read_tensors(folder.checkpoint) if settings.is_personal else None
         self.arrays = ArrayRecord(encode(tensors or folder.read_model()))
@@ -58,8 +59,8 @@ class FleetAssessment(BaseAssessment):
 def main(grid: Grid, context: Context) -> None:
     with plain_output():
         order = Order.model_validate_json(os.environ[ORDER_VARIABLE])
-        roster = Roster(grid, Settings.read(grid.run.override_config), trains=False)
-        report = FleetAssessment(roster, order.request.round).report(order.request) | {
+        roster = CheckingRoster(grid, Settings.read(grid.run.override_config), trains=False)
+        report = FleetAssessment(roster, order.request).report(order.request) | {
             "tested_on": "devices"
         }
         write_whole(order.report, json.dumps(report).encode())

@@ -9,12 +9,15 @@ from flwr.clientapp import ClientApp
 
 from fade_flower.app.serving.host import RunHost
 from fade_flower.app.serving.plain import train_whole
+from fade_flower.app.serving.readiness import check_ready, software_digest
 from fade_flower.errors import FadeError
 from fade_flower.federation.node import train as node_train
 from fade_flower.federation.node.evaluate import evaluate_model
 from fade_flower.federation.wire.messages import (
     HEADER,
     EvalRequest,
+    Header,
+    ReadyRequest,
     TrainRequest,
     pack,
     read_header,
@@ -34,7 +37,13 @@ def shipped_client_app(*, mods: Sequence[Any] = ()) -> ClientApp:
 
     @app.query()
     def query(message: Message, context: Context) -> Message:
-        return Message(pack(RunHost.of(context).node_info()), reply_to=message)
+        host = RunHost.of(context)
+        if HEADER in message.content:
+            check_ready(host, read_header(message.content, ReadyRequest))
+            return Message(pack(Header()), reply_to=message)
+        software = "" if host.simulated_nodes else software_digest()
+        node_info = host.node_info().model_copy(update={"software": software})
+        return Message(pack(node_info), reply_to=message)
 
     @app.train()
     def train(message: Message, context: Context) -> Message:

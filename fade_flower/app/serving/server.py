@@ -14,7 +14,7 @@ from fade_flower.app.serving import rounds
 from fade_flower.app.serving.admission import agree_on_images, budgets_of_devices, check_node
 from fade_flower.app.serving.preparing import prepared
 from fade_flower.app.serving.runtime import plain_output, poll_often, settings_of
-from fade_flower.federation.server.roster import Roster
+from fade_flower.app.serving.software import CheckingRoster
 from fade_flower.methods.energy.accountant import Accountant
 
 
@@ -36,10 +36,11 @@ def shipped_server_app() -> ServerApp:
 def _run(grid: Grid, context: Context, app_folder: Path | None) -> None:
     settings = settings_of(grid, context)
     poll_often(grid)
-    roster = Roster(grid, settings)
+    roster = CheckingRoster(grid, settings)
     experiment = RunExperiment(
         settings, partial(agree_on_images, roster), partial(budgets_of_devices, roster)
     )
+    roster.require_software(experiment)
     roster.admit_only(partial(check_node, experiment))
     strategy = prepared(experiment)
     roster.hook = Accountant(experiment, roster)

@@ -267,6 +267,12 @@ class Architecture:
 
         return portable_blueprint(self)
 
+    @property
+    def device_libraries(self) -> list[str]:
+        """The packages beside torch that a device imports for this model."""
+        library = self.backbone.library
+        return [library.package] if library and self.portable_blueprint == self.blueprint else []
+
     def made_from(self, blueprint: str, width: Width = WHOLE) -> "Architecture":
         given = self.model, self.spec, self.norm, width
         return type(self)(*given, choices=self.choices, blueprint=blueprint)

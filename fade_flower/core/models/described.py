@@ -9,7 +9,7 @@ import zlib
 from base64 import b64decode, b64encode
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import torch
 from pydantic import Field, JsonValue
@@ -27,7 +27,6 @@ Name = Annotated[str, Field(max_length=200, pattern=r"^[^.]+$")]
 Classes = tuple[type[nn.Module], ...]
 
 
-@cache
 def allowed_classes(own: Classes) -> dict[str, type[nn.Module]]:
     """Return torch's layers and this package's `own`, by name. None reaches a file or a network."""
     names = (name for name in nn.modules.__all__ if not name.startswith(("Lazy", "Sync")))
@@ -115,7 +114,8 @@ class Tree:
         """Return the model, with all that is saved on the meta device."""
         try:
             self._check_sizes()
-            classes = [self._class_of(node, own) for node in self.nodes]
+            allowed = allowed_classes(own)
+            classes = [self._class_of(node, allowed[node.base]) for node in self.nodes]
             return self._module(len(self.nodes) - 1, classes)
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, zlib.error) as e:
             raise FadeError(f"The server's description of the model is wrong: {e!r:.200}") from None
@@ -141,8 +141,7 @@ class Tree:
     def _tensors(self) -> list[Tensor]:
         return [constant.tensor() for constant in self.constants]
 
-    def _class_of(self, node: Node, own: Classes) -> type[nn.Module]:
-        base = allowed_classes(own)[node.base]
+    def _class_of(self, node: Node, base: type[nn.Module]) -> type[nn.Module]:
         if not node.subclass:
             return base
         home, _, name = node.subclass.rpartition(".")
@@ -170,6 +169,6 @@ class Tree:
                     state["_buffers"][name] = blank
                 else:
                     state["_parameters"][name] = nn.Parameter(blank, role == "trainable")
-        module = object.__new__(kind)
+        module: Any = object.__new__(kind)
         module.__setstate__(state)  # This adds what a later torch needs and an earlier one lacks.
-        return module
+        return cast(nn.Module, module)

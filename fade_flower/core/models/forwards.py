@@ -4,6 +4,7 @@ Sizes, types and devices that the code reads from a tensor are read by the progr
 any batch, any length of text and any slice of the channels, and follows autocast.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain, count
@@ -153,7 +154,7 @@ class _Recorder(TorchFunctionMode):
             return forward.followed(name, args, kwargs, output)
         if not torch.is_grad_enabled():
             raise TypeError("it turns gradients off, or defines its own")
-        forward.step(name, args, kwargs, output, is_module=False)
+        forward.step(name, args, _without_defaults(func, kwargs), output, is_module=False)
         return output
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -171,6 +172,12 @@ class _Recorder(TorchFunctionMode):
         if caller:
             caller.step(caller.modules[module], args, kwargs, output, is_module=True)
         self.running.pop()
+
+
+def _without_defaults(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Torch's functions in Python pass on every keyword, also one that an earlier torch lacks."""
+    known = inspect.signature(function).parameters if inspect.isfunction(function) else {}
+    return {n: v for n, v in keywords.items() if n not in known or v is not known[n].default}
 
 
 def record_forwards(

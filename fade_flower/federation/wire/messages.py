@@ -85,10 +85,29 @@ class NodeInfo(Header):
     """It trains on its CPU, although the machine has a GPU."""
     least_group: int = Field(0, ge=0, le=MOST_LEAST_GROUP)
     """Its owner lets an update leave only hidden in a sum of so many. 0: also in the clear."""
+    software: str = Field(default="", max_length=64)
+    """A digest of a device's installed packages."""
 
     @property
     def disk(self) -> Disk | None:
         return None if self.cache_bytes is None else Disk(self.cache_bytes, self.daily_writes)
+
+
+Package = Literal["timm", "torchvision", "transformers", "tokenizers", "tenseal", "pyautoattack"]
+
+
+class ReadyRequest(Header):
+    """A second query, which asks a device if it has the software for this run."""
+
+    settings: Settings
+    spec: DataSpec
+    blueprint: str
+    layers: str
+    """A digest of the tensors that the model must have."""
+    packages: dict[Package, str]
+    """The optional ones that jobs will import, and what for."""
+    versions: dict[str, str]
+    """The server's, of the libraries that make the model."""
 
 
 class StorePlace(Header):

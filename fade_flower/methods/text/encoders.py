@@ -104,6 +104,8 @@ class TextModels(Transformers):
             "bytes": len(self.written_tokenizer),
             "special": {k: str(v) for k, v in self.tokenizer.special_tokens_map.items()},
         }
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            tokenizer["is_in_python"] = True
         model = self._with_classes(config, spec) | {"problem_type": None}
         return Description({"model": model, "tokenizer": tokenizer, "width": own.hidden_size})
 
@@ -185,6 +187,11 @@ class TextArchitecture(Architecture):
     @property
     def input_shape(self) -> tuple[int, ...]:
         return *self.spec.shape, DIGITS + self.backbone.config["width"]
+
+    @property
+    def device_libraries(self) -> list[str]:
+        is_in_python = self.backbone.config["tokenizer"].get("is_in_python")
+        return super().device_libraries or ["transformers" if is_in_python else "tokenizers"]
 
     @property
     def other_input_shape(self) -> tuple[int, ...]:

@@ -1,0 +1,110 @@
+"""A device's answer to whether it has all the software that a run needs."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from fade_flower.app.serving.host import RunHost
+from fade_flower.core.models.architecture import Architecture, blanks_of
+from fade_flower.core.options.own_code import import_own
+from fade_flower.errors import FadeError
+from fade_flower.federation.settings.own_names import own_settings
+from fade_flower.federation.wire.messages import ReadyRequest
+from fade_flower.fleet.device.imports import without_extras
+
+# The name under which docker/install.sh adds each.
+EXTRAS = {
+    "timm": "timm",
+    "torchvision": "torchvision",
+    "transformers": "transformers",
+    "tokenizers": "transformers",
+    "tenseal": "encryption",
+    "pyautoattack": "autoattack",
+}
+RUN_IN_JOBS = ("model", "objective", "attack", "optimizer", "augment")
+PIP = "/opt/fade/bin/pip"
+
+
+def software_digest() -> str:
+    """Return a digest of the installed packages and their versions."""
+    names = {each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")}
+    return hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()
+
+
+def layers_digest(architecture: Architecture) -> str:
+    """Return a digest of the names and shapes of the model's tensors."""
+    shapes = [(name, *blank.shape) for name, blank in blanks_of(architecture.layers).items()]
+    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()
+
+
+def check_ready(host: RunHost, request: ReadyRequest) -> None:
+    """Import all that the run's jobs would, and make the model. Raise FadeError with a remedy."""
+    settings = request.settings
+    host.approved.check(settings)
+    for package, purpose in request.packages.items():
+        with _naming_what_lacks(purpose), without_extras(settings.model):
+            _import(package)
+    for key, name in own_settings(settings.written()).items():
+        if key in RUN_IN_JOBS:
+            with _naming_what_lacks(f"{key} = {name}"):
+                import_own(key, name, "function or class")
+    try:
+        with _naming_what_lacks(f"model = {settings.model}"):
+            architecture = host.architecture(settings, request.spec, request.blueprint)
+    except _Lacks:
+        raise
+    except FadeError as error:
+        raise _cannot_make(request, str(error).partition(". ")[0]) from None
+    if layers_digest(architecture) != request.layers:
+        raise _cannot_make(request, "its tensors have other names or shapes there")
+
+
+class _Lacks(FadeError):
+    """A package is not installed."""
+
+
+def _import(package: str) -> None:
+    try:
+        import_module(package)
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # As of a torchvision that was built for another torch.
+        raise FadeError(
+            f"it cannot import its {package} ({type(error).__name__}). "
+            f"Remove that with {PIP}. {_remedy(package)}"
+        ) from None
+
+
+@contextmanager
+def _naming_what_lacks(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except (FadeError, ModuleNotFoundError) as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, ModuleNotFoundError):
+            cause = cause.__context__
+        if not (isinstance(cause, ModuleNotFoundError) and cause.name):
+            raise
+        raise _Lacks(f"it lacks {cause.name}, for {purpose}. {_remedy(cause.name)}") from None
+
+
+def _remedy(module: str) -> str:
+    if extra := EXTRAS.get(module):
+        return (
+            f"On the device, run `sudo sh docker/install.sh device {extra}`, or build its "
+            f"container with EXTRAS={extra}. Then restart it."
+        )
+    return f"Install its package with the device's {PIP}, or add it to its image. Then restart it."
+
+
+def _cannot_make(request: ReadyRequest, reason: str) -> FadeError:
+    pins = " ".join(f"{name}=={own}" for name, own in request.versions.items() if name != "torch")
+    remedy = f"Install the device again with torch {request.versions.get('torch')}"
+    remedy = f"On the device, run `sudo {PIP} install {pins}`" if pins else remedy
+    return FadeError(
+        f"it cannot make the server's model. {remedy}, as the server has. Then restart it. "
+        f"The cause: {reason}."
+    )
