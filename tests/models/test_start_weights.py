@@ -1,15 +1,20 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import random_images, tiny, weights
+import transformers
+from helpers import random_images, tiny, weights, write_tree
 from safetensors.torch import save_file
+from texts import save_encoder, write_table
 
 from fade_flower import FadeError
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.app.run_model.start_weights import read_start_weights
 from fade_flower.core.data.samples import DataSpec
-from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.models.architecture import Architecture, assemble
 
 
 def published(name, **options):
@@ -79,6 +84,77 @@ def test_a_run_on_other_classes_gives_no_classifier(learnt_run, log):
     kept = {name.partition(".")[0] for name in start if torch.equal(start[name], earlier[name])}
     assert kept == {"conv1", "conv2", "conv3", "conv4", "conv5", "fc1"}
     assert "That run had other classes" in log.text
+
+
+def saved_vit():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    config = transformers.ViTConfig(**sizes, intermediate_size=32, image_size=16)
+    transformers.AutoModelForImageClassification.from_config(config).save_pretrained("vit")
+    Path("vit/preprocessor_config.json").write_text(json.dumps({"size": 16}))
+    return {"model": "hf:vit"}
+
+
+MODELS = {
+    "shipped": dict,
+    "timm": lambda: {"model": "timm:test_resnet", "pretrained": False, "image-size": 32},
+    "two classifiers": lambda: {
+        "model": "timm:deit_tiny_distilled_patch16_224",
+        "model-options": "depth = 1, embed_dim = 12",
+        "pretrained": False,
+        "image-size": 16,
+    },
+    "hf": saved_vit,
+    "text": lambda: {"model": save_encoder(), "dataset": "table", "text-length": 16},
+}
+
+
+def on_classes(classes, given):
+    if given.get("dataset") == "table":
+        rows = [(f"my {name} {n}", name) for name in classes for n in range(20)]
+        data_dir = write_table(f"{classes}/train.csv", rows)
+    else:
+        data_dir = write_tree(classes, classes, shape=(16, 16, 3))
+    few = {"num-clients": 2, "clients-per-round": 2, "budgets": "full", "split": "iid"}
+    return RunExperiment(tiny({"dataset": "folder", "data-dir": data_dir} | few | given))
+
+
+@pytest.mark.parametrize(
+    ("model", "trainable", "classes"),
+    [
+        ("shipped", "all", "abde"),
+        ("shipped", "lora", "abd"),
+        pytest.param("timm", "lora", "abde", marks=pytest.mark.slow),
+        pytest.param("two classifiers", "all", "abd", marks=pytest.mark.slow),
+        pytest.param("hf", "lora", "abde", marks=pytest.mark.slow),
+        pytest.param("text", "lora", "abde", marks=pytest.mark.slow),
+    ],
+)
+def test_a_known_class_keeps_its_logit_wherever_it_now_stands(log, model, trainable, classes):
+    given = MODELS[model]() | {"trainable": trainable}
+    first = on_classes("bcd", given)
+    before = first.start_tensors()
+    for part in first.architecture.layers:  # In place of training.
+        before |= {
+            name: before[name] + torch.randn_like(before[name]) / 9 for name in part.trainable
+        }
+    Path("run").mkdir()
+    save_file({name: t.contiguous() for name, t in before.items()}, "run/checkpoint.safetensors")
+    Path("run/summary.json").write_text(json.dumps({"images": {"classes": ["B", "c", "d"]}}))
+    later = on_classes(classes, given | {"start-weights": "run", "seed": 1})
+    after = later.start_tensors()
+
+    inputs = first.data.train.for_model(before)[:8].inputs(torch.device("cpu"))
+    old = assemble(first.architecture.layers, before).eval()(inputs)
+    new = assemble(later.architecture.layers, after).eval()(inputs)
+    torch.testing.assert_close(new[:, [1, 2]], old[:, [0, 2]], rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(new[:, 0], old.mean(1), rtol=1e-3, atol=1e-4)
+    heads = [name for name in after if name.startswith("head@") and name.endswith("weight")]
+    alike = [name for name in heads if after[name].shape[1] == before[name].shape[1]]
+    assert alike
+    assert all(after[name][[1, 2]].equal(before[name][[0, 2]]) for name in alike)
+    assert log.text.count("starts fresh") == len(heads) - len(alike)
+    for said in ("of the classifier: b, d\n", "get fresh rows: a", "that run's only: c\n"):
+        assert said in log.text
 
 
 def test_a_pickle_is_refused():

@@ -1,14 +1,16 @@
 """Starting from given weights: an earlier run's, or a safetensors file's."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from fade_flower.app.data.names import key
+from fade_flower.app.data.names import key, listed
 from fade_flower.app.run_model.frozen_file import of_its_round, with_frozen
 from fade_flower.core.files import kept_round, run_of
 from fade_flower.core.models.architecture import Architecture, Part, Tensors, released
@@ -28,7 +30,7 @@ class StartWeights:
     tensors: Tensors
     """Those to start from, under our names."""
     left_out: list[str]
-    """For the user: all that did not match, in the layers that start fresh."""
+    """For the user: what became of the classes, and all that starts fresh."""
 
 
 def read_start_weights(
@@ -41,19 +43,23 @@ def read_start_weights(
             raise FadeError(f"fresh-layers: {unknown_choice(name, names)}.")
     file, classes = _file_in(source), _run_classes(run_of(source) if source.is_dir() else source)
     given = _load(file, is_resnet=architecture.model in ("resnet18", "resnet34"))
-    has_other_classes = classes not in (None, list(map(key, architecture.spec.classes)))
+    ours = architecture.spec.classes
+    rows = _Rows(ours if classes is None else classes, ours)
     taken: Tensors = {}
-    left_out = ["That run had other classes"] if has_other_classes else []
+    left_out = []
     if source.is_dir() and classes is None:
         left_out.append("It has no readable summary.json, so its classes are taken to be ours")
     if source.is_dir() and file.name != CHECKPOINT:
         left_out.append("It has no readable checkpoint, so the heads start fresh")
     wrong, wrong_layers = [], []
     for layer in architecture.layers:
-        found = _take(given, layer)
+        found, is_lost = _take(given, layer), False
+        if layer.name == names[-1]:
+            moved = rows.moved(layer, found)
+            found = moved or found
+            is_lost = moved is None or _differs_only_in_classes(layer, found)
         faults = _faults(layer, found)
-        is_resized = layer.name == names[-1] and _differs_only_in_classes(layer, found)
-        if layer.name in fresh or is_resized or (layer.name == names[-1] and has_other_classes):
+        if layer.name in fresh or is_lost:
             left_out += [f"{layer.name} starts fresh", *(f"  {fault}" for fault in faults)]
         elif faults:
             wrong += faults
@@ -61,24 +67,69 @@ def read_start_weights(
         else:
             taken |= found
     for head in heads:
-        if (found := _take(given, head)) and (has_other_classes or _faults(head, found)):
+        moved = rows.moved(head, found := _take(given, head))
+        if moved and not _faults(head, moved):
+            taken |= moved
+        elif found:
             left_out.append(f"{head.name} starts fresh")
-        else:
-            taken |= found
     strays = [f"{name}: not in the model" for name in given]
     if wrong or (strays and not fresh):
         raise FadeError(_refusal(source, architecture.model, wrong + strays, wrong_layers))
     if not taken:
         raise FadeError(f"start-weights: nothing of {source} would be used.")
-    return StartWeights(taken, left_out + strays)
+    notes = rows.notes(is_kept=not taken.keys().isdisjoint(architecture.layers[-1].blanks))
+    return StartWeights(taken, notes + left_out + strays)
+
+
+class _Rows:
+    """Finds each of our classes, by its name, among the rows of an earlier run's classifiers."""
+
+    def __init__(self, theirs: Sequence[str], ours: Sequence[str]) -> None:
+        self.theirs, self.ours = theirs, ours
+        place = {key(name): row for row, name in enumerate(theirs)}
+        self.rows = [place.get(key(name), len(theirs)) for name in ours]
+        """A new class has the number after their last."""
+        self.are_same = list(map(key, theirs)) == list(map(key, ours))
+        self.kept = [name for name in ours if key(name) in place]
+
+    def notes(self, *, is_kept: bool) -> list[str]:
+        if self.are_same or not (self.kept and is_kept):
+            return [] if self.are_same else ["That run had other classes"]
+        kept = set(map(key, self.kept))
+        groups = {
+            "These classes keep their rows of the classifier": self.kept,
+            "These are new, and get fresh rows": [n for n in self.ours if key(n) not in kept],
+            "These were that run's only": [n for n in self.theirs if key(n) not in kept],
+        }
+        return [f"{text}: {listed(own, MOST_LISTED)}" for text, own in groups.items() if own]
+
+    def moved(self, part: Part, found: Tensors) -> Tensors | None:
+        """Return the tensors with their rows in our order, or None if they cannot be made to fit.
+
+        A fresh row is the mean of theirs. Its logit is then never the highest, so the model begins
+        with the answers that it ended with.
+        """
+        if self.are_same:
+            return found
+        counts, blanks = ((len(self.theirs),), (len(self.ours),)), part.blanks
+        names = {
+            n for n in found.keys() & blanks if (found[n].shape[:1], blanks[n].shape[:1]) == counts
+        }
+        # A hidden layer may happen to be as wide as there are classes.
+        if any(blanks[name].shape[1:2] == counts[1] for name in names & part.classifier):
+            names &= part.classifier
+        moved = dict(found)
+        for name in names:
+            given = found[name].float()
+            moved[name] = torch.cat([given, given.mean(0, keepdim=True)])[self.rows]
+        return moved if self.kept and names and not _faults(part, moved) else None
 
 
 def _run_classes(source: Path) -> list[str] | None:
     """A run folder says what its logits mean. A bare file does not."""
     try:
-        return list(
-            map(key, json.loads((source / "summary.json").read_bytes())["images"]["classes"])
-        )
+        summary = json.loads((source / "summary.json").read_bytes())
+        return list(map(str, summary["images"]["classes"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
