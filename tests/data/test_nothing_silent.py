@@ -49,18 +49,21 @@ def save_colour_of_16_bits(values, path):
 WRITERS = [(save_image, "png"), (save_image, "tif"), (save_colour_of_16_bits, "png")]
 
 
-@pytest.mark.parametrize("read", [load, on_device])
 @pytest.mark.parametrize("bits", [10, 12])
 @pytest.mark.parametrize(("save", "suffix"), WRITERS)
-def test_few_bits_in_16_are_refused_among_8_bit_images(read, bits, save, suffix):
+def test_few_bits_in_16_are_refused_among_8_bit_images(log, bits, save, suffix):
     write_tree("a")
     save(ramp(bits), f"a/bee/scan.{suffix}")
     with pytest.raises(FadeError, match=r"1 of the 1 16-bit .* nearly black.*bee/scan.*by 16"):
-        read("a")
+        load("a")
+    assert len(on_device("a").train.store) == 30
+    assert f"scan.{suffix} (its 16 bits are nearly black" in log.text
 
 
-@pytest.mark.parametrize("read", [load, on_device])
-@pytest.mark.parametrize(("bits", "warnings"), [(12, 2), (14, 2), (16, 0)])
+@pytest.mark.parametrize(
+    ("read", "bits", "warnings"),
+    [(load, 12, 2), (load, 14, 2), (load, 16, 0), (on_device, 14, 2), (on_device, 16, 0)],
+)
 def test_a_dark_16_bit_file_is_warned_of_also_from_the_cache(log, read, bits, warnings):
     write_tree("a")
     for number, depth in enumerate((16, bits, 16)):
@@ -168,22 +171,22 @@ def test_images_beside_an_npz_are_named(log):
     assert "extra.png" in log.text
 
 
-@pytest.mark.parametrize("read", [load, on_device])
-def test_a_class_must_be_named_in_utf_8_and_a_file_need_not(read):
-    save_image(X[0], f"{write_tree('a')}/ant/{LATIN_1}.png")
-    assert len(read("a").train.store) == 31
-    write_tree("a", [LATIN_1])
+def test_a_class_must_be_named_in_utf_8_and_a_file_need_not(log):
+    save_image(X[0] // 2, f"{write_tree('a')}/ant/{LATIN_1}.png")
+    assert len(load("a").train.store) == 31
+    write_tree("a", [LATIN_1], seed=1)
     with pytest.raises(FadeError, match=r"the class caf\\xe9 has a name that is not UTF-8"):
-        read("a")
+        load("a")
+    assert len(on_device("a").train.store) == 31
+    assert r"caf\xe9 (its name is not UTF-8)" in log.text
 
 
-@pytest.mark.parametrize("read", [load, on_device])
-def test_all_unreadable_images_are_named_at_once(read):
+def test_all_unreadable_images_are_named_at_once():
     write_tree("a")
     Path("a/ant/empty.jpg").touch(), Path(f"a/cat/{LATIN_1}.png").write_text("?")
     os.truncate("a/bee/3.png", 200), Path("a/cat/gone.png").symlink_to("nowhere")
     with pytest.raises(FadeError, match="Cannot read 4 images") as refusal:
-        read("a")
+        load("a")
     for name in ("empty.jpg: no known", r"caf\xe9.png", "bee/3.png", "gone.png"):
         assert name in str(refusal.value)
 

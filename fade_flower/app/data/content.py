@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +23,19 @@ def image_key(pixels: NDArray[np.uint8]) -> bytes:
     height, width, channels = pixels.shape
     if channels in WITH_ALPHA and pixels[..., -1].min() == OPAQUE:
         channels -= 1
-    planes = [pixels[..., at].tobytes() for at in range(channels)]
-    if channels == 3 and planes[0] == planes[1] == planes[2]:
-        del planes[1:]
+    return planes_key(height, width, (pixels[..., at].tobytes() for at in range(channels)))[0]
+
+
+def planes_key(height: int, width: int, planes: Iterator[bytes]) -> tuple[bytes, bool]:
+    """Return the key, and whether the image has three equal planes. It holds two at a time."""
     hasher = hashlib.sha256(b"%dx%d:" % (height, width))
+    hasher.update(first := next(planes))
+    of_first, are_equal = hasher.digest(), []
     for plane in planes:
         hasher.update(plane)
-    return hasher.digest()[:8]
+        are_equal.append(plane == first)
+    is_grey = are_equal == [True, True]
+    return (of_first if is_grey else hasher.digest())[:8], is_grey
 
 
 def text_key(text: str) -> bytes:

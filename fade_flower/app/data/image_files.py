@@ -16,7 +16,7 @@ MOST_UNREADABLE_NAMED = 100
 
 
 class ImageFiles:
-    _paths: list[str]
+    files: list[str]
     """One for each item."""
     version: str
     _decoder = pictures.STANDARD
@@ -26,11 +26,11 @@ class ImageFiles:
             self._decoder, self.version = decoder, digest([self.version, decoder])
 
     def _stamps(self) -> Iterator[object]:
-        return map(_stamp, self._paths)
+        return map(_stamp, self.files)
 
     def natural_shape(self) -> Shape:
         sizes, is_colour = [], False
-        for file in self._paths:
+        for file in self.files:
             with self._naming_all_unreadable(), pictures.opened(file) as image:
                 sizes.append(pictures.upright_size(image))
                 is_colour = is_colour or pictures.has_colour(image)
@@ -38,14 +38,13 @@ class ImageFiles:
         return 3 if is_colour else 1, height, width
 
     def images(self, shape: Shape) -> Iterator[Decoded]:
-        if shape[0] not in (1, 3):
-            raise FadeError(f"channels: image files have 1 or 3, not {shape[0]}. Use a .npz file.")
+        check_channels(shape)
         with self._naming_all_unreadable():
-            yield from (pictures.decoded(file, shape, self._decoder) for file in self._paths)
+            yield from (pictures.decoded(file, shape, self._decoder) for file in self.files)
 
     def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
         with self._naming_all_unreadable():
-            yield from (original(file) for row, file in enumerate(self._paths) if row in rows)
+            yield from (original(file) for row, file in enumerate(self.files) if row in rows)
 
     @contextmanager
     def _naming_all_unreadable(self) -> Iterator[None]:
@@ -54,7 +53,7 @@ class ImageFiles:
             yield
         except pictures.Unreadable as first:
             problems = {first.problem}
-            for file in self._paths:
+            for file in self.files:
                 try:
                     pictures.decoded(file, (1, 1, 1))
                 except pictures.Unreadable as error:
@@ -67,6 +66,11 @@ class ImageFiles:
             raise FadeError(
                 f"Cannot read {len(problems):,} images. Convert or remove them:{lines}"
             ) from None
+
+
+def check_channels(shape: Shape) -> None:
+    if shape[0] not in (1, 3):
+        raise FadeError(f"channels: image files have 1 or 3, not {shape[0]}. Use a .npz file.")
 
 
 def original(file: pictures.File) -> NDArray[np.uint8]:

@@ -24,7 +24,7 @@ class ImageTable(LabelledRows, ImageFiles):
         rows.sort(
             key=lambda r: (names.natural(Path(r.content).stem), names.key(r.label), r.content)
         )
-        self._paths = [row.content for row in rows]
+        self.files = [row.content for row in rows]
         return digest([*(row.role for row in rows), *self._stamps()])
 
     def _is_total(self, row: Row) -> bool:
@@ -42,12 +42,10 @@ class ImageTable(LabelledRows, ImageFiles):
     def _locate(self, row: Row, locator: Locator) -> None:
         found = locator.find(row.content) if row.content else []
         if len(found) > 1:
-            self._problems.append(
-                f"{row}: {row.content!r} could be {' or '.join(found)}. Say which"
-            )
+            self._reject(row, f"{row.content!r} could be {' or '.join(found)}. Say which")
         elif not found:
             reason = f"there is no file {row.content!r} in {locator.folder}"
-            self._problems.append(f"{row}: {reason if row.content else 'it names no file'}")
+            self._reject(row, reason if row.content else "it names no file")
         row.content = os.path.normpath(found[0]) if len(found) == 1 else ""
 
     def _check_repeats(self, rows: list[Row]) -> None:
@@ -55,4 +53,4 @@ class ImageTable(LabelledRows, ImageFiles):
         first: dict[str, Row] = {}
         for row in rows:
             if row.content and (other := first.setdefault(row.content, row)) is not row:
-                self._problems.append(f"{row}: {row.content} is also on {other}")
+                self._reject(row, f"{row.content} is also on {other}")

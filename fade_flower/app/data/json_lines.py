@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fade_flower.app.data import names
-from fade_flower.app.data.lines import check_count, filled_lines
+from fade_flower.app.data.findings import leave_out
+from fade_flower.app.data.lines import check_count, filled_lines, refuse_line
 from fade_flower.app.data.sheets import Sheet
 from fade_flower.errors import FadeError
 
@@ -30,12 +31,13 @@ class JsonLines(Sheet):
         for line, found in self._objects():
             if found.get(main) is None:
                 others = names.listed([repr(key[:60]) for key in found if found[key] is not None])
-                raise FadeError(
-                    f"data-dir: line {line} of {self.path} has no value for {main!r}, but has "
-                    f"{others or 'none at all'}. Give every line the same keys, and write an "
-                    'empty text as "".'
+                problem = (
+                    f"has no value for {main!r}, but has {others or 'none at all'}. "
+                    'Give every line the same keys, and write an empty text as ""'
                 )
-            yield line, {name: self._cell(line, key, found.get(key)) for name, key in keys.items()}
+                refuse_line(self.path, line, problem)
+            elif all(self._is_cell(line, key, found.get(key)) for key in keys.values()):
+                yield line, {name: _cell(found.get(key)) for name, key in keys.items()}
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for line, written in filled_lines(self.path):
@@ -46,18 +48,20 @@ class JsonLines(Sheet):
                 reason = "it is no object"
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "it is nested too deeply, or has a huge number")
-            raise FadeError(
-                f"data-dir: line {line} of {self.path} cannot be read: {reason}. "
-                'Write one object on each line, like {"text": "...", "label": "..."}.'
-            )
+            advice = 'Write one object on each line, like {"text": "...", "label": "..."}'
+            refuse_line(self.path, line, f"cannot be read: {reason}. {advice}")
 
-    def _cell(self, line: int, key: str, value: object) -> str:
+    def _is_cell(self, line: int, key: str, value: object) -> bool:
         if isinstance(value, dict | list):
             problem = "is a list or an object. Give it one value"
-        elif not isinstance(value, str):
-            return "" if value is None else json.dumps(value)
-        elif value.isascii() or not HALF_EMOJI.search(value):
-            return value
-        else:
+        elif isinstance(value, str) and not value.isascii() and HALF_EMOJI.search(value):
             problem = "holds half of an emoji. Mend or remove it"
-        raise FadeError(f"data-dir: {key!r} on line {line} of {self.path} {problem}.")
+        else:
+            return True
+        if not leave_out(f"line {line} of {self.path}", f"{key!r} {problem}"):
+            raise FadeError(f"data-dir: {key!r} on line {line} of {self.path} {problem}.")
+        return False
+
+
+def _cell(value: object) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from fade_flower.app.data.findings import leave_out
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.limits import MAX_IMAGES
 
@@ -21,8 +22,17 @@ def visible(text: str) -> str:
     return (text if text.isprintable() else INVISIBLE.sub("", text)).strip()
 
 
+def refuse_line(path: Path, line: int, problem: str) -> None:
+    """Raise FadeError, unless a device reads the table. That leaves the line out."""
+    if not leave_out(f"line {line} of {path}", f"it {problem.partition('. ')[0]}"):
+        raise FadeError(f"data-dir: line {line} of {path} {problem}.")
+
+
 def read_lines(path: Path, *, has_header: bool = True) -> Iterator[str]:
-    """Yield each line with its end, which is a line feed unless an old Mac wrote the file."""
+    """Yield each line with its end, which is a line feed unless an old Mac wrote the file.
+
+    A line that a device leaves out is blank. Only its end shows that a row of CSV is all there.
+    """
     opened = partial(path.open, encoding="utf-8-sig", errors="surrogateescape")
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -32,7 +42,14 @@ def read_lines(path: Path, *, has_header: bool = True) -> Iterator[str]:
             is_from_mac = has_return and (has_header or first[-1] != "\n" or not file.read(1))
         with opened(newline="" if is_from_mac else "\n") as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_ROW_LENGTH + 1), ""), 1):
-                if ("\0" in line or not line.isascii()) and (found := NOT_UTF8.search(line)):
+                found = ("\0" in line or not line.isascii()) and NOT_UTF8.search(line)
+                is_open = has_header and line[-1] not in "\r\n" and number > 1 and visible(line)
+                if (found or is_open) and len(line) <= MAX_ROW_LENGTH:
+                    reason = "it is not UTF-8" if found else "it has no line end yet"
+                    if leave_out(f"line {number} of {path}", reason):
+                        yield "\n"
+                        continue
+                if found:
                     end = line[: found.end()].encode(errors="surrogateescape")[-40:]
                     raise FadeError(
                         f"data-dir: {path} is not UTF-8: line {number} has "

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from fade_flower.app.data.cache import digest
+from fade_flower.app.data.findings import as_device
 from fade_flower.app.data.held_out import set_aside
 from fade_flower.app.data.loaded import Loaded
 from fade_flower.app.data.partitioners import NOBODY, partitioned
@@ -121,15 +122,24 @@ def _without_withdrawn(data: FederatedData, settings: Settings) -> FederatedData
     return replace(data, validation=rest(data.validation), test=test, public=public)
 
 
+class _DeviceData(FederatedData):
+    def shard(self, client: int) -> Samples:
+        if not len(self.train):
+            raise FadeError(
+                "All of this device's examples are held out. It trains once more arrive."
+            )
+        return super().shard(client)
+
+
 def load_device_data(
     data_dir: str, client: int, settings: Settings, spec: DataSpec
 ) -> FederatedData:
-    """A device's own images, as one client's."""
-    dataset = reader_for(settings.modality).on_device(data_dir, settings, spec)
-    sets = set_aside(dataset, settings, on_device=True)
-    for note in sets.duplicates.notes(settings.task.noun):
-        log.warning("%s", note)
-    return FederatedData(
+    """Return what a device holds now, as one client's."""
+    with as_device() as findings:
+        dataset = reader_for(settings.modality).on_device(data_dir, settings, spec)
+        sets = set_aside(dataset, settings, on_device=True)
+        findings.notes += sets.duplicates.notes(settings.task.noun)
+    return _DeviceData(
         spec,
         dataset.train[sets.kept],
         {client: np.arange(len(sets.kept))},

@@ -6,7 +6,8 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -49,14 +50,6 @@ def dataset_at(path: Path, expected: str) -> str:
     return "table" if has_table and not has_classes(path) else "folder"
 
 
-def open_on_device(
-    data_dir: str, expected: str, columns: table.Columns, *, unlabelled: bool
-) -> Source:
-    """All its images are one client's, whatever a table says."""
-    is_table = dataset_at(Path(data_dir), expected) == "table"
-    return open_source(data_dir, columns=columns if is_table else None, unlabelled=unlabelled)
-
-
 def open_source(
     data_dir: str,
     *,
@@ -65,21 +58,29 @@ def open_source(
     columns: table.Columns | None = None,
 ) -> Source:
     """With `unlabelled`, images that are in no class count too. With `columns`, it is a table."""
-    check_utf8(data_dir, "data-dir:")
     path = Path(data_dir)
     source: Source
-    try:
-        if columns is None:
-            source = _open(path, by_folder, unlabelled)
-        else:
+    with naming_legibly(data_dir):
+        if columns is not None:
             source = ImageTable(path, columns, by_client=by_folder, unlabelled=unlabelled)
-    except FadeError as error:
-        raise FadeError(legible(error)) from None
+        else:
+            source = arrays_at(path, unlabelled=unlabelled) or _tree(path, by_folder, unlabelled)
     source.notes = list(map(legible, source.notes))
     return source
 
 
-def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
+@contextmanager
+def naming_legibly(data_dir: str) -> Iterator[None]:
+    check_utf8(data_dir, "data-dir:")
+    try:
+        yield
+    except FadeError as error:
+        error.args = (legible(error),)
+        raise
+
+
+def arrays_at(path: Path, *, unlabelled: bool) -> Arrays | None:
+    """Return the .npz file that is meant, or None for a folder of images."""
     if not path.exists():
         raise FadeError(f"data-dir: {path} does not exist.")
     if path.is_file():
@@ -94,7 +95,7 @@ def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
     visible = [entry for entry in path.iterdir() if entry.name[0] != "."]
     arrays = [entry for entry in visible if entry.suffix.lower() == ".npz"]
     if not arrays or any(entry.is_dir() for entry in visible):
-        return _tree(path, by_folder, unlabelled)
+        return None
     if len(arrays) > 1:
         raise FadeError(f"data-dir: {path} holds several .npz files. Name one of them.")
     check_utf8(arrays[0], "data-dir:")
@@ -104,9 +105,13 @@ def _open(path: Path, by_folder: bool, unlabelled: bool) -> Source:
     return source
 
 
-def _tree(path: Path, by_folder: bool, unlabelled: bool) -> Tree:
+def unread_tables(path: Path) -> list[str]:
     tables = (each for each in table.tables_in(path) if table.role_of(each) == "train")
-    unread = [f"Skipped {each}. To read it, set dataset = 'table'" for each in tables]
+    return [f"Skipped {each}. To read it, set dataset = 'table'" for each in tables]
+
+
+def _tree(path: Path, by_folder: bool, unlabelled: bool) -> Tree:
+    unread = unread_tables(path)
     try:
         tree = Tree(path, by_folder=by_folder, unlabelled=unlabelled)
     except FadeError as error:
@@ -164,11 +169,17 @@ def read_spec(source: Source, settings: Settings) -> DataSpec:
 
 
 def load_own(
-    source: Source, spec: DataSpec, *, unlabelled: bool = False, withheld: Withheld | None = None
+    source: Source,
+    spec: DataSpec,
+    *,
+    unlabelled: bool = False,
+    withheld: Withheld | None = None,
+    is_only_copy: bool = False,
 ) -> Dataset:
     """With `unlabelled`, an image of no known class gets the number after the last class's.
 
     What decoding has to say is added to the source's notes. Withheld images are black.
+    With `is_only_copy`, the cache keeps these images in no other size.
     """
     labels = label_numbers(source, spec.classes, unlabelled=unlabelled)
     channels, height, width = spec.shape
@@ -178,6 +189,7 @@ def load_own(
         blank = Images.of(np.broadcast_to(np.uint8(0), shape), labels)
         left_out = withheld(by_role(source, spec, blank, "", _keys(source))).tolist()
         name += (digest(left_out),)
+    if withheld or (is_only_copy and not home_of(name).exists()):
         forget_images(source.path, but=home_of(name))
     entry = cached(name, _version(source), partial(_decode, source, spec, set(left_out)))
     source.notes += json.loads((entry / "notes.json").read_bytes())
@@ -214,7 +226,7 @@ def by_role(
     clients = [item.client for item in source.items if item.role == "train"]
     in_order = sorted(set(clients), key=lambda name: (names.natural(name), name))
     number = {name: place for place, name in enumerate(in_order)}
-    owners, labels = np.array([number[name] for name in clients]), everything.labels
+    owners, labels = np.array([number[name] for name in clients], np.int64), everything.labels
     return Dataset(
         spec,
         having("train"),

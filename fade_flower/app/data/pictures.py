@@ -1,5 +1,6 @@
 """Reading one image file as a person sees it, and fitting it to the model's shape."""
 
+import errno
 import io
 import re
 import warnings
@@ -48,11 +49,14 @@ File = str | Path | InMemory
 
 class Unreadable(FadeError):
     def __init__(self, path: File, cause: Exception) -> None:
-        reason = {
+        self.reason = {
             UnidentifiedImageError: "no known format",
             MemoryError: "it is too large for the memory that is free",
         }.get(type(cause), str(cause) or type(cause).__name__)
-        self.problem = legible(f"{path}: {reason}")
+        self.problem = legible(f"{path}: {self.reason}")
+        code = cause.errno if isinstance(cause, OSError) else None
+        self.may_pass = isinstance(cause, MemoryError) or code not in (None, errno.EINVAL)
+        """The fault is the machine's, and not that of the file's content."""
         super().__init__(f"Cannot read the image {self.problem}. Convert or remove it.")
 
 
@@ -102,10 +106,10 @@ def as_seen(image: Image.Image, decoder: str = STANDARD) -> Image.Image:
     if alpha is not None:
         image = image.convert("RGBA")
         image.putalpha(alpha)
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)  # A copy of a photograph takes 50 MB.
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _in_8_bits(image: Image.Image, decoder: str) -> Image.Image:
@@ -187,12 +191,17 @@ def _least_decoded_side(shape: Shape) -> int:
     return 2 * max(shape[1:])
 
 
+def oddities(image: ImageFile.ImageFile) -> tuple[bool, bool]:
+    """Return whether a file that was just opened has 16 bits, and whether it has several frames."""
+    has_16_bits = image.mode.startswith("I") or bool(SIXTEEN_BITS.search(str(image.tile)))
+    # The further frames of a camera's JPEG are previews and depth maps.
+    return has_16_bits, image.format != "MPO" and getattr(image, "is_animated", False)
+
+
 def decoded(path: File, shape: Shape, decoder: str = STANDARD) -> Decoded:
     channels, height, width = shape
     with opened(path, decoder) as image:
-        has_16_bits = image.mode.startswith("I") or bool(SIXTEEN_BITS.search(str(image.tile)))
-        # The further frames of a camera's JPEG are previews and depth maps.
-        has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
+        has_16_bits, has_frames = oddities(image)
         image.draft(None, (_least_decoded_side(shape),) * 2)
         seen = as_seen(image, decoder)
         brightest = int(np.max(seen.getextrema()))

@@ -36,6 +36,10 @@ class QualityCheck:
         if image.has_frames:
             self._with_frames.append(image.name)
 
+    def add_ordinary(self, role: Role, count: int) -> None:
+        """Add images of 8 bits and one frame that are not dark."""
+        self._all[role] += count
+
     def notes(self) -> list[str]:
         """Raises FadeError where training would be in vain."""
         if self._black[SIXTEEN_BIT] > self._all[SIXTEEN_BIT] / 2:

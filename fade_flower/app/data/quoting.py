@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from enum import Enum, auto
 from functools import partial
@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from fade_flower.app.data.findings import leave_out
 from fade_flower.app.data.lines import MAX_ROW_LENGTH, MAX_ROWS, read_lines
 from fade_flower.errors import FadeError
 
@@ -53,13 +54,19 @@ def plain_records(path: Path, separator: str, start: int) -> Iterator[Record]:
         yield Record(number, line, line.rstrip("\r\n").split(separator))
 
 
-def quoted_records(path: Path, separator: str, start: int) -> Iterator[Record]:
-    """Yield the records from line `start` on, by the rules of CSV. Spaces may surround quotes."""
+def quoted_records(
+    path: Path, separator: str, start: int, *, may_leave_out: bool = False
+) -> Iterator[Record]:
+    """Yield the records from line `start` on, by the rules of CSV. Spaces may surround quotes.
+
+    With `may_leave_out`, a device goes on from the line after one whose quote is not closed.
+    """
     padded = re.compile(f"(?<![^{separator}]) *+({QUOTED}?) *")
     taken: list[str] = []
+    unread, put_back = islice(read_lines(path), start - 1, None), deque[str]()
 
     def lines() -> Iterator[str]:
-        for line in islice(read_lines(path), start - 1, None):
+        while line := put_back.popleft() if put_back else next(unread, ""):
             inside = '"' * bool(taken)  # A record's later lines begin inside a quote.
             taken.append(line)
             if '" ' in line or ' "' in line:
@@ -68,18 +75,25 @@ def quoted_records(path: Path, separator: str, start: int) -> Iterator[Record]:
 
     csv.field_size_limit(max(MAX_ROW_LENGTH, csv.field_size_limit()))
     number = start
-    try:
-        for cells in csv.reader(lines(), delimiter=separator, strict=True):
-            if "\r" in (written := "".join(taken)).rstrip("\r\n"):
-                cells[:] = (cell.replace(RETURN, "\r") for cell in cells)
-            yield Record(number, written, cells)
-            number += len(taken)
-            taken.clear()
-    except csv.Error:
-        raise InvalidQuotes(
-            f"data-dir: the row on line {number} of {path} is not valid CSV: a quote opens a cell "
-            'and does not close it. Put "quotes" around the whole cell, and double those inside.'
-        ) from None
+    while True:
+        try:
+            for cells in csv.reader(lines(), delimiter=separator, strict=True):
+                if "\r" in (written := "".join(taken)).rstrip("\r\n"):
+                    cells[:] = (cell.replace(RETURN, "\r") for cell in cells)
+                yield Record(number, written, cells)
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            problem = "a quote opens a cell and does not close it"
+            if not (may_leave_out and leave_out(f"line {number} of {path}", problem)):
+                raise InvalidQuotes(
+                    f"data-dir: the row on line {number} of {path} is not valid CSV: {problem}. "
+                    'Put "quotes" around the whole cell, and double those inside.'
+                ) from None
+        put_back.extendleft(reversed(taken[1:]))
+        number += 1
+        taken.clear()
 
 
 def uses_quotes(path: Path, separator: str, header: Record, notes: list[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import median_low
@@ -11,17 +11,22 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from fade_flower.app.data import names, own
+from fade_flower.app.data.arrays import Arrays
 from fade_flower.app.data.bounds import LARGEST_SMALL_CLASS, told_ranges
 from fade_flower.app.data.content import Keys, as_keys
+from fade_flower.app.data.findings import as_device
 from fade_flower.app.data.image_files import ImageFiles
 from fade_flower.app.data.image_folders import write_images
 from fade_flower.app.data.image_table import ImageTable
+from fade_flower.app.data.intake import Intake
 from fade_flower.app.data.loaded import LoadedImages
+from fade_flower.app.data.on_device import SEE_LOG, images_on_device, usable
 from fade_flower.app.data.source import Listing, Shape, Source
 from fade_flower.app.data.table import LabelledRows
 from fade_flower.core.data.images import Images
 from fade_flower.core.data.samples import Dataset, DataSpec, Pairs, Samples, Withheld
 from fade_flower.core.options import values
+from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.tasks import task_in
 
@@ -62,8 +67,11 @@ class Reader:
 
     def holdings(self, data_dir: str, config: Mapping[str, object]) -> Holdings:
         """A device's classes, and its samples' typical shape. Nothing has checked the `config`."""
-        source = self._on_device(data_dir, config)
-        return holdings_of(source, own.natural_shape(source), partial(own.keys_of, source))
+        with self._on_device(data_dir, config) as source:
+            if isinstance(source, Intake):
+                keys = source.keys
+                return holdings_of(source, source.natural_shape(), lambda rows: keys[sorted(rows)])
+            return holdings_of(source, own.natural_shape(source), partial(own.keys_of, source))
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
         """For devices that hold samples of these."""
@@ -71,15 +79,36 @@ class Reader:
         return own.chosen_shape((max(channels), median_low(heights), median_low(widths)), settings)
 
     def on_device(self, data_dir: str, settings: Settings, spec: DataSpec) -> Dataset:
-        source = _with_decoder(self._on_device(data_dir, settings.written()), settings)
-        with warning_of(source):
-            return own.load_own(source, spec, unlabelled=not settings.task.reads_labels)
+        """Return what a device has now, without what it cannot read or the run has no class for."""
+        unlabelled = not settings.task.reads_labels
+        with self._on_device(data_dir, settings.written()) as source:
+            if isinstance(source, Intake):
+                source.notes += source.quality_notes()
+                dataset = source.dataset(spec, settings.decoder, unlabelled=unlabelled)
+            else:
+                dataset = own.load_own(source, spec, unlabelled=True, is_only_copy=True)
+            return usable(dataset, source, "image", unlabelled=unlabelled)
 
     def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
-        """A device's samples as if there were no other device, and the notes on them."""
-        source = self._on_device(data_dir, settings.written())
-        shape = self.agreed_shape([own.natural_shape(source)], settings)
-        return own.load_own(source, DataSpec(shape, classes_in(source))), source.notes
+        """Return a device's samples as if there were no other device, and the notes on them."""
+        with as_device(lambda _: None) as findings:
+            try:
+                dataset = self._alone(data_dir, settings)
+            except FadeError as error:
+                reason = str(error).removesuffix(SEE_LOG).rstrip(".")
+                raise FadeError(". ".join([reason, *findings.sentences()]) + ".") from None
+        return dataset, findings.sentences()
+
+    def _alone(self, data_dir: str, settings: Settings) -> Dataset:
+        with self._on_device(data_dir, settings.written()) as source:
+            natural = (
+                source.natural_shape() if isinstance(source, Intake) else own.natural_shape(source)
+            )
+            spec = DataSpec(self.agreed_shape([natural], settings), classes_in(source))
+            if not isinstance(source, Intake):
+                return own.load_own(source, spec)
+            source.notes += source.quality_notes()
+            return source.without_pixels(spec)
 
     def dataset_at(self, path: Path, expected: str) -> str:
         """The setting `dataset` for what lies there."""
@@ -110,10 +139,12 @@ class Reader:
             else None,
         )
 
-    def _on_device(self, data_dir: str, config: Mapping[str, object]) -> Source:
+    def _on_device(
+        self, data_dir: str, config: Mapping[str, object]
+    ) -> AbstractContextManager[Intake | Arrays]:
         dataset, columns = values.plain_name(config.get("dataset")), ImageTable.columns_in(config)
         unlabelled = not task_in(config).reads_labels
-        return own.open_on_device(data_dir, dataset, columns, unlabelled=unlabelled)
+        return images_on_device(data_dir, dataset, columns, unlabelled=unlabelled)
 
 
 def _with_decoder(source: Source, settings: Settings) -> Source:

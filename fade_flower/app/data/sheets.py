@@ -1,13 +1,13 @@
 """Reading the columns of a CSV file as programs and spreadsheets save it, and as people type it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
 from fade_flower.app.data import names, quoting
 from fade_flower.app.data.header import COMMENT, SEPARATORS, Column, find_header
-from fade_flower.app.data.lines import check_count, read_lines, visible
+from fade_flower.app.data.lines import check_count, read_lines, refuse_line, visible
 from fade_flower.app.data.quoting import Record
 from fade_flower.app.data.spellings import tidy_cell
 from fade_flower.errors import FadeError, did_you_mean
@@ -75,7 +75,9 @@ class Sheet:
             if is_repeat or cells == [fence] or self._is_comment(cells, is_short=is_short):
                 skipped.append(line)
                 continue
-            self._check_width(line, cells, main, named[-1])
+            if problem := self._wrong_width(cells, main, named[-1]):
+                refuse_line(self.path, line, problem)
+                continue
             cells.extend([""] * (width - len(cells)))
             if is_spaced:
                 cells[1:] = (cell.removeprefix(" ") for cell in cells[1:])
@@ -89,7 +91,8 @@ class Sheet:
 
     def _records(self) -> Iterator[Record]:
         """Yield those below the header that are not empty."""
-        read = quoting.quoted_records if self._is_quoted else quoting.plain_records
+        quoted = partial(quoting.quoted_records, may_leave_out=True)
+        read = quoted if self._is_quoted else quoting.plain_records
         records = read(self.path, self._separator, self._line)
         next(records)
         # In a single column, writers tell an empty text from an empty row by quoting it.
@@ -106,18 +109,19 @@ class Sheet:
             return False
         return is_short or (not self._is_prose and bool(COMMENT.match(first)))
 
-    def _check_width(self, line: int, cells: list[str], main: int, last_named: int) -> None:
+    def _wrong_width(self, cells: list[str], main: int, last_named: int) -> str:
         if len(cells) > len(self.header) and any(map(visible, beyond := cells[last_named + 1 :])):
-            raise FadeError(
-                f"data-dir: line {line} of {self.path} has more cells than the header: "
+            return (
+                "has more cells than the header: "
                 f"{next(filter(visible, beyond)).strip()[:200]!r} is in no column. "
-                f'Put a value that holds {self._separator!r} in "quotes".'
+                f'Put a value that holds {self._separator!r} in "quotes"'
             )
         if len(cells) <= main and self._is_prose:
-            raise FadeError(
-                f"data-dir: line {line} of {self.path} ends before the column "
-                f'{self.header[main]!r}. Put a value that holds a line break in "quotes".'
+            return (
+                f"ends before the column {self.header[main]!r}. "
+                'Put a value that holds a line break in "quotes"'
             )
+        return ""
 
     def _note_skipped(self, reason: str, lines: list[int]) -> None:
         listed = names.listed([str(line) for line in lines])

@@ -35,28 +35,28 @@ def plain(value: str) -> str:
     return text
 
 
-def ambiguities(places: Mapping[str, object]) -> Iterator[str]:
-    """A line for each of a column's values that has two meanings, or may be another of them."""
+def ambiguities(places: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """Yield each of a column's values that has two meanings, or may be another, with the reason."""
     seen: dict[object, str] = {}
-    for value, place in places.items():
+    for value in places:
         text, name = _tidy(value), plain(value)
         number = _number(name)
         if GROUPED.fullmatch(text) and text[:-4] == name:
-            yield f"{place}: {value!r} could be {name} or {name}000. Write it in plain digits"
+            yield value, f"{value!r} could be {name} or {name}000. Write it in plain digits"
         elif number is not None and "e" in text.lower() and number >= ROUNDED_FROM:
-            yield f"{place}: {value!r} may have lost digits. Format the column as text"
+            yield value, f"{value!r} may have lost digits. Format the column as text"
         meanings = [names.key(name.rstrip(".")) if number is None else number]
         meanings += [Decimal(re.sub("[.,]", "", name))] if GROUPED.fullmatch(name) else []
         for other in dict.fromkeys(seen.setdefault(meaning, value) for meaning in meanings):
             if names.key(plain(other)) != names.key(name):
                 where = places[other]
-                yield f"{place}: {value!r} may or may not be {other!r} on {where}. Respell one"
+                yield value, f"{value!r} may or may not be {other!r} on {where}. Respell one"
 
 
-def lists(places: Mapping[str, object]) -> Iterator[str]:
-    """Yield a line for each label that may be a list of labels, such as `4,27` or `joy|anger`."""
+def lists(places: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """Yield each label that may be a list, such as `4,27` or `joy|anger`, with the reason."""
     known = {names.key(plain(value)) for value in places if not re.search("[,;|]", value)}
-    for value, place in places.items():
+    for value in places:
         text = _tidy(value)
         parts = re.split(r" *[,;|] *| (?=\d+\b)(?<=\d )", text)
         if len(parts) < 2 and not BRACKETED.fullmatch(text):
@@ -70,8 +70,11 @@ def lists(places: Mapping[str, object]) -> Iterator[str]:
             is_list = all(is_known) or (any(is_known) and not re.search("[,;|] |\\d \\d", text))
         if is_list or BRACKETED.fullmatch(text):
             yield (
-                f"{place}: {value!r} could be several labels, and a row may have only one. "
-                "Keep one. Write a fraction with a point, and a name without that separator"
+                value,
+                (
+                    f"{value!r} could be several labels, and a row may have only one. "
+                    "Keep one. Write a fraction with a point, and a name without that separator"
+                ),
             )
 
 

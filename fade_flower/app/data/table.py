@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from fade_flower.app.data import names, spellings
+from fade_flower.app.data.findings import leave_out
 from fade_flower.app.data.image_files import MOST_UNREADABLE_NAMED
 from fade_flower.app.data.lines import SAVE_AS
 from fade_flower.app.data.sheets import Column, Sheet
@@ -43,6 +44,7 @@ class Row:
     content: str
     label: str
     client: str
+    is_left_out: bool = False
 
     def __str__(self) -> str:
         return f"line {self.line} of {self.table.name}"
@@ -103,9 +105,12 @@ class LabelledRows(ABC):
             if kept := self._labelled_sets(table, found, trained):
                 self._check_rows(kept)
             rows += kept
-        self._check_repeats(rows)
-        self._agree(rows, "label")
-        self._agree(rows, "client")
+        # A set stays the user's while its files are missing, or others would be held out instead.
+        self.roles = {row.role for row in rows}
+        self._check_repeats([row for row in rows if not row.is_left_out])
+        for kind in ("label", "client"):
+            self._agree([row for row in rows if not row.is_left_out], kind)
+        rows = [row for row in rows if not row.is_left_out]
         if self._problems:
             lines = [f"\n  {problem}" for problem in self._problems]
             raise FadeError(
@@ -119,7 +124,6 @@ class LabelledRows(ABC):
         """Where each label first stands, for messages."""
         self.version = self._take(rows)
         self.items = [Item(row.role, row.label, row.client) for row in rows]
-        self.roles = {row.role for row in rows}
         self._note_lone_samples(rows)
         others = (t for t in tables_in(self.path.parent, self.SUFFIXES) if t not in tables.values())
         if skipped := [table.name for table in others if path.is_dir() or role_of(table)]:
@@ -152,6 +156,11 @@ class LabelledRows(ABC):
     @abstractmethod
     def _take(self, rows: list[Row]) -> str:
         """Sort them, so that sorting a table changes nothing. Return the content's version."""
+
+    def _reject(self, row: Row, problem: str) -> None:
+        row.is_left_out = leave_out(f"line {row.line} of {row.table}", problem)
+        if not row.is_left_out:
+            self._problems.append(f"{row}: {problem}")
 
     def _is_total(self, row: Row) -> bool:
         return False
@@ -220,7 +229,7 @@ class LabelledRows(ABC):
 
     def _take_role(self, row: Row, written: str) -> None:
         if names.key(written) not in ROLES:
-            self._problems.append(f"{row}: {written!r} is not train, validation or test")
+            self._reject(row, f"{written!r} is not train, validation or test")
         row.role = ROLES.get(names.key(written), row.role)
 
     def _check_values(self, row: Row) -> None:
@@ -233,7 +242,7 @@ class LabelledRows(ABC):
                 setattr(row, kind, UNLABELLED if kind == "label" else "")
                 if not may_lack:
                     hint = f", only {value!r}. If that is a name, spell it out" if value else ""
-                    self._problems.append(f"{row}: {row.content[:200]!r} has no {kind}{hint}")
+                    self._reject(row, f"{row.content[:200]!r} has no {kind}{hint}")
 
     def _agree(self, rows: list[Row], kind: str) -> None:
         """Gives each label, or each client, one spelling."""
@@ -241,10 +250,15 @@ class LabelledRows(ABC):
         for row in rows:
             first.setdefault(getattr(row, kind), row)
         first.pop("", None)
-        plain = {value: spellings.plain(value) for value in first}
-        self._problems += spellings.ambiguities(first)
+        lists = spellings.lists(first) if kind == "label" else ()
+        doubts = [*lists, *spellings.ambiguities(first)]
+        for value, problem in doubts:
+            self._reject(first[value], problem)
+        if left_out := {value: problem for value, problem in doubts if first[value].is_left_out}:
+            for row in (row for row in rows if getattr(row, kind) in left_out):
+                self._reject(row, left_out[getattr(row, kind)])
+        plain = {value: spellings.plain(value) for value in first if value not in left_out}
         if kind == "label":
-            self._problems[:0] = spellings.lists(first)
             self.notes += names.merges(plain.values(), self.path)
         spelling = {names.key(name): name for name in names.agreed(plain.values())}
         agreed = {value: spelling[names.key(name)] for value, name in plain.items()}

@@ -1,8 +1,8 @@
 """Tables that give each text, its label, and perhaps its client: CSV files, or JSON Lines."""
 
 import json
-from collections.abc import Container, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,8 +11,10 @@ import numpy as np
 from fade_flower.app.data import json_lines, names, own, table
 from fade_flower.app.data.cache import digest
 from fade_flower.app.data.content import Keys, as_keys, text_key
+from fade_flower.app.data.findings import as_device
 from fade_flower.app.data.lines import visible
 from fade_flower.app.data.loaded import Loaded
+from fade_flower.app.data.on_device import noted, usable
 from fade_flower.app.data.reader import Holdings, Reader, classes_in, holdings_of, warning_of
 from fade_flower.app.data.sheets import Column, Sheet
 from fade_flower.app.data.source import ANY_SHAPE
@@ -81,19 +83,19 @@ class TextReader(Reader):
             return _dataset(rows, spec or _spec_of(rows, settings))
 
     def holdings(self, data_dir: str, config: Mapping[str, object]) -> Holdings:
-        rows = _on_device(data_dir, config)
-        return holdings_of(rows, ANY_SHAPE, partial(_keys_of, rows.texts))
+        with _on_device(data_dir, config) as rows:
+            return holdings_of(rows, ANY_SHAPE, partial(_keys_of, rows.texts))
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
         return (settings.text_length,)
 
     def on_device(self, data_dir: str, settings: Settings, spec: DataSpec) -> Dataset:
-        with warning_of(rows := _on_device(data_dir, settings.written())):
-            return _dataset(rows, spec)
+        with _on_device(data_dir, settings.written()) as rows:
+            return usable(_dataset(rows, spec, any_class=True), rows, TextTable.NOUN)
 
-    def alone(self, data_dir: str, settings: Settings) -> tuple[Dataset, list[str]]:
-        rows = _on_device(data_dir, settings.written())
-        return _dataset(rows, DataSpec((settings.text_length,), classes_in(rows))), rows.notes
+    def _alone(self, data_dir: str, settings: Settings) -> Dataset:
+        with _on_device(data_dir, settings.written()) as rows:
+            return _dataset(rows, DataSpec((settings.text_length,), classes_in(rows)))
 
     def dataset_at(self, path: Path, expected: str) -> str:
         return "table"
@@ -114,8 +116,12 @@ class TextReader(Reader):
         return Texts.of(["a " * length] * count, np.arange(count) % len(spec.classes), length)
 
 
-def _on_device(data_dir: str, config: Mapping[str, object]) -> TextTable:
-    return TextTable(Path(data_dir), TextTable.columns_in(config), by_client=False)
+@contextmanager
+def _on_device(data_dir: str, config: Mapping[str, object]) -> Iterator[TextTable]:
+    with as_device():
+        rows = TextTable(Path(data_dir), TextTable.columns_in(config), by_client=False)
+        with noted(rows, TextTable.NOUN):
+            yield rows
 
 
 def _own_table(settings: Settings) -> TextTable | LoadedTexts:
@@ -134,8 +140,8 @@ def _spec_of(rows: TextTable | LoadedTexts, settings: Settings) -> DataSpec:
     return DataSpec((settings.text_length,), classes)
 
 
-def _dataset(rows: TextTable | LoadedTexts, spec: DataSpec) -> Dataset:
-    labels = own.label_numbers(rows, spec.classes, noun=TextTable.NOUN)
+def _dataset(rows: TextTable | LoadedTexts, spec: DataSpec, *, any_class: bool = False) -> Dataset:
+    labels = own.label_numbers(rows, spec.classes, unlabelled=any_class, noun=TextTable.NOUN)
     texts, keys = (
         Texts.of(rows.texts, labels, *spec.shape),
         _keys_of(rows.texts, range(len(labels))),

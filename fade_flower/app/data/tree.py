@@ -3,11 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from fade_flower.app.data import names, pictures
 from fade_flower.app.data.cache import digest
+from fade_flower.app.data.findings import leave_out
 from fade_flower.app.data.image_files import ImageFiles
 from fade_flower.app.data.source import ROLES, UNLABELLED, Item, Role
 from fade_flower.core.file_names import check_utf8
@@ -15,20 +16,38 @@ from fade_flower.errors import FadeError
 from fade_flower.federation.data.limits import MAX_IMAGES
 
 # Left behind by archivers and file servers. Names that start with a dot are skipped as well.
-LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+LITTER = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+}
 # As in `training_set` and `seg_test`.
 FILLERS = {"set", "data", "dataset", "split", "images", "imgs", "seg"}
 WITHOUT_LABELS = {UNLABELLED, "unlabeled"}
 LAYOUT = "Images go in <class>/<image>, with or without train/ and test/ above that."
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return [e for e in entries if e.name[0] != "." and e.name.casefold() not in LITTER]
+def _visible(folder: Path) -> Iterator[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            yield from (e for e in entries if e.name[0] != "." and e.name.casefold() not in LITTER)
+    except OSError as error:
+        if not leave_out(folder, str(error.strerror)):
+            raise
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link in a loop, or into a closed folder. Reading it as a file says so.
+        return False
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    found = (Path(entry.path) for entry in _visible(folder) if entry.is_dir())
+    found = (Path(entry.path) for entry in _visible(folder) if _is_folder(entry))
     return sorted(found, key=lambda path: (names.natural(path.name), path.name))
 
 
@@ -40,14 +59,14 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
     """Every file below. Links are followed, unless they lead back to where we came from."""
     if (real := folder.resolve()) not in above:
         for entry in _visible(folder):
-            if entry.is_dir():
+            if _is_folder(entry):
                 yield from _files(Path(entry.path), (*above, real))
             else:
                 yield entry.path
 
 
-def _loose(folder: Path) -> list[str]:
-    return [entry.path for entry in _visible(folder) if not entry.is_dir()]
+def _loose(folder: Path) -> Iterator[str]:
+    return (entry.path for entry in _visible(folder) if not _is_folder(entry))
 
 
 def loose_data(folder: Path) -> list[str]:
@@ -73,6 +92,17 @@ def _has_roles(folder: Path) -> bool:
     return any(_role(sub) == "train" and _holds_classes(sub) for sub in _subfolders(folder))
 
 
+def _is_named_legibly(folder: Path) -> bool:
+    """Say whether a class's name is UTF-8. If not, its images are refused or left out."""
+    try:
+        check_utf8(folder.name, f"data-dir: in {folder.parent}, the class")
+    except FadeError:
+        if _holds_images(folder) and not leave_out(folder, "its name is not UTF-8"):
+            raise
+        return False
+    return True
+
+
 def has_classes(folder: Path) -> bool:
     """It can be read as several classes' folders."""
     return _has_roles(folder) or len(client_folders(folder)) > 1
@@ -92,11 +122,38 @@ def client_folders(root: Path) -> list[Path]:
 
 class Tree(ImageFiles):
     def __init__(self, path: Path, *, by_folder: bool, unlabelled: bool = False) -> None:
-        self.path, self._takes_unlabelled = path, unlabelled
+        found: list[tuple[tuple[str, str], str, str, Item]] = []
+
+        def add(item: Item, name: str, file: str) -> None:
+            found.append((names.natural(name), names.key(item.label), file, item))
+
+        walk = Walk(path, add, by_folder=by_folder, unlabelled=unlabelled)
+        if not any(item.role == "train" for *_, item in found):
+            raise FadeError(f"data-dir: found no training images in {path}. {LAYOUT}")
+        # By file name first, so that the folders which `fade split` writes keep a shard's order.
+        found.sort()
+        self.path, self.roles, self.notes = path, walk.roles, walk.notes
+        self.items = [item for *_, item in found]
+        self.files = [file for *_, file, _ in found]
+        self.version = digest([by_folder, *self._stamps()])
+
+
+class Walk:
+    """Gives `add` each image's item, its name within its class and its path, and keeps none."""
+
+    def __init__(
+        self,
+        path: Path,
+        add: Callable[[Item, str, str], None],
+        *,
+        by_folder: bool,
+        unlabelled: bool,
+    ) -> None:
+        self.path, self._add_image, self._takes_unlabelled = path, add, unlabelled
         self.roles: set[Role] = set()
         self.notes: list[str] = []
-        self._found: list[tuple[Item, tuple[str, str], str]] = []
-        self._skipped: list[str] = []
+        self._present: set[tuple[str, Role]] = set()
+        self._found, self._skipped, self._first_skipped = 0, 0, ""
         self._empty: list[str] = []
         if by_folder:
             self._read_clients(client_folders(path))
@@ -104,35 +161,26 @@ class Tree(ImageFiles):
             inner = _subfolders(path)
             # Unpacking an archive often adds one folder around everything.
             is_wrapped = len(inner) == 1 and not _has_roles(path) and _has_roles(inner[0])
-            self._skipped += loose_data(path) if is_wrapped else []
+            self._skip(loose_data(path) if is_wrapped else [])
             self._read_owner(inner[0] if is_wrapped else path, "")
-        if not any(item.role == "train" for item, *_ in self._found):
-            raise FadeError(f"data-dir: found no training images in {path}. {LAYOUT}")
-
-        # By file name first, so that the folders which `fade split` writes keep a shard's order.
-        self._found.sort(key=lambda found: (found[1], names.key(found[0].label), found[2]))
-        self.items = [item for item, *_ in self._found]
-        self._paths = [file for *_, file in self._found]
-        self.version = digest([by_folder, *self._stamps()])
         if self._skipped:
             self.notes.append(
-                f"Skipped {len(self._skipped):,} files that are not images in a class's folder, "
-                f"such as {min(self._skipped)}"
+                f"Skipped {self._skipped:,} files that are not images in a class's folder, "
+                f"such as {self._first_skipped}"
             )
         if self._empty:
             self.notes.append(
                 f"Skipped these folders, which hold no images: {names.listed(self._empty)}"
             )
-        del self._found
 
     def _read_clients(self, folders: list[Path]) -> None:
         for folder in folders:
             self._read_owner(folder, folder.name)
         self._read_roles([sub for sub in _subfolders(self.path) if _role(sub)], "")
-        self._skipped += loose_data(self.path)
+        self._skip(loose_data(self.path))
         others = set(_subfolders(self.path)) - set(folders)
         self._empty += sorted(str(sub) for sub in others if _role(sub) is None)
-        present = {(item.client, item.role) for item, *_ in self._found}
+        present = self._present
         for role in ("train", *sorted(self.roles - {"train"})):
             lacking = [folder for folder in folders if (folder.name, role) not in present]
             if lacking and role == "train":
@@ -153,7 +201,7 @@ class Tree(ImageFiles):
             self._read_roles(held_out, client)
             return
         self._read_roles([sub for sub in _subfolders(folder) if _role(sub)], client)
-        self._skipped += loose_data(folder)
+        self._skip(loose_data(folder))
         for sub in _subfolders(folder):
             if self._is_unlabelled(sub):
                 self._add(_files(sub), sub, Item("train", UNLABELLED, client))
@@ -162,10 +210,10 @@ class Tree(ImageFiles):
 
     def _read_roles(self, folders: list[Path], client: str) -> None:
         for folder in folders:
-            role, before = _role(folder) or "train", len(self._found)
+            role, before = _role(folder) or "train", self._found
             self._read_classes(folder, role, client)
             # One with images but no classes, as competitions hand out, sets nothing aside.
-            if len(self._found) > before or not _holds_images(folder):
+            if self._found > before or not _holds_images(folder):
                 self.roles.add(role)
 
     def _read_classes(
@@ -175,17 +223,15 @@ class Tree(ImageFiles):
         if self._takes_unlabelled and role == "train":
             self._add(loose, folder, Item(role, UNLABELLED, client))
         else:
-            self._skipped += loose
+            self._skip(loose)
         classes = [sub for sub in _subfolders(folder) if sub not in but]
         self.notes += names.merges((sub.name for sub in classes), folder)
         for sub in classes:
             label = UNLABELLED if self._is_unlabelled(sub) else sub.name
-            before = len(self._found)
-            self._add(_files(sub), sub, Item(role, label, client))
-            if len(self._found) == before:
-                self._empty.append(str(sub))
-            else:
-                check_utf8(sub.name, f"data-dir: in {folder}, the class")
+            before = self._found
+            if _is_named_legibly(sub):
+                self._add(_files(sub), sub, Item(role, label, client))
+                self._empty += [str(sub)] * (self._found == before)
         self._check_not_clients(classes)
 
     def _is_unlabelled(self, folder: Path) -> bool:
@@ -195,11 +241,22 @@ class Tree(ImageFiles):
         start = len(str(folder)) + 1
         for file in files:
             if _is_image(file):
-                self._found.append((item, names.natural(file[start : file.rfind(".")]), file))
+                self._found += 1
+                self._check_count()
+                self._present.add((item.client, item.role))
+                self._add_image(item, file[start : file.rfind(".")], file)
             else:
-                self._skipped.append(file)
-            if len(self._found) + len(self._skipped) > MAX_IMAGES:
-                raise FadeError(f"data-dir: {self.path} holds over {MAX_IMAGES:,} files.")
+                self._skip([file])
+
+    def _skip(self, files: Iterable[str]) -> None:
+        for file in files:
+            self._skipped += 1
+            self._check_count()
+            self._first_skipped = min(self._first_skipped or file, file)
+
+    def _check_count(self) -> None:
+        if self._found + self._skipped > MAX_IMAGES:
+            raise FadeError(f"data-dir: {self.path} holds over {MAX_IMAGES:,} files.")
 
     def _check_not_clients(self, classes: list[Path]) -> None:
         """A folder for each client would train without complaint, on the clients' names."""

@@ -1,5 +1,6 @@
 """Agreeing with the devices on what the images are, and checking that each can take part."""
 
+import logging
 from itertools import repeat
 
 from fade_flower.app.data import names
@@ -18,6 +19,8 @@ from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.device_disk import too_little_room
 from fade_flower.federation.wire.messages import NodeInfo
+
+log = logging.getLogger(__name__)
 
 NO_IMAGES = "it has no data: give it a data-dir in --node-config, or set data-dir for the run"
 
@@ -71,12 +74,6 @@ def check_node(experiment: Experiment, node_info: NodeInfo) -> None:
         raise FadeError(NO_IMAGES)
     if node_info.simulated_nodes:
         return
-    classes = experiment.architecture.spec.classes
-    reads_labels = experiment.settings.task.reads_labels
-    known = set(map(names.key, classes))
-    for name in node_info.holdings.classes if node_info.holdings and reads_labels else ():
-        if names.key(name) not in known:
-            raise FadeError(f"its class {name!r} is not the run's.{did_you_mean(name, classes)}")
     plan = plan_for(experiment, node_info)
     costs = plan.own(experiment.costs)
     stored = [costs.weights(m, PLAIN).frozen for m, own in plan.memory_plan.items() if own.stores]
@@ -85,3 +82,17 @@ def check_node(experiment: Experiment, node_info: NodeInfo) -> None:
         stored.append(sum(layer.matrix_bytes for layer in experiment.architecture.layers))
     if node_info.cache_bytes is not None and max(stored, default=0) > node_info.cache_bytes:
         raise FadeError(too_little_room(max(stored), node_info.cache_bytes))
+    _warn_of_other_classes(experiment, node_info)
+
+
+def _warn_of_other_classes(experiment: Experiment, node_info: NodeInfo) -> None:
+    classes, holdings = experiment.architecture.spec.classes, node_info.holdings
+    own = holdings.classes if holdings and experiment.settings.task.reads_labels else ()
+    known = set(map(names.key, classes))
+    if others := [name for name in own if names.key(name) not in known]:
+        log.warning(
+            "Client %d leaves out the classes that the run does not have: %s.%s",
+            node_info.partition_id,
+            names.listed(list(map(repr, others))),
+            did_you_mean(others[0], classes),
+        )

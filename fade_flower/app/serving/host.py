@@ -1,16 +1,18 @@
 """A node of a run, which has its model from the settings and its examples from files."""
 
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
 
 from flwr.app import Context
 
 from fade_flower.app.data.cache import forget_images
+from fade_flower.app.data.findings import as_device
 from fade_flower.app.data.loading import load_data, load_device_data
 from fade_flower.app.data.readers import reader_for
 from fade_flower.app.run_model.layout import architecture_of
+from fade_flower.app.serving.telling import Teller
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.options import values
@@ -70,7 +72,21 @@ class RunHost(Host):
         data_dir, client = self.data_dir, self.partition_id
         if settings.loads_dataset and self.approved.config and not data_dir:
             raise FadeError("dataset: a device reads only its own data-dir, and this one has none.")
-        return _data(self.run_id, settings, spec, (data_dir, client) if data_dir else None)
+        if not data_dir:
+            return _data(self.run_id, settings, spec)
+        if (key := (settings, spec)) not in self._own_data:
+            with as_device(partial(self._teller.after_job, is_private=settings.is_private)):
+                self._own_data[key] = load_device_data(data_dir, client, settings, spec)
+        return self._own_data[key]
+
+    @cached_property
+    def _own_data(self) -> dict[tuple[Settings, DataSpec], FederatedData]:
+        """A host lasts for one message, so the next sees what has arrived since."""
+        return {}
+
+    @property
+    def _teller(self) -> Teller:
+        return Teller(self._state, self.partition_id, hides_updates=bool(self.least_group))
 
     def architecture(self, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture:
         with nullcontext() if self.simulated_nodes else without_extras(settings.model):
@@ -83,17 +99,16 @@ class RunHost(Host):
         gone = values.client_numbers(self.run_config.get("withdrawn", ""))
         if str(self.partition_id) in gone.split(", "):
             forget_images(Path(self.data_dir))
-        held = reader_for(modality_of(self.run_config)).holdings(self.data_dir, self.run_config)
+        with as_device(partial(self._teller.on_joining, config=self.run_config)):
+            held = reader_for(modality_of(self.run_config)).holdings(self.data_dir, self.run_config)
         # An owner who hides updates says nothing more of its examples than it must.
         return Holdings(**held._replace(ranges=() if self.least_group else held.ranges)._asdict())
 
 
 @lru_cache(maxsize=1)
-def _data(
-    run_id: int, settings: Settings, spec: DataSpec, device: tuple[str, int] | None
-) -> FederatedData:
+def _data(run_id: int, settings: Settings, spec: DataSpec) -> FederatedData:
     """Kept between messages, and shared by all the simulated nodes that one process serves."""
-    return load_device_data(*device, settings, spec) if device else load_data(settings, spec)
+    return load_data(settings, spec)
 
 
 @lru_cache(maxsize=1)
