@@ -31,4 +31,4 @@ class Census(BaseModel):
 
     def write(self, state: Path) -> None:
         if self != self.read(state):  # Flash memory wears.
-            write_whole(state / FILE_NAME, self.model_dump_json().encode())
+            write_whole(state / FILE_NAME, self.model_dump_json().encode(), private=True)

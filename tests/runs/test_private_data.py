@@ -175,8 +175,8 @@ def test_devices_count_their_duplicates_and_test_small_classes():
 
     np.savez("1.npz", x=IMAGES[4:7], y=[2, 2, 2])
     run = train("small", OWN | {"data-dir": "", "test-samples": 0}, nodes=nodes)
-    # One of each class. Their buckets are 367, 538 and 65, and the third device keeps its 276.
-    assert summary(run)["samples"] == 3
+    # One of each class. Their buckets are 367, 538 and 65. The third device's 276 is held out too.
+    assert summary(run)["samples"] == 4
     assert summary(run)["held_out"] == {"0": [400, 400], "1": [550, 550], "2": [100, 190]}
 
 
