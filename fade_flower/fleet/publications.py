@@ -45,6 +45,8 @@ class Model(BaseModel):
     """Its number, and the beginning of its hash. Its folder has this name."""
     level: int
     """Of the `fade predict` that can read it."""
+    imports: list[str] = []
+    """The packages that it needs beside a device's usual ones."""
     files: dict[Annotated[str, Field(pattern=f"^{FILE}$")], File]
 
     @property
@@ -159,7 +161,9 @@ class Published:
                 f"{self.file} is refused: {error}. Restore it, or delete it and publish anew."
             ) from None
 
-    def publish(self, draft: Path, key: Ed25519PrivateKey) -> Publication:
+    def publish(
+        self, draft: Path, key: Ed25519PrivateKey, imports: Iterable[str] = ()
+    ) -> Publication:
         """Make the files in `draft` the fleet's model. The same files again change nothing."""
         paths = sorted(each for each in draft.rglob("*") if each.is_file())
         if sum(each.stat().st_size for each in paths) > MOST_MODEL_BYTES:
@@ -171,7 +175,7 @@ class Published:
         else:
             before, count = (last.model, last.count + 1) if last else (None, 1)
             name = f"{count}-{digest_of(repr(files).encode())[:8]}"
-            model = Model(name=name, level=LEVEL, files=files)
+            model = Model(name=name, level=LEVEL, imports=list(imports), files=files)
         with writing(place := self.path / model.name):
             shutil.rmtree(place, ignore_errors=True)
             draft.rename(place)

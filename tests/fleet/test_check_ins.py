@@ -47,11 +47,11 @@ class Fleet:
                 raise httpx.ReadError("cut")
             self.pieces += 1
 
-    def publish(self, content, key=None):
+    def publish(self, content, key=None, imports=()):
         with self.published.drafting() as draft:
             (draft / "export").mkdir()
             (draft / "export/weights").write_bytes(content)
-            return self.published.publish(draft, key or self.key).model.name
+            return self.published.publish(draft, key or self.key, imports).model.name
 
     def start(self):
         """Start the device anew, and let it check in once."""
@@ -131,7 +131,7 @@ def test_a_file_that_differs_from_the_signed_one_is_never_written(fleet):
     fleet.start()
     assert fleet.weights() == b"old"
     assert (fleet.device.state / "models" / name / "export/weights").read_bytes() == b""
-    assert "is not the one that was signed" in fleet.report().refusal
+    assert "not what was signed" in fleet.report().refusal
 
 
 def test_an_older_publication_is_refused_even_after_a_restart(fleet):
@@ -169,6 +169,9 @@ def test_a_model_is_refused_before_its_download_if_it_cannot_be_kept_or_read(fle
     monkeypatch.setattr(models, "room_in", lambda folder: 2047)
     fleet.start()
     assert "no room" in fleet.report().refusal
+    fleet.publish(b"two", imports=["json", "not_installed"])
+    fleet.start()
+    assert "needs the package not_installed" in fleet.report().refusal
     monkeypatch.setattr(models, "LEVEL", 0)
     fleet.start()
     assert "later version" in fleet.report().refusal

@@ -1,6 +1,8 @@
 """`fade fleet publish`, and `fade predict` with what it writes."""
 
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -81,6 +83,25 @@ def test_an_export_travels_with_each_later_model_until_it_is_dropped(run, publis
     torch.testing.assert_close(torch.jit.load(MODEL / "export.pt")(pixels), load_model(run)(pixels))
     assert "export.pt" in publish(run)
     assert "export.pt" not in publish(run, "--export", "none")
+
+
+@pytest.mark.slow
+def test_a_model_of_ones_own_brings_its_code(publish, photos):
+    Path("parts").mkdir()
+    Path("parts/middle.py").write_text("from torch.nn import Tanh as Middle")
+    Path("mine.py").write_text(
+        "from torch import nn\nfrom parts.middle import Middle\ndef build(classes):\n"
+        "    return [nn.Flatten(), nn.Linear(784, 8), Middle(), nn.Linear(8, classes)]"
+    )
+    Path("unrelated.py").touch()
+    run = train("run", {"model": "mine:build", "num-server-rounds": 1, "budgets": "full"})
+    publish(run)
+    expected = predict(run, photos)
+    assert "unrelated.py" not in zipfile.ZipFile(MODEL / "code.zip").namelist()
+    shutil.rmtree("parts")
+    Path("mine.py").write_text("")
+    del sys.modules["mine"].build, sys.modules["parts.middle"]
+    assert_same(predict(DEVICE, photos), expected)
 
 
 def test_a_low_limit_makes_the_batches_smaller(run, publish, photos, monkeypatch, log):

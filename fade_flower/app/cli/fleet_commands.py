@@ -147,7 +147,7 @@ def publish(
     """Sign a run's model. Devices fetch it whenever the server is up."""
     signing_key = (published := Published(ServerFolder.find(directory))).signing_key(key)
 
-    from fade_flower.app.runs import publishing
+    from fade_flower.app.launch import publishing
     from fade_flower.app.runs.kept_rounds import folder_at
 
     run = folder_at(run_dir, server_round)
@@ -168,7 +168,7 @@ def rollback(directory: Fleet, key: Key = None) -> None:
 def _say_how_it_travels(published: Published) -> None:
     print("Devices follow while `fade run --fleet` or `fade fleet serve` runs.")
     print("If the server is another machine, copy it there:")
-    print(f"  rsync -a --delete {shlex.quote(str(published.path))} SERVER:FOLDER/")
+    print(f"  rsync -a --delete --delay-updates {shlex.quote(str(published.path))} SERVER:FOLDER/")
 
 
 @app.command()

@@ -2,7 +2,12 @@
 
 import json
 import mmap
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import invalidate_caches
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +27,7 @@ from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
 from fade_flower.fleet.device.models import DESCRIPTION
 
-WEIGHTS = "weights.safetensors"
+WEIGHTS, CODE = "weights.safetensors", "code.zip"
 OF_THE_MODEL = (
     *("model", "model-options", "norm", "trainable", "lora-rank"),
     *("modality", "decoder", "text-length"),
@@ -82,9 +87,10 @@ class PublishedModel:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
             settings = Settings.read(description.settings | {"dataset": "table"})
             spec = DataSpec(description.shape, description.classes)
-            architecture = architecture_of(settings, spec, description.blueprint)
+            with _importing_from(folder / CODE):
+                architecture = architecture_of(settings, spec, description.blueprint)
             tensors = _views(pages, blanks_of(architecture.layers))
-        except (FileNotFoundError, ValueError, LookupError, TypeError, RuntimeError):
+        except (FileNotFoundError, ValueError, LookupError, RuntimeError, zipfile.BadZipFile):
             raise FadeError(
                 f"The model in {folder} is damaged. Start `fade join` again, which repairs it."
             ) from None
@@ -97,6 +103,29 @@ class PublishedModel:
         for layer in model:
             layer.register_forward_hook(lambda *_: self.pages.madvise(mmap.MADV_DONTNEED))
         return model
+
+
+@contextmanager
+def _importing_from(archive: Path) -> Iterator[None]:
+    """Meanwhile the model's own code hides its namesakes, such as an earlier model's."""
+    if not archive.exists():
+        yield
+        return
+    with zipfile.ZipFile(archive) as opened:
+        names = {name.partition("/")[0].removesuffix(".py") for name in opened.namelist()}
+
+    def taken_out() -> dict[str, Any]:
+        return {n: sys.modules.pop(n) for n in [*sys.modules] if n.partition(".")[0] in names}
+
+    hidden, path = taken_out(), [each for each in sys.path if each != str(archive)]
+    sys.path[:] = [str(archive), *path]
+    invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path[:] = [*path, str(archive)]  # A layer may import more when it runs.
+        taken_out()
+        sys.modules.update(hidden)
 
 
 def _views(pages: mmap.mmap, blanks: Tensors) -> Tensors:

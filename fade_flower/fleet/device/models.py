@@ -6,6 +6,7 @@ Each has a folder in `models/`, and the link `model` is moved to a folder once t
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from fade_flower.core.disks import room_in
@@ -62,6 +63,10 @@ class Models:
         """Put it in place. Only pieces that the disk lacks, or has damaged, are fetched."""
         if model.level > LEVEL:
             raise FadeError("it needs a later version of fade-flower")
+        if lacking := [name for name in model.imports if not find_spec(name)]:
+            raise FadeError(
+                f"it needs the package {lacking[0]}. Install that (docs/installing-devices.md)"
+            )
         place, old = self.folder / model.name, self.in_place()
         with only_writer(self.folder, rival="`fade join`", patience=0), writing(place):
             if old != model.name:  # The one in place is about to be the one before.
@@ -71,7 +76,8 @@ class Models:
                 raise FadeError(f"state-dir has no room on a disk for its {size_text(model.size)}")
             for name, file in model.files.items():
                 _complete(place, name, file, fetch)
-            write_whole(self.folder / LIMIT, b"%d" % self.memory_limit)
+            with suppress(OSError):
+                write_whole(self.folder / LIMIT, b"%d" % self.memory_limit)
             if old != model.name:
                 self._point_at(place)
 
@@ -109,7 +115,7 @@ def _complete(place: Path, name: str, file: File, fetch: Fetch) -> None:
             if digest_of(opened.read(PIECE_BYTES)) != digest:
                 piece = fetch(PieceRequest(model=place.name, file=name, number=number))
                 if digest_of(piece) != digest:
-                    raise FadeError(f"the server's copy of {name} is not the one that was signed")
+                    raise FadeError(f"the server's {name} is missing, or not what was signed")
                 opened.seek(number * PIECE_BYTES)
                 opened.write(piece)
     _flush(path)
