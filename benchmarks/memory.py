@@ -28,7 +28,6 @@ import numpy as np
 import torch
 from flwr.app import Message, MessageType, RecordDict
 
-from fade_flower.app.cli.joining import ALLOCATOR
 from fade_flower.app.launch.app_folder import current_app
 from fade_flower.app.launch.local_grid import LocalGrid
 from fade_flower.app.run_model.experiment import RunExperiment
@@ -53,6 +52,7 @@ from fade_flower.federation.wire.messages import (
     TrainRequest,
     read_reply,
 )
+from fade_flower.fleet.device.jobs import ALLOCATOR
 from wire import Request, fetches, read_header, read_messages, write_messages
 
 MIB = 2**20

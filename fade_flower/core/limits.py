@@ -17,16 +17,14 @@ CGROUP_VERSIONS = (
 )
 
 
-def device_limit(asked: int | None, root: Path = CGROUP, membership: Path = MEMBERSHIP) -> int:
-    """Return a device's memory limit, which is never above that of its container or service.
+def hard_limit(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> int | None:
+    """Return the limit of this process's container or service, if that is below the machine's."""
+    total = psutil.virtual_memory().total
+    return min((limit for limit, _ in _cgroups(root, membership) if limit < total), default=None)
 
-    If neither they nor its owner set one, it is a share of the memory that is free now.
-    """
-    machine = psutil.virtual_memory()
-    hard = [limit for limit, _ in _cgroups(root, membership) if limit < machine.total]
-    if limits := [*hard, *filter(None, [asked])]:
-        return min(limits)
-    return int(AUTO_SHARE * machine.available)
+
+def share_of_free() -> int:
+    return int(AUTO_SHARE * psutil.virtual_memory().available) // 2**20 * 2**20
 
 
 def left_in_cgroups(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> Iterator[int]:

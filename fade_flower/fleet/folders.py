@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fade_flower.core.file_names import check_utf8
-from fade_flower.core.limits import device_limit
+from fade_flower.core.limits import hard_limit, share_of_free
 from fade_flower.core.options import values
 from fade_flower.core.options.budgets import parse_limit, parse_size
 from fade_flower.core.options.fields import Count
@@ -229,8 +229,15 @@ class DeviceFolder(_Folder):
 
     def limit_bytes(self) -> int:
         """Return the memory that all of this device's processes may take together."""
-        is_auto = values.is_auto(self.memory_limit)
-        return device_limit(None if is_auto else parse_size(self.memory_limit).size)
+        return self._set_limit() or share_of_free()
+
+    def enforced_limit(self) -> int:
+        """Return the limit for jobs, or 0 if the owner has set only a `memory-budget`."""
+        return self.limit_bytes() if values.is_auto(self.memory_budget) else self._set_limit()
+
+    def _set_limit(self) -> int:
+        own = None if values.is_auto(self.memory_limit) else parse_size(self.memory_limit).size
+        return min(filter(None, [own, hard_limit()]), default=0)
 
     def node_config(self) -> dict[str, int | str]:
         config: dict[str, int | str] = {

@@ -39,7 +39,10 @@ port = {port}
 data-dir = "data"
 # Where it may write.
 state-dir = "state"
-# Memory for training, beside the runtime's own: a size such as "512MiB", or "auto".
+# The memory of all its processes together: a size such as "600MiB", or "auto", which is the limit
+# of its container or service, or else three quarters of what is free.
+memory-limit = "auto"
+# The part of that which training may take: a size, or "auto" for all that the runtime leaves.
 memory-budget = "auto"
 # Disk for frozen weights, and for what a job cannot hold in memory: a size, or 0.
 cache-size = "2GiB"

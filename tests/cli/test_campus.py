@@ -21,9 +21,9 @@ from fade_flower.app.launch.superlink import flowers_environment, temporary_root
 from fade_flower.entry.ray_folder import shorten_ray_folder
 from fade_flower.federation.settings import Settings
 from fade_flower.fleet import kit
+from fade_flower.fleet.device.reaching import check_registered
 from fade_flower.fleet.folders import DeviceFolder
 from fade_flower.fleet.proxies import proxy_variables
-from fade_flower.fleet.registry import check_registered
 
 
 @pytest.fixture(autouse=True)

@@ -35,8 +35,8 @@ from fade_flower.app.launch.signing import digest_for
 from fade_flower.app.launch.superlink import flowers_environment
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.fleet import kit
+from fade_flower.fleet.device.reaching import check_registered
 from fade_flower.fleet.folders import DeviceFolder
-from fade_flower.fleet.registry import check_registered
 
 pytestmark = [pytest.mark.slow, pytest.mark.deployment, pytest.mark.xdist_group("deployment")]
 

@@ -244,7 +244,7 @@ def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_
         fleet.server.environment |= flowers_environment(Path(flower_home))
         Thread(target=server.stdout.read, daemon=True).start()
         fleet.switch_on(0)
-        until(lambda: "Joining" in Path("device-0.log").read_text())
+        until(lambda: "Joined" in Path("device-0.log").read_text())
 
         def run(app, out):
             Path("run.toml").write_text(
@@ -258,7 +258,7 @@ def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_
         finally:
             server.terminate()
     assert checkpoint("served") == checkpoint(fleet.simulated("simulated", {}, 1))
-    assert Path("device-0.log").read_text().count("Joining") == 1
+    assert Path("device-0.log").read_text().count("Joined") == 1
 
 
 @pytest.mark.lengthy

@@ -216,7 +216,7 @@ class Doctor:
         return found + floor * bool(device.least_group)
 
     def server(self) -> str:
-        from fade_flower.fleet.registry import check_registered
+        from fade_flower.fleet.device.reaching import check_registered
 
         assert self.device
         check_registered(self.device)

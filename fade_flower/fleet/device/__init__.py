@@ -1,1 +1,4 @@
-"""What `fade join` runs beside a SuperNode, in place of Flower's SuperExec. It needs no torch."""
+"""What `fade join` runs: a node that calls the SuperLink, and a process for each of its jobs.
+
+It takes the place of Flower's SuperNode, which would hold each message once more.
+"""

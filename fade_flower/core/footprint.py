@@ -1,0 +1,68 @@
+"""The memory that a device's processes take together, and the limit on that."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+
+VARIABLE = "FADE_ALLOWANCE"
+
+
+class Allowance(NamedTuple):
+    """`fade join` hands this to its jobs in their environment."""
+
+    limit: int
+    """In bytes. 0 stands for none."""
+    root: int
+    """The id of the process from which all the device's others descend."""
+
+    @classmethod
+    def given(cls) -> Self:
+        """Return this process's. Without `fade join`, it is alone and has no limit."""
+        return cls(*map(int, os.environ.get(VARIABLE, f"0 {os.getpid()}").split()))
+
+    def as_variables(self) -> dict[str, str]:
+        return {VARIABLE: f"{self.limit} {self.root}"}
+
+    def family(self) -> list[psutil.Process]:
+        root = psutil.Process(self.root)
+        return [root, *root.children(recursive=True)]
+
+
+def taken_by(family: list[psutil.Process]) -> int:
+    """Return their resident bytes, with code and mapped files. What they share counts once."""
+    if sys.platform != "linux":
+        return sum(process.memory_info().rss for process in family)
+    files = Counter[str]()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            for mapping in process.memory_maps():
+                files[mapping.path] = max(files[mapping.path], mapping.rss - mapping.anonymous)
+    return sum(_sizes(family, "smaps_rollup", "Pss_Anon:")) + files.total()
+
+
+def least_taken_by(family: list[psutil.Process]) -> int:
+    """Return a little less than `taken_by` does, far sooner: only one process's files count."""
+    files = max(_sizes(family, "status", "RssFile:"), default=0)
+    return sum(_sizes(family, "smaps_rollup", "Pss_Anon:")) + files
+
+
+def major_faults(family: list[psutil.Process]) -> int:
+    """Return how often they have had to wait for a page from the disk."""
+    return sum(int(text.rpartition(")")[2].split()[9]) for text in _texts(family, "stat"))
+
+
+def _sizes(family: list[psutil.Process], file: str, field: str) -> Iterator[int]:
+    lines = (line for text in _texts(family, file) for line in text.splitlines())
+    return (1024 * int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def _texts(family: Iterable[psutil.Process], file: str) -> Iterator[str]:
+    for process in family:
+        with suppress(OSError):  # It has ended, or this is not Linux.
+            yield Path(f"/proc/{process.pid}/{file}").read_text()

@@ -1,0 +1,89 @@
+"""`fade join`'s end of the fork server: it hands each message to a job, and watches that."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+
+import psutil
+
+from fade_flower.core.files import writing
+from fade_flower.core.footprint import Allowance
+from fade_flower.federation.internals import node as flower
+from fade_flower.fleet.bundles import Bundle
+from fade_flower.fleet.device import fork_server
+from fade_flower.fleet.device.link import UNKNOWN, Link, Lost
+from fade_flower.fleet.device.watchdog import SECONDS_BETWEEN_LOOKS, Overrun, Watchdog
+from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.fleet.processes import ending_with_parent
+
+# Give a large block back once it is freed, and use huge pages, which are quick to fault in.
+ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072:glibc.malloc.hugetlb=1"}
+SECONDS_TO_END = 10
+
+
+class Died(Exception):
+    """A job ended before it had begun to answer. The text says why."""
+
+
+class Jobs:
+    def __init__(self, bundle: Bundle, model: str, device: DeviceFolder) -> None:
+        # Each time anew, so that no earlier bundle has left a file there.
+        shutil.rmtree(folder := device.state / "bundle", ignore_errors=True)
+        with writing(folder):
+            bundle.unpack(folder)
+        self.allowance = Allowance(device.enforced_limit(), os.getpid())
+        environment = ALLOCATOR | dict(os.environ) | self.allowance.as_variables()
+        environment["XDG_CACHE_HOME"] = str(device.state / "cache")
+        self._socket, other = Pipe()
+        with other:
+            words = folder, bundle.client_app, model, other.fileno()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", fork_server.__name__, *map(str, words)],
+                env=environment,
+                pass_fds=[other.fileno()],
+                preexec_fn=ending_with_parent(),
+            )
+
+    def serve(
+        self, link: Link, context: flower.ContextProto, listed: flower.PullMessagesResponse
+    ) -> None:
+        """Have a job answer the message and update the context, or raise Died or Lost."""
+        watchdog, is_answering = Watchdog(self.allowance), False
+        try:
+            self._socket.send_bytes(json.dumps(link.address).encode())
+            for record in (context, listed):
+                self._socket.send_bytes(record.SerializeToString())
+            while True:
+                while not self._socket.poll(SECONDS_BETWEEN_LOOKS):
+                    watchdog.look()
+                    if link.is_unknown:
+                        raise Lost(UNKNOWN)
+                said = self._socket.recv_bytes()
+                if not said.startswith(fork_server.ANSWERING):
+                    break
+                is_answering = True
+                context.ParseFromString(said[1:])
+        except (EOFError, OSError, Overrun) as error:
+            reason = error if isinstance(error, Overrun) else "its ClientApp was killed"
+            raise (Lost if is_answering else Died)(str(reason)) from None
+        if said.startswith(fork_server.LOST):
+            raise Lost(said[1:].decode())
+
+    def close(self) -> None:
+        """End the fork server and any job, and wait until their memory is free."""
+        family: list[psutil.Process] = []
+        with suppress(psutil.NoSuchProcess):
+            family = psutil.Process(self._process.pid).children(recursive=True)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._socket.close()
+        if family:  # It then reaps the job, and ends. In a container, nobody else may.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(SECONDS_TO_END)
+        self._process.kill()
+        self._process.wait()
