@@ -24,8 +24,9 @@ import torch
 
 import fade_flower
 from fade_flower.core.hardware import describe, gpu_of, pick_device
-from fade_flower.core.memory import free_bytes, measure_fixed_cost
+from fade_flower.core.memory import free_bytes
 from fade_flower.core.options.budgets import size_text
+from fade_flower.core.runtime_cost import measure_fixed_cost
 
 ROOT = Path(__file__).resolve().parent.parent
 BOARD_FILES = ("/proc/device-tree/model", "/etc/nv_tegra_release", "/proc/driver/nvidia/version")

@@ -32,6 +32,7 @@ from fade_flower.app.launch.app_folder import current_app
 from fade_flower.app.launch.local_grid import LocalGrid
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core.evaluation.attackers import AttackChoice
+from fade_flower.core.footprint import ALLOCATOR
 from fade_flower.core.hardware import gpu_of, pick_device, shares_memory
 from fade_flower.core.models.architecture import Span, Tensors, names_of
 from fade_flower.core.models.narrowing import Width
@@ -52,7 +53,6 @@ from fade_flower.federation.wire.messages import (
     TrainRequest,
     read_reply,
 )
-from fade_flower.fleet.device.jobs import ALLOCATOR
 from wire import Request, fetches, read_header, read_messages, write_messages
 
 MIB = 2**20

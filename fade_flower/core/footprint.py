@@ -11,6 +11,15 @@ from typing import NamedTuple, Self
 import psutil
 
 VARIABLE = "FADE_ALLOWANCE"
+# Give a large block back once it is freed, use huge pages, which are quick to fault in, and keep
+# one heap for all threads, so that each finds what another has freed.
+TUNABLES = "mmap_threshold=131072", "hugetlb=1", "arena_max=1"
+# For a device's jobs. On arm64, torch 2.10 and later take their tensors from mimalloc, whose idle
+# memory we cannot give back. So that is to keep none.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in TUNABLES),
+    "MIMALLOC_PURGE_DELAY": "0",
+}
 
 
 class Allowance(NamedTuple):
@@ -22,9 +31,10 @@ class Allowance(NamedTuple):
     """The id of the process from which all the device's others descend."""
 
     @classmethod
-    def given(cls) -> Self:
-        """Return this process's. Without `fade join`, it is alone and has no limit."""
-        return cls(*map(int, os.environ.get(VARIABLE, f"0 {os.getpid()}").split()))
+    def given(cls) -> Self | None:
+        """Return this process's, if `fade join` has started it."""
+        words = os.environ.get(VARIABLE, "").split()
+        return cls(*map(int, words)) if words else None
 
     def as_variables(self) -> dict[str, str]:
         return {VARIABLE: f"{self.limit} {self.root}"}

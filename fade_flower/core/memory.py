@@ -6,7 +6,6 @@ import os
 import platform
 import resource
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,14 +14,14 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from fade_flower.core.hardware import has_bfloat16, shares_memory
+from fade_flower.core.hardware import shares_memory
 from fade_flower.core.limits import AUTO_SHARE, CGROUP, left_by_rlimits, left_in_cgroups
 
 MIB = 2**20
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -2, -3, -4
+USUAL_MMAP_MAX = 2**16
 # In plain RuntimeErrors: from the CPU's allocator, CUDA, its libraries, and torch on a Jetson.
 OUT_OF_MEMORY = (
     *("DefaultCPUAllocator", "error: out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"),
@@ -55,29 +54,6 @@ def peak_bytes(device: torch.device) -> int:
     """The most that this process has held, and what torch has held on its GPU."""
     on_card = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + on_card
-
-
-def measure_fixed_cost(device: torch.device) -> int:
-    """Load the kernels that training needs, and return the bytes that this process then takes."""
-    process, available = psutil.Process(), psutil.virtual_memory().available
-    before = process.memory_info().rss
-    with ThreadPoolExecutor(1) as thread:  # Its handles pass to a job's thread when it ends.
-        thread.submit(_load_kernels, device).result()
-    resident = process.memory_info().rss
-    if shares_memory(device):  # What the driver takes need not show as this process's.
-        return max(resident, before + available - psutil.virtual_memory().available)
-    return resident
-
-
-def _load_kernels(device: torch.device) -> None:
-    on_gpu = device.type == "cuda"
-    for dtype in (torch.float32, *[torch.bfloat16] * (on_gpu and has_bfloat16(device))):
-        maps, kernel, weights = (
-            torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
-            for shape in ((8, 8, 8, 8), (8, 8, 3, 3), (8, 288))
-        )
-        loss = F.linear(F.conv2d(maps, kernel).relu().flatten(1), weights).sum()
-        torch.autograd.grad(loss, (maps, kernel, weights))[0].cpu()
 
 
 @contextmanager
@@ -114,15 +90,20 @@ class _Allocator:
 
 def return_freed_memory() -> None:
     """For a device. By default glibc keeps freed tensors of up to 32 MiB, which breaks a budget."""
-    _tune_malloc({M_MMAP_THRESHOLD: 2**12, M_TRIM_THRESHOLD: 2**16, M_TOP_PAD: 0})
+    _tune_malloc(own_pages_from=mmap.PAGESIZE, kept=2**16, ahead=0)
     _Allocator.returns_memory = _is_glibc()
     _shrink_workspaces()
 
 
 def keep_freed_memory() -> None:
     """For a simulation. Otherwise every pass pays page faults for the same tensors again."""
-    _tune_malloc({M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**29, M_TOP_PAD: 2**26})
+    _tune_malloc(own_pages_from=2**25, kept=2**29, ahead=2**26)
     _Allocator.returns_memory = False
+
+
+def keep_all_in_the_heap() -> None:
+    """Have freed blocks of any size stay with the process, until `trim_heap` returns them."""
+    _tune_malloc(own_pages_from=None, kept=2**31 - 1, ahead=0)
 
 
 def keeps_to_a_budget() -> bool:
@@ -165,14 +146,18 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+@cache
 def _is_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
 
-def _tune_malloc(options: dict[int, int]) -> None:
-    if _is_glibc():
-        for option, value in options.items():
-            _libc().mallopt(option, value)
+def _tune_malloc(*, own_pages_from: int | None, kept: int, ahead: int) -> None:
+    """Set which blocks are mapped apart, what stays at the heap's top, and how far that grows."""
+    options = {M_TRIM_THRESHOLD: kept, M_TOP_PAD: ahead, M_MMAP_MAX: 0}
+    if own_pages_from:
+        options |= {M_MMAP_THRESHOLD: own_pages_from, M_MMAP_MAX: USUAL_MMAP_MAX}
+    for option, value in options.items() if _is_glibc() else ():
+        _libc().mallopt(option, value)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

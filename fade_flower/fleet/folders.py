@@ -48,6 +48,16 @@ def checked_budget(text: object) -> str:
     return str(text)
 
 
+def limit_for(memory_limit: str, memory_budget: str) -> int:
+    """Return a device's limit in bytes, which is never above its container's or service's.
+
+    If none is set, it is a share of the free memory, or 0 where a budget has been set instead.
+    """
+    own = None if values.is_auto(memory_limit) else parse_size(memory_limit).size
+    otherwise = share_of_free() if values.is_auto(memory_budget) else 0
+    return min(filter(None, [own, hard_limit()]), default=otherwise)
+
+
 def _checked_cache_size(text: object) -> str:
     parse_limit(text)
     return str(text)
@@ -229,15 +239,7 @@ class DeviceFolder(_Folder):
 
     def limit_bytes(self) -> int:
         """Return the memory that all of this device's processes may take together."""
-        return self._set_limit() or share_of_free()
-
-    def enforced_limit(self) -> int:
-        """Return the limit for jobs, or 0 if the owner has set only a `memory-budget`."""
-        return self.limit_bytes() if values.is_auto(self.memory_budget) else self._set_limit()
-
-    def _set_limit(self) -> int:
-        own = None if values.is_auto(self.memory_limit) else parse_size(self.memory_limit).size
-        return min(filter(None, [own, hard_limit()]), default=0)
+        return limit_for(self.memory_limit, values.AUTO)
 
     def node_config(self) -> dict[str, int | str]:
         config: dict[str, int | str] = {

@@ -25,9 +25,10 @@ def test_a_sound_machine_passes_and_each_module_is_timed(fade):
     status, printed = fade("doctor", *QUICK, "--memory-budget", "5MiB")
     assert status == 0
     assert [line.split()[:2] for line in printed.splitlines()] == [
-        ["ok", check] for check in ("python", "flwr", "torch", "convolution", "memory", "step")
+        ["ok", check]
+        for check in ("python", "flwr", "torch", "convolution", "memory", "allocator", "step")
     ]
-    assert re.search(r"runtime \(measured at (\d{3}[\d.]*MiB|[\d.]+GiB)\)", printed)
+    assert re.search(r"runtime takes about \d{3}[\d.]*MiB, and the budget is 5MiB", printed)
     assert re.search(r": conv1\S+ [\d.]+ s, \S+fc2 [\d.]+ s$", printed)
 
 
@@ -38,7 +39,7 @@ def test_each_fault_of_a_device_is_named_with_its_remedy(fade):
     Path("f/device-0/state").touch()
     failed = failures(fade, "f/device-0", "--memory-budget", "900TB")
     assert list(failed) == ["memory", "data", "state", "keys", "server"]
-    assert "Lower memory-budget" in failed["memory"]
+    assert "Lower memory-limit or memory-budget" in failed["memory"]
     assert "bee/3.png" in failed["data"]
     assert "chmod 600" in failed["keys"]
     assert "nothing answers at localhost" in failed["server"]

@@ -2,7 +2,6 @@
 
 import json
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from helpers import CPU, ROOT, all_in, metrics, summary, tiny, train, write_tree
 from fade_flower import FadeError
 from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.app.serving.host import RunHost
-from fade_flower.core import memory
+from fade_flower.core import memory, runtime_cost
 from fade_flower.core.hardware import Gpu, gpu_of
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.partition.planner import finer_budget
@@ -117,9 +116,10 @@ def test_auto_leaves_out_what_the_driver_took_for_its_kernels(orin, monkeypatch)
     def load(device):
         orin.available -= GIB
 
-    process = MagicMock(**{"memory_info.return_value.rss": 600 * MIB})
-    monkeypatch.setattr(memory.psutil, "Process", lambda: process)
-    monkeypatch.setattr(memory, "_load_kernels", load)
+    monkeypatch.setattr(runtime_cost, "taken_by", lambda family: 600 * MIB)
+    monkeypatch.setattr(runtime_cost, "_load_kernels", load)
+    monkeypatch.setattr(runtime_cost, "MARGIN", 0)
+    monkeypatch.setattr(runtime_cost, "MARGIN_A_THREAD", 0)
     monkeypatch.setattr(hosting, "pick_device", lambda setting: CUDA)
     node = SimpleNamespace(node_config={"partition-id": 0, "memory-budget": "auto"})
     node_info = RunHost.of(SimpleNamespace(**vars(node), run_id=1, run_config={})).node_info()

@@ -63,12 +63,7 @@ class Fleet:
         return *FADE, "run", "--fleet", self.path, "--out", out, *as_pairs(RUN | (given or {}))
 
     def run(self, out, given=None):
-        try:
-            return self.server.run(*self.command(out, given))
-        finally:  # Devices would take up to 20 seconds to notice the next server.
-            for client, family in self.devices.items():
-                family.kill()
-                self.switch_on(client)
+        return self.server.run(*self.command(out, given))
 
     def status(self):
         return json.loads(subprocess.check_output([*FADE, "fleet", "status", self.path, "--json"]))
@@ -166,8 +161,8 @@ def test_devices_score_each_class_on_their_own_images(story, fade):
 
 @pytest.mark.lengthy
 def test_no_process_outlives_its_job(story):
-    """`fade join`, the SuperNode, the fork server, and at most one job."""
-    assert set(story.alive.values()) <= {3, 4}
+    """`fade join`, the fork server, and at most one job."""
+    assert set(story.alive.values()) <= {2, 3}
 
 
 @pytest.mark.lengthy
@@ -224,7 +219,7 @@ def test_a_setting_cannot_name_what_the_pinned_bundle_does_not(fleet_of):
 
 @pytest.mark.lengthy
 def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_of):
-    """Both runs have the same SuperLink, so the device keeps its SuperNode."""
+    """Both runs have the same SuperLink, so the device stays connected."""
     fleet = fleet_of(1)
     port = ServerFolder.find(fleet.path).port
     lay_out(app := Path("app").resolve(), shipped_app())

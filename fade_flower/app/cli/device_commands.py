@@ -1,6 +1,7 @@
 """The commands that run on a device: `fade join` and `fade doctor`."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,15 +10,18 @@ from typer import Argument, Option
 
 from fade_flower.app.cli.options import AsJson, Pairs
 from fade_flower.app.launch.app_folder import merged
+from fade_flower.core.footprint import ALLOCATOR
 from fade_flower.core.options import values
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
-from fade_flower.fleet.folders import DeviceFolder, checked_budget
+from fade_flower.fleet.folders import DeviceFolder, checked_budget, limit_for
 
 DataDir = Annotated[Path | None, Option(help="The device's data. Default: as in device.toml.")]
 StateDir = Annotated[Path | None, Option(help="Where it may write. Default: as in device.toml.")]
-Budget = Annotated[str | None, Option(help="A size, or auto. Default: as in device.toml.")]
+Budget = Annotated[
+    str | None, Option(help="For training alone: a size, or auto. Default: as in device.toml.")
+]
 CacheSize = Annotated[
     str | None, Option(help="Disk for weights and jobs: a size, or 0. Default: as in device.toml.")
 ]
@@ -72,14 +76,14 @@ def doctor(
     given = merged(*(configs or ()), read_pairs(pairs or ()))
     sizes = memory_limit, memory_budget
     device = _device(directory, data_dir, state_dir, *sizes) if directory else None
-    try:
-        budget = device.memory_budget if device else checked_budget(memory_budget or values.AUTO)
-    except ValueError as error:
-        raise FadeError(f"--memory-budget: {error}.") from None
+    limit, budget = _size("limit", memory_limit), _size("budget", memory_budget)
+    limit, budget = (device.memory_limit, device.memory_budget) if device else (limit, budget)
+    os.environ.update(ALLOCATOR | os.environ)  # As for a job. Torch's allocator reads it at import.
     images = device.data if device else data_dir
     settings = Settings.read(({"dataset": "folder"} if images else {}) | given)
     findings = []
-    for finding in Doctor(settings, device, images, budget, profile).findings():
+    checks = Doctor(settings, device, images, budget, limit_for(limit, budget), profile)
+    for finding in checks.findings():
         findings.append(finding)
         if not as_json:
             verdict = "warning" if finding.warns else "ok" if finding.ok else "FAILED"
@@ -88,6 +92,13 @@ def doctor(
         print(json.dumps(list(map(asdict, findings)), indent=2))
     if failed := [finding.check for finding in findings if not finding.ok]:
         raise FadeError(f"These checks failed: {', '.join(failed)}.")
+
+
+def _size(name: str, text: str | None) -> str:
+    try:
+        return checked_budget(text or values.AUTO)
+    except ValueError as error:
+        raise FadeError(f"--memory-{name}: {error}.") from None
 
 
 def _device(

@@ -4,6 +4,7 @@ A check returns what it found, or raises FadeError with the remedy. Each imports
 that a broken torch fails the checks of torch and no others.
 """
 
+import mmap
 import platform
 import stat
 import sys
@@ -20,8 +21,7 @@ from packaging.requirements import Requirement
 
 from fade_flower.app.data.readers import reader_for
 from fade_flower.core.files import writing
-from fade_flower.core.options import values
-from fade_flower.core.options.budgets import parse_size, size_text
+from fade_flower.core.options.budgets import size_text
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
 from fade_flower.fleet import certificates
@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 
 LEAST_PYTHON = (3, 11)
 JETSON_MARK = Path("/etc/nv_tegra_release")
-USE_AN_IMAGE = "On a Jetson, use the image for its JetPack (docs/deployment.md)"
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+# `fade join` itself, and what a job does not share with the process that it is forked from.
+BESIDE_A_JOB = 64 * 2**20
+USE_AN_IMAGE = "On a Jetson, use the image for its JetPack (docs/installing-devices.md)"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Doctor:
     device: DeviceFolder | None
     data_dir: Path | None
     memory_budget: str
+    limit: int
+    """For all of the device's processes. 0 stands for none."""
     profile_file: Path | None = None
     spec: "DataSpec | None" = None
     fixed_bytes: int = 0
@@ -66,6 +71,7 @@ class Doctor:
             "torch": lambda: self.package("torch"),
             "convolution": self.convolution,
             "memory": self.memory,
+            "allocator": self.allocator,
         }
         checks |= {"data": self.data} if self.data_dir else {}
         checks |= {"step": self.step}
@@ -107,7 +113,7 @@ class Doctor:
     def convolution(self) -> str:
         from fade_flower.app.cli.trial import convolution_error
         from fade_flower.core.hardware import describe, pick_device
-        from fade_flower.core.memory import measure_fixed_cost
+        from fade_flower.core.runtime_cost import measure_fixed_cost
 
         device = pick_device(self.settings.device)
         if device.type == "cpu" and self.settings.device == "auto" and JETSON_MARK.exists():
@@ -132,14 +138,30 @@ class Doctor:
         from fade_flower.core.memory import free_bytes
 
         free, budget = free_bytes(pick_device(self.settings.device)), self._budget()
-        found = f"{size_text(free)} free beside the runtime"
-        found += f" (measured at {size_text(self.fixed_bytes)})" if self.fixed_bytes else ""
+        found = f"the runtime takes about {size_text(self._runtime_bytes)}"
+        found += f" of a memory-limit of {size_text(self.limit)}" if self.limit else ""
+        found += f", and the budget is {size_text(budget)}"
         if budget > free:
             raise FadeError(
-                f"{found}, for a budget of {size_text(budget)}. Lower memory-budget or set it to "
-                "auto, or end other programs, such as the desktop."
+                f"{found}, but only {size_text(free)} are free. Lower memory-limit or "
+                "memory-budget, or end other programs, such as the desktop."
             )
-        return f"{found}, for a budget of {size_text(budget)}"
+        return found
+
+    def allocator(self) -> str:
+        if platform.libc_ver()[0] != "glibc":
+            raise Lacking("a job keeps to its budget only on Linux with glibc.")
+        from fade_flower.app.cli.trial import try_freeing
+
+        freeing, pages = try_freeing(), f"Pages have {mmap.PAGESIZE // 1024} KiB"
+        if not freeing.goes_back:
+            raise Lacking(
+                "freed memory does not go back to the system, so a job may pass its budget. If "
+                f"LD_PRELOAD names another allocator, take that out. {pages}"
+            )
+        has_huge = HUGE_PAGES.exists() and "[never]" not in HUGE_PAGES.read_text()
+        kept = "is kept within the budget" if freeing.is_reused else "is not kept, which is slower"
+        return f"freed memory {kept}. {pages}, {'with' if has_huge else 'without'} huge pages"
 
     def data(self) -> str:
         task = self.settings.task
@@ -222,10 +244,13 @@ class Doctor:
         check_registered(self.device)
         return f"{self.device.address} has a valid certificate, and knows this device's key"
 
+    @property
+    def _runtime_bytes(self) -> int:
+        return self.fixed_bytes + BESIDE_A_JOB
+
     def _budget(self) -> int:
         from fade_flower.core.hardware import pick_device
-        from fade_flower.core.memory import auto_budget
+        from fade_flower.core.runtime_cost import job_budget
 
-        if values.is_auto(self.memory_budget):
-            return auto_budget(pick_device(self.settings.device))
-        return parse_size(self.memory_budget).size
+        device, text = pick_device(self.settings.device), self.memory_budget
+        return job_budget(text, self.limit, self._runtime_bytes, device) or 0

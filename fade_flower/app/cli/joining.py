@@ -4,9 +4,10 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from threading import Event, Thread
 
 from filelock import FileLock, Timeout
 
@@ -16,11 +17,12 @@ from fade_flower.core.options.budgets import size_text
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings.device_disk import OUTBOX_FOLDER
 from fade_flower.fleet import certificates
+from fade_flower.fleet.device.check_in import keep_in_touch
 from fade_flower.fleet.device.link import Lost
 from fade_flower.fleet.device.logs import log_with_times
 from fade_flower.fleet.device.node import Node
 from fade_flower.fleet.device.reaching import check_registered
-from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.fleet.folders import DeviceFolder, limit_for
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def _follow(read: Callable[[], DeviceFolder]) -> None:
 def _serve(device: DeviceFolder, read: Callable[[], DeviceFolder]) -> None:
     """Serve until device.toml has changed: its owner may have asked for more protection."""
     shutil.rmtree(device.state / OUTBOX_FOLDER, ignore_errors=True)  # What a kill has left.
-    with closing(Node(device)) as node:
+    with closing(Node(device)) as node, _in_touch(device):
         while True:
             _await_server(node)
             if read() != device:
@@ -63,6 +65,15 @@ def _serve(device: DeviceFolder, read: Callable[[], DeviceFolder]) -> None:
             except Lost as reason:
                 log.info("Disconnected, since %s", reason)
             time.sleep(SECONDS_BETWEEN_TRIES)
+
+
+@contextmanager
+def _in_touch(device: DeviceFolder) -> Iterator[None]:
+    Thread(target=keep_in_touch, args=(device, stop := Event()), daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
 
 
 def _checked(device: DeviceFolder) -> DeviceFolder:
@@ -87,7 +98,7 @@ def _protection(device: DeviceFolder) -> str:
 
 
 def _memory(device: DeviceFolder) -> str:
-    if limit := device.enforced_limit():
+    if limit := limit_for(device.memory_limit, device.memory_budget):
         return f"Its memory-limit is {size_text(limit)}."
     return f"Its memory-budget is {device.memory_budget}."
 

@@ -14,10 +14,14 @@ from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.core import memory
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.hardware import gpu_of
+from fade_flower.core.reuse import own_bytes, reusing_memory
+from fade_flower.core.training.engines import engine_within
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.schema import DEFAULTS
+
+TRIED_BYTES = 24 * 2**20
 
 
 def convolution_error(device: torch.device) -> float:
@@ -36,6 +40,27 @@ def convolution_error(device: torch.device) -> float:
     here, exact = results(device, torch.float32), results(torch.device("cpu"), torch.float64)
     errors = [(a - b).norm() / b.norm() for a, b in zip(here, exact, strict=True)]
     return torch.stack(errors).max().item()
+
+
+class Freeing(NamedTuple):
+    """Whether the memory of a freed tensor does what a device relies on."""
+
+    goes_back: bool
+    is_reused: bool
+
+
+def try_freeing() -> Freeing:
+    def kept() -> int:
+        before = own_bytes()
+        torch.ones(TRIED_BYTES, dtype=torch.uint8)
+        return own_bytes() - before
+
+    memory.return_freed_memory()
+    memory.trim_heap()
+    goes_back, before = kept() < TRIED_BYTES / 2, own_bytes()
+    with reusing_memory(4 * TRIED_BYTES):
+        is_reused = kept() > TRIED_BYTES / 2
+    return Freeing(goes_back and own_bytes() - before < TRIED_BYTES / 2, is_reused)
 
 
 class Step(NamedTuple):
@@ -68,20 +93,18 @@ def trial_steps(settings: Settings, spec: DataSpec, budget: int) -> list[Step]:
     off = {key: DEFAULTS[key] for key in DEFAULTS if key.startswith("dp-")}
     settings = Settings.read({**settings.written(), **changes, **unused, **off})
     experiment, count = RunExperiment(settings, ask_devices=lambda: spec), settings.batch_size
-    trainer = Trainer(settings, experiment.architecture, experiment.device)
-    plan, tensors = (
-        experiment.plan_of(0, budget, gpu_of(trainer.device)),
-        experiment.start_tensors(),
-    )
+    architecture, device = experiment.architecture, experiment.device
+    plan, tensors = experiment.plan_of(0, budget, gpu_of(device)), experiment.start_tensors()
     images = reader_for(settings.modality).made_up(spec, count).for_model(tensors)
     memory.return_freed_memory()
 
     def seconds(job: Job) -> float:
-        began = time.perf_counter()
-        with memory.held_to(
-            job.limit, trainer.device, message=job.message_bytes(experiment.architecture)
-        ):
-            trainer.train(job, images, dict(tensors), Event())
+        message, began = job.message_bytes(architecture), time.perf_counter()
+        engine = engine_within(job, experiment.memory_of(job), architecture, settings, device)
+        with memory.held_to(job.limit, device, message=message), reusing_memory(budget - message):
+            Trainer(settings, architecture, device, engine).train(
+                job, images, dict(tensors), Event()
+            )
         return time.perf_counter() - began
 
     jobs = {experiment.architecture.label(m): experiment.job(1, 0, plan, m) for m in plan.modules}

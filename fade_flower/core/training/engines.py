@@ -8,15 +8,19 @@ import torch
 
 from fade_flower.core import memory
 from fade_flower.core.hardware import has_bfloat16
-from fade_flower.core.options.budgets import Budget, Bytes, Modules
+from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.options.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.core.options.client import ClientOptions
 from fade_flower.core.training.fast import cuda
 from fade_flower.core.training.fast.graph_engine import GraphEngine
+from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import eager, unbudgeted
 from fade_flower.core.training.ways.way import Engine
 
 # The quickest paths copy weights, and keep freed memory. So they need this many times the plan.
 ROOM = 5
+# Where freed memory is held to the budget, this is left for weights in bfloat16 and for attention.
+ROOM_FOR_KERNELS = 1.25
 # For rounds with and without an attack, and with its final steps.
 MOST_GRAPHS = 3
 
@@ -24,6 +28,21 @@ MOST_GRAPHS = 3
 def has_room(budget: Budget, planned: int) -> bool:
     """Return whether a job of so many planned bytes can take every fast path within the budget."""
     return budget == Modules(1) or (isinstance(budget, Bytes) and ROOM * planned <= budget.size)
+
+
+def engine_within(
+    job: Job, planned: int, architecture: Architecture, options: ClientOptions, device: torch.device
+) -> Engine:
+    """Return a device's engine, which is a simulation's if the job's budget has room for that."""
+    copied = sum(part.blanks[n].nbytes for part in job.parts(architecture) for n in part.frozen)
+    fits = planned and ROOM_FOR_KERNELS * planned + copied <= budget_of(job)
+    return quick_engine(options, device) if fits and job.memory_plan.folds else eager
+
+
+def budget_of(job: Job) -> int:
+    """Return the bytes for which a job was planned, or 0 if its budget is not a size."""
+    budget = job.budget and parse_budget(job.budget)
+    return budget.size if isinstance(budget, Bytes) else 0
 
 
 def quick_engine(options: ClientOptions, device: torch.device) -> Engine:

@@ -56,7 +56,8 @@ def _evaluate(host: Host, request: EvalRequest, take: Take) -> RecordDict:
         return pack(EvalReply(score=sum(by_class.values(), Score()), by_class=by_class))
     stores = request.memory_plan.stores
     size = sum(layer.bytes - stores * layer.matrix_bytes for layer in architecture.layers)
-    with memory.held_to(request.limit, pick_device(request.settings.device), message=size):
+    limit = memory.held_to(request.limit, pick_device(request.settings.device), message=size)
+    with limit, host.reusing(request.batch * request.image_bytes):
         return pack(_score_clients(host, request, architecture, take(), images))
 
 

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from fade_flower.core import memory
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.disks import DiskUse, is_memory, scratch_folder
 from fade_flower.core.files import make_private, state_home
+from fade_flower.core.footprint import Allowance
 from fade_flower.core.hardware import gpu_of, has_gpu_files, pick_device
 from fade_flower.core.models.architecture import Architecture
-from fade_flower.core.options import values
-from fade_flower.core.options.budgets import parse_limit, parse_size
-from fade_flower.core.training.local import eager
+from fade_flower.core.options.budgets import parse_limit
+from fade_flower.core.reuse import reusing_memory
+from fade_flower.core.runtime_cost import job_budget, measure_fixed_cost
+from fade_flower.core.training.engines import engine_within
 from fade_flower.core.training.ways.way import Engine
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
@@ -58,14 +61,14 @@ class Host(ABC):
         if not self.simulated_nodes:  # First, so that `auto` counts none of it as free.
             self._protect_state()
             self.tune_memory()
-            fixed_bytes = memory.measure_fixed_cost(device)
+            fixed_bytes = measure_fixed_cost(device)
         node_info = NodeInfo(
             partition_id=self.partition_id,
             simulated_nodes=self.simulated_nodes,
             device=device.type,
             gpu=gpu_of(device),
             fixed_bytes=fixed_bytes,
-            memory_budget=self.budget_bytes(device),
+            memory_budget=self.budget_bytes(device, fixed_bytes),
             holdings=self.holdings(),
             has_idle_gpu=device.type == "cpu" and has_gpu_files(),
             least_group=self.least_group,
@@ -123,9 +126,14 @@ class Host(ABC):
     def tune_memory(self) -> None:
         (memory.keep_freed_memory if self.simulated_nodes else memory.return_freed_memory)()
 
+    def reusing(self, room: int) -> AbstractContextManager[None]:
+        """Return what a device of `fade join` works within, to keep freed memory up to `room`."""
+        return reusing_memory(room) if Allowance.given() else nullcontext()
+
     def engine(self, request: TrainRequest, device: torch.device) -> Engine:
-        """Return the engine of a device, whose budget allows for none of a simulation's."""
-        return eager
+        architecture = self.architecture(request.settings, request.spec, request.blueprint)
+        [job], planned = request.jobs, request.job_bytes
+        return engine_within(job, planned, architecture, request.settings, device)
 
     def store(self, place: StorePlace, *, streams: bool = False) -> ClientStore:
         if self.simulated_nodes:
@@ -167,10 +175,6 @@ class Host(ABC):
             if re.fullmatch("frozen|[0-9a-f]{32}", folder.name):
                 make_private(folder)
 
-    def budget_bytes(self, device: torch.device) -> int | None:
-        if values.is_auto(self.memory_budget):
-            return memory.auto_budget(device)
-        try:
-            return parse_size(self.memory_budget).size if self.memory_budget else None
-        except ValueError as error:
-            raise FadeError(f"memory-budget: {error}, or auto.") from None
+    def budget_bytes(self, device: torch.device, fixed_bytes: int = 0) -> int | None:
+        limit = allowance.limit if (allowance := Allowance.given()) else 0
+        return job_budget(self.memory_budget, limit, fixed_bytes, device)

@@ -81,9 +81,11 @@ _on_gpu: dict[tuple[int, Settings], NodeRuntime] = {}
 def runtime_for(host: Host, request: TrainRequest) -> NodeRuntime:
     settings = request.settings
     device, data = pick_device(settings.device), host.data(settings, request.spec)
-    if not host.simulated_nodes:
-        return NodeRuntime(device, data, 1, torch.get_num_threads(), host.engine(request, device))
     bfloat16 = settings.bfloat16_attack and has_bfloat16(device)
+    if not host.simulated_nodes:
+        engine, threads = host.engine(request, device), torch.get_num_threads()
+        bfloat16 &= engine is not eager
+        return NodeRuntime(device, data, 1, threads, engine, bfloat16=bfloat16)
     engine = unbudgeted(device, bfloat16=bfloat16)
     runtime = NodeRuntime(device, data, *workers_on(device, settings), engine, bfloat16=bfloat16)
     if device.type == "cpu" and settings.fast_path and not cuda.has_graphs(device):

@@ -1,6 +1,7 @@
 """A node's work: it trains one client on a device, or many in a simulation."""
 
 import hashlib
+import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -14,9 +15,11 @@ from torch import Tensor
 
 from fade_flower.core import memory
 from fade_flower.core.files import WriteFailed
+from fade_flower.core.footprint import Allowance
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.models.architecture import Architecture, Tensors, names_of
 from fade_flower.core.options.fields import interruptible
+from fade_flower.core.training.engines import budget_of
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
 from fade_flower.core.training.memory_plan import PLAIN
@@ -32,6 +35,8 @@ from fade_flower.federation.wire.arrays import Flat, flatten
 from fade_flower.federation.wire.layer_cache import LayerCache
 from fade_flower.federation.wire.messages import MAX_NOTES, RESEND, TrainReply, TrainRequest, pack
 from fade_flower.federation.wire.outbox import OUTBOX, Terms
+
+log = logging.getLogger(__name__)
 
 LAYER_CACHE = LayerCache()
 
@@ -98,6 +103,7 @@ def _train(
     jobs = runtime.in_order([job.simulated(architecture) if skips else job for job in request.jobs])
     tasks = [partial(serve, job, _share_of(job, architecture, sent)) for job in jobs]
     sent.clear()
+    room = max(budget_of(jobs[0]), request.job_bytes) - jobs[0].message_bytes(architecture)
 
     results = run_parallel(
         tasks,
@@ -105,8 +111,19 @@ def _train(
         timeout=settings.client_timeout,
         keep_threads=bool(host.simulated_nodes),
     )
-    with threads_limited_to(runtime.threads), closing(results):
-        return send(*_reply(jobs, results, trainer, runtime, work))
+    with host.reusing(room), threads_limited_to(runtime.threads), closing(results):
+        reply, tensors = _reply(jobs, results, trainer, runtime, work)
+        if Allowance.given():
+            _log(reply, architecture.label(jobs[0].module))
+        return send(reply, tensors)
+
+
+def _log(reply: TrainReply, module: str) -> None:
+    """Write a round's line into a device's own log."""
+    for report in reply.trained.values():
+        log.info("Round %d: trained %s in %.1f s", reply.server_round, module, report.seconds)
+    for reason in reply.failed.values():
+        log.warning("Round %d failed: %s", reply.server_round, reason)
 
 
 def _send(

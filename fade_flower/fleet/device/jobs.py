@@ -11,17 +11,15 @@ from multiprocessing import Pipe
 import psutil
 
 from fade_flower.core.files import writing
-from fade_flower.core.footprint import Allowance
+from fade_flower.core.footprint import ALLOCATOR, Allowance
 from fade_flower.federation.internals import node as flower
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.device import fork_server
 from fade_flower.fleet.device.link import UNKNOWN, Link, Lost
 from fade_flower.fleet.device.watchdog import SECONDS_BETWEEN_LOOKS, Overrun, Watchdog
-from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.fleet.folders import DeviceFolder, limit_for
 from fade_flower.fleet.processes import ending_with_parent
 
-# Give a large block back once it is freed, and use huge pages, which are quick to fault in.
-ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072:glibc.malloc.hugetlb=1"}
 SECONDS_TO_END = 10
 
 
@@ -35,7 +33,9 @@ class Jobs:
         shutil.rmtree(folder := device.state / "bundle", ignore_errors=True)
         with writing(folder):
             bundle.unpack(folder)
-        self.allowance = Allowance(device.enforced_limit(), os.getpid())
+        self.allowance = Allowance(
+            limit_for(device.memory_limit, device.memory_budget), os.getpid()
+        )
         environment = ALLOCATOR | dict(os.environ) | self.allowance.as_variables()
         environment["XDG_CACHE_HOME"] = str(device.state / "cache")
         self._socket, other = Pipe()
