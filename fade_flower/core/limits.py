@@ -23,8 +23,13 @@ def hard_limit(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> int | None
     return min((limit for limit, _ in _cgroups(root, membership) if limit < total), default=None)
 
 
-def share_of_free() -> int:
-    return int(AUTO_SHARE * psutil.virtual_memory().available) // 2**20 * 2**20
+def device_limit(asked: int | None) -> int:
+    """Return a device's memory limit, which is never above that of its container or service.
+
+    If neither they nor its owner set one, it is a share of the memory that is free now.
+    """
+    share = int(AUTO_SHARE * psutil.virtual_memory().available) // 2**20 * 2**20
+    return min(filter(None, [asked, hard_limit()]), default=share)
 
 
 def left_in_cgroups(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> Iterator[int]:

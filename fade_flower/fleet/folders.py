@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fade_flower.core.file_names import check_utf8
-from fade_flower.core.limits import hard_limit, share_of_free
+from fade_flower.core.limits import device_limit, hard_limit
 from fade_flower.core.options import values
 from fade_flower.core.options.budgets import parse_limit, parse_size
 from fade_flower.core.options.fields import Count
@@ -49,13 +49,9 @@ def checked_budget(text: object) -> str:
 
 
 def limit_for(memory_limit: str, memory_budget: str) -> int:
-    """Return a device's limit in bytes, which is never above its container's or service's.
-
-    If none is set, it is a share of the free memory, or 0 where a budget has been set instead.
-    """
+    """Return a device's limit in bytes, or 0 if a budget is all that anyone has set."""
     own = None if values.is_auto(memory_limit) else parse_size(memory_limit).size
-    otherwise = share_of_free() if values.is_auto(memory_budget) else 0
-    return min(filter(None, [own, hard_limit()]), default=otherwise)
+    return device_limit(own) if own or hard_limit() or values.is_auto(memory_budget) else 0
 
 
 def _checked_cache_size(text: object) -> str:

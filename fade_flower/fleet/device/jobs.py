@@ -33,9 +33,8 @@ class Jobs:
         shutil.rmtree(folder := device.state / "bundle", ignore_errors=True)
         with writing(folder):
             bundle.unpack(folder)
-        self.allowance = Allowance(
-            limit_for(device.memory_limit, device.memory_budget), os.getpid()
-        )
+        limit = limit_for(device.memory_limit, device.memory_budget)
+        self.allowance = Allowance(limit, os.getpid())
         environment = ALLOCATOR | dict(os.environ) | self.allowance.as_variables()
         environment["XDG_CACHE_HOME"] = str(device.state / "cache")
         self._socket, other = Pipe()
