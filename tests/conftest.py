@@ -103,6 +103,12 @@ def _no_sensor(monkeypatch):
     monkeypatch.setattr(sensors, "sensor_for", lambda device: None)
 
 
+@pytest.fixture(autouse=True)
+def _own_handlers(monkeypatch):
+    """`fade join` logs to the standard output of the test that called it."""
+    monkeypatch.setattr(logger, "handlers", list(logger.handlers))
+
+
 @pytest.fixture
 def log(caplog, monkeypatch):
     """The package's log, which does not reach the root logger."""

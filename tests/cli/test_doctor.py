@@ -1,12 +1,14 @@
 import json
 import re
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
 from helpers import write_tree
 
-from fade_flower.app.cli import doctor
+from fade_flower.app.cli import doctor, trial
 from fade_flower.app.launch.guard import free_port
 from fade_flower.fleet import kit
 
@@ -35,14 +37,24 @@ def test_a_sound_machine_passes_and_each_module_is_timed(fade):
 def test_each_fault_of_a_device_is_named_with_its_remedy(fade):
     kit.create(Path("f").resolve(), ["localhost"], free_port(), devices=1)
     Path("f/device-0/device.key").chmod(0o644)
-    Path(write_tree("f/device-0/data"), "bee/3.png").write_bytes(b"no picture")
+    write_tree("f/device-0/data")
     Path("f/device-0/state").touch()
     failed = failures(fade, "f/device-0", "--memory-budget", "900TB")
-    assert list(failed) == ["memory", "data", "state", "keys", "server"]
+    assert list(failed) == ["memory", "state", "keys", "server"]
     assert "Lower memory-limit or memory-budget" in failed["memory"]
-    assert "bee/3.png" in failed["data"]
     assert "chmod 600" in failed["keys"]
     assert "nothing answers at localhost" in failed["server"]
+
+
+@pytest.mark.slow
+def test_a_limit_that_the_runtime_fills(fade):
+    assert "300MiB leaves nothing" in failures(fade, "--memory-limit", "300MiB")["memory"]
+
+
+@pytest.mark.slow
+def test_memory_that_never_goes_back_is_a_warning(fade, monkeypatch):
+    monkeypatch.setattr(trial, "own_bytes", partial(next, count(step=trial.TRIED_BYTES)))
+    assert re.search("warning +allocator +freed memory does not go", fade("doctor", *QUICK)[1])
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from fade_flower.core import memory, runtime_cost
 from fade_flower.core.hardware import Gpu, gpu_of
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.partition.planner import finer_budget
+from fade_flower.core.training import engines
 from fade_flower.core.training.fast.rewrites import Lowered
 from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.federation.node import hosting
@@ -175,6 +176,7 @@ def test_after_running_out_a_gpu_gets_a_budget_that_it_can_be_planned_in(experim
 )
 def test_a_device_attacks_in_bfloat16_if_its_gpu_can(run_on, monkeypatch, gpu, changes, is_lowered):
     calls, forward = [], Lowered.forward
+    monkeypatch.setattr(engines, "has_bfloat16", lambda device: False)  # This machine's CPU may.
     monkeypatch.setattr(Lowered, "forward", lambda *given: calls.append(1) or forward(*given))
     run_on({"gpu": gpu and vars(gpu)}, "64MiB", changes)
     assert bool(calls) == is_lowered
