@@ -27,7 +27,9 @@ from fade_flower.app.data.survey import Facts, surveyed
 from fade_flower.core.files import WriteFailed
 
 NO_SLOT = -1
+# Without the pragma, each look-up takes a lock of its own.
 SCHEMA = f"""
+PRAGMA locking_mode = EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS files (stamp INTEGER PRIMARY KEY, picture, place);
 CREATE INDEX IF NOT EXISTS in_order ON files (place);
 CREATE TABLE IF NOT EXISTS pictures

@@ -122,7 +122,7 @@ class Intake:
         if store.size > held + shutil.disk_usage(self._home).free - SPARE_BYTES:
             self.notes.append(f"Decoded, they need {size_text(store.size)}, so {NO_ROOM}")
         images = Images.of(store, own.label_numbers(self, spec.classes))
-        return own.by_role(self, spec, images, "", self.keys)
+        return self._by_role(spec, images, self.keys)
 
     def dataset(self, spec: DataSpec, decoder: str, *, unlabelled: bool) -> Dataset:
         """An image of no known class gets the number after the last class's.
@@ -138,8 +138,15 @@ class Intake:
         keys, has_slot = np.zeros(len(store), np.uint64), rows != NO_SLOT
         keys[rows[has_slot]] = self.keys[has_slot]
         self._keep(is_kept := has_slot | ~is_wanted)
-        content = digest([spec.shape, decoder, self.keys.tobytes()])
-        return own.by_role(self, spec, Images(store, rows[is_kept], labels[is_kept]), content, keys)
+        return self._by_role(spec, Images(store, rows[is_kept], labels[is_kept]), keys)
+
+    def _by_role(self, spec: DataSpec, images: Images, keys: Keys) -> Dataset:
+        """It has no fingerprint, since a run cannot hold a device to its data."""
+        parts = {
+            role: images[np.flatnonzero([item.role == role for item in self.items])]
+            for role in self.roles | {"train"}
+        }
+        return Dataset(spec, parts["train"], parts.get("test"), parts.get("validation"), keys=keys)
 
     @contextmanager
     def _slots(self, shape: Shape, decoder: str) -> Iterator[Slots]:
