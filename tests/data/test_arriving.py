@@ -111,6 +111,14 @@ def test_the_cache_keeps_one_size_and_can_be_forgotten():
     assert not [path for path in decoded_root().iterdir() if path.is_dir()]
 
 
+@pytest.mark.parametrize(("state", "caches"), [(".", 1), ("state", 2)])
+def test_a_cache_of_the_devices_own_keeps_no_earlier_data_dir(state, caches):
+    for name in "aab":
+        node = host(**{"data-dir": write_tree(name), "state-dir": state})
+        node.holdings(), node.data(SETTINGS, SPEC)
+    assert len(list(decoded_root().rglob("pixels"))) == caches
+
+
 def test_a_job_that_is_still_at_work_keeps_its_pixels():
     write_tree("a")
     before = sets_of(earlier := load_device_data("a", 0, SETTINGS, SPEC))

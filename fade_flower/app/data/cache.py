@@ -57,6 +57,15 @@ def forget_images(path: Path, but: Path | None = None) -> None:
                     shutil.rmtree(home)
 
 
+def forget_all_but(path: Path) -> None:
+    """Delete the decoded images of all other data, such as a device's earlier `data-dir`."""
+    for record in list(decoded_root().glob(f"*/*/{ORIGIN}")):
+        with writing(home := record.parents[1]), suppress(FileNotFoundError):
+            if not Path(os.fsdecode(record.read_bytes())).is_relative_to(path):
+                with FileLock(home.with_suffix(".lock")):
+                    shutil.rmtree(home)
+
+
 def cached(source: object, version: str, fill: Callable[[Path], None]) -> Path:
     """The folder that `fill` wrote for this version of `source`. Other versions are deleted.
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from flwr.app import Context
 
-from fade_flower.app.data.cache import forget_images
+from fade_flower.app.data.cache import cache_root, forget_all_but, forget_images
 from fade_flower.app.data.findings import as_device
 from fade_flower.app.data.loading import load_data, load_device_data
 from fade_flower.app.data.readers import reader_for
@@ -99,6 +99,8 @@ class RunHost(Host):
         gone = values.client_numbers(self.run_config.get("withdrawn", ""))
         if str(self.partition_id) in gone.split(", "):
             forget_images(Path(self.data_dir))
+        if cache_root().is_relative_to(self._state):  # As under `fade join`, it is ours alone.
+            forget_all_but(Path(self.data_dir))
         with as_device(partial(self._teller.on_joining, config=self.run_config)):
             held = reader_for(modality_of(self.run_config)).holdings(self.data_dir, self.run_config)
         # An owner who hides updates says nothing more of its examples than it must.
