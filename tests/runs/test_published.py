@@ -110,8 +110,8 @@ def test_a_low_limit_makes_the_batches_smaller(run, publish, photos, monkeypatch
     monkeypatch.setattr(prediction, "_logits", lambda m, b: sizes.append(len(b)) or logits(m, b))
     predict(MODEL, photos)
     assert "limit" not in log.text
-    with (DEVICE / "device.toml").open("a") as file:
-        file.write('memory_limit = "50MiB"\n')
+    file = DEVICE / "device.toml"
+    file.write_text(file.read_text().replace('memory-limit = "auto"', 'memory-limit = "50MiB"'))
     predict(DEVICE, photos)
     assert sizes == [5, 1, 1, 1, 1, 1]
     assert "above the limit of 50MiB" in log.text
