@@ -7,7 +7,6 @@ Needs nginx. Each row is the median over a run's rounds, without the first and t
 
 import json
 import shlex
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -16,11 +15,9 @@ from statistics import median
 
 import numpy as np
 
-from fade_flower.app.launch.guard import free_port
 from fade_flower.app.runs.folder import RunFolder
-from fade_flower.fleet import kit
 from finishing import print_table
-from one_device import run_signed
+from loopback import joined, run_signed, server_in
 
 EMPTY = {"model": "cnn7-small", "epsilon": 0, "batch-size": 2}
 ROWS: dict[str, tuple[int, dict[str, object]]] = {
@@ -43,16 +40,13 @@ SHARED |= {"strategy": "fade", "evaluate-every": 0, "evaluate-samples": 1, "test
 def measure(home: Path, devices: int, given: dict[str, object]) -> list[float]:
     pixels = np.random.default_rng(0).integers(256, size=(200, 32, 32, 3), dtype=np.uint8)
     np.savez(home / "images.npz", x=pixels, y=np.arange(len(pixels)) % 10)
-    kit.create(home / "fleet", ["localhost"], free_port(), devices)
+    server_in(home, devices)
     holder = [sys.executable, "-m", "fade_flower", "fleet", "hold-key", f"{home}/fleet/key-holder"]
     file, line = home / "fleet/server/server.toml", f"key-holder = {json.dumps(shlex.join(holder))}"
     file.write_text(file.read_text().replace('key-holder = ""', line))
     with ExitStack() as running:
         for client in range(devices):
-            join = "join", home / f"fleet/device-{client}", "--data-dir", home / "images.npz"
-            command = [sys.executable, "-m", "fade_flower", *map(str, join)]
-            device = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
-            running.callback(running.enter_context(device).terminate)
+            running.enter_context(joined(home, {"data-dir": str(home / "images.npz")}, client))
         lines = RunFolder(run_signed(home, home / "run", SHARED, given)).read_metrics()[1:-1]
     whole = median(line["seconds"] for line in lines)
     training = median(max(line["device_seconds"]) for line in lines)

@@ -93,8 +93,8 @@ def bare_seconds(experiment: Experiment) -> float:
         logits = model(inputs_embeds=inputs).logits if is_text else model(inputs)
         return cross_entropy(logits, torch.arange(len(inputs)) % 2)
 
-    for batch in (2, settings.batch_size):  # The first only warms up.
-        began, clean = time.perf_counter(), torch.rand(batch, *shape)
+    for _ in range(2):  # The first only warms up.
+        began, clean = time.perf_counter(), torch.rand(settings.batch_size, *shape)
         shift = torch.empty_like(clean).uniform_(-radius, radius)
         model.eval().zero_grad()
         for _ in range(settings.attack_steps):

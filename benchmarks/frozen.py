@@ -21,7 +21,7 @@ from fade_flower.app.launch.guard import free_port
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.fleet.folders import LOOPBACK
-from one_device import joined, run_signed, server_in
+from loopback import joined, run_signed, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "trainable": "lora"}
 RUN |= {"strategy": "fedavg", "budgets": "full", "image-size": 224, "epsilon": "4/255"}
@@ -72,7 +72,7 @@ def train(home: Path, changes: dict[str, object]) -> None:
     with (
         (home / "traffic.txt").open("a", buffering=1) as counts,
         relay(port, server.port, counts),
-        joined(home, images, "1GiB", port),
+        joined(home, {"data-dir": str(images), "memory-budget": "1GiB", "port": port}),
     ):
         run_signed(home, home / "run", RUN, changes, {"resume": True})
 

@@ -1,19 +1,19 @@
 """A real device behind nginx: the memory of its processes, its writes, and its model.
 
-    python benchmarks/small_device.py runs/small IMAGES 128MiB [KEY=VALUE ...]
+    python benchmarks/small_device.py runs/small IMAGES 550MiB [KEY=VALUE ...]
 
-Needs Linux, nginx and the model's extra. IMAGES is the device's folder of image files. By default
-it trains ViT-B/16 at 224 pixels for two rounds, each one step of 32 images, and then simulates the
-same run in float32, with and without the fast paths. Those two differ only in rounding. Resident
-memory counts mapped files. Set DEVICE_PYTHON to give the device an environment of its own.
+Needs Linux, nginx and the model's extra. IMAGES is the device's folder of image files, and the size
+its memory-limit. By default it trains ViT-B/16 at 224 pixels for two rounds, each one step of 32
+images. It then simulates the same run in float32, with and without the fast paths, which differ
+only in rounding. Resident memory counts mapped files. `loopback.py` explains DEVICE_PYTHON.
 """
 
 import json
 import math
 import sys
 import threading
-from collections import Counter, defaultdict
-from contextlib import suppress
+import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -24,7 +24,9 @@ from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.models.architecture import Tensors
 from fade_flower.core.options.sources import read_pairs
-from one_device import joined, run_signed, server_in
+from fade_flower.federation.server.status import Devices
+from fade_flower.fleet.device.node import SECONDS_UNTIL_IDLE
+from loopback import family_of, joined, run_signed, sampled, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
 RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}
@@ -36,52 +38,27 @@ RUN |= {"optimizer": "sgd", "learning-rate": 0.01, "gradient-clip": 1}
 SECONDS_BETWEEN_LOOKS = 0.2
 
 
-def kibibytes(process: psutil.Process, field: str, file: str = "status") -> int:
-    lines = Path(f"/proc/{process.pid}/{file}").read_text().splitlines()
-    return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
-
-
-def watch(root: psutil.Process, peaks: defaultdict[str, int], done: threading.Event) -> None:
-    """Each program's peak, which the kernel keeps, and samples of what all take together."""
+def watch(root: psutil.Process, peaks: defaultdict[str, float], done: threading.Event) -> None:
+    """Note the most that all the processes take together, and how much between two jobs."""
     while not done.wait(SECONDS_BETWEEN_LOOKS):
-        with suppress(psutil.Error, OSError):
-            family = [root, *root.children(recursive=True)]
-            peaks["all together"] = max(peaks["all together"], taken_by(family))
-            for process in family:
-                if name := name_of(process, root):
-                    peaks[name] = max(peaks[name], kibibytes(process, "VmHWM"))
+        count, taken = len(family_of(root)), sampled(root) or 0
+        peaks["at its peak"] = max(peaks["at its peak"], taken)
+        if count == len(family_of(root)) == 2:  # `fade join` and the fork server.
+            peaks["between jobs"] = taken
 
 
-def name_of(process: psutil.Process, root: psutil.Process) -> str:
-    if "fade_flower.fleet.device.fork_server" in process.cmdline():
-        return "the fork server" if process.parent() == root else "a job"
-    if "fade_flower.fleet.device.supernode" in process.cmdline():
-        return "the SuperNode"
-    return "fade join" if process == root else ""
-
-
-def taken_by(family: list[psutil.Process]) -> int:
-    """In KiB. A page that a job shares with the fork server counts once, and so does a file's.
-
-    The kernel's own shares would also give part of each file to the server on this machine.
-    """
-    files, own = Counter[str](), 0
-    for process in family:
-        for mapping in process.memory_maps():
-            files[mapping.path] = max(files[mapping.path], mapping.rss - mapping.anonymous)
-        own += kibibytes(process, "Pss_Anon", "smaps_rollup")
-    return own + files.total() // 1024
-
-
-def measure(home: Path, images: Path, budget: str, changes: dict[str, object]) -> dict[str, int]:
-    server, peaks, done = server_in(home), defaultdict[str, int](int), threading.Event()
-    with joined(home, images, budget, server.port) as device:
-        threading.Thread(target=watch, args=(psutil.Process(device), peaks, done)).start()
+def measure(home: Path, images: Path, limit: str, changes: dict[str, object]) -> dict[str, int]:
+    server, peaks, done = server_in(home), defaultdict[str, float](float), threading.Event()
+    with joined(home, {"data-dir": str(images.resolve()), "memory-limit": limit}) as device:
+        threading.Thread(target=watch, args=(device, peaks, done)).start()
         try:
             run_signed(home, home / "run", RUN, changes)
         finally:
             done.set()
-    return {name: round(peak / 1024) for name, peak in peaks.items()}
+        time.sleep(SECONDS_UNTIL_IDLE + 10)
+        peaks["idle, a minute later"] = sampled(device) or 0
+    peaks["its budget"] = (Devices.read(server.status).by_client[0].budget_bytes or 0) / 2**20
+    return {name: round(peak) for name, peak in peaks.items()}
 
 
 def simulated(out: Path, images: Path, changes: dict[str, object]) -> RunFolder:
@@ -108,16 +85,17 @@ def compare(simulation: RunFolder, others: dict[str, RunFolder]) -> None:
         print(f"| {name} | {cells} |")
 
 
-def main(folder: str, images: str, budget: str, *pairs: str) -> None:
+def main(folder: str, images: str, limit: str, *pairs: str) -> None:
     home, changes = Path(folder).resolve(), dict(read_pairs(pairs))
     if not (result := home / "peaks.json").exists():
-        result.write_text(json.dumps(measure(home, Path(images), budget, changes)))
-    real = RunFolder(home / "run")
+        result.write_text(json.dumps(measure(home, Path(images), limit, changes)))
+    real, sizes = RunFolder(home / "run"), json.loads(result.read_text())
+    print("| the device | MiB |\n| --- | ---: |")
+    for name, size in sizes.items():
+        print(f"| {name} | {size} |", flush=True)
+    budget = f"{sizes['its budget']}MiB"
     simulation = simulated(home / "simulated", Path(images), changes | {"budgets": budget})
     reference = simulated(home / "reference", Path(images), changes | {"fast-path": False})
-    print("| process | peak, MiB |\n| --- | ---: |")
-    for name, peak in json.loads(result.read_text()).items():
-        print(f"| {name} | {peak} |")
     ledger = (state := home / "fleet/device-0/state") / "writes/ledger.json"
     written = sum(json.loads(ledger.read_text()).values()) if ledger.exists() else 0
     decoded = sum(file.stat().st_size for file in (state / "cache").rglob("*"))

@@ -1,3 +1,4 @@
+import runpy
 import shutil
 import signal
 import sys
@@ -6,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from family import Family
-from helpers import train
+from helpers import ROOT, train
 from hypothesis import settings
 from pretend_gpu import pretend_gpu
 
@@ -116,6 +117,11 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level("INFO", logger.name)
     return caplog
+
+
+@pytest.fixture
+def bad_link():
+    return runpy.run_path(str(ROOT / "benchmarks/bad_link.py"))["bad_link"]
 
 
 @pytest.fixture

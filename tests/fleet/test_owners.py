@@ -15,7 +15,6 @@ import tomli_w
 import torch
 from family import Family, read_until, until
 from helpers import FADE, TINY, all_in, as_pairs, checkpoint, metrics, train, weights, write_tree
-from slow_link import delaying
 
 from fade_flower.app.launch.app_folder import lay_out, shipped_app
 from fade_flower.app.launch.guard import free_port
@@ -218,7 +217,7 @@ def test_a_setting_cannot_name_what_the_pinned_bundle_does_not(fleet_of):
 
 
 @pytest.mark.lengthy
-def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_of):
+def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_of, bad_link):
     """Both runs have the same SuperLink, so the device stays connected."""
     fleet = fleet_of(1)
     port = ServerFolder.find(fleet.path).port
@@ -231,10 +230,10 @@ def test_over_a_slow_link_a_device_that_has_refused_a_run_serves_the_next(fleet_
     fleet.edit("device-0/device.toml", "signers =", "# signers =")
     given = RUN | all_in(1, dataset="folder", epsilon="auto")
     with (
-        delaying(port, seconds=0.15) as slow,
+        bad_link(port, delay=0.15) as slow,
         fleet.server.start(*FADE, "fleet", "serve", fleet.path) as server,
     ):
-        fleet.edit("device-0/device.toml", f"port = {port}", f"port = {slow}")
+        fleet.edit("device-0/device.toml", f"port = {port}", f"port = {slow.port}")
         flower_home = read_until(server, "FLWR_HOME=").rpartition("=")[2].strip()
         fleet.server.environment |= flowers_environment(Path(flower_home))
         Thread(target=server.stdout.read, daemon=True).start()
