@@ -26,6 +26,8 @@ from fade_flower.fleet.folders import LOOPBACK, ServerFolder
 
 MIB = 2**20
 
+Program = subprocess.Popen[bytes]
+
 
 def server_in(home: Path, devices: int = 1) -> ServerFolder:
     if not (home / "fleet").exists():
@@ -44,17 +46,19 @@ def device_command(*words: object) -> list[str]:
     return [*python, "-m", "fade_flower", *map(str, words)]
 
 
-def switch_on(home: Path, client: int, keys: Mapping[str, object]) -> psutil.Popen:
+def switch_on(home: Path, client: int, keys: Mapping[str, object]) -> Program:
     """Start `fade join` with these keys in its device.toml. It logs to `device-N.log`."""
     server, folder = ServerFolder.find(home / "fleet"), home / f"fleet/device-{client}"
     usual = {"client": client, "server": LOOPBACK, "port": server.port, "signers": server.signers}
     (folder / "device.toml").write_text(tomli_w.dumps(usual | dict(keys)))
     with (home / f"device-{client}.log").open("a") as log:
-        return psutil.Popen(device_command("join", folder), stdout=log, stderr=subprocess.STDOUT)
+        return subprocess.Popen(
+            device_command("join", folder), stdout=log, stderr=subprocess.STDOUT
+        )
 
 
 @contextmanager
-def joined(home: Path, keys: Mapping[str, object], client: int = 0) -> Iterator[psutil.Popen]:
+def joined(home: Path, keys: Mapping[str, object], client: int = 0) -> Iterator[Program]:
     """Give the process, `fade join`, from which all the device's others descend."""
     with switch_on(home, client, keys) as device:
         try:
@@ -63,8 +67,8 @@ def joined(home: Path, keys: Mapping[str, object], client: int = 0) -> Iterator[
             device.terminate()
 
 
-def family_of(root: psutil.Process) -> list[psutil.Process]:
-    return [root, *root.children(recursive=True)]
+def family_of(root: Program) -> list[psutil.Process]:
+    return [process := psutil.Process(root.pid), *process.children(recursive=True)]
 
 
 def kibibytes(process: psutil.Process, field: str, file: str = "status") -> int:
@@ -72,7 +76,7 @@ def kibibytes(process: psutil.Process, field: str, file: str = "status") -> int:
     return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
-def sampled(root: psutil.Process) -> float | None:
+def sampled(root: Program) -> float | None:
     """Return the resident MiB of a process and all below it, or None if one ended meanwhile.
 
     A page that several share counts once. The kernel's own shares would give part of each file to

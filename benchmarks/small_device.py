@@ -16,7 +16,6 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import psutil
 import torch
 
 import fade_flower
@@ -26,7 +25,7 @@ from fade_flower.core.models.architecture import Tensors
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.federation.server.status import Devices
 from fade_flower.fleet.device.node import SECONDS_UNTIL_IDLE
-from loopback import family_of, joined, run_signed, sampled, server_in
+from loopback import Program, family_of, joined, run_signed, sampled, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
 RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}
@@ -38,7 +37,7 @@ RUN |= {"optimizer": "sgd", "learning-rate": 0.01, "gradient-clip": 1}
 SECONDS_BETWEEN_LOOKS = 0.2
 
 
-def watch(root: psutil.Process, peaks: defaultdict[str, float], done: threading.Event) -> None:
+def watch(root: Program, peaks: defaultdict[str, float], done: threading.Event) -> None:
     """Note the most that all the processes take together, and how much between two jobs."""
     while not done.wait(SECONDS_BETWEEN_LOOKS):
         count, taken = len(family_of(root)), sampled(root) or 0

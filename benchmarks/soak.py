@@ -24,7 +24,7 @@ import psutil
 from bad_link import bad_link
 from fade_flower.app.runs.folder import RunFolder
 from finishing import print_table
-from loopback import MIB, device_command, family_of, sampled, server_in, switch_on
+from loopback import MIB, Program, device_command, family_of, sampled, server_in, switch_on
 
 DEVICES, LIMIT_MIB, HELD = 3, 550, 120
 RUN = {"image-size": 32, "epsilon": "4/255", "local-steps": 2, "batch-size": 16}
@@ -50,7 +50,7 @@ class Soak:
         self.devices = {client: self.switch_on(client) for client in range(DEVICES)}
         running.callback(lambda: [self.kill(client) for client in self.devices])
 
-    def switch_on(self, client: int) -> psutil.Popen:
+    def switch_on(self, client: int) -> Program:
         keys = {"data-dir": str(self.home / f"photographs-{client}")}
         keys |= {"memory-limit": f"{LIMIT_MIB}MiB"}
         return switch_on(self.home, client, {"port": self.links[client].port, **keys})
@@ -91,7 +91,7 @@ class Soak:
         else:  # After a minute, the server takes the device for gone.
             link.cut_until = time.monotonic() + (5 if fault == "cut" else 90)
 
-    def look(self, server: psutil.Process, done: int) -> None:
+    def look(self, server: Program, done: int) -> None:
         found = {"the server, MiB": sampled(server)}
         for client, device in self.devices.items():
             found[f"device {client}, MiB"] = sampled(device)
@@ -129,9 +129,9 @@ class Soak:
         check(server.wait() == 0, f"the run {name} finishes")
         return RunFolder(self.home / name)
 
-    def start(self, *words: object) -> psutil.Popen:
+    def start(self, *words: object) -> Program:
         with (self.home / "server.log").open("a") as log:
-            return psutil.Popen(fade(*words), stdout=log, stderr=log)
+            return subprocess.Popen(fade(*words), stdout=log, stderr=log)
 
     def await_model(self, number: int) -> None:
         """Wait until each device has this published model, and have one predict with it."""
@@ -194,6 +194,7 @@ def main(folder: str, photographs: str, rounds: str = "1000") -> None:
     check(not home.exists(), f"{folder} is new")
     with ExitStack() as running:
         soak = Soak(home, Path(photographs), running)
+        subprocess.run(fade("fleet", "sign", fleet), check=True, capture_output=True)
         subprocess.run(fade("fleet", "publish", fleet, soak.run("first", 2).path), check=True)
         long = soak.run("long", int(rounds), is_rough=True)
         server = soak.start("fleet", "serve", fleet)

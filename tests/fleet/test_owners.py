@@ -1,9 +1,11 @@
 """Approved code, floors, hidden and small updates, on a real SuperLink, nginx and SuperNodes."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import fmean
 from threading import Thread
@@ -271,6 +273,59 @@ def test_a_killed_job_is_reported_at_once_and_the_device_goes_on(fleet_of):
         read_until(server, "Client 0 ran out of memory")
         until(jobs)
         server.terminate()
+
+
+GREEDY = """
+import os, time
+from torch import nn
+
+class Greedy(nn.Identity):
+    def forward(self, inputs):
+        mark = os.environ.get("GREED", "")
+        if self.training and not inputs.is_meta and os.path.exists(mark):
+            os.remove(mark)
+            held = b"x" * 2**30
+            time.sleep(60)
+        return inputs
+
+def build(classes):
+    return [nn.Conv2d(3, 64, 3), Greedy(), nn.Conv2d(64, 4, 3), nn.Flatten(), nn.Linear(256, classes)]
+"""
+
+
+@pytest.mark.lengthy
+def test_a_job_over_the_limit_is_stopped_and_the_next_is_planned_smaller(fleet_of, monkeypatch):
+    fleet, given = fleet_of(1), {"model": "greedy:build"}
+    Path("greedy.py").write_text(GREEDY)
+    (mark := Path("mark").resolve()).touch()
+    monkeypatch.setenv("GREED", str(mark))
+    assert fleet.server.run(*FADE, "fleet", "sign", fleet.path, *as_pairs(given))[1] == 0
+    fleet.edit("device-0/device.toml", 'memory-limit = "auto"', 'memory-limit = "1200MiB"')
+    fleet.switch_on(0, budget="auto")
+    printed, status = fleet.run("run", given)
+    assert status == 0, printed
+    assert "Client 0 ran out of memory. From now on it has" in printed
+    assert re.search(r"took \S+ of its memory-limit, 1200MiB", Path("device-0.log").read_text())
+
+
+@pytest.mark.lengthy
+def test_a_device_goes_on_after_cuts_and_its_log_has_times_and_no_error(fleet_of, bad_link):
+    fleet = fleet_of(1)
+    with bad_link(port := ServerFolder.find(fleet.path).port) as link:
+        fleet.edit("device-0/device.toml", f"port = {port}", f"port = {link.port}")
+        fleet.switch_on(0)
+        with fleet.server.start(*fleet.command("run", {"num-server-rounds": 8})) as server:
+            for done in (1, 3, 5):
+                read_until(server, f"round {done}/")
+                time.sleep(done / 20)
+                link.cut_until = time.monotonic() + 2
+            printed = server.communicate(timeout=200)[0]
+    assert server.returncode == 0, printed
+    expected = fleet.simulated("simulated", {"num-server-rounds": 8}, 1)
+    assert checkpoint("run") == checkpoint(expected)
+    lines = Path("device-0.log").read_text().splitlines()
+    assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[+-]\d{4} (?!Err|Warn)", x) for x in lines)
+    assert any("Round 8: trained conv1..fc2" in line for line in lines)
 
 
 @pytest.mark.lengthy
