@@ -68,7 +68,8 @@ def joined(home: Path, keys: Mapping[str, object], client: int = 0) -> Iterator[
 
 
 def family_of(root: Program) -> list[psutil.Process]:
-    return [process := psutil.Process(root.pid), *process.children(recursive=True)]
+    process = psutil.Process(root.pid)
+    return [process, *process.children(recursive=True)]
 
 
 def kibibytes(process: psutil.Process, field: str, file: str = "status") -> int:

@@ -48,7 +48,8 @@ class Soak:
             self.arrive(client, at_once=True)
         (home / "photographs-0" / self.classes[0] / "damaged.jpg").write_bytes(b"\xff\xd8\xff")
         self.devices = {client: self.switch_on(client) for client in range(DEVICES)}
-        running.callback(lambda: [self.kill(client) for client in self.devices])
+        for client in self.devices:
+            running.callback(self.kill, client)
 
     def switch_on(self, client: int) -> Program:
         keys = {"data-dir": str(self.home / f"photographs-{client}")}

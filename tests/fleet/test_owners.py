@@ -289,7 +289,8 @@ class Greedy(nn.Identity):
         return inputs
 
 def build(classes):
-    return [nn.Conv2d(3, 64, 3), Greedy(), nn.Conv2d(64, 4, 3), nn.Flatten(), nn.Linear(256, classes)]
+    body = nn.Conv2d(3, 64, 3), Greedy(), nn.Conv2d(64, 4, 3)
+    return [*body, nn.Flatten(), nn.Linear(256, classes)]
 """
 
 

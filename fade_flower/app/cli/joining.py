@@ -114,12 +114,13 @@ def _warn_of_closed_gpu() -> None:
 
 
 def _await_server(node: Node) -> None:
-    said = ""
+    said = set[str]()
     while True:
         try:
             return check_registered(node.device)
         except FadeError as error:
-            if str(error) != said:
-                log.info("Waiting, since %s", said := str(error))
+            if str(error) not in said:
+                said.add(str(error))
+                log.info("Waiting, since %s", error)
         node.rest()
         time.sleep(SECONDS_BETWEEN_TRIES)
