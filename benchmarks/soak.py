@@ -8,6 +8,7 @@ it. Needs Linux and nginx, and exits with 1 if a check fails. `loopback.py` expl
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -193,6 +194,7 @@ def report(soak: Soak, run: RunFolder) -> None:
 def main(folder: str, photographs: str, rounds: str = "1000") -> None:
     fleet = (home := Path(folder).resolve()) / "fleet"
     check(not home.exists(), f"{folder} is new")
+    os.environ["OMP_NUM_THREADS"] = "1"  # The devices share this machine's cores.
     with ExitStack() as running:
         soak = Soak(home, Path(photographs), running)
         subprocess.run(fade("fleet", "sign", fleet), check=True, capture_output=True)
