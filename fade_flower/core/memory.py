@@ -5,6 +5,7 @@ import mmap
 import os
 import platform
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -22,6 +23,8 @@ from fade_flower.core.limits import AUTO_SHARE, CGROUP, left_by_rlimits, left_in
 MIB = 2**20
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -2, -3, -4
 USUAL_MMAP_MAX = 2**16
+# oneDNN may keep a copy of a convolution's gradient for each thread. A plan allows for this many.
+PLANNED_THREADS = 2
 # In plain RuntimeErrors: from the CPU's allocator, CUDA, its libraries, and torch on a Jetson.
 OUT_OF_MEMORY = (
     *("DefaultCPUAllocator", "error: out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"),
@@ -86,12 +89,13 @@ class _Allocator:
     """There is one for the whole process."""
 
     returns_memory: bool = False
+    spare_threads: int = 0
 
 
 def return_freed_memory() -> None:
     """For a device. By default glibc keeps freed tensors of up to 32 MiB, which breaks a budget."""
     _tune_malloc(own_pages_from=mmap.PAGESIZE, kept=2**16, ahead=0)
-    _Allocator.returns_memory = _is_glibc()
+    _Allocator.returns_memory, _Allocator.spare_threads = _is_glibc(), 0
     _shrink_workspaces()
 
 
@@ -109,6 +113,17 @@ def keep_all_in_the_heap() -> None:
 def keeps_to_a_budget() -> bool:
     """Return whether this process is a device's, as `return_freed_memory` has set it up."""
     return _Allocator.returns_memory
+
+
+def allow_spare_threads(count: int) -> None:
+    """Let this job's backward passes take so many threads more than its plan allows for."""
+    _Allocator.spare_threads = count
+
+
+def backward_threads() -> int:
+    """Return the threads for weights' gradients, which only a budget limits."""
+    most = PLANNED_THREADS + _Allocator.spare_threads if keeps_to_a_budget() else sys.maxsize
+    return min(most, torch.get_num_threads())
 
 
 def trim_heap() -> None:

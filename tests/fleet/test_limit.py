@@ -5,17 +5,18 @@ import os
 import resource
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from helpers import CPU, TINY, summary, train, write_tree
+from helpers import CPU, TINY, metrics, summary, train, write_tree
 
 from fade_flower import FadeError
-from fade_flower.core import footprint, limits
+from fade_flower.core import footprint, limits, memory
 from fade_flower.core.footprint import ALLOCATOR, Allowance
 from fade_flower.core.runtime_cost import job_budget
-from fade_flower.core.training import engines
+from fade_flower.core.training import engines, update
 from fade_flower.fleet import folders
 from fade_flower.fleet.device import watchdog
 from fade_flower.fleet.device.watchdog import Overrun, Watchdog
@@ -167,3 +168,22 @@ def test_a_device_takes_the_fast_paths_that_it_has_room_for(monkeypatch, budget,
     given = {"dataset": "folder", "num-clients": 1, "clients-per-round": 1, "budgets": "full"}
     run = train("run", TINY | given | {"bfloat16-attack": True}, nodes=[node])
     assert summary(run)["training_paths"] == [path]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("budget", "threads"), [("1GiB", 6), ("130MiB", 2)])
+def test_the_backward_pass_takes_all_cores_that_the_budget_has_room_for(
+    monkeypatch, budget, threads
+):
+    """VGG-11's largest kernel takes 9 MiB, and its plan over 112 of the 130 MiB."""
+    used = []
+    monkeypatch.setattr(update, "threads_limited_to", lambda n: nullcontext(used.append(n)))
+    node = {"partition-id": 0, "memory-budget": budget}
+    node["data-dir"] = write_tree("images", shape=(32, 32, 3))
+    given = {"dataset": "folder", "num-clients": 1, "clients-per-round": 1, "budgets": "full"}
+    given |= {"model": "vgg11", "num-server-rounds": 1, "local-steps": 1, "epsilon": 0}
+    monkeypatch.setattr(memory.torch, "get_num_threads", lambda: 6)
+    monkeypatch.setattr(memory.torch, "set_num_threads", lambda count: None)
+    run = train("run", TINY | given, nodes=[node])
+    assert metrics(run)[0]["memory_bytes"][0] > 112 * MIB
+    assert used[-1] == threads

@@ -8,9 +8,10 @@ import torch
 
 from fade_flower.core import memory
 from fade_flower.core.hardware import has_bfloat16
-from fade_flower.core.models.architecture import Architecture
+from fade_flower.core.models.architecture import Architecture, blanks_of
 from fade_flower.core.options.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.core.options.client import ClientOptions
+from fade_flower.core.runtime_cost import MARGIN_A_THREAD
 from fade_flower.core.training.fast import cuda
 from fade_flower.core.training.fast.graph_engine import GraphEngine
 from fade_flower.core.training.job import Job
@@ -37,6 +38,17 @@ def engine_within(
     copied = sum(part.blanks[n].nbytes for part in job.parts(architecture) for n in part.frozen)
     fits = planned and ROOM_FOR_KERNELS * planned + copied <= budget_of(job)
     return quick_engine(options, device) if fits and job.memory_plan.folds else eager
+
+
+def spare_threads(job: Job, planned: int, architecture: Architecture) -> int:
+    """Return how many more copies of the job's largest kernel fit beside its plan.
+
+    A small one always does, since the fixed cost has a margin for each thread.
+    """
+    trainable, blanks = job.trainable(architecture), blanks_of(job.parts(architecture))
+    kernel = max((b.nbytes for n, b in blanks.items() if n in trainable and b.ndim > 2), default=0)
+    spare = max(0, budget_of(job) - planned) // 2
+    return torch.get_num_threads() if kernel <= MARGIN_A_THREAD else spare // kernel
 
 
 def budget_of(job: Job) -> int:

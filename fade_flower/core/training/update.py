@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fade_flower.core.data.batches import ALL, Batch, Piece
 from fade_flower.core.hardware import threads_limited_to
+from fade_flower.core.memory import backward_threads
 from fade_flower.core.seeds import Pause, seeded_torch
 from fade_flower.core.training import attacks
 from fade_flower.core.training.additions import OutputDecay
@@ -142,8 +143,7 @@ class Update:
 
 
 def _backward(loss: Tensor) -> None:
-    # oneDNN may keep a copy of a weight's gradient for each thread. Budgets allow for two.
-    with threads_limited_to(min(2, torch.get_num_threads())):
+    with threads_limited_to(backward_threads()):
         if loss.requires_grad:  # A module may be all frozen.
             torch.autograd.backward(loss)
 
