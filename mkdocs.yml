@@ -40,6 +40,8 @@ nav:
       - comparing.md
       - using-a-model.md
       - deployment.md
+      - installing-devices.md
+      - publishing.md
       - privacy.md
       - energy.md
       - fedmkd.md

@@ -137,6 +137,21 @@ def test_a_round_is_tried_again_when_devices_vanish_in_it(log):
     assert checkpoint(run) == checkpoint(train("b", given, nodes=DEVICES))
 
 
+def test_a_round_takes_another_device_when_its_only_one_fails(monkeypatch):
+    fit = Trainer.train
+
+    def without_data(trainer, job, *rest):
+        if job.client != 2:
+            raise FadeError("it has no image")
+        return fit(trainer, job, *rest)
+
+    monkeypatch.setattr(Trainer, "train", without_data)
+    given = THREE | {"clients-per-round": 1}
+    assert clients(train("a", given, nodes=DEVICES)) == [[2]] * 3
+    with pytest.raises(FadeError, match=r"Every client failed in round 1: .*it has no image"):
+        train("b", given | {"num-clients": 2}, nodes=DEVICES[:2])
+
+
 def test_a_run_without_enough_devices_ends_and_says_so(monkeypatch):
     monkeypatch.setattr(roster, "SECONDS_OF_TRANSPORT", 0)
     with pytest.raises(FadeError, match="only 2 of the 3 devices that it takes are ready"):

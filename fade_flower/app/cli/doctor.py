@@ -168,7 +168,7 @@ class Doctor:
         dataset, notes = reader_for(self.settings.modality).alone(str(self.data_dir), self.settings)
         self.spec = spec = dataset.spec
         found = f"{len(dataset.train):,} training {task.noun} of {task.shape_in_words(spec.shape)}"
-        return ". ".join([f"{found} in {len(spec.classes)} classes, all read", *notes])
+        return ". ".join([f"{found} in {len(spec.classes)} classes", *notes])
 
     def step(self) -> str:
         # The first also pays for loading kernels.

@@ -45,7 +45,6 @@ class Host(ABC):
     simulated_nodes: int | None
     data_dir: str
     state_dir: str
-    memory_limit: str
     memory_budget: str
     cache_size: str
     daily_writes: str

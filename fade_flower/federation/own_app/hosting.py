@@ -72,7 +72,6 @@ class OwnHost(Host):
             simulated_nodes=None,  # Flower's templates give a real node the same config.
             data_dir="",
             state_dir="",
-            memory_limit=str(config.get("memory-limit", "")),
             memory_budget=str(config.get("memory-budget", config.get("memory_budget", ""))),
             cache_size=str(config.get("cache-size", CACHE_SIZE)),
             daily_writes=str(config.get("daily-writes", UNLIMITED if _in_ray() else DAILY_WRITES)),

@@ -66,6 +66,9 @@ def review(
         reason = max(reasons, key=reasons.__getitem__, default="no more could be sampled")
         who = f"Only {count} of min-replies, {needed}, trained" if count else "Every client failed"
         may_pass = any(lowered.values()) or outcome.silent & outcome.devices or outcome.held_back
+        if not may_pass and len(set(roster.clients()) - outcome.failed.keys()) >= needed:
+            # The fault may be theirs alone, such as an empty folder. The next try takes others.
+            may_pass = roster.pass_over(outcome.failed.keys() & outcome.devices)
         raise (RoundLost if may_pass else FadeError)(f"{who} in round {server_round}: {reason}")
     for client, reason in sorted(outcome.failed.items()):
         log.warning("Round %d goes on without client %d: %s", server_round, client, reason)

@@ -29,7 +29,7 @@ from fade_flower.federation.wire.names import client_named
 log = logging.getLogger(__name__)
 
 SECONDS_TO_ARRIVE, SECONDS_TO_ASK_AGAIN, SECONDS_OF_TRANSPORT = 120, 300, 120
-SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_BETWEEN_LOOKS, SECONDS_PASSED_OVER = 0.5, 60
 
 
 class Connection(NamedTuple):
@@ -61,7 +61,7 @@ class Roster:
         self._registered: dict[int, int] = {}
         """The client for which a node's key was registered with the SuperLink."""
         self._held_back: dict[int, float] = {}
-        """Until when each node's `daily-writes` keeps it from working."""
+        """Until when each node gets no job, as a rule for its `daily-writes`."""
         self._asked: dict[int, PendingReply] = {}
         self._refused: dict[int, tuple[str, float]] = {}
         self._check: Callable[[NodeInfo], object] = lambda node_info: None
@@ -113,6 +113,12 @@ class Roster:
             log.warning("Client %d is held back by daily-writes until %s", client, when)
             self.status.note(client, held_back_until=until)
             self.status.save()
+
+    def pass_over(self, clients: set[int]) -> bool:
+        """Give these devices no job for a moment, and return whether there are any."""
+        nodes = [node for client, node in self.devices.items() if client in clients]
+        self._held_back |= dict.fromkeys(nodes, time.time() + SECONDS_PASSED_OVER)
+        return bool(nodes)
 
     def _resting(self) -> set[int]:
         return {node for node, until in self._held_back.copy().items() if until > time.time()}
