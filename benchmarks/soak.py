@@ -24,6 +24,7 @@ import psutil
 
 from bad_link import bad_link
 from fade_flower.app.runs.folder import RunFolder
+from fade_flower.app.runs.trained import read_spec
 from finishing import print_table
 from loopback import MIB, Program, device_command, family_of, sampled, server_in, switch_on
 
@@ -210,7 +211,7 @@ def main(folder: str, photographs: str, rounds: str = "1000") -> None:
         server.terminate()
         server.wait()
         then = soak.run("next", 3, f"start-weights={long.path}")
-        before, after = (each.read_summary()["classes"] for each in (long, then))
+        before, after = (list(read_spec(each).classes) for each in (long, then))
         check(after == sorted([*before, soak.late_class]), f"the next run adds {soak.late_class}")
         report(soak, long)
 
