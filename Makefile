@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= build/lowest
+ARM64 := $(CURDIR)/build/arm64
+ARM64_PAGE ?= 16384
 EXTRAS := onnx,autoattack,privacy,encryption,tensorboard,wandb,mlflow,timm,transformers,dev
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Two workers with a thread each: the models are too small to keep two threads busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-all test-lowest quick lint docs gpu gpu-pack gpu-quick
+.PHONY: run test test-all test-lowest quick lint docs gpu gpu-pack gpu-quick arm64
 
 run: .venv/.run
 	$(BIN)/fade run $(ARGS)
@@ -43,6 +45,17 @@ gpu-pack:
 
 gpu-quick:
 	$(PYTHON) scripts/gpu_quick.py $(ARGS)
+
+# An emulated arm64 device, installed as the manual says, trains for a server on this machine.
+arm64: .venv/.dev $(ARM64)/root/usr/bin/python3
+	PYTHON=$(ARM64)/root/usr/bin/python3 PREFIX=$(ARM64)/device PIP_COMPILE=0 PIP_QUIET=1 \
+		sh docker/install.sh device
+	rm -rf $(ARM64)/check
+	QEMU_PAGESIZE=$(ARM64_PAGE) OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/python scripts/arm64.py $(ARM64)/device $(ARM64)/check
+
+$(ARM64)/root/usr/bin/python3:
+	sh scripts/arm64_emulator.sh $(ARM64)/root
 
 # The manual as a site, in build/site/.
 docs: .venv/.dev

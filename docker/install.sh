@@ -55,7 +55,8 @@ elif [ -n "$(pins "$prefix/bin/python")" ]; then
 elif [ -z "$index" ] && [ "$("$python" -c 'import os; print(os.uname().machine)')" = aarch64 ]; then
     add --no-deps torch==2.9.1  # A CPU build. PyPI's newest brings CUDA's libraries.
 else
-    add --no-deps --index-url "${index:-$builds/cpu}" torch
+    index=${index:-$builds/cpu}  # Twice, since an extra index in pip's settings may have a newer torch.
+    PIP_EXTRA_INDEX_URL=$index "$prefix/bin/pip" install --no-deps --index-url "$index" torch
 fi
 
 # From here on, this environment's pip cannot replace torch, whoever calls it. Beside a torch from
@@ -63,7 +64,13 @@ fi
 pins "$prefix/bin/python" > "$kept"
 build=$(sed -nE 's/^torch==.*\+(cpu|cu[0-9]+)$/\1/p' "$kept")
 links=${build:+${index:-$builds/$build}/torchvision/}
-printf '[install]\nconstraint = %s\nfind-links = %s\n' "$kept" "$links" > "$prefix/pip.conf"
+cat > "$prefix/pip.conf" <<SETTINGS
+[install]
+constraint = $kept
+${links:+find-links = $links}
+# What only a simulation or a server needs is left out on purpose.
+no-warn-conflicts = true
+SETTINGS
 # The flags repeat that file, since pip's variables can override it or turn it off.
 add --constraint "$kept" ${links:+--find-links "$links"} "$@"
 add --no-deps "$here/.."

@@ -129,3 +129,10 @@ def test_a_users_model_travels_to_the_devices_with_its_neighbours(tmp_path):
     packed = {str(path.relative_to(tmp_path / "app")) for path in tmp_path.glob("app/**/*.*")}
     assert "fade_flower/core/training/attacks.py" in packed
     assert {n for n in packed if "fade_flower" not in n} == {".keep", "blocks.py", "nets/small.py"}
+
+
+def test_a_hard_limit_allows_no_swap_and_a_killed_job_does_not_end_the_service():
+    device = yaml.safe_load((DOCKER / "compose.device.yaml").read_text())["services"]["device"]
+    assert device["mem_limit"] == device["memswap_limit"]
+    unit = (DOCKER / "fade-device.service").read_text().splitlines()
+    assert {"MemorySwapMax=0", "OOMPolicy=continue"} <= set(unit)
