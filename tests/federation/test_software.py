@@ -2,13 +2,15 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from helpers import summary, train
+from helpers import summary, tiny, train
 
 from fade_flower import FadeError
 from fade_flower.app.launch.local_grid import LocalGrid
-from fade_flower.app.serving import client, host
+from fade_flower.app.run_model.experiment import RunExperiment
+from fade_flower.app.serving import client, host, readiness, software
 from fade_flower.core.models.architecture import Architecture
 
 RUN = {"num-clients": 3, "clients-per-round": 3, "split": "iid", "budgets": "full"}
@@ -121,3 +123,29 @@ def test_a_version_that_makes_another_model_is_refused(undescribed, on_device_1,
     train("run", undescribed, nodes=DEVICES, through=on_device_1(other_version))
     assert f"pip install timm=={timm.__version__}`, as the server has" in caplog.text
     assert on_device_1.seen == ["query", "query"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lacking("tokenizers"), "it lacks tokenizers"),
+        (lambda patch: patch.setattr(readiness, "version", lambda name: "9.0"), "tokenizers 9.0"),
+    ],
+)
+def test_text_needs_the_servers_kind_of_tokenizers(change, reason, on_device_1):
+    from texts import of_text
+
+    with pytest.raises(FadeError, match=f"No client can take part: .*{reason}"):
+        train("run", of_text(), nodes=DEVICES[1:2], through=on_device_1(change))
+
+
+def test_an_encrypted_run_needs_tenseal_and_a_test_may_need_autoattack():
+    def packages(given, attack, trains):
+        experiment = SimpleNamespace(settings=tiny(given), architecture=start.architecture)
+        return set(software._request(experiment, attack, trains).packages)
+
+    start, encrypted = RunExperiment(tiny()), {"encryption": "ckks"}
+    assert packages({}, "", trains=True) == set()
+    assert packages(encrypted, "", trains=True) == {"tenseal"}
+    assert packages(encrypted, "autoattack", trains=False) == {"pyautoattack"}

@@ -18,6 +18,8 @@ from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models import libraries
 from fade_flower.core.models.architecture import assemble
 from fade_flower.core.models.blueprint import Blueprint
+from fade_flower.core.partition.costs import Costs
+from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.core.training.norms import norm_momentum
 
 pytestmark = pytest.mark.slow
@@ -67,6 +69,11 @@ def test_a_described_model_trains_bit_for_bit_as_the_librarys_does(given):
     classes = {type(each) for layer in ours.layers for each in layer.skeleton.modules()}
     homes = {each.forward.__module__.partition(".")[0] for each in classes}
     assert homes == {"torch", "fade_flower"}
+
+
+def test_a_described_model_takes_no_more_memory_than_the_planner_traced():
+    theirs, ours = (Costs(architecture, tiny(FRESH | VIT)) for architecture in pair(VIT))
+    assert ours.memory(ours.whole, PLAIN) <= theirs.memory(theirs.whole, PLAIN)
 
 
 def test_blocks_that_are_alike_are_described_once():

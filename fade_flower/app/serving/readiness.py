@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 from fade_flower.app.serving.host import RunHost
@@ -47,23 +48,20 @@ def check_ready(host: RunHost, request: ReadyRequest) -> None:
     for package, purpose in request.packages.items():
         with _naming_what_lacks(purpose), without_extras(settings.model):
             _import(package)
+    theirs = request.versions.get("tokenizers")  # Its version 1 has another interface than 0.
+    if theirs and (own := version("tokenizers")).partition(".")[0] != theirs.partition(".")[0]:
+        raise FadeError(f"it has tokenizers {own}. {_upgrade(request, 'tokenizers')}")
     for key, name in own_settings(settings.written()).items():
         if key in RUN_IN_JOBS:
             with _naming_what_lacks(f"{key} = {name}"):
                 import_own(key, name, "function or class")
-    try:
-        with _naming_what_lacks(f"model = {settings.model}"):
+    with _naming_what_lacks(f"model = {settings.model}"):
+        try:
             architecture = host.architecture(settings, request.spec, request.blueprint)
-    except _Lacks:
-        raise
-    except FadeError as error:
-        raise _cannot_make(request, str(error).partition(". ")[0]) from None
+        except FadeError as error:
+            raise _cannot_make(request, str(error).partition(". ")[0]) from None
     if layers_digest(architecture) != request.layers:
         raise _cannot_make(request, "its tensors have other names or shapes there")
-
-
-class _Lacks(FadeError):
-    """A package is not installed."""
 
 
 def _import(package: str) -> None:
@@ -80,6 +78,7 @@ def _import(package: str) -> None:
 
 @contextmanager
 def _naming_what_lacks(purpose: str) -> Iterator[None]:
+    """Give the remedy in place of any error that goes back to a missing module."""
     try:
         yield
     except (FadeError, ModuleNotFoundError) as error:
@@ -88,7 +87,7 @@ def _naming_what_lacks(purpose: str) -> Iterator[None]:
             cause = cause.__context__
         if not (isinstance(cause, ModuleNotFoundError) and cause.name):
             raise
-        raise _Lacks(f"it lacks {cause.name}, for {purpose}. {_remedy(cause.name)}") from None
+        raise FadeError(f"it lacks {cause.name}, for {purpose}. {_remedy(cause.name)}") from None
 
 
 def _remedy(module: str) -> str:
@@ -100,11 +99,14 @@ def _remedy(module: str) -> str:
     return f"Install its package with the device's {PIP}, or add it to its image. Then restart it."
 
 
+def _upgrade(request: ReadyRequest, package: str) -> str:
+    pin = f"{package}=={request.versions[package]}"
+    return f"On the device, run `sudo {PIP} install {pin}`, as the server has. Then restart it."
+
+
 def _cannot_make(request: ReadyRequest, reason: str) -> FadeError:
-    pins = " ".join(f"{name}=={own}" for name, own in request.versions.items() if name != "torch")
-    remedy = f"Install the device again with torch {request.versions.get('torch')}"
-    remedy = f"On the device, run `sudo {PIP} install {pins}`" if pins else remedy
-    return FadeError(
-        f"it cannot make the server's model. {remedy}, as the server has. Then restart it. "
-        f"The cause: {reason}."
-    )
+    torch = request.versions.get("torch")  # pip cannot replace that alone, nor torchvision.
+    remedy = f"Install the server's versions of torch ({torch}) and of what the model imports."
+    for package in request.versions.keys() & {"timm", "transformers"}:
+        remedy = _upgrade(request, package)
+    return FadeError(f"it cannot make the server's model. {remedy} The cause: {reason}.")

@@ -8,15 +8,17 @@ fault, but only the caller can choose it, so the function behind the reentrant f
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils import checkpoint
-
 
 def avoid_reentrant_checkpoints() -> None:
     """Have every later checkpoint in this process take the form that is not reentrant."""
+    from torch.utils import checkpoint  # In torch 2.7, this imports SymPy.
+
     checkpoint.CheckpointFunction.apply = staticmethod(_not_reentrant)
 
 
 def _not_reentrant(function: Callable[..., Any], preserve_rng_state: bool, *inputs: Any) -> Any:
+    from torch.utils import checkpoint
+
     return checkpoint.checkpoint(
         function, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state
     )

@@ -19,13 +19,13 @@ from fade_flower.core.models.described import (
 )
 from fade_flower.core.models.encoding import Encoder
 from fade_flower.core.models.forwards import record_forwards
-from fade_flower.core.models.program import Program
+from fade_flower.core.models.program import CHANGING, Program
 from fade_flower.core.models.recording import CannotCut
 from fade_flower.core.models.skeletons import make_traceable
 
 T = TypeVar("T")
-# This package reads these of a norm, whatever its class.
-OF_ANY_NORM = ("momentum", "track_running_stats")
+# This package reads these attributes, whatever a module's class.
+OF_ANY_CLASS = (*CHANGING, "track_running_stats")
 
 
 class _Table(Generic[T]):
@@ -108,7 +108,7 @@ def _attributes(module: nn.Module, base: type[nn.Module]) -> dict[str, JsonValue
     """Return the plain values that the code of torch, or of this package, may read."""
     found = {}
     for name, value in vars(module).items():
-        if is_free(name, base) and (base is not nn.Module or name in OF_ANY_NORM):
+        if is_free(name, base) and (base is not nn.Module or name in OF_ANY_CLASS):
             with suppress(TypeError):
                 found[name] = _Plain().encoded(value)
     return found

@@ -17,8 +17,14 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from fade_flower.core.models.described import CONSTANT
 from fade_flower.core.models.encoding import Encoder
-from fade_flower.core.models.norms import is_batch_norm
-from fade_flower.core.models.program import ARITHMETIC, Program, Step, functions, tensors_in
+from fade_flower.core.models.program import (
+    ARITHMETIC,
+    CHANGING,
+    Program,
+    Step,
+    functions,
+    tensors_in,
+)
 from fade_flower.core.models.recording import CannotCut
 
 SIZE, SHAPE = "torch.Tensor.size", "torch.Tensor.shape.__get__"
@@ -49,8 +55,27 @@ for _name in ARITHMETIC:
     setattr(_Size, _name.replace("int.__", "__r"), _noting(_name, is_reflected=True))
 
 
-class _Momentum(float):
-    """A norm's momentum, which a job may change."""
+class _Attribute:
+    """A number that is one of a module's `CHANGING` attributes."""
+
+    module: nn.Module
+    name: str
+
+
+class _Count(_Attribute, int):
+    pass
+
+
+class _Share(_Attribute, float):
+    pass
+
+
+def _mark_attributes(module: nn.Module) -> None:
+    for name in CHANGING:
+        if isinstance(value := vars(module).get(name), int | float):
+            marked = _Count(value) if isinstance(value, int) else _Share(value)
+            marked.module, marked.name = module, name
+            setattr(module, name, marked)
 
 
 class _Forward(Encoder):
@@ -101,10 +126,10 @@ class _Forward(Encoder):
         match argument:
             case _Size() if id(argument) in self.numbers:
                 return {"value": self.numbers[id(argument)]}
+            case _Attribute() if argument.module in self.modules:
+                return {"attribute": f"{self.modules[argument.module]}.{argument.name}"}
             case int() if not isinstance(argument, bool):
                 return int(argument)
-            case _Momentum():
-                return {"momentum": None}
             case torch.device() if argument.type == "cpu":
                 return "cpu"
             case torch.device() | torch.dtype() if argument in (TRACED_TYPE, torch.device("meta")):
@@ -194,8 +219,7 @@ def record_forwards(
     for module in model.modules():
         if module._forward_hooks or module._forward_pre_hooks:
             raise CannotCut(f"a {type(module).__name__} has hooks")
-        if is_batch_norm(module):
-            module.momentum = _Momentum(0.1)
+        _mark_attributes(module)
         module.register_forward_pre_hook(recorder.enter, with_kwargs=True)
         module.register_forward_hook(recorder.leave, with_kwargs=True)
     for training in (False, True):

@@ -26,6 +26,8 @@ UNLISTED = (
 )
 # What a program may do with the sizes of tensors.
 ARITHMETIC = tuple(f"int.__{name}__" for name in ("add", "sub", "mul", "floordiv", "mod"))
+# The attributes of a module that a job may change, and that a program reads as they are then.
+CHANGING = ("momentum", "num_features", "out_channels")
 # These take a function to call, or hand out a tensor's raw memory.
 REACH_FURTHER = re.compile(
     r"hook|storage(?!_offset)|dlpack|\.(apply_|map2?_|share_memory_|__reduce_ex__|__setstate__)$"
@@ -84,6 +86,12 @@ class Step:
     def inputs(self) -> list[int]:
         return list(_values_in([*self.arguments, *self.keywords.values()]))
 
+    @cached_property
+    def only_values(self) -> list[int] | None:
+        """The numbers of its arguments, if it takes nothing else. Most steps are so."""
+        is_so = not self.keywords and self.arguments == [{"value": n} for n in self.inputs]
+        return self.inputs if is_so else None
+
     @property
     def outputs(self) -> list[int]:
         return _listed(self.output)
@@ -91,8 +99,7 @@ class Step:
     @property
     def is_plain(self) -> bool:
         """It calls a module as an nn.Sequential would."""
-        takes_one = self.arguments == [{"value": each} for each in self.inputs[:1]] != []
-        return self.is_module and takes_one and not self.keywords and isinstance(self.output, int)
+        return self.is_module and len(self.only_values or ()) == 1 and isinstance(self.output, int)
 
 
 def _listed(numbers: int | list[int]) -> list[int]:
@@ -124,20 +131,21 @@ class Program:
         return [[n for n in numbers if last[n] == at] for at, numbers in enumerate(used)]
 
     def run(self, root: nn.Module, *inputs: Tensor) -> Any:
-        values = dict(enumerate(inputs))
-
-        def decoded(argument: Any) -> Any:
-            return _decoded(argument, values, root, inputs)
-
+        values, known = dict(enumerate(inputs)), functions()
         for step, spent in zip(self.steps, self.spent, strict=True):
-            call = module_at(root, step.call) if step.is_module else functions()[step.call]
-            keywords = {name: decoded(each) for name, each in step.keywords.items()}
-            output = call(*decoded(step.arguments), **keywords)
+            call = module_at(root, step.call) if step.is_module else known[step.call]
+            if (numbers := step.only_values) is not None:
+                output = call(*map(values.__getitem__, numbers))
+            else:
+                given = _decoded(step.arguments, values, root, inputs)
+                named = {n: _decoded(v, values, root, inputs) for n, v in step.keywords.items()}
+                output = call(*given, **named)
+                del given, named
             if isinstance(step.output, int):
                 values[step.output] = output
             else:
                 values.update(zip(step.output, _results_in(output), strict=True))
-            del output, keywords
+            del output
             for number in spent:
                 del values[number]
         result = self.result
@@ -173,7 +181,10 @@ def plain_value(encoded: JsonValue) -> Any:
 
 def _decoded(argument: Any, values: dict[int, Any], root: Any, inputs: tuple[Tensor, ...]) -> Any:
     if isinstance(argument, list):
-        return [_decoded(each, values, root, inputs) for each in argument]
+        return [
+            _decoded(each, values, root, inputs) if isinstance(each, (list, dict)) else each
+            for each in argument
+        ]
     if not isinstance(argument, dict):
         return argument
     [(kind, content)] = argument.items()
@@ -182,14 +193,17 @@ def _decoded(argument: Any, values: dict[int, Any], root: Any, inputs: tuple[Ten
             return values[content]
         case "tensor":
             path, _, name = content.rpartition(".")
-            [tensor] = tensors_in(getattr(module_at(root, path), name))
+            if isinstance(found := getattr(module_at(root, path), name), Tensor):
+                return found
+            [tensor] = tensors_in(found)
             return tensor
         case "batch":
             return inputs[0].shape[0] * content
         case "device":
             return inputs[0].device
-        case "momentum":
-            return root.momentum
+        case "attribute" if content.rpartition(".")[2] in CHANGING:
+            path, _, name = content.rpartition(".")
+            return getattr(module_at(root, path), name)
         case "float":
             return float(content)
         case "named":
