@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from fade_flower.app.serving.host import RunHost
 from fade_flower.app.serving.plain import train_whole
-from fade_flower.app.serving.readiness import check_ready, software_digest
+from fade_flower.app.serving.readiness import ReadyRequest, check_ready, software_digest
 from fade_flower.errors import FadeError
 from fade_flower.federation.node import train as node_train
 from fade_flower.federation.node.evaluate import evaluate_model
@@ -17,7 +17,6 @@ from fade_flower.federation.wire.messages import (
     HEADER,
     EvalRequest,
     Header,
-    ReadyRequest,
     TrainRequest,
     pack,
     read_header,

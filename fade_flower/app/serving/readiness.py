@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 from fade_flower.app.serving.host import RunHost
+from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.models.architecture import Architecture, blanks_of
 from fade_flower.core.options.own_code import import_own
 from fade_flower.errors import FadeError
+from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.own_names import own_settings
-from fade_flower.federation.wire.messages import ReadyRequest
+from fade_flower.federation.wire.messages import Header
 from fade_flower.fleet.device.imports import without_extras
 
 # The name under which docker/install.sh adds each.
@@ -27,6 +30,23 @@ EXTRAS = {
 }
 RUN_IN_JOBS = ("model", "objective", "attack", "optimizer", "augment")
 PIP = "/opt/fade/bin/pip"
+
+
+Package = Literal["timm", "torchvision", "transformers", "tokenizers", "tenseal", "pyautoattack"]
+
+
+class ReadyRequest(Header):
+    """A second query, which asks a device if it has the software for this run."""
+
+    settings: Settings
+    spec: DataSpec
+    blueprint: str
+    layers: str
+    """A digest of the tensors that the model must have."""
+    packages: dict[Package, str]
+    """The optional ones that jobs will import, and what for."""
+    versions: dict[str, str]
+    """The server's, of the libraries that make the model."""
 
 
 def software_digest() -> str:

@@ -7,20 +7,13 @@ from typing import cast
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fade_flower.app.serving.readiness import layers_digest, software_digest
+from fade_flower.app.serving.readiness import Package, ReadyRequest, layers_digest, software_digest
 from fade_flower.core.updates.sums import BadUpdate
 from fade_flower.federation.experiment import Experiment
 from fade_flower.federation.server.inbox import PendingReply
 from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.wire.messages import (
-    Header,
-    NodeInfo,
-    Package,
-    ReadyRequest,
-    pack,
-    read_reply,
-)
+from fade_flower.federation.wire.messages import Header, NodeInfo, pack, read_reply
 
 SECONDS_TO_ANSWER = 180
 

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fade_flower.core.evaluation.accuracy import (
     STEPS,
@@ -66,6 +65,8 @@ class _InChunks(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         chunks = torch.split(pixels, self.size)
         if len(chunks) > 1 and pixels.requires_grad and torch.is_grad_enabled():
+            from torch.utils.checkpoint import checkpoint  # In torch 2.7, this imports SymPy.
+
             return torch.cat([checkpoint(self.model, each, use_reentrant=False) for each in chunks])
         return torch.cat([self.model(each) for each in chunks])
 

@@ -93,23 +93,6 @@ class NodeInfo(Header):
         return None if self.cache_bytes is None else Disk(self.cache_bytes, self.daily_writes)
 
 
-Package = Literal["timm", "torchvision", "transformers", "tokenizers", "tenseal", "pyautoattack"]
-
-
-class ReadyRequest(Header):
-    """A second query, which asks a device if it has the software for this run."""
-
-    settings: Settings
-    spec: DataSpec
-    blueprint: str
-    layers: str
-    """A digest of the tensors that the model must have."""
-    packages: dict[Package, str]
-    """The optional ones that jobs will import, and what for."""
-    versions: dict[str, str]
-    """The server's, of the libraries that make the model."""
-
-
 class StorePlace(Header):
     """Where clients keep what they do not upload."""
 
