@@ -38,7 +38,7 @@ from fade_flower.core.models.architecture import Span, Tensors, names_of
 from fade_flower.core.models.narrowing import Width
 from fade_flower.core.options.budgets import Budget, Bytes, Modules, parse_budget
 from fade_flower.core.options.sources import read_pairs
-from fade_flower.core.partition.costs import Costs, fixed_cost
+from fade_flower.core.partition.costs import Costs
 from fade_flower.core.partition.planner import least_size, plan
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
 from fade_flower.federation.experiment import Experiment
@@ -96,7 +96,7 @@ def cases(experiment: Experiment, chosen: list[Budget]) -> Iterator[tuple[str, R
     costs, architecture = experiment.costs.on(gpu_of(experiment.device)), experiment.architecture
     settings = experiment.settings
     model: dict[str, Any] = {"settings": settings, "spec": architecture.spec}
-    model["blueprint"] = architecture.blueprint
+    model["blueprint"] = architecture.portable_blueprint
     for made in (plan(budget, costs) for budget in chosen or usual_budgets(costs)):
         for module in made.trainable_modules(costs):
             job = experiment.job(settings.num_server_rounds, 0, made, module)
@@ -314,9 +314,7 @@ def summarise(rows: list[dict[str, Any]]) -> bool:
             f"| {min(fixed):.0f} to {max(fixed):.0f} |"
         )
     beside = max(row["cold_process"] - row["planned"] for row in rows)
-    print(f"\nA whole first run peaked at most {beside / MIB:.0f} MiB above its plan; ", end="")
-    stated = max(fixed_cost(row["model"]) for row in rows)
-    print(f"`fade plan` states {stated / MIB:.0f} MiB for a CPU.")
+    print(f"\nA whole first run peaked at most {beside / MIB:.0f} MiB above its plan.")
     return all(row["measured"] <= row["planned"] for row in rows)
 
 

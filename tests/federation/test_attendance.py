@@ -5,14 +5,14 @@ import torch
 from flwr.app import Array, Error, Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.proto.node_pb2 import NodeInfo
-from helpers import all_in, assert_all, checkpoint, metrics, train, weights, write_tree
+from helpers import all_in, assert_all, checkpoint, metrics, summary, train, weights, write_tree
 
 from fade_flower import FadeError
 from fade_flower.app.launch.local_grid import LocalGrid
 from fade_flower.core.training.local import Trainer
 from fade_flower.federation.server import inbox, roster
 from fade_flower.federation.server.replies import samples_cap
-from fade_flower.federation.wire.messages import TrainReply, read_header
+from fade_flower.federation.wire.messages import EvalRequest, TrainReply, read_header
 
 THREE = all_in(3, budgets="full", num_server_rounds=3)
 DEVICES = [{"partition-id": client} for client in range(3)]
@@ -311,3 +311,20 @@ def test_a_killed_process_counts_as_out_of_memory_until_no_partition_is_finer(lo
         train("a", ALONE, nodes=DEVICES[:1], through=killed)
     assert "in 2 modules" in log.text
     assert "no partition is finer" in log.text
+
+
+def test_a_test_that_is_stopped_for_its_memory_is_asked_for_in_smaller_batches():
+    batches = []
+
+    def tight(app, message, context):
+        if message.metadata.message_type == "evaluate":
+            batches.append(read_header(message.content, EvalRequest).batch)
+            if batches[-1] > 30:
+                return Message(Error(ErrorCode.CLIENT_APP_CRASHED, "it thrashed"), reply_to=message)
+        return app(message, context)
+
+    node = DEVICES[0] | {"data-dir": write_tree("images"), "memory-budget": "1GiB"}
+    given = all_in(1, budgets="full", num_server_rounds=1, dataset="folder")
+    run = train("a", given, nodes=[node], through=tight)
+    assert batches == [100, 50, 25, 25]  # The validation's three tries, and the test.
+    assert summary(run)["samples"] > 0

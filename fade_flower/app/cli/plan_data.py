@@ -8,7 +8,7 @@ from fade_flower.app.run_model.experiment import RunExperiment
 from fade_flower.app.run_model.layout import sized
 from fade_flower.core.models.architecture import Span
 from fade_flower.core.partition.choosing import Option, options_beside, reason
-from fade_flower.core.partition.costs import Costs, fixed_cost
+from fade_flower.core.partition.costs import FIXED_COST_BYTES, Costs
 from fade_flower.core.partition.limits import Device, Limits, disk_use, longest, typical_job
 from fade_flower.core.partition.planner import capped, plan
 from fade_flower.core.partition.plans import Plan
@@ -42,7 +42,7 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
         "image_shape": spec.shape,
         "samples": settings.task.samples_in_words(spec.shape),
         "batch_size": settings.batch_size,
-        "fixed_cost_bytes": fixed_cost(settings.model),
+        "fixed_cost_bytes": FIXED_COST_BYTES,
         "whole_model": whole,
         "budgets": [_describe_budget(strategy, *each) for each in _plans(costs, strategy.settings)],
     }

@@ -47,7 +47,7 @@ def show_plans(plans: dict[str, Any]) -> None:
         table = partial(_table, modules, whole, plans["batch_size"])
         console.print(table(has_bar=_fits(table(has_bar=True), console)))
         needs = max(module["memory_bytes"] for module in modules) + plans["fixed_cost_bytes"]
-        console.print(f" With the runtime, a device's process takes up to {size_text(needs)}.")
+        console.print(f" With the runtime, that is a memory-limit of about {size_text(needs)}.")
         space, written = (max(each[key] for each in modules) for key in ON_DISK)
         if space:
             console.print(
@@ -58,9 +58,8 @@ def show_plans(plans: dict[str, Any]) -> None:
             console.print(_ways_table(budget["ways"], budget["way"]))
     console.print(
         "\nAll figures are modelled; a full bar is the whole model's memory.\nBeside its budget, "
-        f"a device needs up to {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower,"
-        "\nand more for the SuperNode that runs beside them (docs/deployment.md)."
-        "\nThat is on a CPU. On a GPU both are larger: run `fade doctor` on the device."
+        f"a device needs about {size_text(plans['fixed_cost_bytes'])} for Python, torch and Flower,"
+        "\nwith torch's CPU build. With a GPU both are larger: run `fade doctor` there."
     )
 
 

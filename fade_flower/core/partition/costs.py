@@ -13,7 +13,6 @@ from fade_flower.core.hardware import Gpu
 from fade_flower.core.models.architecture import Architecture, Part, Span
 from fade_flower.core.options.choices import Choice
 from fade_flower.core.options.client import ClientOptions
-from fade_flower.core.options.values import LIBRARIES
 from fade_flower.core.partition.gpu_costs import on_gpu
 from fade_flower.core.partition.passes import FLOAT, Passes
 from fade_flower.core.partition.profile import Call, Moment, Profile, optimiser_copies, profile
@@ -26,10 +25,8 @@ from fade_flower.core.training.ways import EXACT, HEADS
 from fade_flower.core.training.ways.way import Way
 from fade_flower.core.updates.transforms import ARRAY_BYTES, Sizes, transforms_for
 
-# A ClientApp's process on a CPU, without its job, as `benchmarks/memory.py` measures it.
-FIXED_COST_BYTES = 750 * 2**20
-# What importing a model's library adds to that.
-LIBRARY_BYTES = 100 * 2**20
+# A device's processes with torch's CPU build, without a job, as the device measures them.
+FIXED_COST_BYTES = 450 * 2**20
 # An attack's further steps are taken to be like the last that was traced.
 MOST_TRACED_STEPS = 20
 # For what tensors do not show: Python objects, autograd's graph, and gaps in the heap.
@@ -41,10 +38,6 @@ COPIES_IN_DRAWING = 5
 RESIDENT_SHARES = {"memory": 1, "rounded": 1, "half": 0.5, "disk": 0}
 
 _shared_profile = lru_cache(maxsize=256)(profile)
-
-
-def fixed_cost(model: str) -> int:
-    return FIXED_COST_BYTES + LIBRARY_BYTES * (model.partition(":")[0] in LIBRARIES)
 
 
 class Weights(NamedTuple):

@@ -1,7 +1,9 @@
-"""Flower's private names with which a device calls the Fleet API, as a SuperNode does."""
+"""Flower's private names with which a device calls the Fleet API, as a SuperNode does.
+
+Flower's modules for errors, configs and interceptors are left out, since they import 15 MiB more.
+"""
 
 from flwr.app.message import remove_content_from_message
-from flwr.common.config import flatten_dict
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, TIMESTAMP_HEADER
 from flwr.common.serde import (
     context_from_proto,
@@ -24,7 +26,6 @@ from flwr.proto.message_pb2 import Context as ContextProto
 from flwr.proto.node_pb2 import Node
 from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
-from flwr.supercore.error import ApiErrorCode, FlowerError
 from flwr.supercore.inflatable.inflatable_object import (
     InflatableObject,
     get_all_nested_objects,

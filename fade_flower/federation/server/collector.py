@@ -183,7 +183,7 @@ class Collector:
                 blueprint=architecture.blueprint if keeps else architecture.portable_blueprint,
                 jobs=jobs,
                 store=self.store,
-                job_bytes=job_bytes,
+                job_bytes=job_bytes if keeps else self.costs[jobs[0]].on_device,
                 planned_bytes={job.client: self.costs[job].memory for job in jobs if keeps},
                 cached=labels if keeps else {},
                 disk=self.costs[jobs[0]].disk,

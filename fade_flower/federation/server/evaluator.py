@@ -48,6 +48,7 @@ from fade_flower.federation.server.exchange import exchange
 from fade_flower.federation.server.protection import Folder, store_place
 from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.wire.arrays import Flat, decode, flatten
+from fade_flower.federation.wire.error_codes import ErrorCode
 from fade_flower.federation.wire.frozen import Named
 from fade_flower.federation.wire.messages import (
     EvalReply,
@@ -70,6 +71,7 @@ class Evaluator:
         self.experiment, self.roster = experiment, roster
         self.store = store_place(folder) if experiment.settings.keeps_state else None
         self.image_bytes = bytes_per_image(experiment.costs)
+        self._most_at_once: dict[int, int] = {}
         self.duplicates: dict[int, Duplicates] = {}
         """What each client that has answered says of its data."""
         # Devices that hold the images do the work, whatever hardware the server has.
@@ -254,6 +256,9 @@ class Evaluator:
                     most = min(samples or MAX_IMAGES, own.stop) - own.first
                     reply = self._checked(replies.get(node), most)
                 except BadUpdate as error:
+                    if smaller := self._after_overrun(node, own, replies.get(node)):
+                        queues[node] = [r.model_copy(update=smaller) for r in (own, *queues[node])]
+                        continue
                     self._note_absence(part, node, hosts[node], tidy(str(error)))
                     queues[node], held[node] = [], 0
                     complete.difference_update(hosts[node])
@@ -289,6 +294,20 @@ class Evaluator:
         groups = ({c: last_round(rounds, c) for c in clients[at::count]} for at in range(count))
         return [request.model_copy(update=changes | {"clients": group}) for group in groups]
 
+    def _after_overrun(
+        self, node: int, request: EvalRequest, reply: Message | None
+    ) -> dict[str, Any] | None:
+        """Return a smaller batch for a device whose job has been stopped, if there is one."""
+        is_stopped = (
+            reply and reply.has_error() and reply.error.code == ErrorCode.CLIENT_APP_CRASHED
+        )
+        if not is_stopped or request.batch == 1 or node not in self.roster.devices.values():
+            return None
+        self._most_at_once[node] = batch = request.batch // 2
+        client = self.roster.nodes[node].partition_id
+        log.warning("Client %d ran out of memory. It now tests %d at a time", client, batch)
+        return {"batch": batch}
+
     def _checked(self, message: Message | None, samples: int) -> EvalReply:
         reply = read_reply(message, EvalReply)
         if (scored := reply.score.samples) > samples:
@@ -323,6 +342,7 @@ class Evaluator:
         costs = self.experiment.costs
         plan = self.experiment.plan_of(clients[0], *self.roster.means(clients[0]))
         batch, memory_plan = plan.evaluation(costs)
+        batch = min(batch, self._most_at_once.get(node, batch))
         return {
             "batch": batch,
             "memory_plan": memory_plan,

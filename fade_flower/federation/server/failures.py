@@ -65,7 +65,8 @@ def review(
         reasons = Counter(outcome.failed.values())
         reason = max(reasons, key=reasons.__getitem__, default="no more could be sampled")
         who = f"Only {count} of min-replies, {needed}, trained" if count else "Every client failed"
-        may_pass = any(lowered.values()) or outcome.silent & outcome.devices or outcome.held_back
+        absent = outcome.silent & outcome.devices | outcome.held_back
+        may_pass = any(lowered.values()) or bool(absent)
         if not may_pass and len(set(roster.clients()) - outcome.failed.keys()) >= needed:
             # The fault may be theirs alone, such as an empty folder. The next try takes others.
             may_pass = roster.pass_over(outcome.failed.keys() & outcome.devices)

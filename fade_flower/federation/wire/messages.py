@@ -111,7 +111,7 @@ class TrainRequest(Header):
     jobs: list[Job]
     store: StorePlace | None = None
     job_bytes: int = 0
-    """The most memory that a job of this round is planned to take."""
+    """The memory that a device's job is planned to take, or the most of any simulated one."""
     planned_bytes: dict[int, int] = {}
     """For a simulated node: the same of each of its clients' jobs."""
     cached: Labels = {}

@@ -3,8 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+
+import torch
 
 from fade_flower.core.models.blueprint import prepare_to_read
+from fade_flower.core.training.stored import Stored
 
 # Each library, and what it imports wherever that is installed: up to 130 MiB.
 UNUSED = {
@@ -17,10 +21,14 @@ _imported_without = set[str]()
 
 
 def import_library(model: str) -> None:
-    """Load what stands in for a model's library, ahead of a device's jobs.
+    """Load what any job may need of torch, and what stands in for a model's library.
 
     Only a job's message says if the library itself is needed, and that job then imports it.
     """
+    # For a streamed, sliced or recomputed step, torch imports 40 MiB of its own when it first meets
+    # a gradient that is given, or a subclass of Tensor. That has to count as fixed cost.
+    import_module("torch.fx.experimental.symbolic_shapes")
+    Stored(torch.zeros(1), torch.float32, torch.device("cpu")).neg()
     if model.partition(":")[0] in UNUSED:
         prepare_to_read()
 

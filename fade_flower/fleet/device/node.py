@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from threading import Event, Thread
+from typing import Any
 
 import httpx
 from flwr.app import Context, Error, RecordDict
@@ -132,7 +133,7 @@ class Node:
             check_approved(bundle := Bundle.read(content), self.device)
             log.info("Running the code with the hash %s", bundle.digest)
             own = self.device.node_config() | {"approved": json.dumps(bundle.config)}
-            config = flower.flatten_dict(bundle.config) | run.override_config
+            config = dict(_flattened(bundle.config)) | run.override_config
             context = Context(run_id, link.node.node_id, dict(own), RecordDict(), config)
             library = str(config.get("model")).partition(":")[0][:20]
             library = f"{library}:" if library.isalpha() else ""
@@ -146,3 +147,10 @@ class Node:
             self.close()
         self._jobs = self._jobs or (run, Jobs(run.bundle, run.library, self.device))
         return self._jobs[1]
+
+
+def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a config's values under dotted keys, as Flower has them."""
+    for key, value in table.items():
+        is_table = isinstance(value, dict)
+        yield from _flattened(value, f"{prefix}{key}.") if is_table else [(prefix + key, value)]

@@ -1,13 +1,13 @@
 """Whether a device can reach its server, and if not, why."""
 
 import ssl
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
 
 from fade_flower.errors import FadeError
-from fade_flower.federation.internals.node import ApiErrorCode, FlowerError
+from fade_flower.federation.wire.error_codes import ErrorCode
 from fade_flower.fleet import certificates
 from fade_flower.fleet.device.link import Address, Link
 from fade_flower.fleet.folders import DeviceFolder
@@ -38,10 +38,12 @@ def check_registered(device: DeviceFolder) -> None:
 
 
 def _check_answer(response: httpx.Response, device: DeviceFolder) -> None:
-    code = getattr(FlowerError.from_json(response.text), "code", None)
-    if code == ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
+    code = None
+    with suppress(ValueError, LookupError, TypeError):
+        code = response.json()["code"]
+    if code == ErrorCode.INVALID_HEARTBEAT_INTERVAL:
         return
-    if code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+    if code == ErrorCode.NODE_ACTIVATION_FAILED:
         raise FadeError(
             f"{device.address} does not know this key. It was revoked, or the server's copy of "
             f"the fleet lacks devices/{device.client}.pub. `fade fleet add` makes a new one."
