@@ -8,13 +8,16 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tomli_w
+import torch
 from helpers import ROOT, summary, write_tree
 
-from fade_flower import predict
+from fade_flower import evaluate, predict
 from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.runtimes import private_environment
 
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 SMALL = {"num-server-rounds": 1, "local-steps": 1, "batch-size": 4, "attack-steps": 1}
@@ -79,16 +82,50 @@ def test_the_tutorial_on_methods_ends_with_a_table_of_all_rows(follow):
     assert summary("runs/table/runs/mine/seed-0")["strategy"] == "mine:RoundRobin"
 
 
+def script_of(name):
+    """A tutorial's commands as a shell script, which also saves its files."""
+    steps = [f'PATH="{Path(sys.executable).parent}:$PATH"\n']
+    for file, language, text in blocks(name):
+        if file:
+            steps.append(f"cat > {file} <<'END'\n{text}END\n")
+        elif language == "sh":
+            steps.append(text)
+    return "".join(steps)
+
+
+def test_the_tutorial_on_an_own_app_writes_the_example():
+    example = ROOT / "examples/quickstart"
+    files = {example / "pyproject.toml", *example.glob("quickstart/[!_]*.py")}
+    expected = {f"app/{file.relative_to(example)}": file.read_text() for file in files}
+    assert {file: text for file, _, text in blocks("own-app") if file} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.lengthy
+def test_the_tutorial_on_an_own_app_ends_with_a_robust_model(family, tmp_path_factory):
+    family.environment |= private_environment(tmp_path_factory.mktemp("h"))
+    for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
+        family.environment[name] = str(free_port())
+    printed, _ = family.run("bash", "-ec", script_of("own-app"))
+    assert Path("final_model.pt").exists(), printed
+    task = runpy.run_path("app/quickstart/task.py")
+    (model := task["Net"]()).load_state_dict(torch.load("final_model.pt"))
+    unseen = task["load_images"](SimpleNamespace(run_config={"folder": "."}), "client-1/test")
+    score = evaluate(model, unseen, epsilon=0.1, steps=10, samples=200, checks=False)
+    assert score.robust_accuracy > 0.4  # Guessing gives 0.1.
+
+
 @pytest.mark.slow
 @pytest.mark.lengthy
 @pytest.mark.deployment
-def test_the_tutorial_on_devices_trains_on_all_three(family):
-    script = "".join(text for _, language, text in blocks("devices") if language == "sh")
-    script = script.replace("8443", str(free_port())).replace("rounds=5", "rounds=1")
-    family.environment["PATH"] = f"{Path(sys.executable).parent}:{family.environment['PATH']}"
+def test_the_tutorial_on_devices_trains_on_all_three_and_predicts_on_one(family):
+    script = script_of("devices").replace("8443", str(free_port())).replace("rounds=5", "rounds=1")
     printed, status = family.run("bash", "-ec", script)
     assert status == 0, printed
     assert summary("runs/fleet")["costs"]["jobs"] == 3
+    answers = [line.split("\t")[:2] for line in printed.splitlines() if "\t" in line]
+    assert answers
+    assert all(predict("runs/fleet", file)[0].label == label for file, label in answers[:3])
     assert family.dies_out()
 
 

@@ -1,12 +1,11 @@
 """The example app, under `flwr run` on Ray. It has a private home and ports, and calls nobody."""
 
 import shutil
-import struct
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, random_images
+from helpers import ROOT, write_tree
 
 from fade_flower.app.launch.guard import free_port
 from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
@@ -14,18 +13,14 @@ from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
 
 @pytest.mark.slow
 def test_the_quickstart_trains_under_flwr_run(family, tmp_path_factory):
-    (raw := Path("data/FashionMNIST/raw")).mkdir(parents=True)
-    for part in ("train", "t10k"):  # So that torchvision downloads nothing.
-        pixels = struct.pack(">4i", 0x803, 40, 28, 28) + random_images(40, (28, 28)).tobytes()
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(pixels)
-        labels = struct.pack(">2i", 0x801, 40) + 4 * bytes(range(10))
-        (raw / f"{part}-labels-idx1-ubyte").write_bytes(labels)
+    for part in ("client-0/train", "client-0/test", "client-1/train"):
+        write_tree(f"images/{part}", shape=(28, 28))
     family.environment |= private_environment(tmp_path_factory.mktemp("h")) | STAY_LOCAL
     for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
         family.environment[name] = str(free_port())
     shutil.copytree(ROOT / "examples/quickstart", "app")
 
-    config = f"num-server-rounds=2 budgets='2-modules' data-root='{Path('data').resolve()}'"
+    config = f"num-server-rounds=2 budgets='2-modules' folder='{Path.cwd()}'"
     printed, _ = family.run("flwr", "run", "app", "--stream", "--run-config", config)
     assert "2 on 2-modules: conv1 | conv2..fc2, by the whole model's loss" in printed, printed
     assert Path("final_model.pt").exists(), printed

@@ -1,1 +1,1 @@
-"""A Flower app in the shape of Flower's quickstart. `docs/own-app.md` explains it."""
+"""The Flower app that `docs/tutorials/own-app.md` builds. That page shows how to run it."""

@@ -1,5 +1,3 @@
-"""The ClientApp."""
-
 import fade_flower as fade
 from quickstart.task import Net, load_data
 

@@ -1,13 +1,8 @@
-"""The app's own model and data."""
-
 import torch.nn.functional as F
 from flwr.app import Context
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Subset
-from torchvision.datasets import FashionMNIST
-from torchvision.transforms import ToTensor
-
-Images = Dataset[tuple[Tensor, int]]
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import Compose, Grayscale, ToTensor
 
 
 class Net(nn.Module):
@@ -24,14 +19,10 @@ class Net(nn.Module):
         return logits
 
 
-def load_data(context: Context) -> Images:
-    """Return this node's share of the training images."""
-    images = FashionMNIST(context.run_config["data-root"], transform=ToTensor(), download=True)
-    node, nodes = (int(context.node_config[key]) for key in ("partition-id", "num-partitions"))
-    return Subset(images, range(node, len(images), nodes))
+def load_images(context: Context, part: str) -> ImageFolder:
+    folder = f"{context.run_config['folder']}/images/{part}"
+    return ImageFolder(folder, Compose([Grayscale(), ToTensor()]))
 
 
-def load_test_set(context: Context) -> Images:
-    root = context.run_config["data-root"]
-    images: Images = FashionMNIST(root, train=False, transform=ToTensor(), download=True)
-    return images
+def load_data(context: Context) -> ImageFolder:
+    return load_images(context, f"client-{context.node_config['partition-id']}/train")
