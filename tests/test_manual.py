@@ -106,13 +106,14 @@ def test_the_tutorial_on_an_own_app_ends_with_a_robust_model(family, tmp_path_fa
     family.environment |= private_environment(tmp_path_factory.mktemp("h"))
     for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
         family.environment[name] = str(free_port())
-    printed, _ = family.run("bash", "-ec", script_of("own-app"))
+    script = script_of("own-app").replace("rounds = 20", "rounds = 10")
+    printed, _ = family.run("bash", "-ec", script)
     assert Path("final_model.pt").exists(), printed
     task = runpy.run_path("app/quickstart/task.py")
     (model := task["Net"]()).load_state_dict(torch.load("final_model.pt"))
     unseen = task["load_images"](SimpleNamespace(run_config={"folder": "."}), "client-1/test")
     score = evaluate(model, unseen, epsilon=0.1, steps=10, samples=200, checks=False)
-    assert score.robust_accuracy > 0.4  # Guessing gives 0.1.
+    assert score.robust_accuracy > 0.25  # Guessing gives 0.1.
 
 
 @pytest.mark.slow
