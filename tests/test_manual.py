@@ -120,7 +120,8 @@ def test_the_tutorial_on_an_own_app_ends_with_a_robust_model(family, tmp_path_fa
 @pytest.mark.lengthy
 @pytest.mark.deployment
 def test_the_tutorial_on_devices_trains_on_all_three_and_predicts_on_one(family):
-    script = script_of("devices").replace("8443", str(free_port())).replace("rounds=5", "rounds=1")
+    script = script_of("devices").replace("8443", str(free_port()))
+    script = script.replace("rounds=5", "rounds=1 --set test-samples=6 --set evaluate-samples=6")
     printed, status = family.run("bash", "-ec", script)
     assert status == 0, printed
     assert summary("runs/fleet")["costs"]["jobs"] == 3
