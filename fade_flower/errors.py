@@ -10,14 +10,17 @@ DIGITS = re.compile(r"^-\d|\d")
 
 
 class FadeError(Exception):
-    """A problem that the user can mend. Its message says how, and is shown without a traceback."""
+    """This is raised for a problem that the user can mend.
+
+    Its message says how, and is shown without a traceback.
+    """
 
     def __str__(self) -> str:
         return escaped(super().__str__())
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, after a space, that names the choice which `word` misspells. Empty if none."""
+    """Return a space and a sentence that names the choice which `word` misspells, or else ""."""
     digits = DIGITS.findall(word)  # resnet50 is no slip for resnet18, nor -1 for 1.
     known = {c.lower(): c for c in choices if not digits or DIGITS.findall(c) == digits}
     likeness = min(0.8, 0.99 - 1 / max(3, len(word)))  # A short word may have one wrong letter.

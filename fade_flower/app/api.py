@@ -119,7 +119,10 @@ def _runner(
 
 
 def _claimed(settings: Settings, *, is_on_fleet: bool) -> RunFolder:
-    """It holds the settings, so that `--resume` alone can carry on, if those can be checked yet."""
+    """Create the run folder and store the settings in it, so that `--resume` needs no others.
+
+    On a fleet, some settings cannot be checked yet, and then they are not stored here.
+    """
     from fade_flower.app.launch.checking import check_code, checked
     from fade_flower.app.runs.completeness import check_complete
     from fade_flower.app.runs.recording import recording
@@ -135,7 +138,10 @@ def _claimed(settings: Settings, *, is_on_fleet: bool) -> RunFolder:
 
 
 def _note_ending(folder: RunFolder, **ending: str) -> None:
-    """For a ServerApp that died before it could. Not if another run has the folder by now."""
+    """Note how the run ended, for a ServerApp that died before it could.
+
+    Nothing is noted if another run has the folder by now.
+    """
     with suppress(FadeError), folder.held():
         if folder.read_summary()["status"] == "running":
             folder.note_ending(rounds=folder.rounds_done(), **ending)

@@ -33,7 +33,7 @@ _sources_read: dict[str, tuple[Path, bytes]] = {}
 
 
 def digests_of_named(path: str) -> Digests:
-    """Of `package.module:name`, and of the own modules that it imports."""
+    """Return the digests of `package.module:name`, and of the own modules that it imports."""
     module, _, name = path.partition(":")
     trees = _own_trees([module], package=module.partition(".")[0])
     if module == "__main__":
@@ -43,14 +43,14 @@ def digests_of_named(path: str) -> Digests:
 
 
 def digests_of_file(file: Path, name: str) -> Digests:
-    """The same for a name in a file that is run rather than imported."""
+    """Return the digests for a name in a file that is run rather than imported."""
     tree = _parsed(file.read_bytes())
     helpers = _own_trees(_imported(tree, ""), beside=file.parent)
     return _digests({**helpers, file.stem: tree}, name)
 
 
 def forget_edited() -> None:
-    """If a module was edited since this process read it, have all own code imported afresh.
+    """Have all own code imported afresh, if a module was edited since this process read it.
 
     A notebook or a comparison would otherwise run the old code under the digests of the new.
     """
@@ -63,13 +63,16 @@ def forget_edited() -> None:
 
 
 def start_afresh() -> None:
-    """Also forget what a dataset gave, since the files that it reads may have changed."""
+    """Forget edited code, and also what a dataset gave, since its files may have changed."""
     forget_edited()
     SCANS.clear()
 
 
 def _own_trees(names: Iterable[str], package: str = "", beside: Path | None = None) -> Trees:
-    """Nothing is run. Of the installed packages, only `package` counts as own."""
+    """Parse these modules and the own ones that they import, without running anything.
+
+    Of the installed packages, only `package` counts as own.
+    """
     look_in_working_directory()
     trees, seen, waiting = Trees(), set[str](), list(names)
     while waiting:
@@ -93,7 +96,7 @@ def _own_trees(names: Iterable[str], package: str = "", beside: Path | None = No
 
 
 def _find(name: str, beside: Path | None) -> ModuleSpec | None:
-    """Unlike `find_spec`, this imports no package on the way."""
+    """Find a module without importing any package on the way, as `find_spec` would."""
     parent, _, child = name.rpartition(".")
     if parent:
         places = (spec := _find(parent, beside)) and spec.submodule_search_locations
@@ -109,7 +112,10 @@ def _find(name: str, beside: Path | None) -> ModuleSpec | None:
 
 
 def _parsed(source: bytes) -> ast.Module:
-    """A file that cannot be parsed cannot have run either."""
+    """Parse a module, without its code for scripts.
+
+    A file that cannot be parsed cannot have run either.
+    """
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
@@ -123,7 +129,7 @@ def _is_for_scripts(node: ast.stmt) -> bool:
 
 
 def _imported(tree: ast.Module, package: str) -> Iterator[str]:
-    """Every name that may be of a module, wherever in the file it is imported."""
+    """Yield every name that may be of a module, wherever in the file it is imported."""
     for node in ast.walk(tree):
         with suppress(ImportError):  # A relative import that leads nowhere.
             match node:
@@ -151,7 +157,10 @@ def _digests(trees: Trees, name: str) -> Digests:
 
 
 def _names_in_use(trees: Mapping[str, ast.Module], name: str) -> set[str]:
-    """So that adding a second model or strategy to a file does not cost the first's runs."""
+    """Return the names that this one reaches, directly or not.
+
+    So adding a second model or strategy to a file does not cost the first's runs.
+    """
     used, waiting = {name}, [node for tree in trees.values() for node in tree.body]
     while reached := [node for node in waiting if _counts(node, used)]:
         waiting = [node for node in waiting if not _counts(node, used)]
@@ -160,7 +169,10 @@ def _names_in_use(trees: Mapping[str, ast.Module], name: str) -> set[str]:
 
 
 def _counts(node: ast.stmt, used: set[str]) -> bool:
-    """Only a definition that nothing names does not, unless a decorator may register it."""
+    """Return whether a statement counts in the digest.
+
+    Only a definition that nothing names does not, unless a decorator may register it.
+    """
     if not isinstance(node, DEFINITIONS) or node.name in used or node.name.startswith("__"):
         return True
     return any("dataclass" not in ast.unparse(each) for each in node.decorator_list)
@@ -175,7 +187,10 @@ def _words(plain: object) -> Iterator[str]:
 
 
 def _plain(node: object) -> object:
-    """Lists and dicts. Unlike `ast.dump`, they are the same in every version of Python."""
+    """Turn a syntax tree into lists and dicts.
+
+    Unlike `ast.dump`, they are the same in every version of Python.
+    """
     if isinstance(node, list):
         return [_plain(each) for each in node if not _is_idle(each)]
     if not isinstance(node, ast.AST):
@@ -190,6 +205,6 @@ def _plain(node: object) -> object:
 
 
 def _is_idle(node: object) -> bool:
-    """A docstring, `...` or `pass`."""
+    """Return whether the node is a docstring, `...` or `pass`."""
     is_bare_value = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_bare_value or isinstance(node, ast.Pass)

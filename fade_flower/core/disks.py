@@ -14,7 +14,7 @@ SPARE_BYTES = 64 * 2**20
 
 
 class DiskUse(NamedTuple):
-    """In bytes, for one round."""
+    """Holds the bytes that one round takes of a disk, and writes to it."""
 
     space: int = 0
     written: int = 0
@@ -24,7 +24,7 @@ class DiskUse(NamedTuple):
 
 
 class Disk(NamedTuple):
-    """What a client allows, in bytes."""
+    """Says what a client allows of its disk, in bytes."""
 
     room: int
     """0 if the disk is really memory."""

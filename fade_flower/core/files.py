@@ -16,12 +16,15 @@ OWNERS_RIGHTS, OTHERS_RIGHTS = 0o700, 0o077
 
 
 class WriteFailed(FadeError, OSError):
-    """A full disk, a quota or a permission. The system's own error often names no file."""
+    """This is raised for a full disk, a quota or a permission.
+
+    The system's own error often names no file.
+    """
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Around whatever writes this file, or files in this folder."""
+    """Raise WriteFailed, with a name, if writing this file or to this folder fails."""
     try:
         yield
     except WriteFailed:
@@ -78,7 +81,10 @@ def private_folder(path: Path) -> Path:
 
 @contextmanager
 def only_writer(folder: Path, *, rival: str, patience: float) -> Iterator[None]:
-    """The lock dies with its process, so a kill leaves none behind."""
+    """Lock the folder against other writers.
+
+    The lock dies with its process, so a kill leaves none behind.
+    """
     with writing(folder / LOCK):
         folder.mkdir(parents=True, exist_ok=True)
         try:

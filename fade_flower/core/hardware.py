@@ -16,7 +16,7 @@ GPU_FILES = ("dev/nvidia[0-9]*", "proc/driver/nvidia/gpus/*", "etc/nv_tegra_rele
 
 @dataclass(frozen=True)
 class Gpu:
-    """What a plan needs to know of a device's GPU."""
+    """Holds what a plan needs to know of a device's GPU."""
 
     shares_memory: bool
     """With the CPU, as on a Jetson."""
@@ -34,19 +34,19 @@ def pick_device(setting: str) -> torch.device:
 
 
 def has_gpu_files(root: Path = Path("/")) -> bool:
-    """Whether the machine has one of NVIDIA's, also if torch cannot use it."""
+    """Return whether the machine has a GPU of NVIDIA's, also if torch cannot use it."""
     return any(next(root.glob(pattern), None) for pattern in GPU_FILES)
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Return whether the device has bfloat16 in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def shares_memory(device: torch.device) -> bool:
-    """Whether it is a GPU whose tensors lie in the host's RAM."""
+    """Return whether the device is a GPU whose tensors lie in the host's RAM."""
     return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
@@ -63,7 +63,7 @@ def describe(device: torch.device) -> str:
 
 @contextmanager
 def threads_limited_to(count: int) -> Iterator[None]:
-    """Holds for this thread, and for threads that first use torch meanwhile."""
+    """Limit torch's threads for this thread, and for threads that first use torch meanwhile."""
     before = torch.get_num_threads()
     if count == before:
         yield

@@ -5,6 +5,6 @@ import platform
 
 
 def return_spare_copies() -> None:
-    """Before torch is imported, which would add its own memory to theirs."""
+    """Give the freed copies back to the system, before torch would add its own memory to theirs."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -10,13 +10,13 @@ from fade_flower.federation.settings.fleet_file import Fleet
 
 
 def deal_budgets(settings: Settings) -> NDArray[np.int64]:
-    """For each client, the place of its budget in `budgets`."""
+    """Return for each client the place of its budget in `budgets`."""
     shares = [share for share, _ in settings.budgets.shares]
     return _dealt(shares, rng(settings.seed, "budgets").permutation(settings.num_clients))
 
 
 def deal_kinds(fleet: Fleet, settings: Settings) -> NDArray[np.int64]:
-    """For each client, the place of its kind in the fleet file."""
+    """Return for each client the place of its kind in the fleet file."""
     places = np.full(settings.num_clients, -1)
     for place, kind in enumerate(fleet.kinds.values()):
         if (last := max(kind.clients, default=0)) >= settings.num_clients:
@@ -30,6 +30,6 @@ def deal_kinds(fleet: Fleet, settings: Settings) -> NDArray[np.int64]:
 
 
 def _dealt(shares: list[float], ranks: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Shares round to whole clients."""
+    """Return the place of each rank's share. Shares round to whole clients."""
     edges = np.round(np.cumsum(shares) / np.sum(shares) * len(ranks))
     return np.searchsorted(edges, ranks, side="right")

@@ -44,7 +44,9 @@ class Experiment:
         data: FederatedData | None = None,
         ask_budgets: Callable[[], dict[int, int]] = dict,
     ) -> None:
-        """`data` is None if only the nodes have any.
+        """Work out the costs, and a plan for each budget.
+
+        `data` is None if only the nodes have any.
 
         If `ask_budgets` gives the devices' own budgets, they take the place of `budgets`.
         """
@@ -100,7 +102,10 @@ class Experiment:
         gpu: Gpu | None = None,
         disk: Disk | None = None,
     ) -> Plan:
-        """What a device says of itself overrides the share that the client was dealt."""
+        """Return the client's plan.
+
+        What a device says of itself overrides the share that the client was dealt.
+        """
         name = self.kind_of(client) if self.fleet else ""
         kind = self.fleet.kinds[name] if self.fleet else None
         limits = Limits(Device(name, kind) if kind and self.settings.round_time else None, disk)
@@ -113,13 +118,13 @@ class Experiment:
         return self._plan(made.budget, gpu, limits) if gpu or limits != NO_LIMITS else made
 
     def kind_of(self, client: int) -> str:
-        """Its name in the fleet file."""
+        """Return the name of the client's kind in the fleet file."""
         assert self._kind_of_client is not None
         return self._kind_names[int(self._kind_of_client[client % self.settings.num_clients])]
 
     @cached_property
     def typical_clients(self) -> dict[int, int]:
-        """One for each pair of a budget and a kind that occurs, with the number that are so."""
+        """Return one client for each pair of a budget and a kind, with how many have that pair."""
         if self.device_budgets:
             return dict.fromkeys(self.device_budgets, 1)
         kinds = 0 if self._kind_of_client is None else self._kind_of_client
@@ -129,11 +134,14 @@ class Experiment:
 
     @property
     def plans_in_use(self) -> list[Plan]:
-        """Without those whose share rounds to no client."""
+        """Return the plans, without those whose share rounds to no client."""
         return list({each.label: each for each in map(self.plan_of, self.typical_clients)}.values())
 
     def samples_of(self, client: int) -> int:
-        """Where only its device knows, a batch is assumed."""
+        """Return how many training examples the client has.
+
+        Where only its device knows, a batch is assumed.
+        """
         return len(self.data.shard_rows[client]) if self.data else self.settings.batch_size
 
     def costs_of(self, job: Job) -> Costs:
@@ -150,14 +158,17 @@ class Experiment:
         return disk_use(self.costs_of(job), job, steps)
 
     def budget_of(self, job: Job, plan: Plan) -> int:
-        """In bytes. One such as `2-modules` stands for more on a GPU, by what that adds."""
+        """Return the job's budget in bytes.
+
+        One such as `2-modules` stands for more on a GPU, by what that adds.
+        """
         if plan.sized_for or not job.gpu:
             return plan.budget_bytes
         on_cpu = replace(job, gpu=None, memory_plan=replace(job.memory_plan, bfloat16=False))
         return plan.budget_bytes + self.memory_of(job) - self.memory_of(on_cpu)
 
     def step_flops(self, job: Job, samples: int) -> int:
-        """Of one local step, for a client with this many images."""
+        """Return the arithmetic of one local step, for a client with this many images."""
         batch = self.settings.batch_size
         if job.kind not in self._flops:
             costs, stages = self.costs_of(job), job.stages or [job]
@@ -166,11 +177,14 @@ class Experiment:
         return int(self._flops[job.kind] * self._fill) * min(batch, samples) // batch
 
     def evaluation_flops(self, attack_steps: int) -> float:
-        """For one sample, at most. At a radius of 0 nothing is attacked."""
+        """Return the most arithmetic that testing one sample takes.
+
+        At a radius of 0 nothing is attacked.
+        """
         return self._fill * self.costs.evaluation_flops(attack_steps if self.settings.radius else 0)
 
     def survey(self, tensors: Tensors) -> None:
-        """Some data can be read only with the model's tensors."""
+        """Finish reading the data, some of which can be read only with the model's tensors."""
         if self.data:
             self.data = self.data.for_model(tensors)
             self._fill = self.data.test.fill()  # That set is public under differential privacy too.
@@ -190,7 +204,10 @@ class Experiment:
         memory_plan: MemoryPlan | None = None,
         width: Width = WHOLE,
     ) -> Job:
-        """Without `memory_plan`, the module must be one of the plan's."""
+        """Return the job in which a client trains this module.
+
+        Without `memory_plan`, the module must be one of the plan's.
+        """
         least_steps = self.least_attack_steps
         job = job_of(self.costs, plan, server_round, client, module, memory_plan, least_steps)
         if width == WHOLE:
@@ -213,7 +230,7 @@ class Experiment:
         return {name for part in (architecture.layers[-1], *heads) for name in part.classifier}
 
     def start_tensors(self) -> Tensors:
-        """The backbone, and a head at every cut, so that any partition finds its heads."""
+        """Return the backbone and a head at every cut, so that any partition finds its heads."""
         architecture, features = self.architecture, self.costs.features
         with seeded_torch(draw_seed(rng(self.settings.seed, "weights"))):
             tensors = dict(architecture.build().state_dict())

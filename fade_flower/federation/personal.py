@@ -24,7 +24,7 @@ ORACLE = ", and an oracle tells it which images are attacked"
 
 
 def protocol(settings: Settings) -> dict[str, Any]:
-    """For a summary: whether its accuracies are those of one model on the whole test set."""
+    """Return what a summary says of whether one model was tested on the whole test set."""
     if not settings.is_personal:
         return {"comparable": True}
     return {
@@ -35,14 +35,17 @@ def protocol(settings: Settings) -> dict[str, Any]:
 
 
 def last_round(rounds: Tensor | None, client: int) -> int:
-    """`rounds` is the strategy's record, which has no place yet for a device added later."""
+    """Return the last round in which the client trained, or 0.
+
+    `rounds` is the strategy's record, which has no place yet for a device added later.
+    """
     return 0 if rounds is None or client >= len(rounds) else int(rounds[client])
 
 
 def own_norms(
     trainer: Trainer, client: int, shard: Samples, tensors: Tensors, memory_plan: MemoryPlan
 ) -> Tensors:
-    """All of BatchNorm, as this client would use it against an attack."""
+    """Return all of BatchNorm's tensors, as this client would use them against an attack."""
     _, attacked = trainer.test_statistics(client, shard, tensors, memory_plan)
     names = (
         name for layer in trainer.architecture.layers for name in sorted(layer.norms - layer.frozen)
@@ -61,7 +64,7 @@ def personal_models(
     at_once: int,
     sliced: bool = False,
 ) -> Iterator[tuple[ModelUnderTest, Rows]]:
-    """Each client's model, and the places of its images. One is built at a time."""
+    """Yield each client's model, and the places of its images. One is built at a time."""
 
     def model(tensors: Tensors) -> nn.Module:
         layers = trainer.architecture.layers

@@ -35,7 +35,10 @@ class LineFormatter(logging.Formatter):
 
 
 def log_to_stdout() -> None:
-    """Tagged, to stand out among Flower's lines. Not if a launcher in this process listens."""
+    """Send our log to standard output, tagged to stand out among Flower's lines.
+
+    Nothing changes if a launcher in this process listens.
+    """
     if not logger.handlers:
         handler = logging.StreamHandler(sys.stdout)
         handler.setFormatter(LineFormatter(TAG))
@@ -58,7 +61,7 @@ def clock(seconds: float) -> str:
 
 
 def validated(line: Mapping[str, Any]) -> dict[str, float]:
-    """The accuracies in a round's line of metrics, by their kind."""
+    """Return the accuracies in a round's line of metrics, by their kind."""
     found = (
         (re.fullmatch(r"validation_(\w+)_accuracy", key), value) for key, value in line.items()
     )

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Task:
-    """A classifier of labelled images. Another task overrides what differs."""
+    """A task says what is learnt.
+
+    This one classifies labelled images, and another overrides what differs.
+    """
 
     reads_labels = True
     has_public_set = False
@@ -36,13 +39,13 @@ class Task:
         yield from ()
 
     def architecture(self) -> type["Architecture"]:
-        """It gives a module its head."""
+        """Return the class of architecture, which gives a module its head."""
         from fade_flower.core.models.architecture import Architecture
 
         return Architecture
 
     def trainer(self) -> type["Trainer"]:
-        """It makes a client's batches, and trains on them."""
+        """Return the class of trainer, which makes a client's batches and trains on them."""
         from fade_flower.core.training.local import Trainer
 
         return Trainer
@@ -60,17 +63,17 @@ class Task:
         return attack.attacker(classes, settings)
 
     def strong_facts(self, classes: int) -> dict[str, Any]:
-        """For its report."""
+        """Return what the report says of the strong attack."""
         from fade_flower.core.evaluation.attackers import autoattack_parts
 
         return {"attack_parts": autoattack_parts(classes)}
 
     def strong_samples(self, settings: "Settings") -> int:
-        """A run ends by testing so many under the strong attack too."""
+        """Return how many examples the final test also gives to the strong attack."""
         return 0
 
     def wording(self, settings: "Settings", attack: str) -> dict[str, Any]:
-        """For a report: `noun`, what PGD has `attacked`, or another `attack_in_words`."""
+        """Return a report's words: `noun`, what PGD has `attacked`, or an `attack_in_words`."""
         return {}
 
     def shape_in_words(self, shape: Sequence[int]) -> str:

@@ -36,7 +36,10 @@ class FeDepth(ModularStrategy):
             self.stages_of(each)
 
     def stages_of(self, dealt: Plan) -> Plan:
-        """A budget such as `2-modules` gives the cut, and takes the memory that it then needs."""
+        """Return the plan whose modules a client trains in turn.
+
+        A budget such as `2-modules` gives the cut, and takes the memory that it then needs.
+        """
         if dealt.is_whole or dealt.has_given_cut:
             return dealt if dealt.is_whole else replace(dealt, way=HEADS_IN_TURN)
         smaller = self._smaller(dealt.budget, dealt.budget_bytes, dealt.sized_for)

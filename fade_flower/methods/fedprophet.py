@@ -35,7 +35,10 @@ BEST, SCORES = "best/", "scores"
 
 @dataclass(frozen=True)
 class Stage:
-    """A checkpoint holds these in their order, so new ones go last."""
+    """Holds the state of a stage.
+
+    A checkpoint has the fields in their order, so new ones go last.
+    """
 
     number: int = 0
     first_round: int = 1
@@ -88,7 +91,7 @@ class FedProphet(ModularStrategy):
 
     @cached_property
     def modules(self) -> Partition:
-        """One for each stage."""
+        """Return the modules, one for each stage."""
         experiment = self.experiment
         plans, costs = experiment.plans_in_use, experiment.costs
         fits_all = cache(lambda module: all(plan.fit(module, costs) for plan in plans))
@@ -105,12 +108,15 @@ class FedProphet(ModularStrategy):
         return Stage() if saved is None else Stage(*saved.tolist())
 
     def allowance(self, stage: Stage) -> int:
-        """The rounds that are left, shared evenly among the modules that are."""
+        """Return the rounds that are left, shared evenly among the modules that are."""
         rounds = self.settings.schedule_length - stage.first_round + 1
         return max(1, rounds // (len(self.modules) - stage.number))
 
     def own_schedule(self, server_round: int) -> tuple[Settings, int]:
-        """Each stage has the whole schedule, with its warm-up. Returns the round within it too."""
+        """Return the stage's settings, and the round within it.
+
+        Each stage has the whole schedule, with its warm-up.
+        """
         stage = self.stage
         settings = self.settings.model_copy(update={"schedule_rounds": self.allowance(stage)})
         return settings, server_round - stage.first_round + 1
@@ -135,7 +141,10 @@ class FedProphet(ModularStrategy):
         return [self._job(server_round, client, plan, stage) for stage in range(len(self.modules))]
 
     def _job(self, server_round: int, client: int, plan: Plan, stage: int) -> Job:
-        """A client with room to spare adds the modules that follow."""
+        """Return the client's job in this stage.
+
+        A client with room to spare adds the modules that follow.
+        """
         ahead = self.modules[stage:]
         for last in reversed(ahead):
             module = Span(ahead[0].start, last.stop)
@@ -159,7 +168,7 @@ class FedProphet(ModularStrategy):
         return self._metrics
 
     def _validate(self, server_round: int, tensors: Tensors) -> Tensors:
-        """Returns the stage's best tensors if it ends here."""
+        """Validate the stage's module, and return the stage's best tensors if it ends here."""
         stage, (settings, own_round) = self.stage, self.own_schedule(server_round)
         rounds = settings.schedule_length
         if own_round < rounds and radius_share(settings, own_round) < 1:
@@ -189,7 +198,7 @@ class FedProphet(ModularStrategy):
         return best
 
     def _changing(self, tensors: Tensors, module: Span) -> Tensors:
-        """All that any client may train in this module's stage."""
+        """Return the tensors that any client may train in this module's stage."""
         layers = self.experiment.architecture.layers
         fixed = set(names_of(layers[: module.start])).union(*(layer.frozen for layer in layers))
         return {
@@ -197,7 +206,7 @@ class FedProphet(ModularStrategy):
         }
 
     def _mean_ratio(self, score: Score) -> float:
-        """Of clean to robust accuracy, over this validation and those just before it."""
+        """Return the ratio of clean to robust accuracy, over this validation and the last few."""
         latest = torch.tensor([[score.clean, score.robust]])
         scores = torch.cat([self.state.get(SCORES, latest[:0]), latest])[-SCORES_IN_A_MEAN:]
         self.state[SCORES] = scores
@@ -205,7 +214,11 @@ class FedProphet(ModularStrategy):
         return float(clean / max(1, robust))
 
     def _take_best(self) -> Tensors:
-        """The state of the server's optimiser belongs to the model that is given up."""
+        """Take the stage's best tensors out of the state.
+
+        The state of the server's optimiser goes too, since it belongs to the model that is given
+        up.
+        """
         best, spent = under(BEST, self.state), (BEST, SCORES, *STATE)
         self.state = {name: t for name, t in self.state.items() if not name.startswith(spent)}
         return best

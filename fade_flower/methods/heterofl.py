@@ -78,7 +78,7 @@ class FedRolex(ModularStrategy):
         return [replace(job, group=str(width.share))]
 
     def windows(self, width: Width, server_round: int) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
-        """Where each tensor of a slice lies in the whole model's."""
+        """Yield where each tensor of a slice lies in the whole model's."""
         architecture = self.experiment.architecture
         narrow = architecture.narrowed(width)
         for whole, part in zip(architecture.layers, narrow.layers, strict=True):
@@ -108,7 +108,7 @@ class FedRolex(ModularStrategy):
         return self._where_held(means, current)
 
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
-        """The server's momentum moves no weight that nobody held."""
+        """Take the server's step, in which momentum moves no weight that nobody held."""
         self._held = {}
         return self._where_held(super().step(server_round, current, updates), current)
 
@@ -131,7 +131,7 @@ class HeteroFL(FedRolex):
         return 0
 
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
-        """Channels that no client ever trains are switched off."""
+        """Take the server's step, and switch off the channels that no client ever trains."""
         changed = super().step(server_round, current, updates)
         for name, at in self.windows(Width(self.widest, self.widest), server_round):
             if name in changed:

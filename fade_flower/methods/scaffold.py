@@ -33,5 +33,5 @@ class Scaffold(Method):
             client.kept[CONTROL][name] = control
 
     def combine(self, kind: str, old: Tensor, mean: Tensor, share: float) -> Tensor:
-        """The clients that did not train this weight have kept their controls."""
+        """Move the control by this share, since the clients that did not train have kept theirs."""
         return old.lerp(mean, share)

@@ -78,7 +78,10 @@ class Comparison:
         return record
 
     def _usual_jobs(self) -> int:
-        """Ray spreads a single run over the machine by itself."""
+        """Return how many runs to make at once by default.
+
+        Ray spreads a single run over the machine by itself.
+        """
         seeds, at_once = self.design.seeds, 0
         for row in self.design.rows:
             done = sum(name == row.name for name, _ in self._done)
@@ -87,19 +90,22 @@ class Comparison:
         return max(1, min(at_once, room)) if self.runtime != "ray" else 1
 
     def _earlier(self) -> list[RowRecord]:
-        """A record that is lost is made again, from the runs."""
+        """Return the rows that the folder has on record.
+
+        A record that is lost is made again, from the runs.
+        """
         try:
             return Record.read(self.out).rows
         except RecordLost:
             return []
 
     def _stands(self, entry: RowRecord) -> bool:
-        """Not if a run was deleted, to be made again."""
+        """Return whether a recorded row still stands, which it does not if a run was deleted."""
         folders = [RunFolder(self.out / result.folder) for result in entry.results]
         return bool(folders) and not any(folder.is_empty() for folder in folders)
 
     def _check(self) -> None:
-        """Every row, before any trains."""
+        """Check every row before any trains."""
         if (
             not self._earlier()
             and not is_comparison(self.out)
@@ -150,7 +156,10 @@ class Comparison:
         return now
 
     def _run(self, row: Row, choice: Choice, place: int, *, is_trial: bool = False) -> Run:
-        """Every setting is spelt out, so that a run made with any others is refused."""
+        """Return one of a row's runs.
+
+        Every setting is spelt out, so that a run made with any others is refused.
+        """
         settings = new_settings(with_choice({"report": False, **row.given}, choice))
         folder = row.folder(choice, seed := settings.seed + place)
         given = {"seed": seed, "output-dir": str(self.out / folder), "resume": True}
@@ -163,7 +172,10 @@ class Comparison:
         )
 
     def _origin(self, row: Row, choice: Choice, run: Run) -> Origin:
-        """A value that an open search adds has the images of the first that was listed."""
+        """Return what this run is made from.
+
+        A value that an open search adds has the images of the first that was listed.
+        """
         settings, known = Settings.read(run.given), self._fingerprints
         fingerprint = known.get((row.name, str(choice)), known[row.name, str(_choices(row)[0])])
         return Origin.of(settings, fingerprint, self._code(settings))
@@ -204,7 +216,10 @@ class Comparison:
                 yield outcome
 
     def _attempt(self, row: Row, which: tuple[Choice, Run]) -> Outcome | str:
-        """One run that fails, for whatever reason, does not stop the others. Then it says why."""
+        """Return a run's outcome, or say why it failed.
+
+        One run that fails, for whatever reason, does not stop the others.
+        """
         choice, run = which
         try:
             return self._outcome(run, self._origin(row, choice, run), is_tuned=bool(choice))

@@ -19,7 +19,7 @@ from fade_flower.federation.settings.tasks import TEST_ATTACKS
 
 @dataclass(frozen=True)
 class Flags:
-    """What the command line says of all rows."""
+    """Holds what the command line says of all rows."""
 
     bases: Sequence[str]
     shared: Given
@@ -36,7 +36,7 @@ class Flags:
 
 
 class _Entry(BaseModel):
-    """A row. Any other key is a setting."""
+    """Holds a row of the file. Any other key is a setting."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -105,7 +105,10 @@ class InTurn:
 
 
 class SideBySide(InTurn):
-    """Threads only wait. Each run has a process, so one that crashes takes no other with it."""
+    """Makes runs side by side.
+
+    Threads only wait. Each run has a process, so one that crashes takes no other with it.
+    """
 
     def __init__(self, jobs: int, gpus: int) -> None:
         self._rows, self._runs = ThreadPoolExecutor(jobs), ThreadPoolExecutor(jobs)
@@ -167,7 +170,10 @@ class SideBySide(InTurn):
 
 
 def _follow(run: Run, process: subprocess.Popen[str]) -> str:
-    """Shows its log, without the rounds that do not validate. Returns its error, if it has one."""
+    """Show a run's log, and return its error if it has one.
+
+    The rounds that do not validate are left out.
+    """
     assert process.stdin is not None
     assert process.stdout is not None
     process.stdin.write(run.model_dump_json())
@@ -182,7 +188,7 @@ def _follow(run: Run, process: subprocess.Popen[str]) -> str:
 
 
 def run_bytes(experiment: Experiment) -> int:
-    """Roughly what a process takes that simulates one client at a time."""
+    """Return roughly the memory of a process that simulates one client at a time."""
     images = experiment.data.train.store.nbytes if experiment.data else 0
     costs = experiment.costs
     # An evaluation takes up to half of what is free.
@@ -191,7 +197,7 @@ def run_bytes(experiment: Experiment) -> int:
 
 
 def room_for_runs(size: int, gpus: int) -> int:
-    """One for each GPU or, without any, for each core, as far as the memory goes."""
+    """Return how many runs fit: one for each GPU or, without any, each core, within the memory."""
     fitting = memory.free_bytes(torch.device("cpu")) // size
     return max(1, min(gpus or torch.get_num_threads(), fitting))
 

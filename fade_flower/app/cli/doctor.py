@@ -48,7 +48,7 @@ class Finding:
 
 
 class Lacking(Exception):
-    """It works, but could be safer."""
+    """A check raises this if something works, but could be safer."""
 
 
 @dataclass

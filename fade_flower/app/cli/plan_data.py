@@ -49,7 +49,12 @@ def describe_plans(settings: Settings) -> dict[str, Any]:
 
 
 def _plans(costs: Costs, settings: Settings) -> list[tuple[float, Plan, Device | None]]:
-    """With their shares of the clients. Under `round-time`, for each kind of device."""
+    """Return the plans, with their shares of the clients.
+
+    Under `round-time`, there are plans for each kind of device.
+
+    Under `round-time`, for each kind of device.
+    """
     plan_for = cache(partial(plan, costs=costs))
     dealt = [(share, plan_for(budget)) for share, budget in settings.budgets.shares]
     if not settings.round_time:
@@ -92,7 +97,7 @@ def _describe_budget(
 
 
 def _describe_way(costs: Costs, option: Option, device: Device | None) -> dict[str, Any]:
-    """Each figure is its largest job's. One that does not fit is shown at its least memory."""
+    """Describe a way by its largest job's figures, at its least memory if it does not fit."""
     modules = _describe_modules(costs, option.plan)
     keys: tuple[str, ...] = "memory_bytes", "flops", "download_bytes", "upload_bytes"
     keys += "disk_bytes", "written_bytes"
@@ -112,7 +117,10 @@ def _describe_modules(costs: Costs, made: Plan) -> list[dict[str, Any]]:
 
 
 def _describe_jobs(strategy: ModularStrategy, made: Plan) -> list[dict[str, Any]]:
-    """A job in stages has a row for each, with the memory that it takes beside the model."""
+    """Describe the jobs that clients on this plan really get.
+
+    A job in stages has a row for each, with the memory that it takes beside the model.
+    """
     experiment, rows = strategy.experiment, []
     for job in strategy.possible_jobs(costliest_round(strategy.settings), 0, made):
         costs = experiment.costs_of(job)

@@ -64,7 +64,7 @@ def show_plans(plans: dict[str, Any]) -> None:
 
 
 def _fits(table: Table, console: Console) -> bool:
-    """Whether the terminal can show it without breaking a word."""
+    """Return whether the terminal can show the table without breaking a word."""
     wider = console.options.update_width(2 * console.width)  # rich caps a measure at the width.
     return console.measure(table, options=wider).minimum <= console.width
 
@@ -103,7 +103,7 @@ def _table(
 
 
 def _short_names(layers: list[str]) -> dict[str, str]:
-    """Each name's last two parts, or as many more as tell it from every other layer's."""
+    """Return each name's last two parts, or as many more as tell it from every other layer's."""
 
     def shortened(name: str) -> str:
         parts = name.split(".")

@@ -13,7 +13,7 @@ def show_lines(predictions: Iterable[Prediction]) -> None:
 
 
 def show_json(predictions: Iterable[Prediction]) -> None:
-    """One array, which is closed even if some inputs fail."""
+    """Print one array, which is closed even if some inputs fail."""
     print("[", end="")
     try:
         for place, each in enumerate(predictions):

@@ -25,7 +25,7 @@ TRIED_BYTES = 24 * 2**20
 
 
 def convolution_error(device: torch.device) -> float:
-    """Of the output and both gradients, relative to float64 on the CPU."""
+    """Return the error of a convolution's output and gradients, relative to float64 on the CPU."""
     generator = torch.Generator().manual_seed(0)
     given = [
         torch.randn(*shape, generator=generator) for shape in ((8, 16, 16, 16), (32, 16, 3, 3))
@@ -43,7 +43,7 @@ def convolution_error(device: torch.device) -> float:
 
 
 class Freeing(NamedTuple):
-    """Whether the memory of a freed tensor does what a device relies on."""
+    """Says whether the memory of a freed tensor does what a device relies on."""
 
     goes_back: bool
     is_reused: bool
@@ -71,7 +71,7 @@ class Step(NamedTuple):
 
 
 def trial_steps(settings: Settings, spec: DataSpec, budget: int) -> list[Step]:
-    """One for each module of this budget, as a device would train it."""
+    """Return a step for each module of this budget, as a device would train it."""
     changes = {"dataset": "folder", "data-dir": "", "budgets": f"{budget}B", "start-weights": ""}
     changes |= {
         "dataset-options": "",

@@ -19,7 +19,7 @@ Given = dict[str, object]
 
 @dataclass(frozen=True)
 class Axis:
-    """A setting, and the values that it takes."""
+    """Holds a setting, and the values that it takes."""
 
     key: str
     values: tuple[str, ...]
@@ -28,7 +28,10 @@ class Axis:
 
     @classmethod
     def parse(cls, text: str, flag: str) -> "Axis":
-        """Commas part the values, unless a semicolon does: a value of `budgets` has commas."""
+        """Read `KEY=A,B,C`.
+
+        Commas part the values, unless a semicolon does: a value of `budgets` has commas.
+        """
         key, equals, listed = text.partition("=")
         words = [word for word in listed.split(";" if ";" in listed else ",") if word.strip()]
         if not equals or not words:
@@ -40,7 +43,10 @@ class Axis:
 
     @classmethod
     def of(cls, key: str, words: Sequence[str], flag: str) -> "Axis":
-        """`flag` says in messages who asked for it. Only a tuned one may end in dots."""
+        """Return the axis of a key and its values.
+
+        `flag` says in messages who asked for it. Only a tuned one may end in dots.
+        """
         if len(words) > 1 and words[-1].strip() in ("...", "\u2026"):
             return cls.of(key, words[:-1], flag)._open(flag)
         pairs = [next(iter(read_pairs([f"{key}={word}"]).items())) for word in words]
@@ -61,7 +67,7 @@ class Axis:
         return replace(self, ratio=last / before)
 
     def beyond(self, best: str, tried: Collection[str]) -> str | None:
-        """The next value to try, if the search is open and the best so far lies at an end."""
+        """Return the next value to try, if the search is open and the best lies at an end."""
         if not self.ratio or len(tried) >= len(self.values) + MOST_WIDENINGS:
             return None
         in_order = sorted(tried, key=number)
@@ -70,7 +76,10 @@ class Axis:
 
 
 def with_choice(given: Given, choice: Mapping[str, str]) -> Given:
-    """A key such as `strategy-options.alpha` sets one option, and keeps the others."""
+    """Return the settings with these values chosen.
+
+    A key such as `strategy-options.alpha` sets one option, and keeps the others.
+    """
     given = dict(given)
     for key, value in choice.items():
         setting, dot, option = key.partition(".")
@@ -91,7 +100,7 @@ class Row:
     varied: tuple[Axis, ...] = ()
 
     def spread(self) -> Iterator["Row"]:
-        """A row for each combination of the varied values."""
+        """Yield a row for each combination of the varied values."""
         for pairs in product(*([(axis.key, v) for v in axis.values] for axis in self.varied)):
             name = " ".join([self.name, *map("=".join, pairs)])
             words = (f"{key.rpartition('.')[2]} = {value}" for key, value in pairs)
@@ -99,13 +108,13 @@ class Row:
             yield Row(name, with_choice(self.given, dict(pairs)), label, self.tuned)
 
     def folder(self, tuned: Mapping[str, str], seed: int) -> Path:
-        """Relative to the comparison's."""
+        """Return a run's folder, relative to the comparison's."""
         steps = [self.name, *(f"{key}={value}" for key, value in tuned.items())]
         return Path("runs", *map(_slug, steps), f"seed-{seed}")
 
 
 def _slug(name: str) -> str:
-    """A name for a folder on any system. Two names never share one."""
+    """Return a name for a folder on any system. Two names never share one."""
     plain = re.sub(r"[^a-z0-9=.,-]+", "_", name.replace(" ", ","))[:80].lstrip(".")
     return plain if plain == name.replace(" ", ",") else f"{plain}-{zlib.crc32(name.encode()):08x}"
 
@@ -121,7 +130,7 @@ class Design:
     """Where a small file is kept of each run that has ended."""
 
     def spread(self) -> "Design":
-        """With each varied value in a row of its own."""
+        """Return the design with each varied value in a row of its own."""
         for row in self.rows:
             axes = (axis.key for axis in (*row.varied, row.tuned) if axis)
             _check_distinct(axes, "is varied or tuned twice")

@@ -31,7 +31,7 @@ def one_line(text: str) -> str:
 
 
 def _for_spreadsheet(text: str) -> str:
-    """A cell that begins like a formula would be run as one."""
+    """Quote a cell that begins like a formula, since it would be run as one."""
     text = one_line(text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 

@@ -18,7 +18,7 @@ from fade_flower.federation.settings.schema import DEFAULTS
 
 
 class Origin(BaseModel):
-    """What a run was made from."""
+    """Says what a run was made from."""
 
     settings: dict[str, Scalar]
     data_fingerprint: str = ""
@@ -37,7 +37,10 @@ class Origin(BaseModel):
         )
 
     def difference(self, wanted: "Origin") -> str:
-        """In words. Empty if there is none. A setting that it lacks had its default."""
+        """Say how this differs from the wanted origin, or return "" if it does not.
+
+        A setting that it lacks had its default.
+        """
         then = DEFAULTS | migrated_settings(self.settings, self.format_version)
         for key, value in wanted.settings.items():
             if then[key] != value:
@@ -48,7 +51,7 @@ class Origin(BaseModel):
 
 
 class Outcome(BaseModel):
-    """What a run has come to."""
+    """Holds what a run has come to."""
 
     origin: Origin
     validation: tuple[float, float] | None = None
@@ -57,7 +60,10 @@ class Outcome(BaseModel):
     """None for a trial that was not tested in full."""
 
     def under(self, attack: str | None) -> Self | None:
-        """With the figures of a test under this attack, if it has them. None asks for a trial's."""
+        """Return the outcome with the figures of a test under this attack, if it has them.
+
+        None asks for a trial's.
+        """
         result = self.result
         if attack is None or result is None:
             return self if attack is None and self.validation else None
@@ -69,13 +75,13 @@ class Outcome(BaseModel):
 
 
 class Kept:
-    """Without a folder, it keeps nothing."""
+    """Keeps the result files in a folder, or nothing if it has none."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
 
     def _file(self, run: Path) -> Path | None:
-        """`run` is `runs/...`, relative to the comparison."""
+        """Return the file for `run`, which is `runs/...`, relative to the comparison."""
         return self.folder and self.folder / run.relative_to("runs").with_suffix(".json")
 
     def read(self, run: Path, wanted: Origin) -> Outcome | None:

@@ -22,7 +22,7 @@ class RecordLost(FadeError):
 
 
 def is_comparison(folder: Path) -> bool:
-    """Also one that has lost its record."""
+    """Return whether the folder is a comparison's, even one that has lost its record."""
     has_runs = (folder / LOCK).exists() and any(folder.glob("runs/*/**/seed-*"))
     return (folder / FILE_NAME).exists() or has_runs
 
@@ -60,13 +60,16 @@ class Tuning(BaseModel):
 
     @property
     def best(self) -> str | None:
-        """By both accuracies: one alone may pick a rate that trades much of the other for noise."""
+        """Return the best value by the sum of both accuracies.
+
+        One alone may pick a rate that trades much of the other for noise.
+        """
         scores = {value: sum(score) for value, score in self.validation.items() if score}
         return max(scores, key=scores.__getitem__, default=None)
 
     @property
     def is_at_edge(self) -> bool:
-        """A better value may lie outside those tried."""
+        """Return whether a better value may lie outside those tried."""
         try:
             in_order = sorted(self.validation, key=number)
         except ValueError:

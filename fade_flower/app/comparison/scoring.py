@@ -19,7 +19,10 @@ from fade_flower.federation.progress import attack_title, validated
 
 
 def validation_of(folder: RunFolder) -> tuple[float, float]:
-    """Of its best round if it keeps that, or else of the one whose model it ends with."""
+    """Return a run's robust and clean accuracy in validation.
+
+    They are of its best round if it keeps that, or else of the one whose model it ends with.
+    """
     lines, best = folder.read_metrics(), folder.read_summary().get(BEST_ROUND)
     last = lines[(best or lines[-1].get(COLLAPSE, {}).get("back_to_round", 0)) - 1]
     if "validation_samples" not in last:

@@ -17,7 +17,7 @@ COST_TITLES = ("smallest MiB", "peak MiB", "TFLOP", "moved MiB")
 
 
 class Best(str):
-    """A cell that a format shows in bold."""
+    """Marks a cell that a format shows in bold."""
 
 
 class Spread(NamedTuple):
@@ -107,7 +107,7 @@ class Table:
         self._highest = {kind: self._highest_of(kind) for kind in self.accuracies.values()}
 
     def _highest_of(self, kind: str) -> float | None:
-        """As it is shown, among the rows that can be compared, if there are several."""
+        """Return the highest accuracy as it is shown, if several rows can be compared."""
         spreads = (line.accuracy(kind) for line in self.lines if line.is_comparable)
         means = [spread.shown for spread in spreads if spread]
         return max(means) if len(means) > 1 else None
@@ -135,7 +135,7 @@ class Table:
         return list(dict.fromkeys([*notes, *row.failures]))
 
     def _has_more_memory(self, row: RowRecord) -> bool:
-        """By over a tenth, than a row with the same `budgets`."""
+        """Return whether the row has over a tenth more memory than one with the same `budgets`."""
 
         def sizes(rows: Iterable[RowRecord]) -> list[int]:
             return [result.costs["least_budget_bytes"] for each in rows for result in each.results]

@@ -69,7 +69,7 @@ class Arrays:
 
     @contextmanager
     def _opened(self, key: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
-        """The array's bytes, and what its header says of them."""
+        """Yield the array's bytes, and what its header says of them."""
         with self._reading(), zipfile.ZipFile(self.path) as npz, npz.open(f"{key}.npy") as file:
             is_old = npy.read_magic(file) == (1, 0)
             header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
@@ -116,7 +116,7 @@ class Arrays:
         return found
 
     def _layout(self, key: str) -> tuple[int, Shape, bool]:
-        """The number of images, their shape, and whether channels come first."""
+        """Return the number of images, their shape, and whether channels come first."""
         with self._opened(key) as (_, (count, *sides), _, dtype):
             if len(sides) not in (2, 3) or dtype.kind in "SU" or 0 in sides:
                 raise self._error(
@@ -137,7 +137,7 @@ class Arrays:
         return self._layout(self._image_keys[0])[1]
 
     def _scale(self, key: str) -> int:
-        """What brings this array's values to 0..255."""
+        """Return the factor that brings this array's values to 0..255."""
         ends = np.array([(block.min(), block.max()) for block in self._blocks(key)], dtype=float)
         low, high = ends.min(), ends.max()
         if not (low >= -ROUNDING and high <= 255 + ROUNDING):
@@ -170,12 +170,15 @@ class Arrays:
 
 
 def channels_come_first(a: int, b: int, c: int) -> bool:
-    """Two equal sides are height and width. Otherwise the shorter end is the channels."""
+    """Return whether the first of these three axes is the channels.
+
+    Two equal sides are height and width. Otherwise the shorter end is the channels.
+    """
     return a != b and (b == c or a < c)
 
 
 def _by_role(keys: list[str], words: set[str]) -> dict[Role, str]:
-    """Reads `x_train`, `train_images`, a bare `x`, and the like."""
+    """Return the key for each role, from names like `x_train`, `train_images` or a bare `x`."""
     found: dict[Role, str] = {}
     for key in keys:
         parts = set(re.split("[-_ ]", key.lower()))

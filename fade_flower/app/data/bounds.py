@@ -36,7 +36,7 @@ Numbers = NDArray[np.int64]
 
 
 class Bounds(NamedTuple):
-    """For each class, the first bucket that is not tested on, and the first that is trained on."""
+    """Holds for each class the first bucket that is not tested on, and the first to train on."""
 
     test: Numbers
     held: Numbers

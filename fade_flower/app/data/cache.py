@@ -33,7 +33,7 @@ def digest(items: Iterable[object]) -> str:
 
 
 def stamp(path: str | Path) -> tuple[str, int, int, int]:
-    """Changes when the file does, also if a tool then restores its modification time."""
+    """Return a stamp that changes when the file does, even if its modification time is restored."""
     status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files is slow.
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -67,7 +67,7 @@ def forget_all_but(path: Path) -> None:
 
 
 def cached(source: object, version: str, fill: Callable[[Path], None]) -> Path:
-    """The folder that `fill` wrote for this version of `source`. Other versions are deleted.
+    """Return the folder that `fill` wrote for this version of `source`. Other versions are deleted.
 
     When several processes start together, one fills it and the others wait.
     """

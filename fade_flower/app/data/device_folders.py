@@ -17,7 +17,10 @@ IMAGES = Reader()
 def write_device_folders(
     data: FederatedData, target: Path, reader: Reader = IMAGES, withdrawn: Container[int] = ()
 ) -> list[Path]:
-    """Each gets its shard and its share of the held-out images. All appear, or none."""
+    """Write each client's folder, with its shard and its share of the held-out images.
+
+    All appear, or none.
+    """
     clients = len(data.shard_rows)
     digits = len(str(clients - 1))
     folders = {c: f"client-{c:0{digits}}" for c in range(clients) if c not in withdrawn}
@@ -42,7 +45,7 @@ def write_device_folders(
 
 
 def _shared_out(held_out: Samples, data: FederatedData) -> list[Samples]:
-    """Evenly, unless the data says whose they are."""
+    """Share held-out samples out evenly among the clients, unless the data says whose they are."""
     clients = len(data.shard_rows)
     if data.row_owners is None:
         return [held_out[client::clients] for client in range(clients)]

@@ -79,7 +79,10 @@ def _loader(name: str) -> Callable[..., object]:
 
 
 class Part:
-    """One of the sets. Its items are tuples of content, label and perhaps client, or dicts."""
+    """Reads one of the sets.
+
+    Its items are tuples of content, label and perhaps client, or dicts.
+    """
 
     def __init__(self, name: str, dataset: Any, columns: Columns) -> None:
         if length_of(dataset) > MAX_IMAGES:
@@ -110,7 +113,10 @@ class Part:
             yield self._example(row, partial(next, items))
 
     def check_steady(self) -> None:
-        """Examples are read once, so a random transform would be stuck at its first draw."""
+        """Refuse a dataset that gives other examples each time.
+
+        Examples are read once, so a random transform would be stuck at its first draw.
+        """
         count = 0 if self._is_table else min(TRIED_TWICE, len(self._dataset))
 
         def drawn(seed: int) -> list[bytes]:

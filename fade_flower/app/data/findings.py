@@ -20,7 +20,10 @@ MOST_NAMED = 3
 
 @dataclass
 class Findings:
-    """What one reading of a device's data has found. It names files, so it stays on the device."""
+    """Holds what one reading of a device's data has found.
+
+    It names files, so it stays on the device.
+    """
 
     examples: int = 0
     """Those that can be used."""

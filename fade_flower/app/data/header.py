@@ -43,7 +43,7 @@ class Column(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """This is a row near the top of a file, as one separator cuts it."""
+    """Holds a row near the top of a file, as one separator cuts it."""
 
     line: int
     separator: str

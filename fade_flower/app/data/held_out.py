@@ -20,7 +20,10 @@ FEWEST_PUBLIC = 2
 
 
 class Use(IntEnum):
-    """Copies whose classes would give them several uses all get the last."""
+    """Says what an example is used for.
+
+    Copies whose classes would give them several uses all get the last.
+    """
 
     NONE, TEST, VALIDATION, PUBLIC, TRAINING = range(5)
 

@@ -48,7 +48,10 @@ class ImageFiles:
 
     @contextmanager
     def _naming_all_unreadable(self) -> Iterator[None]:
-        """After one failure every file is tried, so that they can all be mended at once."""
+        """Name all unreadable files if the block meets one.
+
+        After one failure every file is tried, so that they can all be mended at once.
+        """
         try:
             yield
         except pictures.Unreadable as first:

@@ -28,7 +28,7 @@ def _write_pictures(parts: Mapping[str, Images], spec: DataSpec, folder: Path) -
 
 
 def _write_arrays(parts: Mapping[str, Images], spec: DataSpec, folder: Path) -> None:
-    """For the channel counts that PNG cannot hold."""
+    """Write the images as arrays, for the channel counts that PNG cannot hold."""
     arrays = {f"x_{role}": images.pixels() for role, images in parts.items()}
     labels = {f"y_{role}": np.array(spec.classes)[images.labels] for role, images in parts.items()}
     named: dict[str, Any] = arrays | labels

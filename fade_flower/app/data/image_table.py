@@ -20,7 +20,7 @@ class ImageTable(LabelledRows, ImageFiles):
     CONTENT, NOUN = Column("file-column", FILE, is_prose=False), "image"
 
     def _take(self, rows: list[Row]) -> str:
-        """In the order that folders have."""
+        """Take the rows' files in the folders' order, and return a digest of their state."""
         rows.sort(
             key=lambda r: (names.natural(Path(r.content).stem), names.key(r.label), r.content)
         )
@@ -49,7 +49,10 @@ class ImageTable(LabelledRows, ImageFiles):
         row.content = os.path.normpath(found[0]) if len(found) == 1 else ""
 
     def _check_repeats(self, rows: list[Row]) -> None:
-        """A repeat would weigh double, contradict its label, or be both trained and tested on."""
+        """Reject a file that is listed twice.
+
+        A repeat would weigh double, contradict its label, or be both trained and tested on.
+        """
         first: dict[str, Row] = {}
         for row in rows:
             if row.content and (other := first.setdefault(row.content, row)) is not row:

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Inputs:
-    """Files, folders and arrays. Iterating reads one image at a time, and passes over bad ones."""
+    """Reads files, folders and arrays.
+
+    Iterating reads one image at a time, and passes over bad ones.
+    """
 
     def __init__(
         self, given: Iterable[str], shape: Shape, decoder: str = pictures.STANDARD
@@ -72,7 +75,7 @@ def _images_in(folder: str) -> list[str]:
 
 
 class _Unlabelled(Arrays):
-    """The arrays of images, whichever sets they are for. A lone array may have any name."""
+    """Reads the arrays of images, whichever sets they are for. A lone array may have any name."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

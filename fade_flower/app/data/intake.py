@@ -125,7 +125,9 @@ class Intake:
         return self._by_role(spec, images, self.keys)
 
     def dataset(self, spec: DataSpec, decoder: str, *, unlabelled: bool) -> Dataset:
-        """An image of no known class gets the number after the last class's.
+        """Return the images as a dataset, decoding those that are new.
+
+        An image of no known class gets the number after the last class's.
 
         It has pixels only if the run takes `unlabelled` images.
         """
@@ -141,7 +143,10 @@ class Intake:
         return self._by_role(spec, Images(store, rows[is_kept], labels[is_kept]), keys)
 
     def _by_role(self, spec: DataSpec, images: Images, keys: Keys) -> Dataset:
-        """It has no fingerprint, since a run cannot hold a device to its data."""
+        """Return a dataset of the images by their roles.
+
+        It has no fingerprint, since a run cannot hold a device to its data.
+        """
         parts = {
             role: images[np.flatnonzero([item.role == role for item in self.items])]
             for role in self.roles | {"train"}

@@ -84,7 +84,10 @@ def _scan(name: str, options: str, columns: Columns, is_text: bool) -> Scan:
 
 
 def _class_names(labels: set[int | str], train: Part) -> dict[int | str, str]:
-    """Numbers keep their places, so that the model's output 3 is the user's label 3."""
+    """Return the name of each label's class.
+
+    Numbers keep their places, so that the model's output 3 is the user's label 3.
+    """
     numbers = [label for label in labels if isinstance(label, int)]
     if len(numbers) < len(labels):
         return {label: str(label) for label in sorted(labels, key=str)}

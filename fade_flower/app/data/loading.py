@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def load_spec(settings: Settings) -> DataSpec:
-    """Needs no data on disk for a published dataset."""
+    """Return the data's shape and classes. A published dataset need not be on disk for that."""
     if not settings.has_own_images:
         return published_spec(settings.dataset)
     return _reader(settings).spec(settings)
@@ -43,7 +43,9 @@ def _reader(settings: Settings) -> Reader:
 def load_data(
     settings: Settings, spec: DataSpec | None = None, *, warn: bool = False
 ) -> FederatedData:
-    """Given the `spec` of a run, a user's images are fitted and numbered as in that run.
+    """Load the run's data, and deal it to the clients.
+
+    Given the `spec` of a run, a user's images are fitted and numbered as in that run.
 
     The run has then given the warnings about them, so they are repeated only with `warn`.
     """
@@ -151,7 +153,7 @@ def load_device_data(
 
 
 def _dealt(dataset: Dataset, rows: Rows, settings: Settings, warn: bool) -> tuple[Rows, list[Rows]]:
-    """The rows that some client gets, and each client's places among them."""
+    """Return the rows that some client gets, and each client's places among them."""
     splits.check_enough(len(rows), settings.num_clients)
     owners = _owners(dataset, rows, settings)
     is_dealt = owners != NOBODY

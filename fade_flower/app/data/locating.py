@@ -13,7 +13,10 @@ ROWS_TRIED = 50
 
 
 class Locator:
-    """All the names of one table start from one folder: that in which most of them are found."""
+    """Finds the files that a table names.
+
+    All the names of one table start from one folder: that in which most of them are found.
+    """
 
     def __init__(self, table: Path, written: Sequence[str]) -> None:
         self._listings: dict[str, dict[str, list[str]]] = {}
@@ -28,7 +31,7 @@ class Locator:
         )
 
     def find(self, written: str) -> list[str]:
-        """Every file that the name may mean."""
+        """Return every file that the name may mean."""
         return self._find(written, self.folder, self._lost)
 
     def _find(self, written: str, folder: Path, lost: int) -> list[str]:
@@ -41,7 +44,10 @@ class Locator:
         return list(filter(os.path.isfile, found))
 
     def _in(self, folder: str, name: str) -> list[str]:
-        """Failing the name itself: in another letter case, or with an image's suffix."""
+        """Return the files of this name in the folder.
+
+        Failing the name itself, they may have another letter case, or an image's suffix.
+        """
         if folder not in self._listings:
             self._listings[folder] = listing = defaultdict(list, {"..": [".."]})
             with suppress(OSError):
@@ -63,5 +69,5 @@ def _is_absolute(written: str) -> bool:
 
 
 def _parts(written: str) -> tuple[str, ...]:
-    """Between slashes of either kind, and after any drive."""
+    """Return a path's parts between slashes of either kind, and after any drive."""
     return PureWindowsPath(written).parts[_is_absolute(written) :]

@@ -16,29 +16,32 @@ def listed(names: Sequence[str], most: int = 5, separator: str = ", ") -> str:
 
 
 def file_name(name: str) -> str:
-    """The name as a folder can bear it on any system."""
+    """Return the name as a folder can bear it on any system."""
     plain = UNSAFE.sub("_", unicodedata.normalize("NFC", name).strip())
     return re.sub(r"^\.|\.$", "_", plain) or "_"
 
 
 def key(name: str) -> str:
-    """Equal for names that differ only in letter case, spacing, or how accents are stored."""
+    """Return a key that ignores letter case, spacing, and how accents are stored."""
     return " ".join(file_name(name).casefold().split())
 
 
 def natural(name: str) -> tuple[str, str]:
-    """Sorts `img2` before `img10`."""
+    """Return a key that sorts `img2` before `img10`."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(24), key(name)), key(name)
 
 
 def agreed(names: Iterable[str]) -> tuple[str, ...]:
-    """One spelling of each name, in the order that gives them their numbers."""
+    """Return one spelling of each name, in the order that gives them their numbers."""
     spellings = {key(name): name for name in sorted(set(names), reverse=True)}
     return tuple(sorted(spellings.values(), key=natural))
 
 
 def merges(siblings: Iterable[str], where: object) -> list[str]:
-    """Notes on names, side by side, that count as one class. Letters and symbols are refused."""
+    """Return notes on names, side by side, that count as one class.
+
+    Names that are single letters or hold symbols are refused.
+    """
     first: dict[str, str] = {}
     notes = []
     for name in sorted(set(siblings)):

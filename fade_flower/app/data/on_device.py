@@ -27,7 +27,10 @@ NOTHING = "data-dir: this device has no training {}s {}. It takes part once some
 def images_on_device(
     data_dir: str, expected: str, columns: table.Columns, *, unlabelled: bool
 ) -> Iterator[Intake | Arrays]:
-    """All its images are one client's, whatever a table says."""
+    """Yield the source of a device's images.
+
+    All its images are one client's, whatever a table says.
+    """
     path = Path(data_dir)
     with as_device() as findings, own.naming_legibly(data_dir):
         is_table = own.dataset_at(path, expected) == "table"

@@ -40,7 +40,7 @@ DECODER_VERSION = 3
 
 
 def dataset_at(path: Path, expected: str) -> str:
-    """`table` or `folder`, where a run cannot say which: each device may hold either."""
+    """Return `table` or `folder` for what lies there, since each device may hold either."""
     if not path.is_dir():
         return "table" if path.suffix.lower() in table.SUFFIXES | table.WORKBOOKS else "folder"
     tables = table.tables_in(path)
@@ -57,7 +57,10 @@ def open_source(
     unlabelled: bool = False,
     columns: table.Columns | None = None,
 ) -> Source:
-    """With `unlabelled`, images that are in no class count too. With `columns`, it is a table."""
+    """Open the user's images.
+
+    With `unlabelled`, images that are in no class count too. With `columns`, it is a table.
+    """
     path = Path(data_dir)
     source: Source
     with naming_legibly(data_dir):
@@ -121,7 +124,7 @@ def _tree(path: Path, by_folder: bool, unlabelled: bool) -> Tree:
 
 
 def untested_classes(source: Listing, noun: str = "image") -> list[str]:
-    """Notes on the classes that are missing from a set which the user put aside."""
+    """Return notes on the classes that are missing from a set which the user put aside."""
     items, notes = set(source.items), []
     trained = names.agreed({item.label for item in items if item.role == "train"} - {UNLABELLED})
     for role in sorted({item.role for item in items} - {"train"}):
@@ -176,7 +179,9 @@ def load_own(
     withheld: Withheld | None = None,
     is_only_copy: bool = False,
 ) -> Dataset:
-    """With `unlabelled`, an image of no known class gets the number after the last class's.
+    """Load the user's images, decoding them into the cache if need be.
+
+    With `unlabelled`, an image of no known class gets the number after the last class's.
 
     What decoding has to say is added to the source's notes. Withheld images are black.
     With `is_only_copy`, the cache keeps these images in no other size.
@@ -217,7 +222,7 @@ def _keys(source: Source) -> Keys:
 def by_role(
     source: Listing, spec: DataSpec, everything: Samples, content: str, keys: Keys
 ) -> Dataset:
-    """Given a sample and a key for each item, and a digest of their `content`."""
+    """Return a dataset, given a sample and a key for each item and a digest of their `content`."""
     roles = np.array([item.role for item in source.items])
 
     def having(role: Role) -> Samples:

@@ -19,7 +19,7 @@ NOBODY = -1
 
 
 def partitioned(labels: Labels, clients: Owners | None, settings: Settings) -> Owners:
-    """Each image's owner, or NOBODY. `clients` are those of a table's client column."""
+    """Return each image's owner, or NOBODY. `clients` are those of a table's client column."""
     packages = {"datasets"} | {"flwr_datasets"} & {settings.split.partition(".")[0]}
     if not all(map(find_spec, packages)):
         raise missing_extra("split: a partitioner", "datasets")

@@ -35,7 +35,7 @@ SIXTEEN_BITS = re.compile(";16[BLN]")
 
 
 class InMemory(NamedTuple):
-    """An image file that is a cell of a dataset."""
+    """Holds an image file that is a cell of a dataset."""
 
     name: str
     content: bytes
@@ -84,14 +84,14 @@ def opened(path: File, decoder: str = STANDARD) -> Iterator[ImageFile.ImageFile]
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    """Height and width, from the header alone."""
+    """Return the height and width, from the header alone."""
     has_exif = "exif" in image.info
     is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
     return (image.width, image.height) if is_sideways else (image.height, image.width)
 
 
 def has_colour(image: Image.Image) -> bool:
-    """By content: grey images are often saved as RGB."""
+    """Return whether the image has colour, by its content: grey images are often saved as RGB."""
     if Image.getmodebase(image.mode) == "L" and image.mode != "P":
         return False
     pixels = np.asarray(as_seen(image))
@@ -157,7 +157,7 @@ def _alpha_by_colour(image: Image.Image) -> Image.Image | None:
 
 
 def fitted(image: Image.Image, height: int, width: int) -> Image.Image:
-    """Cropped about its centre to the right proportions, then scaled."""
+    """Crop the image about its centre to the right proportions, and then scale it."""
     if image.size == (width, height):
         return image
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
@@ -187,7 +187,10 @@ def steps_in_words(shape: Shape, decoder: str) -> list[str]:
 
 
 def _least_decoded_side(shape: Shape) -> int:
-    """A large JPEG decodes several times faster at a fraction of its size."""
+    """Return the least side to which a file may be decoded.
+
+    A large JPEG decodes several times faster at a fraction of its size.
+    """
     return 2 * max(shape[1:])
 
 

@@ -91,7 +91,10 @@ def read_idx(path: Path) -> NDArray[np.uint8]:
 
 @cache
 def _load_sample() -> Dataset:
-    """Once for a server and the nodes in its process. Nothing writes to a store."""
+    """Load the shipped sample, once for a server and the nodes in its process.
+
+    Nothing writes to a store.
+    """
     with (files("fade_flower_assets") / f"{SAMPLE}.npz").open("rb") as file, np.load(file) as data:
         train, test = (Images.of(data[f"x_{part}"], data[f"y_{part}"]) for part in PARTS)
     return Dataset(published_spec(SAMPLE), train, test)

@@ -41,7 +41,7 @@ class QualityCheck:
         self._all[role] += count
 
     def notes(self) -> list[str]:
-        """Raises FadeError where training would be in vain."""
+        """Return notes on the images, or raise FadeError where training would be in vain."""
         if self._black[SIXTEEN_BIT] > self._all[SIXTEEN_BIT] / 2:
             raise self._refusal(SIXTEEN_BIT)
         if self._black["train"] == self._all["train"]:

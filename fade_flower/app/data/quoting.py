@@ -33,7 +33,7 @@ class InvalidQuotes(FadeError):
 
 
 class Sign(Enum):
-    """This is what one record shows about the quotes in its file."""
+    """Says what one record shows about the quotes in its file."""
 
     NONE = auto()
     ENCLOSING = auto()

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Holdings(NamedTuple):
-    """A device says this of its data before a run."""
+    """Holds what a device says of its data before a run."""
 
     shape: Shape
     classes: tuple[str, ...]
@@ -46,7 +46,7 @@ class Reader:
     table: type[LabelledRows] = ImageTable
 
     def spec(self, settings: Settings) -> DataSpec:
-        """Of the run's own `data-dir`."""
+        """Return the shape and classes of the run's own `data-dir`."""
         return own.read_spec(self._source(settings), settings)
 
     def dataset(
@@ -66,7 +66,10 @@ class Reader:
             return own.load_own(source, spec, unlabelled=unlabelled, withheld=withheld)
 
     def holdings(self, data_dir: str, config: Mapping[str, object]) -> Holdings:
-        """A device's classes, and its samples' typical shape. Nothing has checked the `config`."""
+        """Return a device's classes, and its samples' typical shape.
+
+        Nothing has checked the `config`.
+        """
         with self._on_device(data_dir, config) as source:
             if isinstance(source, Intake):
                 keys = source.keys
@@ -74,7 +77,7 @@ class Reader:
             return holdings_of(source, own.natural_shape(source), partial(own.keys_of, source))
 
     def agreed_shape(self, shapes: Sequence[Sequence[int]], settings: Settings) -> tuple[int, ...]:
-        """For devices that hold samples of these."""
+        """Return the run's shape, for devices that hold samples of these shapes."""
         channels, heights, widths = zip(*shapes, strict=True)
         return own.chosen_shape((max(channels), median_low(heights), median_low(widths)), settings)
 
@@ -111,15 +114,15 @@ class Reader:
             return source.without_pixels(spec)
 
     def dataset_at(self, path: Path, expected: str) -> str:
-        """The setting `dataset` for what lies there."""
+        """Return the setting `dataset` for what lies there."""
         return own.dataset_at(path, expected)
 
     def write(self, parts: Mapping[str, Samples], spec: DataSpec, folder: Path) -> None:
-        """By their roles, as a device would hold them."""
+        """Write the samples by their roles, as a device would hold them."""
         write_images(cast(Mapping[str, Images], parts), spec, folder)
 
     def fitted(self, spec: DataSpec, settings: Settings) -> DataSpec:
-        """That of published images, to stand in for data that is not at hand."""
+        """Adapt the spec of published images, to stand in for data that is not at hand."""
         return spec
 
     def made_up(self, spec: DataSpec, count: int) -> Samples:
@@ -172,7 +175,7 @@ def holdings_of(source: Listing, shape: Shape, keys_of: Callable[[set[int]], Key
 
 @contextmanager
 def warning_of(source: Listing) -> Iterator[None]:
-    """Also if reading fails, since a note may tell why."""
+    """Log the source's notes after the block, also if reading fails, since a note may tell why."""
     try:
         yield
     finally:

@@ -18,7 +18,7 @@ FENCE = "```"
 
 
 class Sheet:
-    """This is a table with a header. The first `expected` column is what its rows are about."""
+    """Reads a table with a header. The first `expected` column is what its rows are about."""
 
     def __init__(self, path: Path, expected: Sequence[Column]) -> None:
         self.path, self._is_prose = path, expected[0].is_prose
@@ -103,7 +103,10 @@ class Sheet:
         return [visible(cell).strip('"') for cell in cells] == self.header
 
     def _is_comment(self, cells: list[str], *, is_short: bool) -> bool:
-        """A text may begin with `#`, so among texts a comment must also lack a needed cell."""
+        """Return whether a row is a comment.
+
+        A text may begin with `#`, so among texts a comment must also lack a needed cell.
+        """
         first = cells[0].lstrip()
         if not first.startswith(("#", FENCE)) or any(map(visible, cells[1:])):
             return False

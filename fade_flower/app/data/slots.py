@@ -18,7 +18,10 @@ from fade_flower.core.disks import SPARE_BYTES
 
 
 class Slots:
-    """Whoever has the file mapped shares a lock on it. Until they let go, it only grows."""
+    """Manages a file of decoded images.
+
+    Whoever has the file mapped shares a lock on it. Until they let go, it only grows.
+    """
 
     def __init__(self, file: BinaryIO, shape: Shape) -> None:
         channels, *sides = shape

@@ -38,7 +38,7 @@ class Decoded(NamedTuple):
 
 
 class Listing(Protocol):
-    """Labelled samples of any kind, before they are read."""
+    """Lists labelled samples of any kind, before they are read."""
 
     path: Path
     items: list[Item]
@@ -52,10 +52,10 @@ class Listing(Protocol):
 
 class Source(Listing, Protocol):
     def natural_shape(self) -> Shape:
-        """Channels, height and width of a typical image."""
+        """Return the channels, height and width of a typical image."""
 
     def images(self, shape: Shape) -> Iterator[Decoded]:
-        """One for each item."""
+        """Yield an image for each item."""
 
     def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
         """Yield the images of these items in order, each at its own size."""

@@ -25,7 +25,10 @@ def tidy_cell(cell: str) -> str:
 
 
 def plain(value: str) -> str:
-    """Whole numbers often come back as `1.0`, `1,00`, `1E+00` or `1 200`."""
+    """Return a cell's value in one plain spelling.
+
+    Whole numbers often come back as `1.0`, `1,00`, `1E+00` or `1 200`.
+    """
     text = _tidy(value)
     if (grouped := GROUPED.fullmatch(text)) and (grouped[1] in " '" or grouped[2]):
         return text.replace(grouped[1], "")

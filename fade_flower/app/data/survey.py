@@ -18,7 +18,7 @@ CUT_SHORT = "it is cut short"
 
 
 class Facts(NamedTuple):
-    """These hold whatever size a run gives the image."""
+    """Holds the facts about an image that are true whatever size a run gives it."""
 
     key: int = 0
     height: int = 0

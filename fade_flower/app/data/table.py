@@ -29,7 +29,7 @@ ROLE = Column("the column of train and test", ("split", "set|subset|dataset|usag
 
 
 class Columns(NamedTuple):
-    """Their names, where the usual ones do not tell."""
+    """Holds the columns' names, where the usual ones do not tell."""
 
     content: str = ""
     label: str = ""
@@ -51,7 +51,7 @@ class Row:
 
 
 def tables_in(folder: Path, suffixes: Container[str] = SUFFIXES) -> list[Path]:
-    """Without hidden files, and those by which Excel locks a table."""
+    """Return the folder's tables, without hidden files and those by which Excel locks a table."""
     found = (path for path in folder.iterdir() if path.suffix.lower() in suffixes)
     return sorted(path for path in found if not path.name.startswith((".", "~$")))
 
@@ -84,7 +84,7 @@ def _tables(path: Path, suffixes: Container[str]) -> dict[Role, Path]:
 
 
 class LabelledRows(ABC):
-    """A subclass says what a row holds beside its label."""
+    """Reads labelled rows from tables. A subclass says what a row holds beside its label."""
 
     CONTENT: ClassVar[Column]
     NOUN: ClassVar[str]
@@ -143,7 +143,7 @@ class LabelledRows(ABC):
 
     @classmethod
     def client_column(cls, path: Path, columns: Columns) -> str:
-        """The name of the training table's, if it has one."""
+        """Return the name of the training table's client column, if it has one."""
         sheet = cls.sheet(_tables(path, cls.SUFFIXES)["train"], cls._required(columns))
         place = sheet.find(Column("client-column", CLIENT, columns.client))
         return "" if place is None else sheet.header[place]
@@ -245,7 +245,7 @@ class LabelledRows(ABC):
                     self._reject(row, f"{row.content[:200]!r} has no {kind}{hint}")
 
     def _agree(self, rows: list[Row], kind: str) -> None:
-        """Gives each label, or each client, one spelling."""
+        """Give each label, or each client, one spelling."""
         first: dict[str, Row] = {}
         for row in rows:
             first.setdefault(getattr(row, kind), row)
@@ -269,7 +269,7 @@ class LabelledRows(ABC):
             setattr(row, kind, agreed.get(getattr(row, kind), ""))
 
     def _note_lone_samples(self, rows: list[Row]) -> None:
-        """Most often a slip in typing."""
+        """Note the classes that have only one sample, which is most often a slip in typing."""
         counts = Counter(row.label for row in rows)
         if lone := [f"{row.label!r} on {row}" for row in rows if counts[row.label] == 1]:
             self.notes.append(f"These classes have only one {self.NOUN}: {names.listed(lone)}")

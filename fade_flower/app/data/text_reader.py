@@ -101,7 +101,7 @@ class TextReader(Reader):
         return "table"
 
     def write(self, parts: Mapping[str, Samples], spec: DataSpec, folder: Path) -> None:
-        """As JSON Lines, in which no spreadsheet takes a text for a formula."""
+        """Write the texts as JSON Lines, in which no spreadsheet takes a text for a formula."""
         for role, samples in parts.items():
             pairs = zip(samples.store[samples.rows], samples.labels, strict=True)
             objects = ({"text": text, "label": spec.classes[label]} for text, label in pairs)

@@ -56,7 +56,10 @@ def _is_image(name: str) -> bool:
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Every file below. Links are followed, unless they lead back to where we came from."""
+    """Yield every file below the folder.
+
+    Links are followed, unless they lead back to where we came from.
+    """
     if (real := folder.resolve()) not in above:
         for entry in _visible(folder):
             if _is_folder(entry):
@@ -70,7 +73,7 @@ def _loose(folder: Path) -> Iterator[str]:
 
 
 def loose_data(folder: Path) -> list[str]:
-    """The images and arrays directly in it."""
+    """Return the images and arrays that lie directly in the folder."""
     return [file for file in _loose(folder) if _is_image(file) or file.lower().endswith(".npz")]
 
 
@@ -88,7 +91,10 @@ def _holds_classes(folder: Path) -> bool:
 
 
 def _has_roles(folder: Path) -> bool:
-    """A folder named `train` that holds images itself, not classes, is the class of trains."""
+    """Return whether the folder is divided into `train/` and other sets.
+
+    A folder named `train` that holds images itself, not classes, is the class of trains.
+    """
     return any(_role(sub) == "train" and _holds_classes(sub) for sub in _subfolders(folder))
 
 
@@ -104,12 +110,15 @@ def _is_named_legibly(folder: Path) -> bool:
 
 
 def has_classes(folder: Path) -> bool:
-    """It can be read as several classes' folders."""
+    """Return whether the folder can be read as several classes' folders."""
     return _has_roles(folder) or len(client_folders(folder)) > 1
 
 
 def client_folders(root: Path) -> list[Path]:
-    """For `by-folder`. A `test/` or `validation/` beside the clients belongs to them all."""
+    """Return the clients' folders, for `by-folder`.
+
+    A `test/` or `validation/` beside the clients belongs to them all.
+    """
     if not root.is_dir():
         raise FadeError(f"data-dir: {root} is not a folder, which split = 'by-folder' needs.")
     if _has_roles(root):
@@ -259,7 +268,10 @@ class Walk:
             raise FadeError(f"data-dir: {self.path} holds over {MAX_IMAGES:,} files.")
 
     def _check_not_clients(self, classes: list[Path]) -> None:
-        """A folder for each client would train without complaint, on the clients' names."""
+        """Refuse, or note, folders that look like clients and not like classes.
+
+        A folder for each client would train without complaint, on the clients' names.
+        """
         if any(map(_has_roles, classes)):
             raise FadeError(
                 f"data-dir: the folders in {classes[0].parent} each hold a train/. "

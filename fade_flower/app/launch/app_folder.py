@@ -73,13 +73,16 @@ node_modules/
 
 
 def shipped_app() -> Path:
-    """A wheel carries the root files as data. In a clone they lie beside the packages."""
+    """Return the folder of the shipped app.
+
+    A wheel carries the root files as data. In a clone they lie beside the packages.
+    """
     assets = Path(fade_flower_assets.__file__).parent
     return assets / "app" if (assets / "app").is_dir() else assets.parent
 
 
 def current_app() -> Path:
-    """The working directory if it is an app of ours, else the shipped app."""
+    """Return the working directory if it is an app of ours, else the shipped app."""
     here = Path.cwd()
     if all((here / name).is_file() for name in ("pyproject.toml", *APP_FILES)):
         is_ours = b"fade_flower" in (here / APP_FILES[0]).read_bytes()
@@ -88,7 +91,7 @@ def current_app() -> Path:
 
 
 def load_apps() -> tuple["ServerApp", "ClientApp"]:
-    """As under Flower, they can import from their own folder."""
+    """Load the app folder's two apps, which can import from that folder as under Flower."""
     folder = current_app()
     sys.path.insert(0, str(folder))
     try:
@@ -116,7 +119,7 @@ def lay_out(target: Path, source: Path, **changes: Scalar) -> None:
 
 
 def pack_code(target: Path, settings: Settings) -> None:
-    """For other machines: this package, so that all run one version, and the user's own code."""
+    """Copy the user's code and this package for other machines, so that all run one version."""
     package, here = Path(__file__).parents[2], Path.cwd()
     _copy(package.rglob("*.py"), package.parent, target)
     # A device holds its own examples.
@@ -135,7 +138,7 @@ def _copy(files: Iterable[Path], source: Path, target: Path) -> None:
 
 
 def merged(*configs: Config) -> dict[str, object]:
-    """The app folder's own defaults, then each config in turn."""
+    """Merge the app folder's own defaults, and then each config in turn."""
     given: dict[str, object] = {}
     if current_app() == Path.cwd() and (pyproject := Path("pyproject.toml")).is_file():
         table = read_toml(pyproject)
@@ -164,7 +167,10 @@ def merged(*configs: Config) -> dict[str, object]:
 
 
 def _settings_in(file: Path) -> dict[str, object]:
-    """A run's own config is read as the run's settings are, so that it repeats that run."""
+    """Read a config.
+
+    A run's own config is read as the run's settings are, so that it repeats that run.
+    """
     given = read_config(file)
     if file.name == "config.toml" and can_be_repeated(given):
         with suppress(FadeError):  # It need not lie in a run folder.
@@ -178,7 +184,7 @@ def named_configs() -> dict[str, Path]:
 
 
 def _find(config: Path) -> Path:
-    """A file, or the bare name of one in `strategies/`."""
+    """Find a config, which is a file or the bare name of one in `strategies/`."""
     if config.is_file():
         return config
     if str(config).lower() in (named := named_configs()):

@@ -21,7 +21,7 @@ def checked(settings: Settings) -> Experiment:
 
 
 def current_code(settings: Settings) -> Code:
-    """The own code that a run would be made with, if it began now."""
+    """Return the own code that a run would be made with, if it began now."""
     forget_edited()
     check_imports(current_app())
     return code_of(settings, current_app())

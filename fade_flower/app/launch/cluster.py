@@ -23,7 +23,7 @@ class Machine(NamedTuple):
 
 
 def _nodes_of(machines: Sequence[Machine]) -> list[tuple[Machine, int]]:
-    """One for each GPU or, without any, for every four cores."""
+    """Return each machine's number of nodes: one for each GPU or, without any, every four cores."""
     machines = [machine for machine in machines if machine.gpus] or machines
     return [(each, each.gpus or math.ceil(each.cores / CORES_A_NODE)) for each in machines]
 
@@ -51,7 +51,10 @@ def federation_config(
 
 
 def survey(environment: Mapping[str, str]) -> list[Machine]:
-    """In a process apart, since Ray keeps trying for minutes if nobody answers."""
+    """Ask the Ray cluster for its machines.
+
+    This runs in a process apart, since Ray keeps trying for minutes if nobody answers.
+    """
     advice = f"RAY_ADDRESS: no Ray cluster answers at {environment['RAY_ADDRESS']}. Start it, or "
     advice += "unset the variable to run on this machine."
     try:

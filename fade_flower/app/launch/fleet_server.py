@@ -47,7 +47,10 @@ def run_on_fleet(settings: Settings, server: ServerFolder, display: Display) -> 
 def evaluate_on_fleet(
     settings: Settings, request: Request, server: ServerFolder, display: Display
 ) -> dict[str, Any]:
-    """The devices get the bundle of the run in `output-dir`, so its signature holds."""
+    """Have a fleet's devices test a run's model, and return the report.
+
+    The devices get the bundle of the run in `output-dir`, so its signature holds.
+    """
     check_server(server)
     check_signed(server, settings)
     with tempfile.TemporaryDirectory() as scratch, _serving(server, display) as (link, nginx):
@@ -64,7 +67,10 @@ def evaluate_on_fleet(
 
 
 def _for_testing(settings: Settings, server: ServerFolder) -> Settings:
-    """The run may have been a simulation, or had other clients."""
+    """Return the run's settings as a test on this fleet needs them.
+
+    The run may have been a simulation, or had other clients.
+    """
     written, clients = settings.written(), server.defaults()
     kept = {key: written[key] for key in OF_A_TEST} | {"resume": True, "clients-per-round": 1}
     kept |= {"budgets": "full"}  # Each device has its own.
@@ -73,7 +79,7 @@ def _for_testing(settings: Settings, server: ServerFolder) -> Settings:
 
 
 def serve(server: ServerFolder, display: Display) -> None:
-    """Until it is stopped."""
+    """Run the fleet's server until it is stopped."""
     with _serving(server, display) as (link, nginx):
         display.show("To use Flower's own commands on this machine:")
         display.show(f"  export FLWR_HOME={link.environment['FLWR_HOME']}")
@@ -98,7 +104,10 @@ def check_server(server: ServerFolder) -> None:
 
 @contextmanager
 def _serving(server: ServerFolder, display: Display) -> Iterator[tuple[SuperLink, list[str]]]:
-    """The SuperLink has no database: a run's state is its folder, and transfers are quicker."""
+    """Set up a fleet's server, and yield its SuperLink and the command for nginx.
+
+    The SuperLink has no database: a run's state is its folder, and transfers are quicker.
+    """
     options = ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
     options += ["--ssl-ca-certfile", str(server.authority), "--ssl-keyfile", str(server.key)]
     options += ["--ssl-certfile", str(server.certificate)]

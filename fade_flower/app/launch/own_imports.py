@@ -9,7 +9,10 @@ INSTALLED = {"fade_flower", "fade_flower_assets"}
 
 
 def with_imports(files: Iterable[Path], folder: Path) -> set[Path]:
-    """These, and all that they import from the folder, however indirectly. Packages come whole."""
+    """Return these files, and all that they import from the folder, however indirectly.
+
+    Packages come whole.
+    """
     found, waiting, seen = set[Path](), list(files), set(INSTALLED)
     while waiting:
         found.add(file := waiting.pop())
@@ -20,7 +23,7 @@ def with_imports(files: Iterable[Path], folder: Path) -> set[Path]:
 
 
 def sources_of(name: str, folder: Path) -> list[Path]:
-    """Of the top-level module or package of this name, if the folder has one."""
+    """Return the files of the top-level module or package of this name, if the folder has one."""
     return [
         file for file in (folder / f"{name}.py", *(folder / name).rglob("*.py")) if file.is_file()
     ]

@@ -78,7 +78,7 @@ class Relay:
 
 @contextmanager
 def relaying(server: ServerFolder, superlink: str) -> Iterator[str]:
-    """Yields its address, on loopback."""
+    """Serve the routes on loopback, and yield their address."""
     relay = Relay(server, superlink)
     routes = (
         Route(PULL, relay.pull, methods=["POST"]),

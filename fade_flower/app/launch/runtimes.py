@@ -33,7 +33,10 @@ def run_here(settings: Settings, nodes: int | None) -> None:
 
 
 def needs_ray(settings: Settings, nodes: int | None) -> bool:
-    """With a single node on this machine, it would only add its start."""
+    """Return whether a simulation should run on Ray.
+
+    With a single node on this machine, it would only add its start.
+    """
     if _on_cluster():
         return True
     return (nodes or usual_nodes(_machines(settings), settings.clients_per_round)) > 1
@@ -58,7 +61,7 @@ def run_on_ray(settings: Settings, nodes: int | None, display: Display) -> None:
 
 
 def _on_cluster() -> bool:
-    """Ray's own variable, in which `local` asks for a new Ray."""
+    """Return whether Ray's own variable names a cluster. There, `local` asks for a new Ray."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
@@ -72,7 +75,7 @@ def _machines(settings: Settings) -> list[Machine]:
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """For Flower and Ray processes that keep apart from the user's own, and call nobody."""
+    """Return an environment in which Flower and Ray keep apart from the user's, and call nobody."""
     # Without this file in its home, Ray asks the cloud metadata address who its provider is.
     (linked := home / "home").mkdir(exist_ok=True)
     write_whole(linked / RAYS_FILE, b"{}\n")

@@ -35,7 +35,7 @@ def lay_out_for_fleet(target: Path, settings: Settings) -> None:
 
 
 def digest_of_app(folder: Path) -> str:
-    """Of what `flwr run` would send from there."""
+    """Return the digest of what `flwr run` would send from this folder."""
     try:
         return Bundle.read(build_fab_from_files(collect_files(folder.resolve()))[0]).digest
     except ValueError as error:
@@ -43,7 +43,10 @@ def digest_of_app(folder: Path) -> str:
 
 
 def digest_for(given: Mapping[str, object]) -> str:
-    """Of what `fade run --fleet` would send. Only settings that need approval count in it."""
+    """Return the digest of what `fade run --fleet` would send.
+
+    Only settings that need approval count in it.
+    """
     named = {key: given[key] for key in NAMING if key in given} | chosen_columns(given)
     settings = Settings.read(named | {"dataset": "table"})  # Any task can read one.
     with tempfile.TemporaryDirectory(prefix="fade-") as scratch:
@@ -52,7 +55,7 @@ def digest_for(given: Mapping[str, object]) -> str:
 
 
 def check_signed(server: ServerFolder, settings: Settings) -> None:
-    """Before the run waits for devices that would all refuse it."""
+    """Refuse an unsigned bundle, before the run waits for devices that would all refuse it."""
     written = settings.written()
     if server.signers and not server.signatures(digest := digest_for(written)).exists():
         named = own_settings(written) | _to_approve(settings)

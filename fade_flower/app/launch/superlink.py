@@ -29,7 +29,10 @@ LINES_SHOWN_ON_CRASH = 30
 
 
 def temporary_root() -> str:
-    """Flower puts the app that lies below it on PYTHONPATH, and sends that path as UTF-8."""
+    """Return a folder for temporary files whose path is safe for Flower.
+
+    Flower puts the app that lies below it on PYTHONPATH, and sends that path as UTF-8.
+    """
     root = tempfile.gettempdir()
     return root if os.pathsep not in root and legible(root) == root else "/tmp"
 
@@ -78,14 +81,16 @@ class SuperLink:
     def run_app(
         self, settings: Settings, display: Display, *, flags: Sequence[str], beside: list[list[str]]
     ) -> str:
-        """Returns why it ended, in case that is wrong."""
+        """Run the app, and return why it ended, in case that is wrong."""
         config = self.workspace / "run.toml"
         write_whole(config, tomli_w.dumps(settings.written()).encode())
         run = ["flwr", "run", str(self.workspace / "app"), "--stream", "--run-config", str(config)]
         return self.serve(display, beside=[*beside, [*run, *flags]])
 
     def serve(self, display: Display, *, beside: list[list[str]]) -> str:
-        """Until it, or one of the commands beside it, ends. Returns why, in case that is wrong."""
+        """Serve until the SuperLink or a command beside it ends, and return why, in case that is
+        wrong.
+        """
         self._write_plan(beside)
         flowers_lines, errors = deque[str](maxlen=LINES_SHOWN_ON_CRASH), list[str]()
         with subprocess.Popen(

@@ -70,7 +70,10 @@ def _panels(names: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
 
 
 def _validation(axes: Axes, points: Iterable[tuple[int, Mapping[str, float]]]) -> None:
-    """Each is a round and its accuracies. A round that comes again is of another seed."""
+    """Draw the validations, each of which is a round and its accuracies.
+
+    A round that comes again is of another seed.
+    """
     scores = defaultdict[str, dict[int, list[float]]](lambda: defaultdict(list))
     for number, accuracies in points:
         for kind, value in accuracies.items():
@@ -168,7 +171,10 @@ def memory_of_budgets(needs: Mapping[int, int]) -> Figure:
 
 @chart
 def robustness_against_memory(lines: Sequence[Line]) -> Figure:
-    """Rows side by side, not a scatter: those that need the same memory would hide each other."""
+    """Draw each row's accuracy and memory side by side.
+
+    In a scatter, rows that need the same memory would hide each other.
+    """
     rows = [(line, line.figures) for line in lines if line.figures]
     rows.sort(key=lambda row: (row[0].is_comparable, row[1].robust.mean))
     figure = Figure(figsize=(WIDTH, 1.2 + 0.27 * len(rows)))
@@ -226,7 +232,7 @@ def against_spending(panels: Mapping[str, Mapping[str, Points]]) -> Figure:
 
 @chart
 def against_radius(rows: Mapping[str, Sequence[Metrics]]) -> Figure:
-    """Each row has a curve for each of its seeds."""
+    """Draw robust accuracy against the radius, given for each row a curve for each seed."""
     figure = Figure(figsize=(WIDTH, 3 + 0.2 * math.ceil(len(rows) / 3)))
     axes = figure.add_subplot(xlabel="the attack's radius", ylabel="robust accuracy")
     for number, seeds in enumerate(rows.values()):

@@ -49,7 +49,10 @@ def write_comparison_report(out: Path) -> Path:
 
 
 def _from_run_folders(out: Path, rows: list[RowRecord], some: str) -> list[Section]:
-    """Without the rows that were made elsewhere, and have only their result files here."""
+    """Return the sections that need the runs' folders.
+
+    They leave out rows that were made elsewhere, and have only their result files here.
+    """
     runs = {row.title: [RunFolder(out / each.folder) for each in row.results] for row in rows}
     runs = {name: seeds for name, seeds in runs.items() if not any(map(RunFolder.is_empty, seeds))}
     if not runs:

@@ -107,7 +107,10 @@ def image_examples(folder: RunFolder, data: FederatedData, whose: str) -> Sectio
 
 
 def _png(pixels: torch.Tensor) -> str:
-    """Channels that are not colours are shown as their mean."""
+    """Return the image as the address of a PNG.
+
+    Channels that are not colours are shown as their mean.
+    """
     shown = pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels.mean(dim=0)
     image = Image.fromarray(shown.mul(255).round().byte().numpy())
     image.thumbnail((LARGEST_SIDE, LARGEST_SIDE))

@@ -58,7 +58,7 @@ def _totals(lines: Metrics) -> Totals:
 
 
 def _is_known(totals: Totals) -> bool:
-    """More than the network's part, which follows from the bytes alone."""
+    """Return whether more is known than the network's part, which follows from the bytes alone."""
     return bool(totals.simulated_seconds or totals.account.joules.keys() - {"communication"})
 
 
@@ -93,7 +93,7 @@ def _against_spending(rows: Mapping[str, Sequence[Metrics]]) -> Section:
 
 
 def _validation(lines: Metrics, settings: Settings) -> Section:
-    """Each way's cost, from the mean of this run's validations."""
+    """Return the section on each way's cost of validating, from the mean of this run's."""
     done: list[Mapping[str, Any]] = [
         line["energy"]["validation"] for line in lines if "validation" in line["energy"]
     ]

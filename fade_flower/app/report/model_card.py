@@ -138,6 +138,6 @@ def _contributions(layers: Sequence[str], lines: Sequence[Facts], settings: Sett
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """`1-3, 7` for 1, 2, 3 and 7."""
+    """Write numbers as ranges, such as `1-3, 7` for 1, 2, 3 and 7."""
     runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -22,7 +22,7 @@ PAIRS = 8
 
 @dataclass(frozen=True)
 class Pair:
-    """An image beside its adversarial version."""
+    """Holds an image beside its adversarial version."""
 
     label: str
     images: tuple[str, str]

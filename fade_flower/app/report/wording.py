@@ -15,7 +15,7 @@ def quantity(value: float | None, unit: str = "") -> str:
 
 
 def energy_rows(energy: Mapping[str, Any]) -> list[list[str]]:
-    """A header, then the parts of the summary's `energy`, and what they come to."""
+    """Return a header, then the parts of the summary's `energy`, and what they come to."""
     rows = [["", "amount", "source"]]
     for part in PARTS:
         joules, sources = energy[f"{part}_joules"], " and ".join(energy["sources"][part])

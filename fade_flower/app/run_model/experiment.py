@@ -31,7 +31,10 @@ class RunExperiment(Experiment):
         ask_devices: Callable[[], DataSpec] | None = None,
         ask_budgets: Callable[[], dict[int, int]] = dict,
     ) -> None:
-        """`ask_devices` is called only if the server has no images of its own."""
+        """Load the data and the model that the settings name.
+
+        `ask_devices` is called only if the server has no images of its own.
+        """
         if settings.data_is_on_devices and ask_devices:
             data, spec = None, ask_devices()
         else:

@@ -16,7 +16,10 @@ FROZEN_FILE, DIGEST = "frozen.safetensors", f"{SERVER_STATE}frozen-sha256"
 
 
 def digest_of(tensors: Tensors) -> torch.Tensor:
-    """As a tensor, since safetensors writes the keys of its metadata in no fixed order."""
+    """Return the tensors' hash.
+
+    It is a tensor itself, since safetensors writes the keys of its metadata in no fixed order.
+    """
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
@@ -25,7 +28,7 @@ def digest_of(tensors: Tensors) -> torch.Tensor:
 
 
 def frozen_in(file: Path, checkpoint: Tensors) -> Tensors | None:
-    """Those that the checkpoint leaves out, if this file has them unharmed."""
+    """Return the tensors that the checkpoint leaves out, if this file has them unharmed."""
     with suppress(OSError, SafetensorError):
         tensors = load_file(file)
         if file.name != FROZEN_FILE:
@@ -36,7 +39,9 @@ def frozen_in(file: Path, checkpoint: Tensors) -> Tensors | None:
 
 
 def find_frozen(path: Path, checkpoint: Tensors) -> Tensors:
-    """For the checkpoint at `path`, in a run folder or its `kept/round-N`. A whole model will do.
+    """Find the frozen tensors of the checkpoint at `path`, in a run folder or its `kept/round-N`.
+
+    A whole model will do as their source.
 
     Raises FileNotFoundError.
     """
@@ -50,7 +55,7 @@ def find_frozen(path: Path, checkpoint: Tensors) -> Tensors:
 
 
 def with_frozen(path: Path, checkpoint: Tensors) -> Tensors:
-    """The checkpoint at `path`, whole. Raises FileNotFoundError."""
+    """Return the checkpoint at `path` whole, or raise FileNotFoundError."""
     return find_frozen(path, checkpoint) | {n: t for n, t in checkpoint.items() if n != DIGEST}
 
 

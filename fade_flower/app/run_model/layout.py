@@ -13,7 +13,10 @@ from fade_flower.federation.settings import Settings
 
 
 def architecture_of(settings: Settings, spec: DataSpec, blueprint: str = "") -> Architecture:
-    """Given the `blueprint` of a run or a message, it asks no hub and does not trace the model."""
+    """Return the architecture that the settings name.
+
+    Given the `blueprint` of a run or a message, it asks no hub and does not trace the model.
+    """
     return settings.task.architecture()(
         *(settings.model, spec, settings.norm),
         choices=choices_of(settings),
@@ -45,14 +48,17 @@ def layout_in(run_folder: Path) -> str:
 
 
 def resumed_blueprint(settings: Settings) -> str:
-    """Until a round is done, the model may still be mended, and is cut anew."""
+    """Return the blueprint of a run that is resumed, or "".
+
+    Until a round is done, the model may still be mended, and is cut anew.
+    """
     folder = Path(settings.output_dir)
     has_begun = settings.resume and (folder / "checkpoint.safetensors").exists()
     return layout_in(folder) if has_begun else ""
 
 
 def sized(settings: Settings) -> Settings:
-    """For reading a user's images: with a library's model, `auto` is the size that it knows."""
+    """Return the settings for reading images: with a library's model, `auto` is its own size."""
     if settings.modality == "text" or settings.image_size:
         return settings
     if (library := library_of(settings.model, settings.model_options)) is None:

@@ -36,7 +36,10 @@ class StartWeights:
 def read_start_weights(
     source: Path, architecture: Architecture, heads: list[Part], fresh: list[str]
 ) -> StartWeights:
-    """Refuses any mismatch, except in the `fresh` layers and in the classifier's size."""
+    """Read the weights that a run starts from.
+
+    Refuses any mismatch, except in the `fresh` layers and in the classifier's size.
+    """
     names = [layer.name for layer in architecture.layers]
     for name in fresh:
         if name not in names:
@@ -126,7 +129,10 @@ class _Rows:
 
 
 def _run_classes(source: Path) -> list[str] | None:
-    """A run folder says what its logits mean. A bare file does not."""
+    """Return the classes of an earlier run, or None.
+
+    A run folder says what its logits mean. A bare file does not.
+    """
     try:
         summary = json.loads((source / "summary.json").read_bytes())
         return list(map(str, summary["images"]["classes"]))
@@ -135,7 +141,10 @@ def _run_classes(source: Path) -> list[str] | None:
 
 
 def _file_in(source: Path) -> Path:
-    """Of a folder, the checkpoint. The model stands in for one that is lost or damaged."""
+    """Return the source if it is a file, or else its checkpoint.
+
+    The model stands in for one that is lost or damaged.
+    """
     if not source.is_dir():
         return source
     try:

@@ -60,7 +60,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class BaseAssessment(ABC):
-    """The report, wherever the images are."""
+    """Makes the report of a test, wherever the images are."""
 
     depends_on: list[Cause]
     protocol: Mapping[str, object]
@@ -73,7 +73,7 @@ class BaseAssessment(ABC):
 
     @abstractmethod
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
-        """On at most so many of the test images. 0: on all."""
+        """Score at most so many of the test images, or all of them with 0."""
 
     def report(self, request: Request) -> dict[str, Any]:
         """Return the whole report, or raise `Interrupted` with as much of it as is known."""
@@ -109,7 +109,10 @@ class BaseAssessment(ABC):
         }
 
     def trust(self, request: Request, score: Score) -> dict[str, Any]:
-        """`trusted` is None if nothing was checked, and nothing is known to be wrong."""
+        """Return the report's entries on whether the result can be trusted.
+
+        `trusted` is None if nothing was checked, and nothing is known to be wrong.
+        """
         radius = self.settings.radius
 
         def sampled(attack: AttackChoice) -> Score:
@@ -165,7 +168,7 @@ class BaseAssessment(ABC):
 
 
 class Assessment(BaseAssessment):
-    """On this machine."""
+    """Tests the model on this machine."""
 
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         super().__init__(folder, settings)
@@ -192,7 +195,12 @@ class Assessment(BaseAssessment):
         )
 
     def _personal(self, batch: int) -> ModelsUnderTest:
-        """By the run's own settings, so that the model does not adapt to another radius."""
+        """Return what makes each client's own model.
+
+        It goes by the run's own settings, so that the model does not adapt to another radius.
+
+        By the run's own settings, so that the model does not adapt to another radius.
+        """
         settings, store = self.folder.read_settings(), ClientStore(self.folder.clients)
         trainer = Trainer(settings, self.architecture, self.device)
         checkpoint = self.folder.read_tensors(self.folder.checkpoint)

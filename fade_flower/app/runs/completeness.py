@@ -14,7 +14,10 @@ MOST_LISTED = 20
 
 
 def check_complete(folder: RunFolder, settings: Settings) -> None:
-    """The model's file may be lost: the checkpoint holds it too."""
+    """Raise FadeError if the folder lacks something that a resume needs.
+
+    The model's file may be lost: the checkpoint holds it too.
+    """
     done = folder.rounds_done()
     folder.read_metrics()
     if done:
@@ -35,7 +38,10 @@ def _has_spent(folder: RunFolder) -> bool:
 
 
 def _keeps_state(folder: RunFolder, settings: Settings) -> bool:
-    """Whether a user's method does so shows in the checkpoint, without importing its code."""
+    """Return whether the run's clients keep state between rounds.
+
+    Whether a user's method does so shows in the checkpoint, without importing its code.
+    """
     may_be_method = ":" in settings.objective or settings.objective in METHODS
     if settings.keeps_state or not (may_be_method and folder.checkpoint.exists()):
         return settings.keeps_state
@@ -57,7 +63,10 @@ def check_client_states(folder: RunFolder, settings: Settings) -> None:
 
 
 def clients_without_state(folder: RunFolder, place: Path, settings: Settings) -> list[int]:
-    """Of those who had some at the checkpoint in `place`, the run folder or one under `kept/`."""
+    """Return the clients whose state is lost, of those who had some at the checkpoint in `place`.
+
+    That is the run folder, or one under `kept/`.
+    """
     rounds = folder.read_tensors(place / folder.checkpoint.name).get(SERVER_STATE + LAST_ROUNDS)
     store, withdrawn = ClientStore(place / folder.clients.name), settings.withdrawn_clients
     return [

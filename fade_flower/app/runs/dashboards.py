@@ -84,7 +84,10 @@ class MlFlow(Logger):
 
 
 def _title(folder: Path) -> str:
-    """A comparison's runs are all called `seed-N`, in a folder for their row."""
+    """Return the run's name for a dashboard.
+
+    A comparison's runs are all called `seed-N`, in a folder for their row.
+    """
     return f"{folder.parent.name}/{folder.name}" if folder.name.startswith("seed-") else folder.name
 
 

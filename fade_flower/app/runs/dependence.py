@@ -12,7 +12,10 @@ from fade_flower.errors import FadeError
 
 
 def checked_summary(folder: RunFolder) -> dict[str, Any]:
-    """A run records that only as it finishes. The folder is not changed."""
+    """Return the run's summary, with what the model's answers depend on.
+
+    A run records that only as it finishes, so it may be worked out here. The folder is not changed.
+    """
     summary, settings = folder.read_summary(), folder.read_settings()
     if settings.start_weights:
         summary.setdefault(START, UNKNOWN_START)

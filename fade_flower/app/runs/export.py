@@ -74,7 +74,7 @@ def _exportable(folder: RunFolder) -> Exportable:
 
 
 def _reason(error: BaseException) -> str:
-    """The innermost error, after the operator if any of the errors around it names one."""
+    """Return the innermost error, after the operator if any of the errors around it names one."""
     texts = [str(error)]
     while cause := error.__cause__:
         texts.append(str(error := cause))

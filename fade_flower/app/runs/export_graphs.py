@@ -51,7 +51,7 @@ def as_onnx(run: Exportable, target: str) -> Exported:
 
 
 def _adaptive_max_pool(maps: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The maxima and their places, axis by axis: ONNX has no pool with uneven windows."""
+    """Return the maxima and their places, axis by axis, since ONNX has no uneven windows."""
     sides = maps.shape[-len(sizes) :]
     places = torch.arange(sides.numel()).view(sides).expand_as(maps)
     for axis in range(-1, -len(sizes) - 1, -1):

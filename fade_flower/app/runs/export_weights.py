@@ -148,7 +148,10 @@ def _write_processor(
 
 
 def _in_own_class(run: Exportable) -> tuple[Exportable, nn.Module]:
-    """A library's class leaves the mean and std to its caller."""
+    """Return the run and its model, in the class that the model came from.
+
+    A library's class leaves the mean and std to its caller.
+    """
     backbone = run.architecture.backbone
     if backbone.library or run.architecture.model in SHIPPED:
         steps = replace(run.preprocessing, includes_normalization=not backbone.library)
@@ -160,7 +163,7 @@ def _in_own_class(run: Exportable) -> tuple[Exportable, nn.Module]:
 
 
 def _own(run: Exportable) -> tuple[nn.Module, str]:
-    """Just what the user's function makes, and the call that makes it."""
+    """Return just what the user's function makes, and the call that makes it."""
     architecture = run.architecture
     function = import_own("model", architecture.model, "function")
     arguments = arguments_for(function, architecture.spec, architecture.norm)

@@ -46,7 +46,7 @@ class Exportable:
 
     @torch.no_grad()
     def check(self, reloaded: Callable[[Tensor], Any]) -> None:
-        """It must give the run's logits, on a batch of another size than the example's."""
+        """Check that the reloaded model gives the run's logits, at another batch size."""
         shape = self.architecture.spec.shape
         pixels = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
         with seeded_torch(0):

@@ -61,7 +61,10 @@ class RunFolder:
 
     @classmethod
     def named_in(cls, settings: Settings) -> "RunFolder":
-        """Or a new, empty one under `runs/`. Making it keeps it from runs that start with us."""
+        """Return the folder that the settings name, or a new and empty one under `runs/`.
+
+        Making it keeps it from runs that start with us.
+        """
         if settings.output_dir:
             return cls(settings.output_dir)
         stem = f"{settings.strategy.replace(':', '-')}-{datetime.now():%Y%m%d-%H%M%S}"
@@ -78,7 +81,7 @@ class RunFolder:
         return all(p == self.lock or p.suffix == DRAFT_SUFFIX for p in self.path.iterdir())
 
     def lost(self, path: Path, consequence: str) -> FadeError:
-        """For a file that cannot be rebuilt."""
+        """Return the error for a lost file that cannot be rebuilt."""
         has_weights = path != self.frozen and any(map(_round_in, (self.checkpoint, self.model)))
         return FadeError(
             f"{path} is lost or damaged, so {consequence}. Restore it from a copy, or begin a new "
@@ -116,7 +119,7 @@ class RunFolder:
         return migrated_settings(config, summary["format_version"], summary.get("partitions"))
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """A line for each round that was done."""
+        """Return a line for each round that was done."""
         rounds, lines = max(self._rounds_in_summary(), _round_in(self.checkpoint)), []
         with suppress(FileNotFoundError, ValueError), self.metrics.open("rb") as file:
             for line in islice(file, rounds):
@@ -130,14 +133,17 @@ class RunFolder:
         return stored.decode() if re.fullmatch(rb"[0-9a-f]{32}", stored) else None
 
     def identity(self) -> str:
-        """Tells this run's state on a device from that of any other."""
+        """Return the name that tells this run's state on a device from that of any other."""
         if not (identity := self.stored_identity()):
             self.clients.mkdir(exist_ok=True)
             write_whole(self.run_id, (identity := uuid.uuid4().hex).encode())
         return identity
 
     def rounds_done(self) -> int:
-        """By the checkpoint. The summary is written after it, so no kill leaves that ahead."""
+        """Return how many rounds were done, by the checkpoint.
+
+        The summary is written after it, so no kill leaves that ahead.
+        """
         claimed, done = self._rounds_in_summary(), _round_in(self.checkpoint)
         if not done and (claimed or self.checkpoint.exists()):
             raise self.lost(self.checkpoint, "the run cannot go on from where it was")
@@ -152,11 +158,14 @@ class RunFolder:
         return int(self.read_summary()["rounds"]) if self.summary.exists() else 0
 
     def model_round(self) -> int:
-        """Of what `read_model` gives. 0 if the model's file is damaged."""
+        """Return the round of what `read_model` gives, or 0 if the model's file is damaged."""
         return _round_in(self.model if self.model.exists() else self.checkpoint)
 
     def read_model(self) -> "Tensors":
-        """A file that is missing is rebuilt from the checkpoint, unless its run will write it."""
+        """Return the model's tensors.
+
+        A file that is missing is rebuilt from the checkpoint, unless its run will write it.
+        """
         with suppress(FadeError):
             return self.read_tensors(self.model)
         if not (done := _round_in(self.checkpoint)):
@@ -178,7 +187,7 @@ class RunFolder:
         return without_heads(released(self.read_tensors(self.checkpoint)))
 
     def read_tensors(self, path: Path) -> "Tensors":
-        """A checkpoint comes with the frozen weights that it leaves out."""
+        """Read a file of tensors. A checkpoint comes with the frozen weights that it leaves out."""
         from fade_flower.app.run_model.frozen_file import with_frozen
 
         try:
@@ -221,7 +230,10 @@ class RunFolder:
             self.update_summary(format_version=FORMAT_VERSION)
 
     def add_lines(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        """They count once a checkpoint of their round, or of a later one, is saved."""
+        """Append lines to the metrics.
+
+        They count once a checkpoint of their round, or of a later one, is saved.
+        """
         if lines:
             with writing(self.metrics), self.metrics.open("ab") as file:
                 file.write(b"".join(json.dumps(line).encode() + b"\n" for line in lines))
@@ -235,7 +247,10 @@ class RunFolder:
         backbone: "Tensors | None",
         totals: Mapping[str, object],
     ) -> None:
-        """Without `backbone` for a run that writes its model only when it ends."""
+        """Save a round's line, model, checkpoint and totals, in that order.
+
+        A run that writes its model only when it ends gives no `backbone`.
+        """
         self.add_lines([line])
         if backbone:  # It goes first, so that it is never older than the checkpoint.
             self.save_model(backbone, line["round"])
@@ -246,7 +261,10 @@ class RunFolder:
         write_tensors(self.model, backbone, server_round)
 
     def note_ending(self, **ending: object) -> None:
-        """Of a run that stops early. On a full disk, the model is left to its first reader."""
+        """Note in the summary how a run has stopped early.
+
+        On a full disk, the model is left to its first reader.
+        """
         if not self.model.exists() and (done := _round_in(self.checkpoint)):
             with suppress(FadeError):
                 self.save_model(self._model_in_checkpoint(), done)
@@ -261,7 +279,7 @@ class RunFolder:
 
 
 def _round_in(path: Path) -> int:
-    """0 if the file of tensors is missing, empty or cut short."""
+    """Return the round of a file of tensors, or 0 if it is missing, empty or cut short."""
     try:
         with safe_open(path, "np") as file:
             return int((file.metadata() or {}).get("round", 0))
@@ -270,7 +288,10 @@ def _round_in(path: Path) -> int:
 
 
 def without_heads(checkpoint: "Tensors") -> "Tensors":
-    """The backbone. The names of heads and of the server's state begin `head@` and `server@`."""
+    """Return the backbone's tensors.
+
+    The names of heads and of the server's state begin `head@` and `server@`.
+    """
     return {n: t for n, t in checkpoint.items() if not n.startswith(("head@", "server@"))}
 
 

@@ -9,7 +9,10 @@ from fade_flower.core.models.architecture import Architecture, Tensors, is_uncha
 
 class FrozenFile:
     def __init__(self, folder: RunFolder, architecture: Architecture, start: Tensors) -> None:
-        """Writes it, unless it is there and unharmed. It stays as earlier checkpoints know it."""
+        """Write the file, unless it is there and unharmed.
+
+        It stays as earlier checkpoints know it.
+        """
         stored = load_file(folder.checkpoint) if folder.rounds_done() else {}
         self.tensors = find_frozen(folder.checkpoint, stored) or {
             name: start[name] for layer in architecture.layers for name in layer.frozen
@@ -19,7 +22,10 @@ class FrozenFile:
             write_tensors(folder.frozen, self.tensors, 0)
 
     def left_out_of(self, checkpoint: Tensors) -> Tensors:
-        """A frozen tensor that a strategy has changed stays in."""
+        """Return the checkpoint without the tensors of this file.
+
+        A frozen tensor that a strategy has changed stays in.
+        """
         same = {n: checkpoint[n] for n, t in self.tensors.items() if is_unchanged(checkpoint[n], t)}
         self.tensors |= same
         return {name: t for name, t in checkpoint.items() if name not in same} | self._digest

@@ -23,7 +23,10 @@ def kept_at(folder: RunFolder, server_round: int) -> Path:
 
 
 def link_tree(source: Path, target: Path, *left_out: str) -> None:
-    """Files here are replaced and never changed, so a hard link is as good as a copy."""
+    """Copy a folder by hard links.
+
+    Files here are replaced and never changed, so a hard link is as good as a copy.
+    """
     if source.exists():
         shutil.copytree(
             source, target, ignore=shutil.ignore_patterns(*left_out), copy_function=os.link

@@ -77,7 +77,10 @@ def _read_image_files(settings: Stored) -> bool:
 
 
 def can_be_repeated(stored: Mapping[str, object]) -> bool:
-    """A new run cannot have merged layers, so a config that asks for them is left to be refused."""
+    """Return whether a new run can take these stored settings.
+
+    A new run cannot have merged layers, so a config that asks for them is left to be refused.
+    """
     return not stored.get("merge-frozen-layers")
 
 
@@ -93,7 +96,10 @@ def _meant_by_n_modules(
 
 
 def migrated_checkpoint(tensors: "Tensors", strategy: str) -> "Tensors":
-    """FedProphet's stage once had seven numbers and no best model, so its best score is void."""
+    """Return a checkpoint in today's form.
+
+    FedProphet's stage once had seven numbers and no best model, so its best score is void.
+    """
     stage = tensors.get("server@stage")
     if strategy != "fedprophet" or stage is None or len(stage) != 7:
         return tensors

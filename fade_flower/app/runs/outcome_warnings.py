@@ -15,7 +15,7 @@ FEWEST_SAMPLES, MOST_NAMED = 10, 10
 
 
 def collapse_text(line: Mapping[str, Any]) -> str:
-    """For the line of a round in which the guard stepped in."""
+    """Return the warning for a round in which the guard stepped in."""
     good, steps = (line[COLLAPSE][key] for key in ("back_to_round", "attack_steps"))
     remedy = f"The model went back to round {good}" if good else "No round before it was good"
     return (
@@ -51,7 +51,7 @@ def untrained_warnings(layers: Sequence[Part], lines: Sequence[Mapping[str, Any]
 
 
 def knows_one_class(report: Mapping[str, Any]) -> bool:
-    """Whether the test was right on all of one class, and on nothing else."""
+    """Return whether the test was right on all of one class, and on nothing else."""
     accuracies = sorted(row["clean_accuracy"] for row in report.get("by_class", ()))
     return accuracies[-2:] == [0, 1] and report["samples"] >= FEWEST_SAMPLES
 

@@ -43,7 +43,7 @@ class Prediction(NamedTuple):
 
 
 class Given(ABC):
-    """The inputs that a user names."""
+    """Holds the inputs that a user names."""
 
     problems: list[str]
     """With those that cannot be read."""
@@ -79,7 +79,10 @@ def predict(run_dir: Name, *inputs: Name | Iterable[Name]) -> list[Prediction]:
 def predictions(
     path: Name, given: Sequence[str], server_round: int | None = None
 ) -> Iterator[Prediction]:
-    """The model is checked at once. What cannot be read is named after the last prediction."""
+    """Return the predictions of a run's model for these inputs.
+
+    The model is checked at once. What cannot be read is named after the last prediction.
+    """
     if on_device := published_at(Path(path).expanduser()):
         if server_round:
             raise FadeError(f"--round: {path} is not a run, and has only its published model.")

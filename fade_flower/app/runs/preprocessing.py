@@ -28,7 +28,10 @@ class Preprocessing:
 
     @classmethod
     def of(cls, architecture: Architecture, model: nn.Module, decoder: str) -> Self:
-        """For the run's own `model`. What a user's code does to its pixels is unknown."""
+        """Return the preprocessing of the run's own `model`.
+
+        What a user's code does to its pixels is unknown.
+        """
         channels, height, width = architecture.spec.shape
         mean, std = (0.0,) * channels, (1.0,) * channels
         order = "RGB"

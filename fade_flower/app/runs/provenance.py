@@ -20,7 +20,7 @@ AS_SHIPPED = {SERVER_APP: "21c02b0e357b41ae6934", CLIENT_APP: "ee312c19809aa847a
 
 
 def running_app() -> Path | None:
-    """The folder of the ServerApp that has called us, wherever Flower has unpacked it."""
+    """Return the folder of the ServerApp that has called us, wherever Flower has unpacked it."""
     files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
     return next((file.parent for file in files if file.name == SERVER_APP), None)
 
@@ -49,7 +49,7 @@ def recorded_code(folder: RunFolder, now: Code) -> Code:
 
 
 def changes(before: Code, now: Code, settings: Settings) -> list[str]:
-    """A line for each part that differs."""
+    """Return a line for each part that differs."""
     named, lines = own_settings(settings.written()), []
     for part in sorted(before.keys() | now.keys()):
         if modules := changed_modules(before.get(part, {}), now.get(part, {})):

@@ -107,7 +107,7 @@ class PublishedModel:
 
 @contextmanager
 def _importing_from(archive: Path) -> Iterator[None]:
-    """Meanwhile the model's own code hides its namesakes, such as an earlier model's."""
+    """Import from the archive for the while, which hides namesakes such as an earlier model's."""
     if not archive.exists():
         yield
         return

@@ -87,7 +87,10 @@ def _say_if_now_streamed(summary: dict[str, Any], experiment: Experiment) -> Non
 
 
 def check_same_run(folder: RunFolder, experiment: Experiment, code: Code) -> None:
-    """Equal settings are not enough when they name files, which may have changed."""
+    """Refuse to resume if the run's data or code has changed.
+
+    Equal settings are not enough when they name files, which may have changed.
+    """
     is_same = is_same_data(folder.read_summary(), experiment.fingerprint, experiment.settings)
     if is_same is False or read_spec(folder) != experiment.architecture.spec:
         raise FadeError(

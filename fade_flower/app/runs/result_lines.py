@@ -20,7 +20,10 @@ def threat_text(radius: float, threat: str) -> str:
 
 
 def attack_text(report: Mapping[str, Any]) -> str:
-    """A result that names no norm is from a version that had only L-inf."""
+    """Return the test's attack in words.
+
+    A result that names no norm is from a version that had only L-inf.
+    """
     threat = threat_text(report["epsilon"], report.get("threat", "linf"))
     usual = " ".join(filter(None, [attack_name(report), report.get("attacked"), threat]))
     return report.get("attack_in_words") or usual

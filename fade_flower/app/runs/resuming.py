@@ -31,7 +31,7 @@ LABELS = {"schedule-rounds": "schedule-rounds, by default the first num-server-r
 
 
 def settle(given: Mapping[str, object], fleet: Mapping[str, object] | None = None) -> Settings:
-    """Settings for a new run, which a fleet gives defaults, or for carrying one on."""
+    """Return the settings for a new run, which a fleet gives defaults, or for carrying one on."""
     place = Settings.read({key: given[key] for key in NOT_STORED if key in given})
     if place.resume and not place.output_dir:
         place = place.model_copy(update={"output_dir": _latest_run()})
@@ -52,7 +52,10 @@ def settle(given: Mapping[str, object], fleet: Mapping[str, object] | None = Non
 
 
 def new_settings(given: Mapping[str, object]) -> Settings:
-    """Folders under `by-folder`, or a table's client column, say how many clients there are."""
+    """Return the settings of a new run.
+
+    Folders under `by-folder`, or a table's client column, say how many clients there are.
+    """
     given = with_parent(given)
     dataset, split = (values.plain_name(given.get(key)) for key in ("dataset", "split"))
     is_open = (dataset == "table" or ":" in dataset) and "split" not in given
@@ -104,7 +107,7 @@ def _with_counted_clients(given: Mapping[str, object]) -> Mapping[str, object]:
 def _with_defaults(
     given: Mapping[str, object], defaults: Mapping[str, object] | None
 ) -> Mapping[str, object]:
-    """For clients that were counted, of whom there may be too few for the usual cohort."""
+    """Add the defaults for clients that were counted, who may be too few for the usual cohort."""
     if defaults is None:
         return given
     count = {"num-clients": {**defaults, **given}["num-clients"], "clients-per-round": 1}

@@ -16,7 +16,12 @@ FIRST_ROUNDS, SECONDS_BETWEEN_SAVES = 20, 1
 
 class Saver(Generic[L, C]):
     def __init__(self, save: Callable[[list[L], C], None], thread: ThreadPoolExecutor) -> None:
-        """`save` takes the lines of the rounds since it was last called, and their last state."""
+        """Make a saver that calls `save` in `thread`.
+
+        `save` takes the lines of the rounds since it was last called, and their last state.
+
+        `save` takes the lines of the rounds since it was last called, and their last state.
+        """
         self._save, self._thread = save, thread
         self._pending: Future[None] | None = None
         self._unsaved: tuple[list[L], C] | None = None
@@ -45,7 +50,10 @@ class Saver(Generic[L, C]):
 
 @contextmanager
 def saving_aside(save: Callable[[list[L], C], None]) -> Iterator[Saver[L, C]]:
-    """However the block ends, its finished rounds are saved, unless a save has failed."""
+    """Yield a saver with a thread of its own.
+
+    However the block ends, its finished rounds are saved, unless a save has failed.
+    """
     with ThreadPoolExecutor(max_workers=1) as thread:
         saver = Saver(save, thread)
         try:

@@ -52,7 +52,10 @@ class GivenTexts(Given):
 
 
 def _texts_in(given: str, column: str) -> list[str]:
-    """A file has a text on each line or in each row. Anything else is a text itself."""
+    """Return the texts that an argument stands for.
+
+    A file has a text on each line or in each row. Anything else is a text itself.
+    """
     if legible(given) != given:
         raise FadeError(f"{legible(given)} is not UTF-8.")
     suffix = "." + given.rpartition(".")[2].lower()

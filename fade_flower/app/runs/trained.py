@@ -53,7 +53,10 @@ def check_tensors(folder: RunFolder, tensors: Tensors, architecture: Architectur
 def outputs_record(
     architecture: Architecture, backbone: Tensors, server_round: int
 ) -> dict[str, Any]:
-    """For the summary: what an own model computes. It uses only the saved weights, and noise."""
+    """Return what an own model computes, for the summary.
+
+    It uses only the saved weights, and noise.
+    """
     if not OWN_NAME.fullmatch(architecture.model):
         return {}
     logits = _outputs(architecture, backbone)
@@ -62,7 +65,10 @@ def outputs_record(
 
 
 def check_model(folder: RunFolder, tensors: Tensors, architecture: Architecture, at: int) -> None:
-    """By its outputs. Where those of round `at` are unknown, or follow chance, by its source."""
+    """Check by its outputs that the model's code still computes what it did.
+
+    Where the outputs of round `at` are unknown, or follow chance, its source decides.
+    """
     check_tensors(folder, tensors, architecture)
     if not OWN_NAME.fullmatch(model := architecture.model):
         return
@@ -83,7 +89,10 @@ def check_model(folder: RunFolder, tensors: Tensors, architecture: Architecture,
 
 
 def _outputs(architecture: Architecture, tensors: Tensors, seed: int = 0) -> NDArray[np.float64]:
-    """Noise of falling contrast, from numpy, whose draws are the same on every processor."""
+    """Return the model's first logits for noise of falling contrast.
+
+    The noise is numpy's, whose draws are the same on every processor.
+    """
     noise = rng(0, "probe").random((PROBE_IMAGES, *architecture.spec.shape))
     pixels = noise / np.arange(1, PROBE_IMAGES + 1).reshape(-1, 1, 1, 1)
     # This runs in every round, so frozen weights are read in place.

@@ -28,7 +28,10 @@ def delete_state(folder: RunFolder, clients: Set[int]) -> None:
 
 
 def first_round_of(folder: RunFolder, clients: Set[int]) -> int | None:
-    """In which one of them was sampled. A private run keeps no record, so any round may be."""
+    """Return the first round in which one of the clients was sampled.
+
+    A private run keeps no record, so any round may be.
+    """
     if folder.read_settings().is_private:
         return 1
     lines = folder.read_metrics()
@@ -37,7 +40,10 @@ def first_round_of(folder: RunFolder, clients: Set[int]) -> int | None:
 
 
 def last_clean_round(folder: RunFolder, first: int | None) -> int:
-    """That was kept, and is whole. The last round is always run again, for its BatchNorm."""
+    """Return the last round before `first` that was kept and is whole, or 0.
+
+    The last round is always run again, for its BatchNorm.
+    """
     settings = folder.read_settings()
     if state_is_on_devices(folder, settings):
         return 0  # A device keeps only its latest state.

@@ -26,7 +26,10 @@ NO_IMAGES = "it has no data: give it a data-dir in --node-config, or set data-di
 
 
 def agree_on_images(roster: Roster) -> DataSpec:
-    """Every class that any device has, and a typical size. A resumed run keeps what it had."""
+    """Return every class that any device has, and a typical size.
+
+    A resumed run keeps what it had.
+    """
     settings = roster.settings
     if settings.resume and (folder := RunFolder(settings.output_dir)).checkpoint.exists():
         return read_spec(folder)
@@ -50,7 +53,10 @@ def agree_on_images(roster: Roster) -> DataSpec:
 
 
 def asks_for_budgets(settings: Settings) -> bool:
-    """The default of `budgets` is meant for a simulation, so devices are planned by their own."""
+    """Return whether `budgets` was left at its default.
+
+    The default of `budgets` is meant for a simulation, so devices are planned by their own.
+    """
     return settings.budgets == Settings().budgets
 
 

@@ -30,7 +30,7 @@ app = ServerApp()
 
 
 class Order(BaseModel):
-    """From the command, as JSON in the environment."""
+    """The command's request, which reaches the ServerApp as JSON in the environment."""
 
     request: Request
     report: Path

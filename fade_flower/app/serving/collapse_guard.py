@@ -43,7 +43,7 @@ class Watch:
 
 class CollapseGuard:
     def __init__(self, experiment: Experiment, checkpoint: ArrayRecord) -> None:
-        """Takes its own state out of the checkpoint, so that no strategy sees it."""
+        """Take the guard's state out of the checkpoint, so that no strategy sees it."""
         self.experiment, self.settings = experiment, experiment.settings
         self._frozen = {name for layer in experiment.architecture.layers for name in layer.frozen}
         own = {name: checkpoint.pop(name) for name in list(checkpoint) if name.startswith(GUARD)}
@@ -52,14 +52,14 @@ class CollapseGuard:
         experiment.least_attack_steps = int(self._watch.least_steps)
 
     def state(self) -> Mapping[str, Array]:
-        """For the checkpoint."""
+        """Return the guard's arrays for the checkpoint."""
         if self._watch == Watch():
             return {}
         watch = torch.tensor(astuple(self._watch), dtype=torch.float64)
         return {GOOD + name: array for name, array in self._good.items()} | encode({WATCH: watch})
 
     def review(self, line: Line, arrays: ArrayRecord) -> ArrayRecord:
-        """The arrays from which the run goes on. A collapse is added to the line."""
+        """Return the arrays from which the run goes on. A collapse is added to the line."""
         settings, watch, now = self.settings, self._watch, line["round"]
         if not (settings.collapse_guard and "validation_samples" in line):
             return arrays
@@ -91,5 +91,5 @@ class CollapseGuard:
 
 
 def _copied(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """A checkpoint cannot hold the same bytes under two names."""
+    """Copy the arrays, since a checkpoint cannot hold the same bytes under two names."""
     return encode(decode(arrays))

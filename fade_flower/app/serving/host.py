@@ -79,7 +79,10 @@ class RunHost(Host):
 
     @cached_property
     def _own_data(self) -> dict[tuple[Settings, DataSpec], FederatedData]:
-        """A host lasts for one message, so the next sees what has arrived since."""
+        """Return the cache of the device's own data.
+
+        A host lasts for one message, so the next sees what has arrived since.
+        """
         return {}
 
     @property
@@ -107,11 +110,11 @@ class RunHost(Host):
 
 @lru_cache(maxsize=1)
 def _data(run_id: int, settings: Settings, spec: DataSpec) -> FederatedData:
-    """Kept between messages, and shared by all the simulated nodes that one process serves."""
+    """Load the data once for all messages, and for all the simulated nodes of this process."""
     return load_data(settings, spec)
 
 
 @lru_cache(maxsize=1)
 def _architecture(run_id: int, settings: Settings, spec: DataSpec, blueprint: str) -> Architecture:
-    """Kept between a run's messages."""
+    """Build the architecture once for all of a run's messages."""
     return architecture_of(settings, spec, blueprint)

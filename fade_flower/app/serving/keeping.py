@@ -20,7 +20,7 @@ POWER = 8
 
 class Last:
     def __init__(self, experiment: Experiment, checkpoint: ArrayRecord) -> None:
-        """Takes its own state out of the checkpoint, so that no strategy sees it."""
+        """Take the keeper's state out of the checkpoint, so that no strategy sees it."""
         self._frozen = {name for layer in experiment.architecture.layers for name in layer.frozen}
         self.state: Mapping[str, Array] = {
             name: checkpoint.pop(name) for name in list(checkpoint) if name.startswith(KEPT)
@@ -39,7 +39,10 @@ class Last:
 
 
 class Best(Last):
-    """By robust accuracy on validation data, as Rice et al. (2020) advise, and then by clean."""
+    """Keeps the model with the best robust accuracy on validation data (Rice et al., 2020).
+
+    Clean accuracy breaks ties.
+    """
 
     def review(self, line: Line, arrays: ArrayRecord) -> None:
         if "validation_samples" not in line or COLLAPSE in line:
@@ -58,7 +61,7 @@ class Best(Last):
 
 
 class Average(Last):
-    """Polynomial-decay averaging (Shamir and Zhang, 2013), which suits a run of any length."""
+    """Keeps a polynomial-decay average (Shamir and Zhang, 2013), which suits any run's length."""
 
     def review(self, line: Line, arrays: ArrayRecord) -> None:
         model, share = self._model_in(arrays), (POWER + 1) / (line["round"] + POWER)

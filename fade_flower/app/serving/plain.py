@@ -27,7 +27,10 @@ from fade_flower.federation.wire.messages import ARRAYS
 
 
 def train_whole(context: Context, content: RecordDict) -> RecordDict:
-    """The node trains as the client with its own `partition-id`, by the run config."""
+    """Train the whole model that the message holds, and return it.
+
+    The node trains as the client with its own `partition-id`, by the run config.
+    """
     # The other recipes count on our own server's step, schedule and guard.
     given = {"recipe": TEXTBOOK} | edited(context.run_config)
     host, settings = RunHost.of(context), Settings.read(given)
@@ -64,7 +67,10 @@ def train_whole(context: Context, content: RecordDict) -> RecordDict:
 
 
 def _within(size: int, architecture: Architecture, settings: Settings) -> MemoryPlan:
-    """Such a strategy averages whole models, so a node that cannot train one takes no part."""
+    """Return a memory plan by which the whole model trains in `size` bytes, or raise FadeError.
+
+    Such a strategy averages whole models, so a node that cannot train one takes no part.
+    """
     from fade_flower.core.partition.costs import Costs  # Under our ServerApp, no device plans.
     from fade_flower.core.partition.plans import Room
     from fade_flower.core.partition.savings import savings_for

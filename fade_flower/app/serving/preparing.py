@@ -9,7 +9,7 @@ from fade_flower.methods.energy.efforts import efforts_of
 
 
 def prepared(experiment: Experiment) -> ModularStrategy:
-    """The run's strategy. Raises FadeError if it cannot work with the settings."""
+    """Return the run's strategy, or raise FadeError if it cannot work with the settings."""
     (strategy := strategy_of(experiment.settings)).prepare(experiment)
     if strategy.uses_partitions and experiment.fleet:  # Others' jobs are checked in each round.
         efforts_of(typical_jobs(strategy), experiment)
@@ -17,7 +17,7 @@ def prepared(experiment: Experiment) -> ModularStrategy:
 
 
 def typical_jobs(strategy: ModularStrategy) -> list[Job]:
-    """A round with an attack, in which each kind of device does each job that it may get."""
+    """Return each job that each kind of device may get, in a round with an attack."""
     experiment, costliest = strategy.experiment, costliest_round(strategy.settings)
     plans = {c: strategy.own_plan(experiment.plan_of(c)) for c in experiment.typical_clients}
     return [

@@ -101,7 +101,10 @@ def _train(
     log.info("%s %s", f"Resuming after round {done} in" if done else "Writing to", folder.path)
 
     def save(rounds: list[Finished], checkpoint: Checkpoint) -> None:
-        """A validation that has failed ends the run, but only once its round is safe."""
+        """Save these rounds and the checkpoint of the last, and log them.
+
+        A validation that has failed ends the run, but only once its round is safe.
+        """
         line, (arrays, facts, failure) = rounds[-1].line, checkpoint
         if settings.evaluate_beside:
             live = {name: each for name, each in arrays.items() if not name.startswith(KEPT)}
@@ -186,14 +189,17 @@ def _test(
 
 
 def _is_worth_saving(server_round: int, roster: Roster) -> bool:
-    """However quick it was: it has cost privacy or devices' work, or its save does more."""
+    """Return whether to save this round at once, however quick it was.
+
+    That is so if it has cost privacy or devices' work, or if it is kept or validated.
+    """
     settings = roster.settings
     is_marked = settings.keeps(server_round) or settings.validates(server_round)
     return is_marked or settings.is_private or bool(roster.devices)
 
 
 def _validate(line: Line, arrays: ArrayRecord, evaluator: Evaluator) -> Exception | None:
-    """Returns its error, if it has one."""
+    """Add the validation to the line if this round has one, and return its error if it fails."""
     if evaluator.experiment.settings.validates(line["round"]):
         try:
             with evaluator.roster.hook.validating(line):

@@ -17,12 +17,18 @@ SECONDS_BETWEEN_POLLS = 0.01
 
 
 def settings_of(grid: Grid, context: Context) -> Settings:
-    """Only what the user chose is held against a resumed run: overrides, and edited defaults."""
+    """Return the settings of the run that Flower has started.
+
+    Only what the user chose is held against a resumed run: overrides, and edited defaults.
+    """
     return settle(edited(context.run_config) | grid.run.override_config)
 
 
 def poll_often(grid: Grid) -> None:
-    """A simulation's Grid looks for replies ten times a second, which a quick round notices."""
+    """Have a simulation's Grid look for replies more often than its ten times a second.
+
+    A simulation's Grid looks for replies ten times a second, which a quick round notices.
+    """
     if type(grid).__name__ == "InMemoryGrid":  # Importing its class would take half a second.
         vars(grid)["pull_interval"] = SECONDS_BETWEEN_POLLS
 

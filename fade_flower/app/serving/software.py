@@ -19,7 +19,7 @@ SECONDS_TO_ANSWER = 180
 
 
 class CheckingRoster(Roster):
-    """A device with other packages than the server's gets no work until it has made the model."""
+    """Gives a device with other packages than the server's no work until it has made the model."""
 
     def __init__(self, grid: Grid, settings: Settings, *, trains: bool = True) -> None:
         super().__init__(grid, settings, trains=trains)

@@ -19,7 +19,7 @@ from fade_flower.errors import FadeError
 
 
 class Piece(NamedTuple):
-    """Which part of a step's batch some samples are."""
+    """Says which part of a step's batch some samples are."""
 
     place: int = 0
     share: float = 1
@@ -47,7 +47,7 @@ def batches(
     steps: int | None = None,
     micro_batch: int = 0,
 ) -> Iterator[Batch]:
-    """Reshuffled passes over the shard, each batch whole or in pieces of at most `micro_batch`.
+    """Yield batches from reshuffled passes over the shard, whole or in pieces of `micro_batch`.
 
     A pass drops its remainder and a lone image is doubled, so BatchNorm never sees a batch of one.
     """

@@ -20,7 +20,7 @@ TO_MODEL = "Take Normalize out of the transforms. It belongs in the model."
 
 @dataclass(frozen=True)
 class Pixels(Samples):
-    """Images that have been read. The store holds them as a model takes them."""
+    """Holds images that have been read. The store holds them as a model takes them."""
 
     def compact(self, device: torch.device) -> Tensor:
         return torch.from_numpy(self.store[self.rows]).to(device)
@@ -31,7 +31,7 @@ class Pixels(Samples):
 
 @dataclass(frozen=True)
 class DatasetSamples(Pixels):
-    """Rows of a Dataset. The store is empty, and the labels are `UNREAD` until `labelled`."""
+    """Holds rows of a Dataset. The store is empty, and the labels are `UNREAD` until `labelled`."""
 
     dataset: Any
     spec: DataSpec

@@ -39,7 +39,7 @@ class Images(Samples):
 
 
 def as_tensor(pixels: NDArray[np.uint8] | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A batch as models take it: image, channel, height, width, in [0, 1]."""
+    """Return a batch as models take it: image, channel, height, width, in [0, 1]."""
     planes = torch.as_tensor(pixels, device=device).permute(0, 3, 1, 2)
     # Not `contiguous()`: for one channel it keeps strides that convolutions read as channels-last.
     return torch.empty(planes.shape, device=device).copy_(planes).div_(255)

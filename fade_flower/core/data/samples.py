@@ -15,7 +15,7 @@ Pairs = tuple[tuple[int, int], ...]
 
 
 def grouped(numbers: NDArray[np.int64], groups: int = 0) -> list[Rows]:
-    """For each number from 0 up, the places that hold it, in order."""
+    """Return for each number from 0 up the places that hold it, in order."""
     counts = np.bincount(numbers, minlength=groups)
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts)[:-1])
 
@@ -33,7 +33,10 @@ class DataSpec:
 
 @dataclass(frozen=True)
 class Samples(ABC):
-    """Some rows of a shared store, often a file mapped into memory. Subsets copy none of it."""
+    """Holds some rows of a shared store, often a file mapped into memory.
+
+    Subsets copy none of it.
+    """
 
     store: NDArray[Any]
     rows: Rows
@@ -46,22 +49,25 @@ class Samples(ABC):
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     def sample(self, count: int) -> Self:
-        """At most `count` (0: all), the same in every run, whatever the order of classes."""
+        """Return at most `count` samples, or all with 0.
+
+        They are the same in every run, whatever the order of classes.
+        """
         if not 0 < count < len(self):
             return self
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
 
     def for_model(self, tensors: Mapping[str, torch.Tensor]) -> Self:
-        """Ready to be read by the model that has these tensors, or at least its first layer's."""
+        """Return the samples ready for a model, given at least its first layer's tensors."""
         return self
 
     @abstractmethod
     def compact(self, device: torch.device) -> torch.Tensor:
-        """A row for each, in as few bytes as they can have."""
+        """Return a row for each sample, in as few bytes as they can have."""
 
     @abstractmethod
     def as_inputs(self, compact: torch.Tensor) -> torch.Tensor:
-        """Some of those rows, as a model takes them."""
+        """Return some compact rows as a model takes them."""
 
     def inputs(self, device: torch.device) -> torch.Tensor:
         return self.as_inputs(self.compact(device))
@@ -75,15 +81,15 @@ class Samples(ABC):
         return zip(compact.tensor_split(count), labels.tensor_split(count), strict=True)
 
     def resident_on(self, device: torch.device) -> Self:
-        """With a copy of the store on a GPU, if that helps."""
+        """Return the samples with a copy of the store on a GPU, if that helps."""
         return self
 
     def fill(self) -> float:
-        """The mean share of the largest sample's arithmetic that one takes."""
+        """Return the mean share of the largest sample's arithmetic that one takes."""
         return 1
 
     def notes(self) -> list[str]:
-        """What the user should know about how the model reads them."""
+        """Return what the user should know about how the model reads them."""
         return []
 
 

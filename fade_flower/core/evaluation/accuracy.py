@@ -37,7 +37,7 @@ Attacker = Callable[[nn.Module, Batches, int], Tensor]
 
 
 class ModelUnderTest(NamedTuple):
-    """What is tested."""
+    """Holds the model that is tested."""
 
     model: nn.Module
     for_clean: nn.Module | None = None
@@ -45,19 +45,19 @@ class ModelUnderTest(NamedTuple):
 
 
 def standard_attack(radius: float, steps: int = STEPS, *, norm: str = "linf") -> AttackSpec:
-    """Steps of a quarter of the radius, or longer if that could not cross the ball."""
+    """Return PGD with steps of a quarter of the radius, or as long as crossing the ball takes."""
     return AttackSpec(radius, step_size=radius * max(0.25, 2.5 / steps), steps=steps, norm=norm)
 
 
 def attack_of(options: ClientOptions, steps: int = STEPS) -> AttackSpec:
-    """The one that a run is tested under."""
+    """Return the attack that a run is tested under."""
     attack = standard_attack(options.radius, steps, norm=options.threat)
     return replace(attack, bounds=UNBOUNDED, padded=True) if options.traits.is_padded else attack
 
 
 @dataclass(frozen=True)
 class Score:
-    """Counts of images."""
+    """Counts the images that a test got right."""
 
     samples: int = 0
     clean: int = 0
@@ -142,7 +142,7 @@ def added(parts: Iterable[ByGroup]) -> ByGroup:
 def rows_of(
     scores: Mapping[int, Score], key: str, names: Sequence[str] = ()
 ) -> list[dict[str, Any]]:
-    """For a summary. Each has its name, or else its number, under `key`."""
+    """Return a summary's row for each score. Each has its name, or else its number, under `key`."""
     return [
         {
             key: names[number] if names else number,
@@ -156,20 +156,20 @@ def rows_of(
 
 
 def scores_by(groups: NDArray[np.int64], verdicts: Verdicts) -> ByGroup:
-    """Of each group that has images."""
+    """Return the score of each group that has images."""
     places = enumerate(grouped(groups)) if len(groups) else ()
     return {number: Score.of(verdicts[rows]) for number, rows in places if len(rows)}
 
 
 def wilson_interval(right: int, samples: int) -> list[float]:
-    """Where the accuracy on all such images lies, with 95% confidence."""
+    """Return where the accuracy on all such images lies, with 95% confidence."""
     z = NormalDist().inv_cdf(0.975)
     reach = z * math.sqrt(right * (samples - right) / samples + z**2 / 4)
     return [min(1, max(0, (right + z**2 / 2 + end) / (samples + z**2))) for end in (-reach, reach)]
 
 
 def margins(logits: Tensor, labels: Tensor) -> Tensor:
-    """The best wrong logit less the right one. Unlike cross-entropy, it never saturates."""
+    """Return the best wrong logit less the right one. Unlike cross-entropy, it never saturates."""
     wrong = logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
     return wrong - logits.gather(1, labels[:, None])[:, 0]
 
@@ -187,7 +187,7 @@ def is_right_by(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def verdicts_of(robust: Tensor) -> Tensor:
-    """For images that were right before the attack."""
+    """Return the verdicts of images that were right before the attack."""
     verdicts = robust.new_zeros(len(robust), len(COLUMNS))
     verdicts[:, CLEAN], verdicts[:, ROBUST] = True, robust
     return verdicts
@@ -195,7 +195,7 @@ def verdicts_of(robust: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Pgd:
-    """An image is robust if it survives every restart."""
+    """Attacks with PGD. An image is robust if it survives every restart."""
 
     attack: AttackSpec
     restarts: int = 1
@@ -216,7 +216,7 @@ class Pgd:
 
 
 def _outcomes(attack: SeededAttack, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
-    """For each image: whether it survives, and whether it then has a gradient."""
+    """Return for each image whether it survives, and whether it then has a gradient."""
     point = attack(model, pixels, labels)
     has_slope = (input_gradient(model, point, labels, attack.loss).abs() > 0).flatten(1).any(1)
     return torch.stack([is_right(model, point, labels), has_slope], dim=1)
@@ -230,7 +230,9 @@ def judge(
     batch_size: int,
     first: int = 0,
 ) -> Verdicts:
-    """The attack's starts are the same for every model and seed of training, in any `batch_size`.
+    """Attack the images, and return a verdict for each.
+
+    The attack's starts are the same for every model and seed of training, in any `batch_size`.
 
     Where the images are a block of a set, `first` is where it begins.
     """

@@ -41,7 +41,10 @@ def autoattack_parts(classes: int) -> list[str]:
 
 
 class _Contiguous(nn.Module):
-    """AutoAttack calls `view` on gradients, which fails on those laid out channels-last."""
+    """Gives a model's input a contiguous gradient.
+
+    AutoAttack calls `view` on gradients, which fails on those laid out channels-last.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -73,14 +76,19 @@ class _InChunks(nn.Module):
 
 @dataclass(frozen=True)
 class AutoAttack:
-    """The standard version (Croce and Hein, 2020), with no more targets than there are classes."""
+    """Runs the standard AutoAttack (Croce and Hein, 2020), with no more targets than classes."""
 
     radius: float
     classes: int
     norm: str = "linf"
 
     def __call__(self, model: nn.Module, batches: Batches, seed: int) -> Tensor:
-        """It draws for all its images at once, so their number follows from their size alone."""
+        """Attack the images, and return their verdicts.
+
+        AutoAttack draws for all its images at once, so their number follows from their size alone.
+
+        It draws for all its images at once, so their number follows from their size alone.
+        """
         at_once = max(1, NUMBERS_FOR_AUTOATTACK // math.prod(batches.samples.store.shape[1:]))
         attack = partial(self._verdicts, _InChunks(model, batches.size), seed)
         return replace(batches, size=at_once).map(attack)
@@ -126,7 +134,12 @@ class RandomSearch:
     def _search(
         self, model: nn.Module, pixels: Tensor, labels: Tensor, seed: int, own: Tensor, count: int
     ) -> Tensor:
-        """Draws for all `count` images, and uses the rows that are this batch's `own`."""
+        """Search around one batch, and return its verdicts.
+
+        This draws for all `count` images, and uses the rows that are this batch's `own`.
+
+        Draws for all `count` images, and uses the rows that are this batch's `own`.
+        """
         generator = torch.Generator().manual_seed(seed)
         _, channels, height, width = pixels.shape
 
@@ -153,7 +166,7 @@ class RandomSearch:
 
 @dataclass(frozen=True)
 class AttackChoice:
-    """An attack on the whole model. It can travel."""
+    """Names an attack on the whole model, in a form that can travel."""
 
     name: str
     """`cascade`, `pgd`, `search`, or the task's strong attack."""

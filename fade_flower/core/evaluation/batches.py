@@ -23,14 +23,14 @@ PADDED_SIZES = 4
 
 @dataclass(frozen=True)
 class Batches:
-    """Pixels and labels. Only one batch is ever held as floats."""
+    """Gives pixels and labels in batches. Only one batch is ever held as floats."""
 
     samples: Samples
     size: int
     device: torch.device
 
     def __len__(self) -> int:
-        """In images."""
+        """Return the number of images."""
         return len(self.samples)
 
     def __getitem__(self, chosen: Tensor) -> Self:
@@ -42,12 +42,15 @@ class Batches:
             yield batch.inputs(self.device), torch.tensor(batch.labels).to(self.device)
 
     def map(self, work: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """A row for each image, on the CPU."""
+        """Do the work on each batch, and return a row for each image, on the CPU."""
         return torch.cat([work(pixels, labels).cpu() for pixels, labels in self])
 
 
 class SeededAttack:
-    """PGD on one batch after another. An image's start depends only on how many came before it."""
+    """Runs PGD on one batch after another.
+
+    An image's start depends only on how many came before it.
+    """
 
     def __init__(self, attack: AttackSpec, seed: int, loss: Loss = summed_cross_entropy) -> None:
         self.attack, self.loss = attack, loss

@@ -24,7 +24,10 @@ MOMENTUM = 0.5
 
 @dataclass(frozen=True)
 class Cascade:
-    """An image is robust if it survives every attack, and gets no more once one has fooled it."""
+    """Runs the attacks one after another.
+
+    An image is robust if it survives every attack, and gets no more once one has fooled it.
+    """
 
     attack: AttackSpec
     """The PGD that comes first. The later attacks keep to its ball."""

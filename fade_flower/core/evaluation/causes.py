@@ -19,7 +19,7 @@ def dependence_warnings(causes: Sequence[Cause]) -> list[str]:
 
 
 def with_dependence(report: Mapping[str, Any], causes: Sequence[Cause]) -> dict[str, Any]:
-    """A test's figures, with what these causes mean for them."""
+    """Return a test's figures, with what these causes mean for them."""
     warnings = dict.fromkeys([*report.get("warnings", []), *dependence_warnings(causes)])
     trusted = False if causes or report.get("masked_samples") else report.get("trusted")
     return {**report, "depends_on": list(causes), "trusted": trusted, "warnings": list(warnings)}

@@ -20,7 +20,9 @@ REPEAT_TOLERANCE, BATCH_TOLERANCE = 1e-6, 1e-4
 def dependence(
     model: nn.Module, shape: Sequence[int], images: Samples | None = None
 ) -> list[Cause]:
-    """For a model in eval mode and on the CPU, which rounds too finely to raise a false alarm.
+    """Return what the model's answers depend on, beside the image itself.
+
+    The model is in eval mode and on the CPU, which rounds too finely to raise a false alarm.
 
     It is shown made-up images, so it needs none of the run's. Chance hides any other cause.
     """
@@ -33,7 +35,7 @@ def dependence(
 
 
 def _made_up(shape: Sequence[int]) -> Tensor:
-    """From smooth and dark to grainy and bright."""
+    """Return made-up images, from smooth and dark to grainy and bright."""
     channels, *size = shape
     patterns = (torch.rand(1, channels, 2 * 3**at, 2 * 3**at) for at in range(IMAGES))
     resized = torch.cat([F.interpolate(each, size, mode="bilinear") for each in patterns])

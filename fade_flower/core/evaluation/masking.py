@@ -28,7 +28,10 @@ def check_masking(
     steps: int = STEPS,
     norm: str = "linf",
 ) -> list[Check]:
-    """`score_under` attacks the same `SAMPLES` images each time."""
+    """Run the checks for masked gradients.
+
+    `score_under` attacks the same `SAMPLES` images each time.
+    """
     # How far an image moves when each of its pixels moves by 1.
     whole = math.sqrt(math.prod(shape)) if norm == "l2" else 1
     attacks = (radius, steps), (whole, MORE_STEPS * STEPS), (radius, MORE_STEPS * steps)

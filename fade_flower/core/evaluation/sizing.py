@@ -33,7 +33,7 @@ class TooLittleMemory(FadeError):
 
 
 def bytes_per_image(costs: "Costs", batch: int = BATCH, plan: MemoryPlan = PLAIN) -> int:
-    """Modelled, for an attack through the whole model, without its weights."""
+    """Return the modelled bytes for each image in an attack on the whole model, without weights."""
     return (costs.evaluation_memory(batch, plan) - costs.evaluation_weights(plan)) // batch
 
 
@@ -45,7 +45,7 @@ def block_size(costs: "Costs", device: torch.device) -> int:
 
 
 def room_for_images(image_bytes: int, device: torch.device) -> int:
-    """How many can be attacked at once in the memory that is free at this moment."""
+    """Return how many images can be attacked at once in the memory that is free now."""
     if _free_bytes(device) < image_bytes:
         _release_memory()
         # Under `ulimit` it is safe to try, where the kernel would otherwise kill the process.
@@ -55,7 +55,10 @@ def room_for_images(image_bytes: int, device: torch.device) -> int:
 
 
 def halved_to(room: int, batch: int = BATCH) -> int:
-    """Halving keeps to a few sizes, for each of which a convolution makes its plans anew."""
+    """Halve the batch until it fits the room.
+
+    Halving keeps to a few sizes, for each of which a convolution makes its plans anew.
+    """
     while batch > max(1, room):
         batch //= 2
     return batch
@@ -66,7 +69,7 @@ def fitting_batch(image_bytes: int, device: torch.device, most: int = BATCH) -> 
 
 
 def shrinking(work: Callable[[int], T], batch: int) -> T:
-    """`work(batch)`, begun again with half the batch whenever it runs out of memory."""
+    """Return `work(batch)`, begun again with half the batch whenever it runs out of memory."""
     while batch:
         try:
             return work(batch)
@@ -79,12 +82,12 @@ def shrinking(work: Callable[[int], T], batch: int) -> T:
 
 
 def whole(work: Callable[[], T]) -> T:
-    """For work that no smaller batch would help, such as building the model."""
+    """Do work that no smaller batch would help, or raise TooLittleMemory."""
     return shrinking(lambda batch: work(), 1)
 
 
 def _free_bytes(device: torch.device) -> int:
-    """With what torch has set aside on the GPU, but does not use."""
+    """Return the free bytes, with what torch has set aside on the GPU but does not use."""
     if device.type != "cuda":
         return memory.free_bytes(device)
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -28,7 +28,7 @@ def stage_score(
     device: torch.device,
     batch: int = BATCH,
 ) -> Score:
-    """Of the first layers and their head, attacked on the pixels."""
+    """Score the first layers and their head, under an attack on the pixels."""
     model = whole(lambda: ready_to_attack(frozen_model(parts, tensors, device, sliced=False)))
     return evaluate(model, images, attack_of(options, STEPS), device, batch)
 
@@ -42,7 +42,7 @@ def displacement(
     device: torch.device,
     batch: int = BATCH,
 ) -> float:
-    """How far, in L2 and on average, an attack within this one's ball moves a module's output.
+    """Return how far an attack within this one's ball moves a module's output, as a mean in L2.
 
     It is PGD-10, however cheap the attack in training.
     """

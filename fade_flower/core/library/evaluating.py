@@ -29,7 +29,7 @@ from fade_flower.core.training.fast.rewrites import ready_to_attack
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The result of a test.
+    """Holds the result of a test.
 
     `clean_accuracy` and `robust_accuracy` are shares of the `samples`. `pgd_accuracy` is that under
     PGD alone, or None after AutoAttack. `warnings` says why a figure may be wrong, and `report`

@@ -23,7 +23,7 @@ from fade_flower.errors import FadeError
 
 
 class TrainingPlan:
-    """How `train` keeps to a budget. It prints as a table.
+    """Says how `train` keeps to a budget. It prints as a table.
 
     `modules` lists the layers of each module, and `memory_bytes` is the modelled peak of a round.
     `way` names [the way to train](budgets.md), such as `whole`. A `streamed` round takes

@@ -46,7 +46,7 @@ def check_usual_names(given: Mapping[str, object]) -> None:
 
 
 class Recipe(ClientOptions):
-    """How to train: the attack, the loss, the optimiser and their schedule.
+    """Says how to train: the attack, the loss, the optimiser and their schedule.
 
     Its keywords are [settings](settings.md), with underscores. They are those under Training,
     Schedules and Attacks but for `recipe`, `collapse_guard` and `head`, and also `seed`, `device`,
@@ -102,7 +102,7 @@ class Recipe(ClientOptions):
 
     @property
     def given(self) -> dict[str, object]:
-        """The settings that the program has chosen."""
+        """Return the settings that the program has chosen."""
         return dict(self._given)
 
     def check_schedule(self) -> None:

@@ -34,7 +34,7 @@ KEPT, KEPT_MODEL = "server@keep/", "server@keep/model/"
 
 
 class Span(NamedTuple):
-    """A module: the layers from `start` up to, but without, `stop`."""
+    """Names a module: the layers from `start` up to, but without, `stop`."""
 
     start: int
     stop: int
@@ -42,7 +42,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """A layer or a head: the unit that is sent, trained and averaged whole."""
+    """A part is a layer or a head: the unit that is sent, trained and averaged whole."""
 
     name: str
     skeleton: nn.Sequential
@@ -54,7 +54,7 @@ class Part:
 
     @cached_property
     def blanks(self) -> Tensors:
-        """The names, shapes and types of the tensors that this part owns."""
+        """Return the names, shapes and types of the tensors that this part owns."""
         return dict(self.skeleton.state_dict())
 
     @cached_property
@@ -67,17 +67,20 @@ class Part:
 
     @cached_property
     def parameters(self) -> int:
-        """Without data that only travels as a frozen weight."""
+        """Return the number of parameters, without data that only travels as a frozen weight."""
         return sum(each.numel() for each in self.skeleton.parameters() if each.is_floating_point())
 
     @cached_property
     def trainable(self) -> frozenset[str]:
-        """The names of the weights that train. Beside the `frozen` ones, the rest are buffers."""
+        """Return the names of the weights that train.
+
+        Beside the `frozen` ones, the rest are buffers.
+        """
         return frozenset(n for n, each in self.skeleton.named_parameters() if each.requires_grad)
 
     @cached_property
     def frozen(self) -> frozenset[str]:
-        """The other weights, and the statistics of norms that no longer move them."""
+        """Return the names of the other weights, and of the statistics that no longer move."""
         weights = frozenset(name for name, _ in self.skeleton.named_parameters())
         return (
             weights | self._owned_by(lambda m: isinstance(m, FrozenStatistics))
@@ -85,7 +88,7 @@ class Part:
 
     @cached_property
     def matrices(self) -> frozenset[str]:
-        """The weights of more than one dimension, which are nearly all of its bytes."""
+        """Return the names of the weights of more than one dimension, nearly all its bytes."""
         return frozenset(n for n, each in self.skeleton.named_parameters() if each.ndim > 1)
 
     @cached_property
@@ -118,7 +121,7 @@ class Part:
 
     @cached_property
     def norms(self) -> frozenset[str]:
-        """The names of all BatchNorm's tensors."""
+        """Return the names of all BatchNorm's tensors."""
         return self._owned_by(is_batch_norm)
 
     def _owned_by(self, is_kind: Callable[[nn.Module], bool]) -> frozenset[str]:
@@ -127,7 +130,7 @@ class Part:
 
     @cached_property
     def classifier(self) -> frozenset[str]:
-        """The names of the tensors that give the logits, if this part ends a module."""
+        """Return the names of the tensors that give the logits, if this part ends a module."""
         last = classifier_in(self.skeleton)
         return self._owned_by(lambda module: module is last)
 
@@ -140,7 +143,7 @@ class Part:
         return is_clonable(self.skeleton)
 
     def holding(self, tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
-        """A working copy of the skeleton, with these tensors themselves."""
+        """Return a working copy of the skeleton, with these tensors themselves."""
         own = {name: tensors[name] for name in self.blanks}
         if self._is_clonable and all(
             own[n].shape == blank.shape for n, blank in self.blanks.items()
@@ -151,7 +154,7 @@ class Part:
         return model.to(next(iter(own.values())).device) if constants_of(model) else model
 
     def traceable(self) -> nn.Sequential:
-        """A copy of the skeleton that runs without values, also in training mode."""
+        """Return a copy of the skeleton that runs without values, also in training mode."""
         return make_traceable(copy.deepcopy(self.skeleton))
 
 
@@ -160,7 +163,7 @@ def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
 
 
 def released(checkpoint: Mapping[str, T]) -> dict[str, T]:
-    """The backbone and heads as others should use them."""
+    """Return the backbone and heads as others should use them."""
     trained = {name: t for name, t in checkpoint.items() if not name.startswith(SERVER_STATE)}
     return trained | under(MODEL_ONLY, checkpoint) | under(KEPT_MODEL, checkpoint)
 
@@ -174,7 +177,7 @@ def blanks_of(parts: Iterable[Part]) -> Tensors:
 
 
 def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.Sequential:
-    """A working model of these parts alone. It holds the given tensors, not copies."""
+    """Return a working model of these parts alone. It holds the given tensors, not copies."""
     models = [part.holding(tensors) for part in parts]
     if any(isinstance(model, Graph) for model in models):
         return joined(models)
@@ -182,12 +185,17 @@ def assemble(parts: Iterable[Part], tensors: Mapping[str, torch.Tensor]) -> nn.S
 
 
 def _children(model: nn.Sequential) -> list[tuple[str, nn.Module]]:
-    """Unlike `named_children`, this repeats a child that is used twice, such as one ReLU."""
+    """Return the model's children, with their names.
+
+    Unlike `named_children`, this repeats a child that is used twice, such as one ReLU.
+    """
     return list(zip(model._modules, model, strict=True))
 
 
 def _layers(skeleton: nn.Sequential, starts: Sequence[str]) -> tuple[Part, ...]:
-    """A layer starts at each child with weights, and takes the norms and such after it.
+    """Divide the skeleton into layers.
+
+    A layer starts at each child with weights, and takes the norms and such after it.
 
     A stored run keeps its own `starts`, if the model still has those children.
     """
@@ -247,17 +255,17 @@ class Architecture:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of the largest sample."""
+        """Return the shape of the largest sample."""
         return self.spec.shape
 
     @property
     def other_input_shape(self) -> tuple[int, ...]:
-        """Of a smaller sample, if samples differ in size."""
+        """Return the shape of a smaller sample, if samples differ in size."""
         return self.input_shape
 
     @cached_property
     def portable_blueprint(self) -> str:
-        """The blueprint for devices, from which torch alone makes the same layers.
+        """Return the blueprint for devices, from which torch alone makes the same layers.
 
         It is the plain one if the model has no library, or cannot be described.
         """
@@ -269,7 +277,7 @@ class Architecture:
 
     @property
     def device_libraries(self) -> list[str]:
-        """The packages beside torch that a device imports for this model."""
+        """Return the packages beside torch that a device imports for this model."""
         library = self.backbone.library
         return [library.package] if library and self.portable_blueprint == self.blueprint else []
 
@@ -279,11 +287,11 @@ class Architecture:
 
     @cached_property
     def has_batch_norm(self) -> bool:
-        """In training, a sample's output depends on the others in its batch."""
+        """Return whether a sample's output in training depends on the others in its batch."""
         return any(is_batch_norm(m) for layer in self.layers for m in layer.skeleton.modules())
 
     def trains(self, span: Span) -> bool:
-        """Not all of these layers are frozen."""
+        """Return whether any of these layers has a weight that trains."""
         return any(layer.trainable for layer in self.layers[span.start : span.stop])
 
     def narrowed(self, width: Width) -> "Architecture":
@@ -294,12 +302,12 @@ class Architecture:
         return self._narrowed[width]
 
     def build(self) -> nn.Sequential:
-        """The whole backbone, with fresh or pretrained weights. A client never does this."""
+        """Build the whole backbone, with fresh or pretrained weights. A client never does this."""
         self._with_choices(model := self.backbone.build())
         return model
 
     def _with_choices(self, model: nn.Sequential) -> tuple[Part, ...]:
-        """Freeze and adapt the model in place. Return its layers."""
+        """Freeze and adapt the model in place, and return its layers."""
         layers, choices = _layers(model, self._starts), self.choices
         named, classes = {layer.name: layer.skeleton for layer in layers}, len(self.spec.classes)
         choose_trainable(named, choices.trainable, rank=choices.lora_rank, classes=classes)
@@ -311,14 +319,14 @@ class Architecture:
         return layers
 
     def build_head(self, stop: int, features: tuple[int, ...]) -> nn.Sequential:
-        """The head for modules that end at `stop`, with fresh weights."""
+        """Build the head for modules that end at `stop`, with fresh weights."""
         return nn.Sequential(OrderedDict({head_name(self.cut_name(stop)): self.head_for(features)}))
 
     def head_for(self, features: tuple[int, ...]) -> nn.Module:
         return build_head(features, len(self.spec.classes), self.choices.head)
 
     def cut_name(self, place: int) -> str:
-        """A cut is named for the layer before it."""
+        """Return the name of a cut, which is that of the layer before it."""
         return self.layers[place - 1].name
 
     def head(self, stop: int, features: tuple[int, ...]) -> Part:
@@ -328,7 +336,7 @@ class Architecture:
         return self._heads[key]
 
     def module(self, span: Span, features: tuple[int, ...]) -> tuple[Part, ...]:
-        """All that a client trains: the layers and, unless they end the model, a head."""
+        """Return all that a client trains: the layers and, unless they end the model, a head."""
         layers = self.layers[span.start : span.stop]
         return (
             layers if span.stop == len(self.layers) else (*layers, self.head(span.stop, features))
@@ -340,5 +348,8 @@ class Architecture:
 
 
 def is_unchanged(tensor: torch.Tensor, known: torch.Tensor) -> bool:
-    """A round passes on the very bytes that it does not change, so this seldom reads them."""
+    """Return whether the tensor still equals the known one.
+
+    A round passes on the very bytes that it does not change, so this seldom reads them.
+    """
     return tensor.data_ptr() == known.data_ptr() or tensor.equal(known)

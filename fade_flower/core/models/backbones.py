@@ -47,7 +47,7 @@ SHIPPED: dict[str, Builder] = {
 
 @dataclass(frozen=True)
 class Choices:
-    """What the settings say of a model, beside its name and its norm."""
+    """Holds what the settings say of a model, beside its name and its norm."""
 
     options: str = ""
     pretrained: bool = False
@@ -72,7 +72,7 @@ def library_of(model: str, options: str) -> Library | None:
 
 
 def _with_pixels_of(run_folder: Path, description: Description) -> Description:
-    """Weights from an earlier run need their pixels as that run gave them."""
+    """Return the description with an earlier run's preprocessing, which that run's weights need."""
     earlier = Blueprint.read(written).description if (written := blueprint_in(run_folder)) else None
     if earlier is None or len(earlier.mean) != len(description.mean):
         return description
@@ -80,7 +80,10 @@ def _with_pixels_of(run_folder: Path, description: Description) -> Description:
 
 
 class Backbone:
-    """A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says."""
+    """Makes a model's layers.
+
+    A plain nn.Sequential is used as it is. Any other module is cut, as its blueprint says.
+    """
 
     library: Library | None = None
     """None also if the blueprint describes the library's modules."""
@@ -90,7 +93,10 @@ class Backbone:
     def __init__(
         self, model: str, spec: DataSpec, norm: str, choices: Choices, written: str
     ) -> None:
-        """Without a `written` blueprint, this makes any that is needed. That may ask a hub."""
+        """Prepare the backbone.
+
+        Without a `written` blueprint, this makes any that is needed, which may ask a hub.
+        """
         blueprint = Blueprint.read(written) if written else None
         if not (blueprint and blueprint.tree):
             self.library = library_of(model, choices.options)
@@ -142,7 +148,7 @@ class Backbone:
         return self._whole.build(self.blueprint, weights)
 
     def original(self, tensors: Mapping[str, torch.Tensor]) -> nn.Module:
-        """The library's own class, in eval mode, with a run's tensors. It needs no hub."""
+        """Return the library's own class, in eval mode, with a run's tensors. It needs no hub."""
         with seeded_torch(0):
             model = self._create()
         model.load_state_dict(merged(tensors))

@@ -13,7 +13,7 @@ NORM_GROUPS = 8
 
 
 class Standardise(nn.Module):
-    """Sits inside the first layer, so that a model takes pixels in [0, 1] as they are."""
+    """Standardises pixels inside the first layer, so that a model takes them in [0, 1]."""
 
     mean: torch.Tensor
     std: torch.Tensor
@@ -44,7 +44,7 @@ class MeanOverTokens(nn.Module):
 
 
 class MeanOverPlaces(nn.Module):
-    """One vector for each image: of a map its channels' means, and of tokens their mean."""
+    """Gives one vector for each image: of a map its channels' means, and of tokens their mean."""
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         if features.ndim == 4:
@@ -53,7 +53,7 @@ class MeanOverPlaces(nn.Module):
 
 
 def chain(**steps: nn.Module | None) -> nn.Sequential:
-    """The named steps in order, without those that are None."""
+    """Return the named steps in order, without those that are None."""
     return nn.Sequential(OrderedDict((n, s) for n, s in steps.items() if s is not None))
 
 

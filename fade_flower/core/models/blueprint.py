@@ -37,7 +37,7 @@ BLUEPRINT = "blueprint.json"
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that is needed to make the layers again, without a hub and without running the model."""
+    """Holds all that is needed to make the layers again, with no hub and no run of the model."""
 
     description: Description
     size: tuple[int, ...]
@@ -74,7 +74,7 @@ def prepare_to_read() -> None:
 
 
 def blueprint_in(run_folder: str | Path) -> str:
-    """As it was written. Empty if there is none."""
+    """Return a run's blueprint as it was written, or "" if there is none."""
     path = Path(run_folder, BLUEPRINT)
     return path.read_text("utf-8", "replace") if path.exists() else ""
 
@@ -89,7 +89,7 @@ def logits_in(output: object) -> Tensor:
 
 @dataclass(frozen=True)
 class Whole:
-    """A model as its library, or a user's function, makes it."""
+    """Holds a model as its library, or a user's function, makes it."""
 
     name: str
     spec: DataSpec
@@ -119,7 +119,7 @@ class Whole:
         return self._graph(model, blueprint)
 
     def build(self, blueprint: Blueprint, weights: Weights | None) -> Graph:
-        """With fresh weights or these, and checked against the model as it was before the cut."""
+        """Build the cut model with fresh weights or these, and check it against the uncut one."""
         model = self._with_constants()
         graph = self._graph(model, blueprint)
         if self.description.config:  # A library's, whose classifier may start as all zeros.

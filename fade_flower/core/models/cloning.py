@@ -11,7 +11,10 @@ COPYING = ("__deepcopy__", "__getstate__", "__setstate__", "__setattr__", "_load
 
 
 def is_clonable(model: nn.Module) -> bool:
-    """Whether `clone` gives what a deep copy would. Not with hooks, lists or shared parts."""
+    """Return whether `clone` gives what a deep copy would.
+
+    It does not with hooks, lists or shared parts.
+    """
     modules = [module for _, module in model.named_modules(remove_duplicate=False)]
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     is_tree = len(set(modules)) == len(modules) and set(names) == model.state_dict().keys()
@@ -33,7 +36,10 @@ def _is_constant(value: object) -> bool:
 
 
 def clone(module: nn.Module, tensors: Mapping[str, Tensor], path: str = "") -> nn.Module:
-    """It holds the tensors themselves. `path` is what their names start with."""
+    """Return a copy of the module that holds these tensors themselves.
+
+    `path` is what their names start with.
+    """
     twin = object.__new__(type(module))
     vars(twin).update(
         {name: v.copy() if isinstance(v, dict | set) else v for name, v in vars(module).items()}

@@ -41,7 +41,10 @@ def check_caches(model: nn.Module, shape: tuple[int, ...]) -> None:
 
 
 def compare(model: nn.Module, forward: Forward, graph: Graph, shape: tuple[int, ...]) -> None:
-    """In both modes. The two share their modules, whose buffers are left as they were."""
+    """Check in both modes that the cut model computes what the model does.
+
+    The two share their modules, whose buffers are left as they were.
+    """
     pixels = torch.rand(IMAGES, *shape, generator=torch.Generator().manual_seed(0))
     for mode, training in (("in eval mode", False), ("in training", True)):
         with _OnlyValues():
@@ -61,7 +64,7 @@ def compare(model: nn.Module, forward: Forward, graph: Graph, shape: tuple[int, 
 def _observed(
     module: nn.Module, forward: Forward, pixels: Tensor, model: nn.Module
 ) -> dict[str, Tensor]:
-    """In order, a sample of what first enters each module. Then the logits and the buffers."""
+    """Return a sample of what first enters each module, in order, and the logits and buffers."""
     seen: dict[str, Tensor] = {}
     paths = {each: path for path, each in model.named_modules() if path}
 

@@ -29,7 +29,10 @@ class Cut(NamedTuple):
 
 
 def cut(model: nn.Module, forward: Forward, shape: tuple[int, ...]) -> tuple[Layer, ...]:
-    """The model is on the meta device, and `forward(model, pixels)` gives its logits."""
+    """Cut the model into layers.
+
+    The model is on the meta device, and `forward(model, pixels)` gives its logits.
+    """
     return _Cutter(model, forward, shape).layers()
 
 
@@ -68,7 +71,7 @@ class _Cutter:
         return tuple(map(_in_both_modes, in_eval, in_training))
 
     def _cut_flows(self, opens: Callable[[Call], bool]) -> list[tuple["_Flow", dict[str, Cut]]]:
-        """For each mode, its calls, and where each layer starts in them."""
+        """Return for each mode its calls, and where each layer starts in them."""
         flows = [_Flow(root, self._opened(root.inner, opens), self) for root in self.roots]
         found = [flow.cuts() for flow in flows]
         if not found[0]:
@@ -107,7 +110,12 @@ class _Cutter:
         return result
 
     def _is_block(self, path: str) -> bool:
-        """An item of a list of modules stays whole, unless it is a stage with such a list."""
+        """Return whether this module stays whole.
+
+        An item of a list of modules does, unless it is a stage with such a list.
+
+        An item of a list of modules stays whole, unless it is a stage with such a list.
+        """
         parent = module_at(self.model, path.rpartition(".")[0])
         inside = module_at(self.model, path).modules()
         lists = (module for module in inside if isinstance(module, CONTAINERS))
@@ -154,7 +162,7 @@ class _Cutter:
 
 
 class _Flow:
-    """A model's calls in one mode, and the tensors that pass between them."""
+    """Holds a model's calls in one mode, and the tensors that pass between them."""
 
     def __init__(self, root: Call, calls: list[Call], cutter: _Cutter) -> None:
         self.calls, self.paths, self.state = calls, cutter.paths, cutter.state
@@ -177,14 +185,17 @@ class _Flow:
         return set().union(*self.uses[:place])
 
     def weights_of(self, call: Call) -> str:
-        """The path of the matrices that this call applies, if any."""
+        """Return the path of the matrices that this call applies, if any."""
         if call.module is not None:
             return call.name if _matrices(call.module) else ""
         own = [self.paths[id(each)] for each in call.inputs if id(each) in self.state]
         return own[0].removesuffix(".weight") if own and _function(call) in PRODUCTS else ""
 
     def cuts(self) -> dict[str, Cut]:
-        """A layer starts as late as it can before its first weights, and bears their name."""
+        """Return the cuts by their names.
+
+        A layer starts as late as it can before its first weights, and bears their name.
+        """
         found: dict[str, Cut] = {}
         latest = None
         for place, (call, live) in enumerate(zip(self.calls, self._live(), strict=True)):
@@ -196,7 +207,7 @@ class _Flow:
         return found
 
     def _live(self) -> list[list[Tensor]]:
-        """Before each call, the varying tensors and the weights that are still needed."""
+        """Return for each call the varying tensors and the weights still needed before it."""
         first, last = {id(self.pixels): -1}, {id(self.logits): len(self.calls)}
         tensors = {id(self.pixels): self.pixels}
         for place, call in enumerate(self.calls):
@@ -213,7 +224,7 @@ class _Flow:
         return live
 
     def calls_between(self, start: int, stop: int) -> list[Call]:
-        """After the earlier calls that make constants, if these need one."""
+        """Return these calls, after the earlier calls that make constants if these need one."""
         calls = self.calls[start:stop]
         constants = [c for c in self.calls[:start] if not self._varies(c.inputs + c.outputs)]
         made = {id(tensor) for call in constants for tensor in call.outputs}
@@ -221,7 +232,10 @@ class _Flow:
         return constants * needs_one + calls
 
     def to_usual_layout(self, cut: Cut) -> tuple[int, int] | None:
-        """Heads expect maps with their channels first, and tokens with theirs last."""
+        """Return how to move an axis of the features into the usual layout, or None.
+
+        Heads expect maps with their channels first, and tokens with theirs last.
+        """
         shape, before = cut.features.shape, reversed(self.calls[: cut.place])
         for inner in (inner for call in before for inner in reversed(list(call.walk()))):
             if (name := _function(inner)) == "linear" or name.startswith("conv"):
@@ -252,7 +266,7 @@ def _matrices(module: nn.Module) -> int:
 
 
 def _memory(tensor: Tensor) -> int:
-    """The same for a tensor and its views."""
+    """Return a number that is the same for a tensor and its views."""
     return int(tensor.untyped_storage()._cdata)
 
 

@@ -44,7 +44,10 @@ def _tables() -> frozenset[str]:
 
 
 class Recorded(nn.Module):
-    """It takes the tensors among its arguments. All else about them is part of its programs."""
+    """Runs a module's recorded programs.
+
+    It takes the tensors among its arguments, and all else about them is part of its programs.
+    """
 
     programs: ClassVar[tuple[Program, ...]]
     """For eval mode, and last for training."""
@@ -57,7 +60,7 @@ class Recorded(nn.Module):
 
 @dataclass(frozen=True)
 class Constant:
-    """A tensor that is not saved with the weights, such as a mask."""
+    """Holds a tensor that is not saved with the weights, such as a mask."""
 
     dtype: str
     shape: Shape
@@ -88,7 +91,10 @@ Blank = tuple[Literal["trainable", "frozen", "buffer"], str, Shape]
 
 @dataclass(frozen=True)
 class Node:
-    """One module, or several that are alike. Its numbers are places in the lists of its `Tree`."""
+    """Describes one module, or several that are alike.
+
+    Its numbers are places in the lists of its `Tree`.
+    """
 
     base: str
     subclass: Annotated[str, Field(max_length=400, pattern=r"^([A-Za-z0-9_.]+\.[A-Za-z0-9_]+)?$")]

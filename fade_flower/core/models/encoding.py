@@ -19,7 +19,10 @@ class Encoder:
     """Numbers the values of one layer, and collects its steps."""
 
     def __init__(self, inputs: Tensor, paths: dict[int, str]) -> None:
-        """`paths` names the model's parameters and buffers, by their ids."""
+        """Begin a layer's program.
+
+        `paths` names the model's parameters and buffers, by their ids.
+        """
         self.paths, self.numbers, self.fresh = paths, {id(inputs): 0}, count(1)
         self.steps: list[Step] = []
 
@@ -39,7 +42,10 @@ class Encoder:
         self.steps.append(Step(name, call.module is not None, arguments, keywords, output))
 
     def apply(self, method: str, tensor: Tensor, *arguments: JsonValue) -> None:
-        """Later steps find the result where they look for this tensor."""
+        """Add a step that calls a method of the tensor.
+
+        Later steps find the result where they look for this tensor.
+        """
         given = [self.encoded(tensor), *arguments]
         self.steps.append(Step(f"torch.Tensor.{method}", False, given, {}, self._number(tensor)))
 
@@ -88,7 +94,7 @@ def _flattens(call: Call) -> bool:
 
 
 def is_encodable(calls: list[Call], given: list[Tensor], paths: dict[int, str]) -> bool:
-    """Whether a program could make these calls, from the tensors `given`."""
+    """Return whether a program could make these calls, from the tensors `given`."""
     encoder = Encoder(torch.empty(0), paths | dict.fromkeys(map(id, given), ""))
     try:
         for call in calls:

@@ -79,7 +79,7 @@ def _mark_attributes(module: nn.Module) -> None:
 
 
 class _Forward(Encoder):
-    """One call of a module."""
+    """Encodes one call of a module."""
 
     def __init__(
         self, module: nn.Module, inputs: list[Tensor], keep: Callable[[Tensor], int]
@@ -200,7 +200,10 @@ class _Recorder(TorchFunctionMode):
 
 
 def _without_defaults(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Torch's functions in Python pass on every keyword, also one that an earlier torch lacks."""
+    """Drop the keywords that have their default value.
+
+    Torch's functions in Python pass on every keyword, also one that an earlier torch lacks.
+    """
     known = inspect.signature(function).parameters if inspect.isfunction(function) else {}
     return {n: v for n, v in keywords.items() if n not in known or v is not known[n].default}
 

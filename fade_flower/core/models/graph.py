@@ -9,13 +9,15 @@ from fade_flower.core.models.program import Layer, module_at
 
 
 class Graph(nn.Sequential):
-    """Its items are layers. Its children are those modules of the model that the layers hold.
+    """Runs some layers in order.
+
+    Its items are layers. Its children are those modules of the model that the layers hold.
 
     An item or a slice is a Graph as well, which shares its modules and tensors with this one.
     """
 
     def __init__(self, pieces: Iterable[tuple[Layer, nn.Module]]) -> None:
-        """Each layer comes with a model to take its modules from."""
+        """Join these layers, each of which comes with a model to take its modules from."""
         super().__init__()
         self._layers: list[Layer] = []
         for layer, model in pieces:
@@ -61,7 +63,7 @@ class Graph(nn.Sequential):
 
     @property
     def name(self) -> str:
-        """That of its first layer."""
+        """Return the name of its first layer."""
         return self._layers[0].name
 
     @property
@@ -76,7 +78,7 @@ class Graph(nn.Sequential):
         return [(layer, self) for layer in self._layers]
 
     def rewritten(self, rewrite: Callable[[nn.Sequential], nn.Module]) -> "Graph":
-        """With another module in the place of each chain of modules."""
+        """Return the graph with another module in the place of each chain of modules."""
         graph = self[:]
         for place, layer in enumerate(self._layers):
             in_eval, chains = layer.in_eval.chained
@@ -92,7 +94,10 @@ class Graph(nn.Sequential):
 
 
 def joined(models: Iterable[nn.Sequential]) -> Graph:
-    """One after the other. Each child of a plain nn.Sequential, such as a head, is a layer."""
+    """Join the models, one after the other.
+
+    Each child of a plain nn.Sequential, such as a head, is a layer.
+    """
     pieces = []
     for model in models:
         if isinstance(model, Graph):

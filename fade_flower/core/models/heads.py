@@ -17,7 +17,10 @@ RAGGED: dict[str, Any] = {"ceil_mode": True, "count_include_pad": False}
 
 
 def build_head(features: tuple[int, ...], classes: int, kind: str = "grid") -> nn.Sequential:
-    """`features` is one sample's shape: a map (C, H, W), tokens (..., D) or a vector (D,)."""
+    """Build a head for these features.
+
+    `features` is one sample's shape: a map (C, H, W), tokens (..., D) or a vector (D,).
+    """
     if len(features) == 1:
         run = math.ceil(features[0] / max(LEAST_WIDTH, HEAD_WEIGHTS // classes))
         return chain(

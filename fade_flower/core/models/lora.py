@@ -18,7 +18,10 @@ def _sum(matrix: Tensor, down: Tensor, up: Tensor) -> Tensor:
 
 
 class Adapted(nn.Module):
-    """Whatever code reads the matrix gets W + BA. The tensor that is saved under its name is W."""
+    """Marks a module that has an adapter.
+
+    Whatever code reads the matrix gets W + BA. The tensor that is saved under its name is W.
+    """
 
     lora_A: nn.Parameter
     lora_B: nn.Parameter
@@ -58,7 +61,10 @@ def _adapted_class(plain: type[nn.Module]) -> type[nn.Module]:
 
 
 def can_adapt(module: nn.Module) -> bool:
-    """A grouped convolution has no single matrix, and few weights anyway."""
+    """Return whether the module can take an adapter.
+
+    A grouped convolution has no single matrix, and few weights anyway.
+    """
     is_kind = isinstance(module, nn.Linear | nn.Conv2d | nn.MultiheadAttention)
     return is_kind and getattr(module, "groups", 1) == 1 and _matrix(module) is not None
 
@@ -68,7 +74,10 @@ def _matrix(module: nn.Module) -> Tensor | None:
 
 
 def adapt(module: nn.Module, rank: int) -> None:
-    """In place. B starts as zeros, so the module computes what it did."""
+    """Give the module an adapter, in place.
+
+    B starts as zeros, so the module computes what it did.
+    """
     matrix = _matrix(module)
     assert matrix is not None
     outputs, *inputs = matrix.shape
@@ -82,7 +91,7 @@ def adapt(module: nn.Module, rank: int) -> None:
 
 @torch.no_grad()
 def merged(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors of the model without adapters that computes the same."""
+    """Return the tensors of the model without adapters that computes the same."""
     result = dict(tensors)
     for owner in (name.removesuffix(DOWN) for name in tensors if name.endswith(DOWN)):
         name = next(owner + each for each in MATRICES if owner + each in tensors)

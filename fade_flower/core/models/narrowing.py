@@ -75,12 +75,12 @@ def _resize(step: nn.Module, outputs: int) -> None:
 
 
 def _scaled(scale: float, step: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    """HeteroFL's scaler: a sum over fewer channels would otherwise be smaller."""
+    """Apply HeteroFL's scaler, since a sum over fewer channels would otherwise be smaller."""
     return inputs[0] * scale
 
 
 def window(whole: torch.Size, part: torch.Size, cells: int, offset: int) -> tuple[Tensor, ...]:
-    """A narrow tensor's index in the whole one: channels from `offset`, wrapping round."""
+    """Return a narrow tensor's index in the whole one: channels from `offset`, wrapping round."""
     places = []
     for size, kept, unit in zip(whole, part, (1, cells), strict=False):
         places.append((torch.arange(kept) + offset * unit * (kept < size)) % size)

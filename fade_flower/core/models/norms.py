@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class FrozenStatistics(nn.Module):
-    """A norm that uses its running statistics in training too, and never moves them."""
+    """Makes a norm use its running statistics in training too, and never move them."""
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -19,7 +19,7 @@ class FrozenBatchNorm(FrozenStatistics, nn.BatchNorm2d):
 
 
 def is_batch_norm(module: nn.Module) -> TypeGuard[_BatchNorm]:
-    """It normalises by its batch, or moves running statistics by a momentum as BatchNorm does.
+    """Return whether it normalises by its batch, or moves running statistics as BatchNorm does.
 
     So a tracking InstanceNorm counts, and a BatchNorm whose statistics are frozen does not.
     """

@@ -34,7 +34,10 @@ def cannot_cut(model: str, reason: str) -> FadeError:
 
 
 def own_function(model: str, options: dict[str, Any]) -> Callable[[DataSpec, str], nn.Module]:
-    """It makes any module. A plain nn.Sequential, which a list becomes, has been checked."""
+    """Return a function that builds the user's model, which may be any module.
+
+    A plain nn.Sequential, which a list becomes, has been checked.
+    """
     function = import_own("model", model, "function")
     if isinstance(function, nn.Module):
         raise cannot_cut(model, "it is a model, not a function that makes one")
@@ -105,7 +108,7 @@ def _checked(model: str, built: nn.Sequential, spec: DataSpec) -> nn.Sequential:
 
 
 def check_state(model: str, built: nn.Module) -> None:
-    """All that it saves must be fit to send and to average."""
+    """Check that all that the model saves is fit to send and to average."""
     for path, module in built.named_modules():
         if not _has_plain_state(module):
             raise FadeError(

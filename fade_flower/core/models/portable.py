@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Trial(NamedTuple):
-    """One way in which a job may run a layer. None has the batch that was recorded."""
+    """Describes one way in which a job may run a layer. None has the batch that was recorded."""
 
     name: str
     batch: int

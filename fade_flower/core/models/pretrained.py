@@ -15,7 +15,7 @@ from fade_flower.errors import FadeError
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the pretrained weights came from."""
+    """Says where the pretrained weights came from."""
 
     source: str
     sha256: str
@@ -33,7 +33,10 @@ class Origin:
 def load_into(
     model: nn.Module, weights: Weights, classifier: list[str], size: tuple[int, ...]
 ) -> None:
-    """All but the `classifier`'s modules take their tensors. `size` is the images' own."""
+    """Load the pretrained tensors into all modules but the `classifier`'s.
+
+    `size` is the images' own.
+    """
     taken = {}
     for name, own in model.state_dict().items():
         if name.rpartition(".")[0] in classifier:
@@ -64,7 +67,10 @@ def _patches(model: nn.Module, size: tuple[int, ...]) -> list[int]:
 
 
 def _resampled(positions: Tensor, patches: list[int]) -> Tensor:
-    """Positions for another grid of patches. Those of the class tokens come first, and stay."""
+    """Return positions for another grid of patches.
+
+    Those of the class tokens come first, and stay.
+    """
     side = math.isqrt(positions.shape[1])
     tokens, grid = positions.float().tensor_split([positions.shape[1] - side**2], dim=1)
     grid = F.interpolate(grid.mT.reshape(1, -1, side, side), patches, mode="bicubic")

@@ -39,7 +39,10 @@ NAMED: dict[str, Any] = {
 
 @cache
 def functions() -> dict[str, Callable[..., Any]]:
-    """All that a program may call. They compute on tensors, and reach no file and no code."""
+    """Return all that a program may call.
+
+    They compute on tensors, and reach no file and no code.
+    """
     groups: list[Any] = [*get_overridable_functions().values(), FACTORIES, UNLISTED]
     named = {str(resolve_name(each)): each for group in groups for each in group}
     named |= {name: getattr(int, name.removeprefix("int.")) for name in ARITHMETIC}
@@ -68,7 +71,10 @@ def module_at(root: nn.Module, path: str) -> nn.Module:
 
 @dataclass(frozen=True)
 class Step:
-    """One call. Its arguments are plain JSON, or an object of one key that `_decoded` knows."""
+    """Describes one call.
+
+    Its arguments are plain JSON, or an object of one key that `_decoded` knows.
+    """
 
     call: str
     """A module's path in the model, or the name of one of the `functions`."""
@@ -88,7 +94,7 @@ class Step:
 
     @cached_property
     def only_values(self) -> list[int] | None:
-        """The numbers of its arguments, if it takes nothing else. Most steps are so."""
+        """Return the numbers of its arguments, if it takes nothing else. Most steps are so."""
         is_so = not self.keywords and self.arguments == [{"value": n} for n in self.inputs]
         return self.inputs if is_so else None
 
@@ -98,7 +104,7 @@ class Step:
 
     @property
     def is_plain(self) -> bool:
-        """It calls a module as an nn.Sequential would."""
+        """Return whether it calls a module as an nn.Sequential would."""
         return self.is_module and len(self.only_values or ()) == 1 and isinstance(self.output, int)
 
 
@@ -117,14 +123,14 @@ def _values_in(argument: Any) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class Program:
-    """The steps from the inputs of a layer or module, which are values 0 and up, to its output."""
+    """Holds the steps from a layer's or module's inputs (values 0 and up) to its output."""
 
     steps: tuple[Step, ...]
     result: int | list[int]
 
     @cached_property
     def spent(self) -> list[list[int]]:
-        """For each step, the values that no later one needs."""
+        """Return for each step the values that no later one needs."""
         used = [{*step.inputs, *step.outputs} for step in self.steps]
         last = {number: at for at, numbers in enumerate(used) for number in numbers}
         last |= dict.fromkeys(_listed(self.result), len(used))
@@ -153,7 +159,9 @@ class Program:
 
     @cached_property
     def chained(self) -> tuple[Self, dict[str, list[str]]]:
-        """With one step for each chain of modules that only feed the next, and those chains."""
+        """Return a program with one step for each chain of modules that feed the next, and the
+        chains.
+        """
         uses = Counter([*_listed(self.result), *(n for step in self.steps for n in step.inputs)])
         groups: list[list[Step]] = []
         for step in self.steps:

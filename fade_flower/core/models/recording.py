@@ -19,7 +19,7 @@ MAX_CALLS = 50_000
 
 
 class CannotCut(Exception):
-    """Its text names the place and the reason."""
+    """This is raised for a model that cannot be cut. Its text names the place and the reason."""
 
 
 @dataclass(eq=False)
@@ -106,7 +106,7 @@ Forward = Callable[[nn.Module, Tensor], Tensor]
 
 
 def record(model: nn.Module, forward: Forward, shape: tuple[int, ...]) -> Call:
-    """`forward(model, pixels)`, for a model on the meta device and images of this shape."""
+    """Record `forward(model, pixels)`, for a model on the meta device and images of this shape."""
     # Twice, since another thread may have drawn.
     for _ in range(2):
         before = _other_generators()

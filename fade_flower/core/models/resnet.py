@@ -68,7 +68,7 @@ _RENAMES = (
 
 
 def our_name(name: str) -> str:
-    """What a tensor of torchvision's or timm's ResNet is called here."""
+    """Return what a tensor of torchvision's or timm's ResNet is called here."""
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     return name

@@ -20,7 +20,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class _Uninitialised(TorchFunctionMode):
-    """A parameter that is about to be filled shrinks to one zero, seen in its shape."""
+    """Shrinks a parameter that is about to be filled to one zero, which is seen in its shape."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -37,13 +37,20 @@ class _Uninitialised(TorchFunctionMode):
 
 
 def constants_of(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that are not saved, such as a mask. They never travel: each node makes them."""
+    """Return the buffers that are not saved, such as a mask.
+
+    They never travel: each node makes them.
+    """
     saved = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name not in saved}
 
 
 def skeleton_of(create: Callable[[], nn.Module]) -> nn.Module:
-    """All that is saved is on the meta device. Constants keep their values."""
+    """Create a model whose saved tensors are all on the meta device.
+
+    Constants keep their values. A `forward` may cache tensors, but a cache that all copies of the
+    model share must have the device in its key.
+    """
     with seeded_torch(0), _Uninitialised():
         model = create()
     blanks: dict[Tensor, Any] = {}  # So that a tensor with two names stays one.
@@ -56,7 +63,7 @@ def skeleton_of(create: Callable[[], nn.Module]) -> nn.Module:
 
 
 def make_traceable(skeleton: M) -> M:
-    """In place, so that it runs without values, also in training mode."""
+    """Change the skeleton in place so that it runs without values, also in training mode."""
     for norm in filter(is_batch_norm, skeleton.modules()):
         norm.momentum = 0.1  # With None, it would read its count of batches.
     return skeleton.to("meta")

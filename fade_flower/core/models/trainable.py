@@ -12,7 +12,7 @@ from fade_flower.errors import FadeError, unknown_choice
 def choose_trainable(
     layers: Mapping[str, nn.Module], trainable: str, *, rank: int, classes: int
 ) -> None:
-    """In place, for the model's layers in their order."""
+    """Freeze or adapt the model's layers, which are given in their order, in place."""
     if trainable == "lora":
         _add_adapters(list(layers.values()), rank, classes)
     elif trainable != "all":
@@ -28,14 +28,17 @@ def choose_trainable(
 
 
 def classifier_of(last_layer: nn.Module, classes: int) -> list[str]:
-    """The paths of the modules that give one output for each class."""
+    """Return the paths of the modules that give one output for each class."""
     mixers = (nn.Linear, nn.Conv2d)
     modules = ((path, m) for path, m in last_layer.named_modules() if isinstance(m, mixers))
     return [path for path, module in modules if len(module.weight) == classes]
 
 
 def _add_adapters(layers: list[nn.Module], rank: int, classes: int) -> None:
-    """The classifier trains whole, and so do norms and scales, which have only vectors."""
+    """Freeze the matrices, and give them adapters.
+
+    The classifier trains whole, and so do norms and scales, which have only vectors.
+    """
     last = layers[-1]
     classifier = [*map(last.get_submodule, classifier_of(last, classes))] or [*last.modules()]
     for module in (module for layer in layers for module in layer.modules()):

@@ -24,7 +24,10 @@ class Tokens(nn.Module):
 
 
 class Attention(nn.Module):
-    """Spelt out, since torch's fused kernels need memory that shapes alone do not show."""
+    """Computes self-attention in plain steps, since shapes do not show a fused kernel's memory.
+
+    Spelt out, since torch's fused kernels need memory that shapes alone do not show.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +42,7 @@ class Attention(nn.Module):
 
 
 def vit(spec: DataSpec, norm: str) -> nn.Sequential:
-    """It always uses LayerNorm, whatever `norm` says."""
+    """Build the transformer, which always uses LayerNorm, whatever `norm` says."""
     channels, height, width = spec.shape
     patch = math.ceil(height / PATCHES_A_SIDE), math.ceil(width / PATCHES_A_SIDE)
     margins = 0, -width % patch[1], 0, -height % patch[0]

@@ -17,7 +17,7 @@ UNITS = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "kB
 
 @dataclass(frozen=True)
 class Modules:
-    """The most even cut into `count` modules, with the memory that training one of them takes."""
+    """Stands for the most even cut into `count` modules, and the memory that one of them takes."""
 
     count: int
 
@@ -27,12 +27,12 @@ class Modules:
 
 @dataclass(frozen=True)
 class Bytes:
-    """Training memory, beside the runtime's fixed cost."""
+    """Gives the training memory, beside the runtime's fixed cost."""
 
     size: int
 
     def __str__(self) -> str:
-        """The shortest text that reads back as the same size, in bare bytes only if it must be."""
+        """Return the shortest text that reads back as the same size, in bytes only if need be."""
         forms = (
             f"{self.size / factor:.{decimals}f}{unit}"
             for unit, factor in UNITS.items()
@@ -45,7 +45,7 @@ class Bytes:
 
 @dataclass(frozen=True)
 class Cuts:
-    """Room for one module of the partition that is cut after these layers."""
+    """Stands for room for one module of the partition that is cut after these layers."""
 
     names: tuple[str, ...]
 
@@ -55,7 +55,10 @@ class Cuts:
 
 @dataclass(frozen=True)
 class MemoryOf:
-    """The bytes that FADE takes on the most even cut into `count` modules, with no cut implied."""
+    """Stands for the bytes that FADE takes on the most even cut into `count` modules.
+
+    It implies no cut.
+    """
 
     count: int
 
@@ -67,7 +70,7 @@ Budget = Modules | Bytes | Cuts | MemoryOf
 
 
 def size_text(size: int) -> str:
-    """Rounded up, so that a need can be typed back as a budget."""
+    """Return a size as text, rounded up so that a need can be typed back as a budget."""
     unit = "GiB" if size >= 10 * 2**30 else "MiB"
     return f"{math.ceil(10 * size / UNITS[unit]) / 10:g}{unit}"
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Held(str):
-    """The name of an object that a program has given in place of one. It cannot travel."""
+    """Names an object that a program has given in place of a name. It cannot travel."""
 
     thing: object
 
@@ -27,7 +27,7 @@ class Held(str):
 
 
 class Choice(NamedTuple):
-    """A shipped name or `package.module:Class`, and its arguments as JSON. It can travel."""
+    """Holds a shipped name or `package.module:Class`, and its arguments as JSON. It can travel."""
 
     name: str
     options: str = "{}"
@@ -66,7 +66,10 @@ def build(
 
 
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:
-    """A subclass with a constructor of its own still inherits a pydantic parent's signature."""
+    """Return the parameters of the class's constructor.
+
+    A subclass with a constructor of its own still inherits a pydantic parent's signature.
+    """
     owner = next(each for each in kind.__mro__ if "__init__" in vars(each))
     if hasattr(owner, "__signature__") and "__signature__" not in vars(owner):
         return dict(list(inspect.signature(vars(owner)["__init__"]).parameters.items())[1:])

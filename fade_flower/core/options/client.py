@@ -15,7 +15,7 @@ COLOUR_RADII = {"linf": 8 / 255, "l2": 0.5}
 
 
 class Sharing(NamedTuple):
-    """How a federation takes a client's update. The defaults are those of training alone."""
+    """Says how a federation takes a client's update. The defaults are those of training alone."""
 
     aggregation: str = "mean"
     trim_share: float = 0
@@ -35,7 +35,7 @@ class Sharing(NamedTuple):
 
     @property
     def sends_changes(self) -> bool:
-        """Whether clients send how far each tensor has moved, in place of the tensor."""
+        """Return whether clients send how far each tensor has moved, in place of the tensor."""
         return self.is_private or bool(self.hidden_by)
 
     @property
@@ -44,12 +44,12 @@ class Sharing(NamedTuple):
 
     @property
     def has_dual_norms(self) -> bool:
-        """Whether BatchNorm has statistics for clean images, and others for attacked ones."""
+        """Return whether BatchNorm has separate statistics for clean and attacked images."""
         return self.norms in ("dual", "local-dual")
 
 
 class Traits(NamedTuple):
-    """What training must know of the task. The defaults are those of classifying images."""
+    """Holds what training must know of the task. The defaults are those of classifying images."""
 
     is_classifier: bool = True
     is_padded: bool = False
@@ -60,7 +60,7 @@ class Traits(NamedTuple):
 
 
 class ClientOptions(topics.Speed, topics.Attacks, topics.Schedule, topics.Training, topics.Seed):
-    """The options of one client that trains alone. A federation overrides the properties."""
+    """Holds the options of one client that trains alone. A federation overrides the properties."""
 
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"), extra="forbid", frozen=True
@@ -101,12 +101,14 @@ class ClientOptions(topics.Speed, topics.Attacks, topics.Schedule, topics.Traini
 
     @property
     def augments(self) -> bool | str:
-        """Whether images are cropped and flipped, or the name of the function that changes them."""
+        """Return whether images are cropped and flipped, or the name of the function that changes
+        them.
+        """
         return False
 
     @property
     def chooses_loss(self) -> bool:
-        """Whether the planner says, for each budget, if its modules have heads."""
+        """Return whether the planner says, for each budget, if its modules have heads."""
         return self.module_loss == "best"
 
 

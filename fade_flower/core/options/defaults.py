@@ -46,7 +46,10 @@ def for_the_optimiser(
 
 
 def _sgd_rate(given: Given, usual: float) -> float:
-    """The high rate is safe only under its clip, and without a strong pull on the weights."""
+    """Return the default learning rate of SGD.
+
+    The high rate is safe only under its clip, and without a strong pull on the weights.
+    """
     clip = number_in(given, "gradient-clip", 1)
     if not clip or number_in(given, "proximal-mu") > 1:
         return UNCLIPPED_RATE

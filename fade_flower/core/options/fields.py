@@ -43,7 +43,7 @@ BudgetShares = Annotated[Budgets, PlainValidator(Budgets.parse), PlainSerializer
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Around the writing of settings: pydantic turns Ctrl-C in a serializer into its own error."""
+    """Restore Ctrl-C while settings are written, which pydantic turns into an error of its own."""
     try:
         yield
     except PydanticSerializationError as error:
@@ -53,7 +53,7 @@ def interruptible() -> Iterator[None]:
 
 
 def setting(default: Scalar, meaning: str, **limits: Any) -> Any:
-    """A field whose default is written as a user would write it."""
+    """Return a field whose default is written as a user would write it."""
     return Field(default, description=meaning, validate_default=True, **limits)
 
 
@@ -62,7 +62,7 @@ def listed(names: tuple[str, ...]) -> str:
 
 
 def explained(error: ErrorDetails) -> str:
-    """Why a value is wrong."""
+    """Say why a value is wrong."""
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
     else:

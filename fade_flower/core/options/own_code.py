@@ -14,7 +14,10 @@ NEVER_OBJECTS = {"dataset", "strategy", "objective", "attack", "optimizer"}
 
 
 def look_in_working_directory() -> None:
-    """Flower puts its bundle on the path; `fade` and a user's script have only the app folder."""
+    """Put the working directory on the path of imports.
+
+    Flower puts its bundle on the path; `fade` and a user's script have only the app folder.
+    """
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
 
@@ -40,7 +43,7 @@ def import_own(setting: str, path: str, kind: str) -> Callable[..., object]:
 
 
 def with_place(error: Exception, module_name: str) -> str:
-    """The error, and the last line of the user's file that it passed through."""
+    """Return the error, and the last line of the user's file that it passed through."""
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module_name]
     return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")

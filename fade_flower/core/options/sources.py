@@ -50,7 +50,10 @@ def with_plain_keys(given: Mapping[str, object], source: object) -> dict[str, ob
 
 
 def _as_toml(setting: str, value: Any) -> Any:
-    """A run stores its settings as TOML, which has numbers and lists but no arrays."""
+    """Return the value as TOML can hold it.
+
+    A run stores its settings as TOML, which has numbers and lists but no arrays.
+    """
     if isinstance(value, dict):
         return {str(key): _as_toml(setting, each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -69,7 +72,7 @@ def _inline(table: Mapping[str, object]) -> str:
 
 
 def with_option(setting: str, text: object, option: str, word: str) -> str:
-    """A setting's inline TOML with one option set. A word that is no TOML value is text."""
+    """Return a setting's inline TOML with one option set. A word that is no TOML value is text."""
     try:
         table = options(str(text))
     except ValueError as error:
@@ -85,7 +88,10 @@ def read_config(path: Path) -> dict[str, object]:
 
 
 def read_pairs(pairs: Iterable[str]) -> dict[str, object]:
-    """Values stay text, with or without quotes: each setting knows how to read its own."""
+    """Read the `KEY=VALUE` pairs of `--set`.
+
+    Values stay text, with or without quotes: each setting knows how to read its own.
+    """
     given: dict[str, object] = {}
     for pair in pairs:
         key, equals, value = (part.strip() for part in pair.partition("="))

@@ -65,7 +65,7 @@ def one_of(names: Sequence[str]) -> Callable[[object], str]:
 
 
 def threat(value: object) -> str:
-    """Also as `L-inf` or `L_2`."""
+    """Read the name of a norm, which may also be written as `L-inf` or `L_2`."""
     return one_of(("linf", "l2"))(plain_name(value).replace("-", ""))
 
 
@@ -85,7 +85,10 @@ def shipped_or_path(names: Sequence[str]) -> Callable[[object], str]:
 
 
 def shipped_or_own(names: Sequence[str], advice: str) -> Callable[[object], str]:
-    """A shipped name, or `package.module:name`. `folder/file.py` is read as a module."""
+    """Return a parser of a shipped name or of `package.module:name`.
+
+    `folder/file.py` is read as a module.
+    """
 
     def parse(value: object) -> str:
         module, colon, function = str(value).strip().rpartition(":")
@@ -108,7 +111,7 @@ def hugging_face_name(name: str) -> str:
 
 
 def model_name(names: Sequence[str], advice: str) -> Callable[[object], str]:
-    """Also `library:name`."""
+    """Return a parser like `shipped_or_own`'s that also takes `library:name`."""
 
     def parse(value: object) -> str:
         library, _, name = (part.strip() for part in str(value).partition(":"))
@@ -131,7 +134,7 @@ def trainable(value: object) -> str:
 
 
 def image_size(value: object) -> tuple[int, int] | None:
-    """`32`, or height by width as `48x64`."""
+    """Read a size such as `32`, or height by width as `48x64`."""
     if is_auto(value):
         return None
     sides = [whole_number(side) for side in re.split("[x\u00d7*]", str(value).lower(), maxsplit=1)]
@@ -145,7 +148,7 @@ def names(value: object) -> str:
 
 
 def path(value: object) -> str:
-    """An absolute path, since the apps may run in another directory. Empty stays empty."""
+    """Return an absolute path, since the apps may run in another directory. Empty stays empty."""
     text = str(value).strip()
     if any(ord(character) < 32 for character in text):
         raise ValueError(
@@ -158,7 +161,7 @@ def path(value: object) -> str:
 
 
 def options(text: str) -> dict[str, Any]:
-    """Inline TOML, with or without its braces, as keyword arguments."""
+    """Read inline TOML, with or without its braces, as keyword arguments."""
     body = text.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
     try:
         table = tomllib.loads(f"options = {{{body}}}")["options"]
@@ -176,7 +179,7 @@ def options_text(value: object) -> str:
 
 @dataclass(frozen=True)
 class Steps:
-    """A count, or a range such as `2..8` from which each client draws its own."""
+    """Holds a count, or a range such as `2..8` from which each client draws its own."""
 
     least: int
     most: int
@@ -199,7 +202,10 @@ class Steps:
 
 @dataclass(frozen=True)
 class PerCut:
-    """A value for every cut, with exceptions: `"4/255, conv6: 3/255"`. None stands for auto."""
+    """Holds a value for every cut, with exceptions: `"4/255, conv6: 3/255"`.
+
+    None stands for auto.
+    """
 
     default: float | None = None
     named: tuple[tuple[str, float], ...] = ()

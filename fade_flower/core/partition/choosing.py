@@ -67,7 +67,10 @@ def first_within(plans: Iterable[Plan], costs: Costs, limits: Limits) -> Plan:
 
 
 def _first_layers(room: Room, limits: Limits) -> Plan | None:
-    """A head spares a module the layers after it, so a slow device can still train early ones."""
+    """Return a plan that trains only as many of the first layers as the limits allow.
+
+    A head spares a module the layers after it, so a slow device can still train early ones.
+    """
     costs, last = room.costs, room.costs.whole.stop
 
     def within(span: Span) -> MemoryPlan | None:

@@ -41,7 +41,7 @@ _shared_profile = lru_cache(maxsize=256)(profile)
 
 
 class Weights(NamedTuple):
-    """Bytes that a job holds in memory."""
+    """Holds the bytes of weights that a job has in memory."""
 
     own: int
     """Of its module and head."""
@@ -69,7 +69,7 @@ class Costs:
         self.usual_step = self._profile(0, self._recipe, PLAIN)
 
     def on(self, gpu: Gpu | None) -> Self:
-        """The same for a device with this GPU, or with none. They share their traces."""
+        """Return the costs for a device with this GPU, or with none. They share their traces."""
         if gpu == self.gpu:
             return self
         other = copy.copy(self)
@@ -77,7 +77,10 @@ class Costs:
         return other
 
     def under(self, way: Way) -> Self:
-        """The same for another way. Where the planner chooses, modules may have heads after all."""
+        """Return the costs under another way.
+
+        Where the planner chooses, modules may have heads after all.
+        """
         if way is self.way:
             return self
         other = copy.copy(self)
@@ -97,7 +100,7 @@ class Costs:
 
     @property
     def is_exact(self) -> bool:
-        """A module's loss is the whole model's, so every layer runs."""
+        """Return whether a module's loss is the whole model's, so that every layer runs."""
         return self.passes.is_exact
 
     def attacked(self, span: Span) -> Span:
@@ -105,7 +108,7 @@ class Costs:
 
     @cached_property
     def on_features(self) -> "Costs":
-        """What `N-modules` is worked out from, so that it means the same under any strategy."""
+        """Return the costs from which `N-modules` is worked out, the same under any strategy."""
         if self.options.attack_on == "features":
             return self
         plain = {"attack_on": "features", "module_loss": "head"}
@@ -113,13 +116,13 @@ class Costs:
 
     @cached_property
     def for_cuts(self) -> "Costs":
-        """Where `N-modules` cuts, which privacy and quantising do not move either."""
+        """Return the costs by which `N-modules` cuts, which privacy and quantising do not move."""
         if not (self.options.sharing.sends_changes or self.options.sharing.quantised_bits):
             return self.on_features
         return Costs(self.architecture, self.on_features.options.plainly_shared())
 
     def parameters(self, span: Span) -> int:
-        """With the head."""
+        """Return how many parameters a module has, with its head."""
         return sum(part.parameters for part in self.parts(span))
 
     def weights(self, span: Span, memory_plan: MemoryPlan) -> Weights:
@@ -134,11 +137,11 @@ class Costs:
         )
 
     def memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None = None) -> int:
-        """Peak bytes, from the message's arrival to the reply."""
+        """Return a job's peak bytes, from the message's arrival to the reply."""
         return self.way.memory(self, {span: memory_plan}, objective)
 
     def module_memory(self, span: Span, memory_plan: MemoryPlan, objective: Choice | None) -> int:
-        """The same for a job that trains no other module."""
+        """Return the peak bytes of a job that trains no other module."""
         options, parts, (attacked, last) = self.options, self.parts(span), self.attacked(span)
         batch, steps = memory_plan.micro_batch or options.batch_size, options.local_steps.most
         (weights, others, _), uploads = self.weights(span, memory_plan), self.uploads(span)
@@ -186,14 +189,14 @@ class Costs:
         return peak
 
     def with_streamed_transforms(self, peak: int) -> int:
-        """The same for a job whose messages lie on its disk."""
+        """Return the peak with the transforms, for a job whose messages lie on its disk."""
         largest = max(layer.largest for layer in self.architecture.layers if layer.trainable)
         for transform in transforms_for(self.options.sharing):
             peak = transform.streamed_memory(peak, Sizes(0, self.uploads(self.whole), largest))
         return peak
 
     def arriving(self, stop: int) -> int:
-        """The largest array in which stored weights may come."""
+        """Return the bytes of the largest array in which stored weights may come."""
         layers = self.architecture.layers[:stop]
         return max(min(layer.bytes, ARRAY_BYTES + layer.largest) for layer in layers)
 
@@ -205,7 +208,7 @@ class Costs:
         gradients: int,
         prefix_buffers: int = 0,
     ) -> tuple[int, int]:
-        """The peak of what one step allocates, and the buffers that BLAS then keeps."""
+        """Return the peak of what one step allocates, and the buffers that BLAS then keeps."""
         attacked, usual = self.attacked(span), self._recipe
         steps = min(self.options.most_attack_steps, MOST_TRACED_STEPS)
         # With an attack in any case, so that a radius of 0 does not move the cuts.
@@ -237,7 +240,7 @@ class Costs:
         return max(own + held_at(moment) for moment, own in traced.moments.items()), buffers
 
     def _profile(self, place: int, recipe: RoundRecipe, memory_plan: MemoryPlan) -> Profile:
-        """Without what the optimiser does, which is traced apart."""
+        """Return the profile of a step, without what the optimiser does, which is traced apart."""
         bare = RoundRecipe(recipe.attack, 1, 0, 0, None, 0, 0, recipe.clean_share, recipe.objective)
         shape = (memory_plan.micro_batch or self.options.batch_size, *self.features[place].shape)
         classes = len(self.architecture.spec.classes)
@@ -250,7 +253,7 @@ class Costs:
         return sum(part.changing_bytes for part in self.parts(span))
 
     def measuring(self, stop: int, memory_plan: MemoryPlan) -> int:
-        """Peak bytes of measuring BatchNorm's statistics, which takes a whole batch at once."""
+        """Return the peak bytes of measuring BatchNorm's statistics, on a whole batch at once."""
         batch = self.options.batch_size
         if self.options.sharing.norms == "mean":
             return 0
@@ -258,7 +261,11 @@ class Costs:
         return 3 * self.passes.bytes(0, batch) + forward.peak + forward.buffers
 
     def best(self, span: Span, memory_plan: MemoryPlan) -> MemoryPlan:
-        """This memory plan, keeping the prefix or the features, whichever is smaller."""
+        """Return this memory plan with the prefix or the features kept, whichever takes less.
+
+        A client either runs its prefix at each step, or computes all steps' features first and
+        frees it. So `local-steps` can change the plan and the cut.
+        """
         if self.gpu and self.gpu.bfloat16 and self.options.fast_path and memory_plan.folds:
             memory_plan = replace(memory_plan, bfloat16=self.options.bfloat16_attack)
         # With epochs or an allocation, the steps are not known yet, nor is the features' size.
@@ -273,7 +280,7 @@ class Costs:
         return sum(each.bytes - int(saved * each.matrix_bytes) for each in self.architecture.layers)
 
     def evaluation_memory(self, batch: int, memory_plan: MemoryPlan) -> int:
-        """Peak bytes of PGD through the whole model, read in place from its message or the disk."""
+        """Return the peak bytes of PGD through the whole model, read from a message or the disk."""
         attack, stop = self.passes.evaluation(batch, memory_plan), self.whole.stop
         weights = self.evaluation_weights(memory_plan)
         # The images, those of them that are right, the attack's point and its ball, and spares.
@@ -284,7 +291,10 @@ class Costs:
         return self.with_margin(self.with_gpu(weights + peak, weights), stop)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: RoundRecipe | None = None) -> int:
-        """Of one local step, with its prefix. By default, one of the costliest round."""
+        """Return the arithmetic of one local step, with its prefix.
+
+        By default, one of the costliest round.
+        """
         recipe, attacked = recipe or self._recipe, self.attacked(span).start
 
         def of_call(call: Call) -> int:
@@ -302,7 +312,10 @@ class Costs:
         return total + self.passes.prefix(attacked, self.options.batch_size, PLAIN).flops
 
     def evaluation_flops(self, attack_steps: int) -> float:
-        """For one image, at most: an image that is already wrong is not attacked."""
+        """Return the most arithmetic that testing one image takes.
+
+        An image that is already wrong is not attacked.
+        """
         batch = self.options.batch_size
         forward = self.passes.prefix(self.whole.stop, batch, PLAIN).flops
         attack = self.passes.attack(self.whole, batch, PLAIN).flops

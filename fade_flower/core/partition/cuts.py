@@ -8,7 +8,7 @@ Partition = tuple[Span, ...]
 
 
 def most_even(layers: int, memory: Callable[[Span], int]) -> Iterator[Partition]:
-    """The most even cut into one module, then into two, and so on up to one for each layer.
+    """Yield the most even cut into one module, then into two, and so on up to one for each layer.
 
     Most even means the smallest largest module; on a tie the smallest second largest, and so on.
     Adding a module to two cuts keeps that order between them, so the best cut of the first
@@ -31,14 +31,14 @@ def most_even(layers: int, memory: Callable[[Span], int]) -> Iterator[Partition]
 
 
 def fewest_that_fit(layers: int, memory: Callable[[Span], int], budget: int) -> Partition | None:
-    """The most even of the cuts that fit with the fewest modules."""
+    """Return the most even of the cuts that fit with the fewest modules."""
     if least_budget(layers, memory) > budget:
         return None
     return next(cut for cut in most_even(layers, memory) if max(map(memory, cut)) <= budget)
 
 
 def packed_greedily(layers: int, fits: Callable[[Span], bool]) -> Partition | None:
-    """Each module in turn as long as it can be, while the rest can still be cut to fit."""
+    """Cut so that each module in turn is as long as it can be, while the rest can still fit."""
     rest: dict[int, Partition] = {layers: ()}
     for start in reversed(range(layers)):
         if stops := [stop for stop in rest if fits(Span(start, stop))]:
@@ -47,7 +47,11 @@ def packed_greedily(layers: int, fits: Callable[[Span], bool]) -> Partition | No
 
 
 def least_budget(layers: int, memory: Callable[[Span], int]) -> int:
-    """Not always that of one layer to a module: a head or a cut can cost more than it saves."""
+    """Return the least budget that any cut fits.
+
+    That is not always the cut with one layer to a module: a head or a cut can cost more than it
+    saves.
+    """
     least = [0]
     for stop in range(1, layers + 1):
         least.append(min(max(least[start], memory(Span(start, stop))) for start in range(stop)))

@@ -37,7 +37,7 @@ class _Listing(Trace):  # type: ignore[no-untyped-call]
 
 
 def trace_features(architecture: Architecture) -> list[Features]:
-    """What enters each layer, and last the logits. Refuses a model that is no plain chain."""
+    """Return what enters each layer, and last the logits. Refuse a model that is no plain chain."""
     model, spec = architecture.model, architecture.spec
     found = [
         Features(architecture.input_shape, PIXELS if architecture.has_plain_inputs else UNBOUNDED)
@@ -78,6 +78,6 @@ def _after(layer: Part, features: Features, batch: int, *, training: bool = Fals
 
 
 def _kinds(layer: Part) -> Hashable:
-    """What the fast paths and the gradients go by, and operators do not show."""
+    """Return what the fast paths and the gradients go by in a layer, and operators do not show."""
     modules = [type(each) for each in layer.skeleton.modules() if type(each) is not nn.Module]
     return *modules, *(weights.requires_grad for weights in layer.skeleton.parameters())

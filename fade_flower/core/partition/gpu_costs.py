@@ -13,7 +13,7 @@ WORKSPACES = 4
 
 
 def on_gpu(gpu: Gpu, tensors: int, message: int) -> int:
-    """Peak bytes of a job with so many in tensors, whose message stays on the host."""
+    """Return the peak bytes of a job with so many in tensors, whose message stays on the host."""
     held = tensors + WORKSPACES * CUBLAS_WORKSPACE_BYTES
     reserved = math.ceil(held * (1 + SLACK_SHARE)) + SLACK_BYTES
     return reserved + message if gpu.shares_memory else max(reserved, message)

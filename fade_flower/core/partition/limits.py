@@ -20,7 +20,7 @@ Limit = Literal["round-time", "round-traffic", "disk", "daily-writes"]
 
 
 class Kind(Hashable, Protocol):
-    """How quick a kind of device is."""
+    """Says how quick a kind of device is."""
 
     @property
     def gflops(self) -> float: ...
@@ -33,7 +33,7 @@ class Kind(Hashable, Protocol):
 
 
 class Device(NamedTuple):
-    """A kind of the fleet file."""
+    """Names one kind of device in the fleet file."""
 
     name: str
     kind: Kind
@@ -48,7 +48,7 @@ def typical_job(costs: Costs, span: Span, memory_plan: MemoryPlan) -> Job:
 
 
 def seconds(costs: Costs, span: Span, stages: Stages, kind: Kind) -> float:
-    """Modelled, from the job's sending to its reply's arrival, once frozen weights are cached."""
+    """Return the modelled seconds from a job's sending to its reply, with frozen weights cached."""
     job = typical_job(costs, span, stages.get(span, PLAIN))
     down, up = traffic(job, costs.architecture, costs.options.sharing)
     step = sum(work(costs, *stage) for stage in stages.items())
@@ -72,7 +72,10 @@ def disk_use(costs: Costs, job: Job, steps: int = 0, *, with_messages: bool = Tr
 
 @dataclass(frozen=True)
 class Limits:
-    """`round-time` holds only for a `device`, and the disk's limits only if it is known."""
+    """Holds a client's limits other than memory.
+
+    `round-time` holds only for a `device`, and the disk's limits only if it is known.
+    """
 
     device: Device | None = None
     disk: Disk | None = None

@@ -34,7 +34,10 @@ IN_PIECES = MemoryPlan(micro_batch=1)
 
 
 class Form(NamedTuple):
-    """How a layer runs. Only what bears on its use is set, so that plans share their traces."""
+    """Says how a layer runs.
+
+    Only what bears on its use is set, so that plans share their traces.
+    """
 
     use: Use
     batch: int
@@ -62,7 +65,10 @@ _own_traces = WeakKeyDictionary[Architecture, Traces]()
 
 
 def _traces_of(architecture: Architecture) -> Traces:
-    """Tracing takes seconds, so runs in one process share it. A user's model may change, though."""
+    """Return the cache of this architecture's traces.
+
+    Tracing takes seconds, so runs in one process share it. A user's model may change, though.
+    """
     if architecture.model not in SHIPPED:
         return _own_traces.setdefault(architecture, Traces())
     identity = architecture.model, architecture.spec, architecture.norm, architecture.width
@@ -73,7 +79,10 @@ class Passes:
     def __init__(
         self, architecture: Architecture, options: ClientOptions, *, is_exact: bool
     ) -> None:
-        """If it `is_exact`, a module's loss is the whole model's, and so every layer runs."""
+        """Prepare to trace the model's passes.
+
+        If it `is_exact`, a module's loss is the whole model's, and so every layer runs.
+        """
         self.architecture, self.options, self.is_exact = architecture, options, is_exact
         traces = _traces_of(architecture)
         self.features = traces.features = traces.features or trace_features(architecture)
@@ -95,17 +104,17 @@ class Passes:
         return (*layers, self._head(span.stop)) if has_head else layers
 
     def attacked(self, span: Span) -> Span:
-        """The layers that a module's attack runs through."""
+        """Return the layers that a module's attack runs through."""
         if self.is_exact:
             return self.whole
         return Span(0, span.stop) if self.options.attack_on == "pixels" else span
 
     def bytes(self, place: int, batch: int) -> int:
-        """Of a layer's inputs."""
+        """Return the bytes of a layer's inputs."""
         return FLOAT * batch * math.prod(self.features[place].shape)
 
     def _of_call(self, span: Span, call: Call, plan: MemoryPlan) -> Pass:
-        """One call of the module by the update, through its prefix if the pixels are attacked."""
+        """Return the cost of one call of the module, through its prefix if pixels are attacked."""
         (start, stop), batch = self.attacked(span), call.batch
         if not call.trains:
             if call.to_inputs:
@@ -126,7 +135,7 @@ class Passes:
     def forward(
         self, places: range, batch: int, plan: MemoryPlan, *, with_head: bool = False
     ) -> Pass:
-        """Without a gradient, so each layer's input is freed after it."""
+        """Return the cost of a pass without a gradient, which frees each layer's input after it."""
         passes = {
             at: self._layer(at, with_head and at + 1 == places.stop, "frozen", batch, plan)
             for at in places
@@ -139,7 +148,10 @@ class Passes:
         )
 
     def prefix(self, stop: int, batch: int, plan: MemoryPlan) -> Pass:
-        """Pixels are converted and laid out anew. Pieces of features pile up, and are joined."""
+        """Return the cost of running the prefix.
+
+        Pixels are converted and laid out anew. Pieces of features pile up, and are joined.
+        """
         chunk, size = math.ceil(batch / plan.chunks), self.bytes(stop, batch)
         one = self.forward(range(stop), chunk, plan)
         peak = max(2 * size, size - self.bytes(stop, chunk) + one.peak)
@@ -160,7 +172,10 @@ class Passes:
     def training(
         self, span: Span, batch: int, plan: MemoryPlan, *, to_inputs: bool = False
     ) -> Pass:
-        """Gradients stop at the first trainable layer, unless the inputs need one."""
+        """Return the cost of a pass that trains the module.
+
+        Gradients stop at the first trainable layer, unless the inputs need one.
+        """
         layers, first = self.architecture.layers, span.start
         while not (to_inputs or layers[first].trainable or first + 1 == span.stop):
             first += 1
@@ -171,7 +186,7 @@ class Passes:
         return reduce(Pass.then, passes)
 
     def alone(self, place: int, batch: int, plan: MemoryPlan, *, to_inputs: bool) -> Pass:
-        """One layer in training."""
+        """Return the cost of one layer in training."""
         return self._layer(place, False, "train" if to_inputs else "train first", batch, plan)
 
     def _under_plan(

@@ -71,7 +71,7 @@ def _plain_size(modules: Partition, costs: Costs) -> int:
 
 
 def capped(dealt: Plan, memory: Budget | None, plan_for: Callable[[Budget], Plan]) -> Plan:
-    """For a device that has no more than this `memory`."""
+    """Return the plan that was dealt, or a smaller one for a device with only this `memory`."""
     if memory is None or (isinstance(memory, Bytes) and memory.size >= dealt.budget_bytes):
         return dealt
     return min(dealt, plan_for(memory), key=lambda each: each.budget_bytes)
@@ -82,7 +82,7 @@ def _plain_memory(costs: Costs) -> Callable[[Span], int]:
 
 
 def least_memory(costs: Costs) -> Callable[[Span], int]:
-    """Of a module, by any plan that the run allows."""
+    """Return a function that gives a module's least memory, by any plan that the run allows."""
     return savings_for(costs)[-1].least_memory(costs)
 
 
@@ -91,7 +91,7 @@ def _leanest(costs: Costs) -> Costs:
 
 
 def least_size(costs: Costs) -> int:
-    """The least budget that works."""
+    """Return the least budget that works."""
     ways = [costs, _leanest(costs)]
     sizes = [least_budget(costs.whole.stop, least_memory(each)) for each in dict.fromkeys(ways)]
     if costs.options.chooses_loss and STREAMED.suits(costs):
@@ -138,7 +138,10 @@ def _within(budget: Budget, size: int, costs: Costs, limits: Limits) -> Plan:
 
 
 def finer_budget(failed: Plan, used: int, costs: Costs) -> int | None:
-    """For a client that could not hold a module of `used` bytes: less, and if need be in more."""
+    """Return a smaller budget for a client that could not hold a module of `used` bytes.
+
+    If need be, it leads to more modules. None means that there is no smaller one.
+    """
     costs = costs.on(failed.gpu)
     least, had = least_size(costs), failed.budget_bytes if failed.sized_for == failed.gpu else used
     if least >= had or not costs.options.fast_path:
@@ -181,7 +184,10 @@ def _too_small(budget: Budget, size: int, costs: Costs) -> str:
 
 
 def _largest_batch(size: int, costs: Costs) -> int:
-    """1 if none fits. Each batch size is traced anew, so try few, and on few layers."""
+    """Return the largest batch that fits, or 1 if none does.
+
+    Each batch size is traced anew, so try few, and on few layers.
+    """
     layers, options = costs.whole.stop, costs.options
 
     @cache

@@ -38,17 +38,20 @@ class Plan:
 
     @property
     def sized_for(self) -> Gpu | None:
-        """Only a budget in bytes goes by the hardware. `2-modules` means the same on any."""
+        """Return the GPU that the budget was planned for, if any.
+
+        Only a budget in bytes goes by the hardware. `2-modules` means the same on any.
+        """
         return self.gpu if isinstance(self.budget, Bytes) else None
 
     @property
     def has_given_cut(self) -> bool:
-        """Whether the budget names the cut, where others leave it to the planner."""
+        """Return whether the budget names the cut, where others leave it to the planner."""
         return not isinstance(self.budget, Bytes | MemoryOf) and self.budget != Modules(1)
 
     @property
     def limit(self) -> int:
-        """The bytes to which its device holds a GPU, or 0."""
+        """Return the bytes to which its device holds a GPU, or 0."""
         return self.budget_bytes if self.sized_for else 0
 
     @property
@@ -56,12 +59,12 @@ class Plan:
         return tuple(self.memory_plan)
 
     def trainable_modules(self, costs: Costs) -> Partition:
-        """Those that a client may be given: none that is all frozen."""
+        """Return the modules that a client may be given: those that are not all frozen."""
         modules = [costs.whole] if self.way.trains_all else self.modules
         return tuple(filter(costs.architecture.trains, modules))
 
     def stages(self, module: Span, costs: Costs) -> Stages:
-        """What a client trains, one after another, when it is given this module."""
+        """Return what a client trains, one after another, when it is given this module."""
         return self.way.stages(self, module, costs.architecture)
 
     @property
@@ -73,11 +76,11 @@ class Plan:
         return WHOLE_MODEL if self.is_whole and self.way.is_like_whole else self.way
 
     def own(self, costs: Costs) -> Costs:
-        """As its modules were planned."""
+        """Return the costs by which this plan's modules were planned."""
         return costs.under(self.way).on(self.sized_for)
 
     def fit(self, module: Span, costs: Costs) -> MemoryPlan | None:
-        """How this budget would hold a module that is not of its own partition."""
+        """Return how this budget would hold a module that is not of its own partition."""
         return Room(self.budget, self.budget_bytes, self.own(costs), self.savings).fitting(module)
 
     def evaluation(self, costs: Costs) -> tuple[int, MemoryPlan]:
@@ -86,7 +89,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Room:
-    """The bytes of a budget, with the costs and the savings by which modules are fitted to them."""
+    """Holds a budget's bytes, and the costs and savings by which modules are fitted to them."""
 
     budget: Budget
     size: int
@@ -137,7 +140,7 @@ class Room:
 
 
 def plan_evaluation(budget_bytes: int, costs: Costs) -> tuple[int, MemoryPlan]:
-    """How many images at a time a client can attack through the whole model, and by what plan."""
+    """Return how many images a client can attack at once in the whole model, and by what plan."""
     groups = [[PLAIN, MemoryPlan(sliced=True)]]
     if costs.options.sharing.norms == "mean":  # Otherwise a client first makes a model of its own.
         disk = MemoryPlan(frozen_weights="disk")

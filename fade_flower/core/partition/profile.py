@@ -29,7 +29,7 @@ from fade_flower.errors import FadeError
 
 
 class Call(NamedTuple):
-    """One pass through the module."""
+    """Describes one pass through the module."""
 
     trains: bool
     """Its weights get a gradient."""
@@ -58,7 +58,10 @@ class Profile:
 
 class _StandIn(nn.Module):
     def __init__(self, classes: int, device: torch.device, least: tuple[int, int]) -> None:
-        """A pass counts as at `least` so many samples, in eval mode and in training."""
+        """Make a stand-in for a module.
+
+        A pass counts as at `least` so many samples, in eval mode and in training.
+        """
         super().__init__()
         self.weight, self.classes = nn.Parameter(torch.zeros((), device=device)), classes
         self.trace, self.profile, self.has_gradients = Trace(), Profile(), False
@@ -73,7 +76,7 @@ class _StandIn(nn.Module):
         return logits
 
     def note(self, call: Call | None, graph: Tensor | None = None) -> None:
-        """This pass, forward or through its `graph`, and the worst moment since the last."""
+        """Note this pass, forward or through its `graph`, and the worst moment since the last."""
         own = None if graph is None else graph.untyped_storage()
         waiting = tuple(each for storage, each in self.graphs.items() if storage is not own)
         moments = self.profile.moments
@@ -111,7 +114,7 @@ class _Pass(torch.autograd.Function):
 
 
 class _FirstChunk(Update):
-    """The other pieces take no more memory."""
+    """Attacks only the first piece of a batch, since the others take no more memory."""
 
     def chunks(self, *batches: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield next(super().chunks(*batches))
@@ -124,7 +127,7 @@ def profile(
     chunks: int,
     names: tuple[str, ...] = (),
 ) -> Profile:
-    """Of one step on a batch of this shape. Raises FadeError if the user's parts fail.
+    """Profile one step on a batch of this shape, or raise FadeError if the user's parts fail.
 
     A method finds a single number under each of the `names` of the model's weights.
     """
@@ -175,7 +178,7 @@ def _profile_on(
 
 
 def optimiser_copies(recipe: RoundRecipe) -> int:
-    """How many times the trainable weights the optimiser takes, beside their gradient."""
+    """Return how many times the trainable weights the optimiser takes, beside their gradient."""
     module = nn.Sequential(nn.ParameterList([weights := nn.Parameter(torch.zeros(2**12))]))
     weights.grad = torch.zeros_like(weights)
     with Trace() as trace:

@@ -42,7 +42,7 @@ class Savings:
         return sorted(plans, key=_work_of(costs, span))
 
     def leanest(self, costs: Costs, span: Span) -> list[MemoryPlan]:
-        """One of these takes the least memory, or nearly so."""
+        """Return a few plans, of which one takes the least memory, or nearly so."""
         plans = [PLAIN, _basic(costs)[-1]]
         if self.least_batch:
             batches = [_basic(costs)[-1], *self._micro_batches(costs)[-1:]]
@@ -61,14 +61,14 @@ class Savings:
         return cache(lambda span: costs.memory(span, self.least_plan(costs, span)))
 
     def fitting(self, costs: Costs, span: Span, size: int) -> MemoryPlan | None:
-        """The quickest that keeps within this size."""
+        """Return the quickest plan that keeps within this size, if any does."""
         if self.least_batch and self.least_memory(costs)(span) > size:
             return None
         plans = (costs.best(span, plan) for plan in self.quickest_first(costs, span))
         return next((plan for plan in plans if costs.memory(span, plan) <= size), None)
 
     def _micro_batches(self, costs: Costs) -> list[MemoryPlan]:
-        """From the largest down."""
+        """Return the plans with micro-batches, from the largest down."""
         batch = costs.options.batch_size
         sizes = [2**power for power in reversed(range((batch - 1).bit_length()))]
         return [
@@ -83,7 +83,7 @@ BASIC = Savings()
 
 
 def savings_for(costs: Costs) -> list[Savings]:
-    """In the order in which a partition tries them."""
+    """Return the sets of savings, in the order in which a partition tries them."""
     options, couples = costs.options, costs.architecture.has_batch_norm
     if options.module_loss != "head":
         return [Savings(least) for least in (NORM_BATCHES if couples else [1])]
@@ -101,7 +101,10 @@ def _basic(costs: Costs) -> list[MemoryPlan]:
 
 
 def _counts(costs: Costs, span: Span) -> list[int]:
-    """Of recomputed layers. The last would run again at once, and so save nothing."""
+    """Return the numbers of recomputed layers to try.
+
+    The last layer is never among them: it would run again at once, and so save nothing.
+    """
     step, (first, stop) = costs.usual_step, costs.attacked(span)
     if step.is_second_order or any(call.trains and call.to_inputs for call in step.calls):
         return [0]  # Its objective takes gradients itself.
@@ -110,7 +113,7 @@ def _counts(costs: Costs, span: Span) -> list[int]:
 
 
 def _places(costs: Costs, span: Span) -> list[FrozenWeights]:
-    """Of frozen weights."""
+    """Return the places where frozen weights may lie."""
     options = costs.options
     if costs.way.trains_all or not (
         costs.weights(span, PLAIN).frozen and options.traits.is_classifier
@@ -145,5 +148,5 @@ def _work_of(costs: Costs, span: Span) -> Callable[[MemoryPlan], float]:
 
 
 def work(costs: Costs, span: Span, memory_plan: MemoryPlan) -> float:
-    """A step's modelled time, as the FLOPs that would take as long."""
+    """Return a step's modelled time, as the FLOPs that would take as long."""
     return _work_of(costs, span)(memory_plan)

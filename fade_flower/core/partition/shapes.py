@@ -32,7 +32,10 @@ _results: dict[Hashable, Callable[[tuple[Any, ...]], Any]] = {}
 
 
 def tensors_of(nested: object) -> list[Tensor]:
-    """In an operator's arguments or results. This is far quicker than torch's pytrees."""
+    """Return the tensors in an operator's arguments or results.
+
+    This is far quicker than torch's pytrees.
+    """
     if isinstance(nested, list | tuple):
         return [tensor for each in nested for tensor in tensors_of(each)]
     return [nested] if isinstance(nested, Tensor) else []
@@ -45,7 +48,7 @@ def described(argument: object) -> Hashable:
 
 
 def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`operator(*args, **kwargs)`, or blank tensors like those that it gave before."""
+    """Return `operator(*args, **kwargs)`, or blank tensors like those that it gave before."""
     if operator.is_view:
         return operator(*args, **kwargs)
     key = operator, described((args, *kwargs.items()))
@@ -69,7 +72,10 @@ def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _is_plain(output: object, inputs: list[Tensor]) -> bool:
-    """Whether a blank can stand for it: it owns its memory, and no more than its shape needs."""
+    """Return whether a blank can stand for this output.
+
+    That is so if it owns its memory, and no more than its shape needs.
+    """
     if not isinstance(output, Tensor):
         return output is None
     storage = output.untyped_storage()

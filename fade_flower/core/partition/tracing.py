@@ -29,7 +29,7 @@ KEEPS_BOUNDS = {
 
 @dataclass(frozen=True)
 class Layout:
-    """How the real tensors would lie in memory, which meta tensors do not tell reliably."""
+    """Says how the real tensors would lie in memory, which meta tensors do not tell reliably."""
 
     channels_last: bool = False
     weights_in_message: bool = False
@@ -39,7 +39,7 @@ class Layout:
 
 
 def conv_workspace(name: str, args: tuple[Any, ...], result: Any, layout: Layout) -> int:
-    """Bytes that oneDNN takes to put a convolution's tensors in its own layouts."""
+    """Return the bytes that oneDNN takes to put a convolution's tensors in its own layouts."""
     if name == "convolution":
         inputs, weights, outputs = args[0], args[1], result
         weight_copies, map_copies, gradient = 1, 1, 0
@@ -58,7 +58,10 @@ def conv_workspace(name: str, args: tuple[Any, ...], result: Any, layout: Layout
 
 
 def matmul_buffers(name: str, tensors: list[torch.UntypedStorage]) -> int:
-    """Bytes that BLAS packs a product's operands into. It keeps them for the next product."""
+    """Return the bytes that BLAS packs a product's operands into.
+
+    It keeps them for the next product.
+    """
     is_product = name in ("mm", "addmm", "bmm")
     return min(MAX_MATMUL_BUFFERS, 2 * sum(t.nbytes() for t in tensors)) if is_product else 0
 
@@ -116,7 +119,7 @@ class Trace(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class Pass:
-    """A forward and backward pass through some layers, without their input and weights."""
+    """Holds the cost of a forward and backward pass, without the layers' input and weights."""
 
     peak: int = 0
     """Bytes at the worst moment."""
@@ -133,17 +136,22 @@ class Pass:
     """Of one layer alone."""
 
     def beside(self, size: int) -> "Pass":
-        """With so many more bytes held while it runs."""
+        """Return this pass with so many more bytes held while it runs."""
         return replace(self, peak=self.peak + size, backward_peak=self.backward_peak + size)
 
     def recomputed(self, inputs: int, outputs: int) -> "Pass":
-        """It runs again on a copy of its input, while the outputs' gradient waits."""
+        """Return this pass if it runs again on a copy of its input, while the outputs' gradient
+        waits.
+        """
         peak = self.peak + inputs + outputs
         flops = self.flops + self.forward_flops
         return replace(self, peak=peak, backward_peak=peak, kept=outputs, flops=flops)
 
     def then(self, later: "Pass") -> "Pass":
-        """Later layers run on top of what we keep; we run backward on top of their gradients."""
+        """Return this pass followed by one through later layers.
+
+        Later layers run on top of what we keep; we run backward on top of their gradients.
+        """
         backward_peak = max(self.backward_peak + later.gradients, self.kept + later.backward_peak)
         return Pass(
             peak=max(self.peak, self.kept + later.peak, backward_peak),
@@ -157,7 +165,10 @@ class Pass:
 
 
 class FusedAttention(TorchFunctionMode):
-    """On meta tensors torch spells attention out. On real ones it keeps no scores, where it can."""
+    """Traces attention as it runs on real tensors.
+
+    On meta tensors torch spells attention out. On real ones it keeps no scores, where it can.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -203,7 +214,7 @@ class _RestOfModel(torch.autograd.Function):
 
 
 class _TwoSlices(list[slice]):
-    """Every slice after the second costs what the second does, so two are enough to trace."""
+    """Yields only two slices to trace, since each after the second costs what the second does."""
 
     def __init__(self, slices: list[slice], trace: Trace) -> None:
         super().__init__(slices)
@@ -219,7 +230,9 @@ class _TwoSlices(list[slice]):
 def trace_pass(
     layer: nn.Module, inputs: Tensor, layout: Layout, *, accumulates: bool = False
 ) -> Pass:
-    """Gradients are traced for whichever of the inputs and weights ask for them.
+    """Trace one forward and backward pass of a layer.
+
+    Gradients are traced for whichever of the inputs and weights ask for them.
 
     If it `accumulates`, each of the weights' is added to one that is there, and freed.
     """

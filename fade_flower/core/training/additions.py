@@ -9,7 +9,7 @@ from fade_flower.core.training.attacks import in_chunks
 
 
 class Frozen(nn.Module):
-    """The prefix, as a module's first child: an attack passes through it, and training does not."""
+    """Holds the prefix as a module's first child, which is attacked through but not trained."""
 
     def __init__(self, body: nn.Module, chunks: int) -> None:
         super().__init__()

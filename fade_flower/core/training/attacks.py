@@ -46,7 +46,7 @@ def add_scaled(tensor: Tensor, addend: Tensor, factor: Number) -> Tensor:
 
 
 def lengths(batch: Tensor, order: float = 2) -> Tensor:
-    """Each sample's norm, in a shape that multiplies the batch."""
+    """Return each sample's norm, in a shape that multiplies the batch."""
     norms: Tensor = torch.linalg.vector_norm(batch, order, tuple(range(1, batch.ndim)), True)
     return norms
 
@@ -68,7 +68,7 @@ class Ball(ABC):
         return self.project(self._drawn_offset().add_(self.centre))
 
     def moved(self, reach: float) -> "Ball":
-        """A ball of the same radius, around a valid input drawn from within `reach` radii."""
+        """Return a ball of the same radius, around a valid input drawn within `reach` radii."""
         centre = self._drawn_offset().mul_(reach).add_(self.centre).clamp_(*self._bounds)
         moved = type(self)(centre, self.radius, self._bounds)
         moved._padding = self._padding
@@ -90,11 +90,11 @@ class Ball(ABC):
 
     @abstractmethod
     def _direction(self, gradient: Tensor) -> Tensor:
-        """In place."""
+        """Turn the gradient into the direction of steepest ascent, in place."""
 
     @abstractmethod
     def _offset(self, noise: Tensor) -> Tensor:
-        """In place, from values that are uniform in [0, 1)."""
+        """Turn noise that is uniform in [0, 1) into an offset from the centre, in place."""
 
 
 class LinfBall(Ball):
@@ -192,7 +192,7 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients for the weights; afterwards every flag is as it was."""
+    """Put the model in eval mode with no gradients for its weights, and then restore every flag."""
     training = [module for module in model.modules() if module.training]
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -220,7 +220,10 @@ def input_gradient(model: nn.Module, inputs: Tensor, labels: Tensor, loss: Loss)
 
 
 def noise_like(inputs: Tensor, seed: int | torch.Generator) -> Tensor:
-    """Uniform in [0, 1). Drawn in the default layout, so that a seed means the same in any."""
+    """Return noise that is uniform in [0, 1), shaped like the inputs.
+
+    It is drawn in the default layout, so that a seed means the same in any.
+    """
     generator = generator_for(inputs, seed) if isinstance(seed, int) else seed
     noise = torch.rand(inputs.shape, generator=generator, device=inputs.device)
     return torch.empty_like(inputs).copy_(noise)
@@ -240,7 +243,10 @@ def pgd(
     chunks: int = 1,
     loss: Loss = summed_cross_entropy,
 ) -> Tensor:
-    """Adversarial inputs, the same in any `chunks`. For `seed`, give a number or its noise."""
+    """Return adversarial inputs, which are the same in any `chunks`.
+
+    For `seed`, give a number or its noise.
+    """
     if attack.radius == 0:
         return inputs
     noise = seed if isinstance(seed, Tensor) else noise_like(inputs, seed)

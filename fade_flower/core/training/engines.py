@@ -62,7 +62,10 @@ def quick_engine(options: ClientOptions, device: torch.device) -> Engine:
 
 
 class Engines:
-    """It lasts from round to round, and so does the CUDA graph that it records."""
+    """Chooses the engine for each job.
+
+    It lasts from round to round, and so does the CUDA graph that it records.
+    """
 
     def __init__(self, options: ClientOptions, device: torch.device) -> None:
         self._turns, self._quick = cuda.Turns(), quick_engine(options, device)

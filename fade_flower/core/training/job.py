@@ -55,7 +55,7 @@ class Job:
 
     @cached_property
     def kind(self) -> Hashable:
-        """Jobs of one kind do the same work, on other examples and at other rates."""
+        """Return a key that is equal for jobs with the same work, on other examples and rates."""
         stages = tuple(stage.kind for stage in self.stages)
         recipe = self.recipe.without_rates()
         return self.module, self.way_name, self.width, self.memory_plan, recipe, stages
@@ -77,7 +77,7 @@ class Job:
         )
 
     def parts(self, architecture: Architecture) -> tuple[Part, ...]:
-        """All that the client runs, in that order."""
+        """Return all the parts that the client runs, in that order."""
         kinds = self.prefix_parts, self.trained_parts, self.suffix_parts
         return tuple(part for parts_of in kinds for part in parts_of(architecture))
 
@@ -103,7 +103,7 @@ class Job:
         return matrices | {name for name, blank in shared if blank.ndim > 1}
 
     def message_bytes(self, architecture: Architecture) -> int:
-        """Of what the client receives and holds on the host, at full precision."""
+        """Return the bytes that the client receives and holds on the host, at full precision."""
         left_out = self.stored(architecture)
         blanks = (
             pair for part in self.received_parts(architecture) for pair in part.blanks.items()
@@ -111,17 +111,17 @@ class Job:
         return sum(blank.nbytes for name, blank in blanks if name not in left_out)
 
     def simulated(self, architecture: Architecture) -> "Job":
-        """Without the parts of its memory plan that change no result."""
+        """Return the job without the parts of its memory plan that change no result."""
         memory_plan = self.memory_plan.simulated(has_batch_norm=architecture.has_batch_norm)
         stages = tuple(stage.simulated(architecture) for stage in self.stages)
         return replace(self, memory_plan=memory_plan, stages=stages)
 
     def trainable(self, architecture: Architecture) -> frozenset[str]:
-        """The names of the weights that it trains, as against frozen ones and buffers."""
+        """Return the names of the weights that it trains, as against frozen ones and buffers."""
         return frozenset(n for part in self.trained_parts(architecture) for n in part.trainable)
 
     def uploads(self, architecture: Architecture, norm_sharing: str) -> Tensors:
-        """Blanks of all that the client sends back."""
+        """Return blanks of all that the client sends back."""
         blanks: Tensors = {}
         for part in self.returned_parts(architecture):
             private = withheld(part, norm_sharing, attacks=self.recipe.attack.radius > 0)
@@ -130,7 +130,7 @@ class Job:
         return blanks
 
     def sent_as(self, name: str) -> str:
-        """A tensor's name on the way to a node, where different models travel together."""
+        """Return a tensor's name on the way to a node, where different models travel together."""
         if self.has_own_model:
             return f"{self.client}/{name}"
         return name if self.width == WHOLE else f"{self.width.share}/{name}"

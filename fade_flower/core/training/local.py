@@ -55,7 +55,7 @@ def unbudgeted(device: torch.device, *, bfloat16: bool) -> Engine:
 
 @dataclass(frozen=True)
 class _Redrawn:
-    """The same batches for each pass over them, without the memory that keeping them takes."""
+    """Draws the same batches again for each pass, to save the memory that keeping them takes."""
 
     draw: Callable[[], Iterator[Batch]]
 
@@ -90,7 +90,10 @@ class Trainer:
     """Where a streamed job puts what does not fit in memory."""
 
     def train(self, job: Job, shard: Samples, tensors: Tensors, stop: threading.Event) -> Trained:
-        """Empties `tensors` as it goes, to free them; their values are only read."""
+        """Train the job on the client's shard, and return what it uploads and keeps.
+
+        This empties `tensors` as it goes, to free them. Their values are only read.
+        """
         sharing, parts = self.options.sharing.norms, job.parts(self.architecture)
         trainable = job.trainable(self.architecture)
         store_frozen(tensors, parts, trainable, job.memory_plan, self.device)
@@ -125,7 +128,7 @@ class Trainer:
     def test_statistics(
         self, client: int, shard: Samples, tensors: Tensors, memory_plan: MemoryPlan
     ) -> tuple[Tensors, Tensors]:
-        """A client's BatchNorm statistics for the whole model: for clean images, and attacked."""
+        """Return a client's statistics for all of BatchNorm, on clean and attacked images."""
         layers, radius = self.architecture.layers, self.options.training_radius
         batch = next(self.batches(shard, "test norms", client))
         clean = norms.measure(layers, tensors, batch.inputs, sliced=memory_plan.sliced)
@@ -145,7 +148,7 @@ class Trainer:
     def fit(
         self, job: Job, shard: Samples, tensors: Tensors, steps: int, stop: threading.Event
     ) -> tuple[Tensors, float]:
-        """The module's tensors after these steps, and the mean loss."""
+        """Take these steps, and return the module's tensors and the mean loss."""
         options, architecture, memory_plan = self.options, self.architecture, job.memory_plan
 
         def draw() -> Iterator[Batch]:
@@ -218,7 +221,10 @@ class Trainer:
         return Spare(self.spares.update_for(trainee, job), _tensors_in(own), shares)
 
     def _working_copies(self, job: Job, parts: Sequence[Part], tensors: Tensors) -> list[nn.Module]:
-        """Weights that it does not train are read where they lie."""
+        """Return the parts as modules, with copies of the tensors that change.
+
+        Weights that it does not train are read where they lie.
+        """
         trainable = job.trainable(self.architecture)
         changing = trainable.union(*(part.buffers for part in parts))
         held = {n: tensors.pop(n).to(self.device, copy=n in changing) for n in names_of(parts)}

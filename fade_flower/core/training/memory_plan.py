@@ -43,27 +43,31 @@ class MemoryPlan:
 
     @property
     def samples_at_once(self) -> int:
-        """In training. 0: the whole batch."""
+        """Return how many samples train at once, or 0 for the whole batch."""
         return self.streaming.piece if self.streaming else self.micro_batch
 
     @property
     def stores(self) -> bool:
-        """Frozen matrices come through a device's cache, and are loaded for each use."""
+        """Return whether frozen matrices come through a device's cache, and are loaded for each
+        use.
+        """
         return self.frozen_weights in ("half", "disk")
 
     @property
     def has_plain_steps(self) -> bool:
-        """A step is one pass over a whole batch, through weights that are all at hand."""
+        """Return whether a step is one pass over a whole batch, through weights that are all at
+        hand.
+        """
         return not (self.micro_batch or self.recomputed or self.stores)
 
     @property
     def folds(self) -> bool:
-        """The attack may keep a copy of the weights, with BatchNorm folded in."""
+        """Return whether the attack may keep a copy of the weights, with BatchNorm folded in."""
         return self.has_plain_steps and not self.sliced
 
     @property
     def arithmetic(self) -> "MemoryPlan":
-        """Only what makes a step compute more."""
+        """Return a plan with only those parts of this one that make a step compute more."""
         return MemoryPlan(
             sliced=self.sliced,
             recomputed=self.recomputed,
@@ -72,7 +76,7 @@ class MemoryPlan:
         )
 
     def simulated(self, *, has_batch_norm: bool) -> "MemoryPlan":
-        """The quickest plan with the same result."""
+        """Return the quickest plan with the same result."""
         return MemoryPlan(
             norm_batch=self.samples_at_once * has_batch_norm,
             frozen_weights="rounded" if self.frozen_weights == "half" else "memory",

@@ -75,7 +75,7 @@ class Method(Adversarial):
 
 
 class Needs(NamedTuple):
-    """What a method declares."""
+    """Holds what a method declares."""
 
     shared: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
@@ -156,7 +156,7 @@ def _checked(method: Method, tensor: object, like: Tensor, what: str) -> Tensor:
 
 
 class Running:
-    """A method in one client's round. Its hooks run without autograd."""
+    """Runs a method in one client's round. Its hooks run without autograd."""
 
     @torch.no_grad()
     def __init__(
@@ -168,7 +168,7 @@ class Running:
         learning_rate: float = 1,
         server_round: int = 1,
     ) -> None:
-        """What `tensors` lacks of the method's starts as zeros."""
+        """Begin the method's round. Those of its tensors that `tensors` lacks start as zeros."""
 
         def copies(prefix: str) -> Tensors:
             own = {name: torch.zeros_like(each) for name, each in weights.items()}

@@ -21,7 +21,7 @@ TINY = 1e-10
 
 @contextmanager
 def norm_momentum(model: nn.Module, momentum: float) -> Iterator[None]:
-    """BatchNorm uses each batch's statistics, and moves its own this far towards them."""
+    """Have BatchNorm use each batch's statistics, and move its own this far towards them."""
     norms = {m: (m.training, m.momentum) for m in model.modules() if is_batch_norm(m)}
     for norm in norms:
         norm.training, norm.momentum = True, momentum
@@ -34,7 +34,7 @@ def norm_momentum(model: nn.Module, momentum: float) -> Iterator[None]:
 
 @contextmanager
 def norms_in_pieces(model: nn.Module, share: float, norm_batch: int) -> Iterator[None]:
-    """For this share of a batch, or for a batch that BatchNorm takes `norm_batch` at a time.
+    """Adapt BatchNorm to this share of a batch, or have it take `norm_batch` samples at a time.
 
     Each piece is normalised by its own statistics, as in ghost BatchNorm (Hoffer et al., 2017).
     Together the pieces move the running ones as far as the whole batch would.
@@ -70,7 +70,7 @@ def _in_pieces(norm: Any, share: float, size: int, inputs: Tensor) -> Tensor:
 
 @torch.no_grad()
 def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, sliced: bool) -> Tensors:
-    """The statistics of one batch in these layers, which are unpacked one at a time."""
+    """Return the statistics of one batch in these layers, which are unpacked one at a time."""
     device = pixels.device
     found: Tensors = {}
     features = channels_last(pixels) if all_take_channels_last(parts) else pixels
@@ -83,7 +83,7 @@ def measure(parts: Sequence[Part], tensors: Tensors, pixels: Tensor, *, sliced: 
 
 
 def withheld(part: Part, sharing: str, *, attacks: bool) -> frozenset[str]:
-    """The names of the tensors that a client trains, but does not upload."""
+    """Return the names of the tensors that a client trains, but does not upload."""
     if sharing == "mean":
         return frozenset()
     own = part.norms if sharing.startswith("local") else part.statistics
@@ -91,12 +91,12 @@ def withheld(part: Part, sharing: str, *, attacks: bool) -> frozenset[str]:
 
 
 def borrowed(donated: Tensors, clean: Tensors) -> Tensors:
-    """FedRBN's adversarial statistics, for a client with these clean ones."""
+    """Return FedRBN's adversarial statistics for a client with these clean ones."""
     return _moved(donated, clean, PULL)
 
 
 def donation(adversarial: Tensors, clean: Tensors) -> Tensors:
-    """The donor's half of FedRBN's formula, which the server can average before anyone borrows."""
+    """Return the donor's half of FedRBN's formula, which the server can average for borrowers."""
     return _moved(adversarial, clean, -PULL)
 
 

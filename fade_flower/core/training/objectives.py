@@ -83,7 +83,7 @@ class FreeLb(Objective):
 
 
 def divergences(attacked: Tensor, clean: Tensor) -> Tensor:
-    """For each sample, KL(clean || attacked), from the logits."""
+    """Return KL(clean || attacked) for each sample, from the logits."""
     log_p, log_q = clean.log_softmax(dim=1), attacked.log_softmax(dim=1)
     return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(dim=1)
 

@@ -25,7 +25,10 @@ def size_of(weights: Tensor) -> Tensor:
 
 class Optimiser(ABC):
     def __init__(self, module: nn.Sequential, recipe: RoundRecipe) -> None:
-        """Unless `head_decay` is None, the module's last child is its head."""
+        """Make the state for the module's trainable weights.
+
+        Unless `head_decay` is None, the module's last child is its head.
+        """
         self.recipe = recipe
         self.head = set() if recipe.head_decay is None else set(module[-1].parameters())
         linear = classifier_in(module[-1]) if recipe.classifier_rate != 1 else None
@@ -35,7 +38,7 @@ class Optimiser(ABC):
 
     @torch.no_grad()
     def restart(self) -> None:
-        """For another client, whose weights are now in the module."""
+        """Reset the state for another client, whose weights are now in the module."""
         for tensor in (tensor for state in self.state.values() for tensor in state):
             tensor.zero_()
         for weights, anchor in self.anchors.items():
@@ -43,7 +46,7 @@ class Optimiser(ABC):
 
     @torch.no_grad()
     def step(self, rate: Number) -> None:
-        """Frees the gradients."""
+        """Move the weights along their gradients, and free those."""
         gradients = {weights: weights.grad for weights in self.state if weights.grad is not None}
         if self.recipe.gradient_clip and gradients:
             nn.utils.clip_grad_norm_(list(gradients), self.recipe.gradient_clip)
@@ -53,7 +56,7 @@ class Optimiser(ABC):
             weights.grad = None
 
     def _add_penalties(self, total: Tensor, weights: nn.Parameter, decay: float) -> Tensor:
-        """The gradients of the proximal term, and of lambda * ||head||^2 or else of this decay."""
+        """Add the gradients of the proximal term, and of lambda * ||head||^2 or this decay."""
         pull = self.recipe.proximal_mu
         decay = 2 * (self.recipe.head_decay or 0) if weights in self.head else decay
         total.add_(weights, alpha=decay + pull)
@@ -67,7 +70,10 @@ class Optimiser(ABC):
 
 
 class Sgd(Optimiser):
-    """Spelt out, since torch's `sgd` adds in another order, which would change each run's bits."""
+    """Takes steps of SGD with momentum.
+
+    It is spelt out, since torch's `sgd` adds in another order, which would change each run's bits.
+    """
 
     def _new_state(self, weights: Tensor) -> list[Tensor]:
         return [torch.zeros_like(weights)] if self.recipe.momentum else []
@@ -105,7 +111,7 @@ class AdamW(Optimiser):
 
 
 class RelativeAdamW(AdamW):
-    """A tensor's rate is a share of its root mean square, as in Adafactor (2018).
+    """Makes a tensor's rate a share of its root mean square, as in Adafactor (2018).
 
     Published weights differ tenfold in scale, so no plain rate suits them all.
     """

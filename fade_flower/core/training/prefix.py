@@ -15,7 +15,10 @@ from fade_flower.core.training.slices import in_slices
 
 
 def frozen(part: Part, tensors: Tensors, device: torch.device, *, sliced: bool) -> nn.Module:
-    """On a CPU this copies nothing: the layer reads the message's own bytes."""
+    """Return the part as a layer in eval mode that does not train.
+
+    On a CPU this copies nothing: the layer reads the message's own bytes.
+    """
     layer = assemble([part], tensors).to(device).eval().requires_grad_(False)
     return in_slices(layer) if sliced else layer
 
@@ -33,7 +36,10 @@ def all_take_channels_last(parts: Sequence[Part]) -> bool:
 def model_to_evaluate(
     parts: Sequence[Part], tensors: Tensors, device: torch.device, *, sliced: bool
 ) -> nn.Sequential:
-    """It runs in the layout that its memory is planned for. The default one takes more."""
+    """Return the model in the layout that its memory is planned for.
+
+    The default layout takes more.
+    """
     model = frozen_model(parts, tensors, device, sliced=sliced)
     if all_take_channels_last(parts):
         model[0].register_forward_pre_hook(lambda _, inputs: channels_last(*inputs))
@@ -48,7 +54,9 @@ def through_prefix(
     device: torch.device,
     values_at_once: int = 0,
 ) -> Iterator[Batch]:
-    """Runs once for each batch, or for as many as have `values_at_once` between them.
+    """Yield each batch with the prefix's features in place of its inputs.
+
+    The prefix runs once for each batch, or for as many as have `values_at_once` between them.
 
     When the batches end, so does its hold on the tensors.
     """
@@ -81,5 +89,8 @@ def through_prefix(
 
 
 def _treats_images_apart(part: Part) -> bool:
-    """Of torch's own layers. Without running statistics, a norm takes the batch's."""
+    """Return whether none of torch's own layers in the part mixes the images of a batch.
+
+    Without running statistics, a norm takes the batch's.
+    """
     return all(getattr(module, "track_running_stats", True) for module in part.skeleton.modules())

@@ -41,14 +41,14 @@ class RoundRecipe:
         return replace(self, attack=replace(self.attack, radius=0, step_size=0), clean_share=0)
 
     def without_rates(self) -> Self:
-        """What is the same in every round: the numbers that fall or rise are 1, or 0 if off."""
+        """Return what is the same in every round: a number that changes is 1, or 0 if off."""
         size = float(self.attack.radius > 0)
         return replace(
             self, attack=replace(self.attack, radius=size, step_size=size), learning_rate=1
         )
 
     def effective_steps(self, steps: int) -> float:
-        """FedNova's a: how far these steps go along a constant gradient, in learning rates."""
+        """Return FedNova's a: how far these steps go on a constant gradient, in learning rates."""
         distance = velocity = 0.0
         for _ in range(steps):
             pull = self.learning_rate * self.proximal_mu * distance
@@ -63,7 +63,10 @@ def fallen(steps: int, decay: float, options: ClientOptions, server_round: int) 
 
 
 def local_steps(options: ClientOptions, server_round: int, client: int, samples: int) -> int:
-    """A client keeps its draw from a range for the whole run, as a device keeps its speed."""
+    """Return how many steps a client takes in this round.
+
+    A client keeps its draw from a range for the whole run, as a device keeps its speed.
+    """
     if options.local_epochs:
         steps = min(MAX_STEPS, options.local_epochs * max(1, samples // options.batch_size))
     elif (choices := options.local_steps).least == choices.most:
@@ -110,7 +113,7 @@ def first_attacking_round(options: ClientOptions) -> int:
 
 
 def costliest_round(options: ClientOptions) -> int:
-    """The one to estimate costs by."""
+    """Return the round by which costs are estimated."""
     first = first_attacking_round(options)
     rises = options.final_attack_steps > options.attack_steps
     return max(first, options.schedule_length) if rises else first
@@ -133,7 +136,9 @@ def recipe(
     size_ratio: float = 1,
     least_steps: int = 0,
 ) -> RoundRecipe:
-    """For a module between two cuts; None stands for the pixels, or for the model's output.
+    """Return the recipe for a module between two cuts.
+
+    None stands for the pixels, or for the model's output.
 
     Its input has `size_ratio` times as many values as an image.
     """

@@ -16,7 +16,10 @@ from fade_flower.core.training.memory_plan import MemoryPlan
 
 
 class Recomputed(nn.Module):
-    """Its weights' gradients go straight to their `grad`, so `autograd.grad` cannot get them."""
+    """Runs a layer again in the backward pass.
+
+    Its weights' gradients go straight to their `grad`, so `autograd.grad` cannot get them.
+    """
 
     def __init__(self, layer: nn.Module, *, in_eval: bool) -> None:
         super().__init__()
@@ -31,7 +34,10 @@ class Recomputed(nn.Module):
 
 
 def recomputing(layers: Iterable[nn.Module], plan: MemoryPlan, first: int = 0) -> list[nn.Module]:
-    """The model's layers from the `first` on, as the plan has them."""
+    """Return the layers, of which those that the plan recomputes are wrapped.
+
+    `first` is the place of the first of them in the model.
+    """
     return [
         Recomputed(layer, in_eval=plan.recomputes_attack) if at < plan.recomputed else layer
         for at, layer in enumerate(layers, first)
@@ -39,7 +45,7 @@ def recomputing(layers: Iterable[nn.Module], plan: MemoryPlan, first: int = 0) -
 
 
 def _state_of(layer: nn.Module) -> list[Tensor]:
-    """What a forward pass may change."""
+    """Return the buffers that a forward pass may change."""
     return [b for each in layer.modules() if each.training for b in each.buffers(recurse=False)]
 
 
@@ -50,7 +56,7 @@ def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
 
 @contextmanager
 def _drawing_again(state: Tensor | None, device: torch.device) -> Iterator[None]:
-    """So that dropout drops what it did."""
+    """Draw from an earlier state of the generator, so that dropout drops what it did."""
     with nullcontext() if state is None else seeded_torch(0, device):
         if state is not None:
             generator_of(device).set_state(state)
@@ -67,7 +73,7 @@ def current_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class FirstRun:
-    """Made before a layer runs, so that it can run again in just the same way."""
+    """Notes a layer's state before it runs, so that it can run again in just the same way."""
 
     def __init__(self, layer: nn.Module, device: torch.device) -> None:
         self.layer, self.device = layer, device
@@ -76,7 +82,10 @@ class FirstRun:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        """Afterwards, running statistics are as they were."""
+        """Set the layer up as it was for its first run.
+
+        Afterwards, running statistics are as they were.
+        """
         after = [each.clone() for each in _state_of(self.layer)]
         _copy(_state_of(self.layer), self.before)
         with _drawing_again(self.draws, self.device):

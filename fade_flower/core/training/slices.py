@@ -43,7 +43,10 @@ class SlicedConv(nn.Module):
     def compute(
         self, inputs: Tensor, channels: slice, weights: list[Any], *, again: bool
     ) -> Tensor:
-        """One slice, from its weights. When computed `again`, running statistics are left alone."""
+        """Compute one slice from its weights.
+
+        When computed `again`, running statistics are left alone.
+        """
         conv, norm = self.conv, self.norm
         kernel, bias, scale, shift = weights
         outputs = F.conv2d(inputs, kernel, bias, conv.stride, conv.padding, conv.dilation)
@@ -97,7 +100,7 @@ class _InSlices(torch.autograd.Function):
 
 
 def _widened(chunk: Tensor, channels: int, *, like: Tensor) -> Tensor:
-    """An empty feature map with more channels than the piece, laid out `like` another."""
+    """Return an empty feature map with more channels than the piece, laid out `like` another."""
     count, _, height, width = chunk.shape
     if like.stride(1) == 1:  # Not a view, which a later step could not overwrite.
         strides = height * width * channels, 1, width * channels, channels

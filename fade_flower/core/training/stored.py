@@ -12,7 +12,7 @@ from fade_flower.core.training.memory_plan import MemoryPlan
 
 
 class Stored(Tensor):
-    """To a model and to autograd, an ordinary tensor. Its values lie in `source`.
+    """Looks like an ordinary tensor to a model and to autograd. Its values lie in `source`.
 
     That may be a mapped file, whose pages `release` gives back, or be of a narrower type. Autograd
     saves this and not the values, so the backward pass loads them again.
@@ -74,7 +74,7 @@ def store_frozen(
     memory_plan: MemoryPlan,
     device: torch.device,
 ) -> None:
-    """In place, and one at a time: put the matrices that do not train where the plan has them."""
+    """Put the matrices that do not train where the plan has them, in place and one at a time."""
     if (place := memory_plan.frozen_weights) == "memory":
         return
     for name, blank in ((n, part.blanks[n]) for part in parts for n in part.matrices - trainable):

@@ -37,7 +37,7 @@ from fade_flower.errors import FadeError
 
 
 class Rates(NamedTuple):
-    """The numbers that change from round to round."""
+    """Holds the numbers that change from round to round."""
 
     radius: Number
     step_size: Number
@@ -66,14 +66,14 @@ class Update:
         return in_slices(model) if self.memory_plan.sliced else model
 
     def for_attack(self) -> nn.Module:
-        """The module as it is now."""
+        """Return the module as it is now, for the attack to run through."""
         return self.module
 
     def laid_out(self, inputs: Tensor) -> Tensor:
         return inputs.contiguous()
 
     def run(self, batches: Iterable[Batch]) -> float:
-        """Returns the mean loss."""
+        """Take a step on each batch, and return the mean loss."""
         losses = [(self.take_step(batch).item(), batch.piece) for batch in batches]
         steps = sum(piece.is_last for _, piece in losses)
         return math.fsum(piece.share * loss for loss, piece in losses) / steps
@@ -95,7 +95,10 @@ class Update:
         seed: int | None,
         piece: Piece = ALL,
     ) -> Tensor:
-        """Returns the objective's value. Only a step that draws nothing may lack a seed."""
+        """Take one step, or one piece of it, and return the objective's value.
+
+        Only a step that draws nothing may lack a seed.
+        """
 
         def add_gradient(objective: Objective, share: float, offset: int) -> Tensor:
             self.decay.mu = (share := share * piece.share) * self.recipe.output_decay
@@ -150,7 +153,7 @@ def _backward(loss: Tensor) -> None:
 
 @dataclass
 class _Trainee:
-    """What the objective is given, for one step."""
+    """Gives the objective its view of the module, for one step."""
 
     update: Update
     rates: Rates

@@ -23,7 +23,7 @@ SORTED_AT_ONCE = 2**22
 
 @dataclass(frozen=True)
 class Work:
-    """What the server knows of one client's update, without seeing it."""
+    """Holds what the server knows of one client's update, without seeing it."""
 
     trainable: frozenset[str]
     samples: float
@@ -34,7 +34,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Updates:
-    """All that a round brought."""
+    """Holds all that a round brought."""
 
     groups: Mapping[str, Sums]
     work: list[Work]
@@ -47,7 +47,10 @@ class Updates:
 
 
 def by_samples(trained: Trained) -> Sums:
-    """A method's shared tensors count the same from each client."""
+    """Return the client's terms of the sums, weighted by its samples.
+
+    A method's shared tensors count the same from each client.
+    """
     return {
         name: Sum.of(tensor, 1 if name.startswith(SHARED) else trained.samples)
         for name, tensor in trained.tensors.items()
@@ -59,7 +62,7 @@ def equally(trained: Trained) -> Sums:
 
 
 def weighted_means(current: Tensors, updates: Updates) -> Tensors:
-    """New values for the tensors that someone trained, in the types that they had."""
+    """Return new values for the tensors that someone trained, in the types that they had."""
     return {name: total.mean(current[name].dtype) for name, total in updates.merged().items()}
 
 
@@ -71,7 +74,7 @@ def by_samples_over_steps(trained: Trained) -> Sums:
 
 
 def normalised_means(current: Tensors, updates: Updates) -> Tensors:
-    """FedNova (Wang et al., 2020) for each tensor: `w += (sum p a) * sum p * delta / a`.
+    """Apply FedNova (Wang et al., 2020) to each tensor: `w += (sum p a) * sum p * delta / a`.
 
     The second sum is `sum p / a` times the step to the mean that is weighted by `p / a`.
     """
@@ -91,7 +94,7 @@ def normalised_means(current: Tensors, updates: Updates) -> Tensors:
 
 
 def trimmed_means(current: Tensors, updates: Updates, *, share: float) -> Tensors:
-    """Each value's mean over the clients that trained it, without `share` of them at each end.
+    """Return each value's mean over the clients that trained it, less `share` of them at each end.
 
     Unweighted, since a faulty client may claim any number of samples (Yin et al., 2018).
     """

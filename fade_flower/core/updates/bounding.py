@@ -37,7 +37,7 @@ LEEWAY_ALONE = 100
 
 @dataclass(frozen=True)
 class Single:
-    """One client's update, as the server has opened it."""
+    """Holds one client's update, as the server has opened it."""
 
     job: Job
     steps: int
@@ -54,7 +54,7 @@ class Single:
 
 
 class Excess(NamedTuple):
-    """Where an update is furthest from the usual length, and how many times as long it is there."""
+    """Says where an update is furthest from the usual length, and how many times as long it is."""
 
     times: float
     part: str
@@ -69,7 +69,7 @@ class _Measure(NamedTuple):
 
 
 class _Typical(NamedTuple):
-    """The lower medians over the clients that trained a part, which one client cannot raise."""
+    """Holds the lower medians over the clients that trained a part, which one cannot raise."""
 
     clients: int
     length: float

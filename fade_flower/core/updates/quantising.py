@@ -44,7 +44,10 @@ def restored(packed: Tensor, blank: Tensor) -> Tensor:
 
 
 def _dithered(codes: Tensor, steps: Tensor, sign: int) -> Tensor:
-    """In place, by up to half a code. The seed is the steps, which both sides have."""
+    """Dither the codes in place, by up to half a code.
+
+    The seed is the steps, which both sides have.
+    """
     # Unlike its distributions, the raw stream is the same in every version of numpy.
     stream = PCG64(zlib.crc32(steps.view(torch.uint8).cpu().numpy().tobytes()))
     for rows in torch.split(codes, 1024):

@@ -35,7 +35,10 @@ class ServerOptimiser(ABC):
 
 
 class Sgd(ServerOptimiser):
-    """FedAvgM (Hsu et al., 2019). The clients' rate follows the schedule, so this one does not."""
+    """Takes the step of FedAvgM (Hsu et al., 2019).
+
+    The clients' rate follows the schedule, so this one does not.
+    """
 
     def step(
         self, current: Tensors, means: Tensors, state: Mapping[str, Tensor], share: float
@@ -52,7 +55,9 @@ class Sgd(ServerOptimiser):
 
 @dataclass(frozen=True)
 class Adam(ServerOptimiser):
-    """FedAdam (Reddi et al., 2021), with Adam's correction of the bias by each tensor's own steps.
+    """Takes the step of FedAdam (Reddi et al., 2021).
+
+    Adam's bias is corrected by each tensor's own number of steps.
 
     Adam undoes any factor on a gradient, so the schedule and `classifier-rate` apply here.
     """
@@ -95,7 +100,7 @@ class Adam(ServerOptimiser):
 
 
 class RelativeAdam(Adam):
-    """A tensor's rate is a share of its size, as under the clients' `relative-adamw`."""
+    """Makes a tensor's rate a share of its size, as the clients' `relative-adamw` does."""
 
     def factor(self, name: str, weights: Tensor) -> float:
         return super().factor(name, weights) * size_of(weights).item()
@@ -104,7 +109,10 @@ class RelativeAdam(Adam):
 def server_optimiser_for(
     name: str, rate: float, momentum: float, classifiers: Set[str], classifier_rate: float
 ) -> ServerOptimiser:
-    """`classifiers` names the weights that give logits, in the model and in its heads."""
+    """Return the server's optimiser of this name.
+
+    `classifiers` names the weights that give logits, in the model and in its heads.
+    """
     if name == "sgd":
         return Sgd(rate, momentum)
     return (Adam if name == "adam" else RelativeAdam)(rate, momentum, classifiers, classifier_rate)

@@ -10,7 +10,9 @@ import torch
 
 @dataclass(frozen=True)
 class Sum:
-    """`scale * values` is the sum of `weight * tensor` over clients; `weight` is its denominator.
+    """Holds one tensor's weighted sum.
+
+    `scale * values` is the sum of `weight * tensor` over clients; `weight` is its denominator.
 
     One client's tensor travels as it is, with its weight as the scale. Several are added in
     float64, where float32 values add up all but exactly. So the way that clients are grouped on
@@ -32,11 +34,11 @@ class Sum:
         return Sum(self.values, factor * self.scale, factor * self.weight)
 
     def added_to(self, start: torch.Tensor) -> "Sum":
-        """Of tensors, if this is the sum of their changes from `start`."""
+        """Return the sum of the tensors, if this is the sum of their changes from `start`."""
         return Sum(self.total().add_(start, alpha=self.weight), 1, self.weight)
 
     def narrowed(self) -> "Sum":
-        """In float32. As a mean, since a sum might not fit."""
+        """Return the sum in float32, and as a mean, since a sum might not fit."""
         if self.values.dtype != torch.float64:
             return self
         return Sum.of(self.mean(torch.float32), self.weight)
@@ -50,14 +52,14 @@ class Sum:
 
 
 class _Running(Sum):
-    """Its values belong to the sums that hold it, and may be added to in place."""
+    """Marks a sum whose values belong to the sums that hold it, and may be added to in place."""
 
 
 Sums = dict[str, Sum]
 
 
 def add_into(sums: Sums, more: Mapping[str, Sum]) -> None:
-    """Never changes the tensors of `more`."""
+    """Add `more` to the sums, without ever changing the tensors of `more`."""
     by_scale = defaultdict[float, list[str]](list)
     for name, addend in more.items():
         if (held := sums.get(name)) is None:
@@ -72,17 +74,23 @@ def add_into(sums: Sums, more: Mapping[str, Sum]) -> None:
 
 
 class BadUpdate(Exception):
-    """An update that must not reach the model."""
+    """This is raised for an update that must not reach the model."""
 
 
 def _ranges(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
-    """Each one's least and greatest value. A GPU gets all the work before it is waited for."""
+    """Return each tensor's least and greatest value.
+
+    A GPU gets all the work before it is waited for.
+    """
     pairs = {name: torch.stack(tensor.aminmax()) for name, tensor in tensors.items()}
     return {name: pair.tolist() for name, pair in pairs.items()}
 
 
 def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    """Their names. By each one's range, which is several times as quick as `isfinite`."""
+    """Return the names of the tensors that are not finite.
+
+    This goes by each one's range, which is several times as quick as `isfinite`.
+    """
     ranges = _ranges({name: tensor for name, tensor in tensors.items() if tensor.numel()})
     return [name for name, ends in ranges.items() if not all(map(math.isfinite, ends))]
 

@@ -18,7 +18,7 @@ CHANGING = "changing@"
 
 
 class Traffic(NamedTuple):
-    """The bytes of tensors that a client would move as a device of its own."""
+    """Holds the bytes of tensors that a client would move as a device of its own."""
 
     down: int
     """In every round, and so without `cached_bytes`."""
@@ -26,7 +26,9 @@ class Traffic(NamedTuple):
 
 
 def cached_parts(job: Job, architecture: Architecture, sharing: Sharing) -> list[Part]:
-    """Those of which a node keeps frozen tensors or bases. No transform touches what it keeps.
+    """Return the parts of which a node keeps frozen tensors or bases.
+
+    No transform touches what it keeps.
 
     A slice of the channels, or a client's own model, is made anew in each round.
     """
@@ -43,7 +45,7 @@ def cached_bytes(parts: Iterable[Part], sharing: Sharing) -> int:
 
 
 def cached_groups(parts: Iterable[Part], stored: Set[str]) -> dict[str, frozenset[str]]:
-    """The names of the tensors that go through a node's cache, in the groups that share a hash.
+    """Return the names of the tensors that a node caches, in the groups that share a hash.
 
     Those are the frozen ones, and any others that are `stored`.
     """

@@ -39,7 +39,7 @@ class Upload:
 
 
 class Sizes(NamedTuple):
-    """Of a job's tensors, in bytes."""
+    """Holds the sizes of a job's tensors, in bytes."""
 
     received: int
     """Beside those that it uploads."""
@@ -48,43 +48,46 @@ class Sizes(NamedTuple):
 
 
 class Transform:
-    """Each method leaves things as they are, unless it is overridden."""
+    """A transform changes tensors on their way to a client and back.
+
+    Each method leaves things as they are, unless it is overridden.
+    """
 
     loading: float = 1
     """The memory that a stored weight takes while it is read, in its own size."""
 
     def download(self, tensors: Tensors, bases: Tensors) -> Tensors:
-        """On the server: the model's tensors, as they are sent."""
+        """Return the model's tensors as the server sends them."""
         return tensors
 
     def unpack(self, tensors: Tensors, blanks: Tensors) -> None:
-        """On either side, in place: give what arrived the shape of its blank."""
+        """Give what arrived the shape of its blank, in place and on either side."""
 
     def needs_start(self, blank: Tensor) -> bool:
         return False
 
     def receive(self, tensors: Tensors, parts: Iterable[Part]) -> None:
-        """On the client, in place: make what arrived fit to train."""
+        """Make what arrived on the client fit to train, in place."""
 
     def encode(self, upload: Upload) -> None:
-        """The client half, in place."""
+        """Apply the client half to an update, in place."""
 
     def enforce(self, upload: Upload) -> None:
-        """On the server, in place: hold one device's update to what `encode` would have sent."""
+        """Hold one device's update to what `encode` would have sent, in place on the server."""
 
     def decode(self, sums: Sums, starts: Mapping[str, Tensor]) -> None:
-        """The server half, in place, on the sums of all clients' updates."""
+        """Apply the server half to the sums of all clients' updates, in place."""
 
     def wire_bytes(self, blank: Tensor, size: int, *, up: bool) -> int:
-        """Of one tensor, which has this size after the transforms before."""
+        """Return the bytes in which a tensor travels, given its size after earlier transforms."""
         return size
 
     def memory(self, peak: int, sizes: Sizes) -> int:
-        """A client's peak bytes, if they are `peak` without this."""
+        """Return a client's peak bytes, if they are `peak` without this transform."""
         return peak
 
     def streamed_memory(self, peak: int, sizes: Sizes) -> int:
-        """The same for a streamed job, whose `peak` has room to encode one matrix at a time."""
+        """Return the peak of a streamed job, whose `peak` has room to encode a single matrix."""
         return peak
 
 
@@ -111,7 +114,7 @@ class Delta(Transform):
                 sums[name].values.clamp_(min=0)
 
     def memory(self, peak: int, sizes: Sizes) -> int:
-        """The start is kept, and a norm is taken in float64."""
+        """Return the peak, given that the start is kept and that a norm is taken in float64."""
         return max(peak, 2 * (sizes.uploaded + sizes.largest)) + sizes.uploaded
 
 
@@ -140,7 +143,7 @@ class Float16(Delta):
         return size // 2 if self.needs_start(blank) else size
 
     def memory(self, peak: int, sizes: Sizes) -> int:
-        """What arrived is widened, and the start is kept."""
+        """Return the peak, given that what arrived is widened and that the start is kept."""
         return max(peak, sizes.received * 3 // 2 + sizes.uploaded) + sizes.uploaded // 2
 
 
@@ -189,11 +192,17 @@ class Quantised(Delta):
         return math.prod(packed_shape(blank, self._bits_for(blank))) if _is_matrix(blank) else size
 
     def _bits_for(self, blank: Tensor) -> int:
-        """A small tensor, such as the first layer's, has few values to average its errors over."""
+        """Return the bits for each of this tensor's values.
+
+        A small tensor, such as the first layer's, has few values to average its errors over.
+        """
         return self.bits if blank.numel() >= SMALL_TENSOR else 8
 
     def memory(self, peak: int, sizes: Sizes) -> int:
-        """What arrived is restored beside its codes and bases, and those of the start are kept."""
+        """Return the peak bytes with quantising.
+
+        What arrived is restored beside its codes and bases, and those of the start are kept.
+        """
         packed = (self.bits + BASE_BITS * self.has_bases) / 31  # With the blocks' steps.
         ends = (1 + packed) * (sizes.received + sizes.uploaded) + 3 * sizes.largest
         return math.ceil(max(peak + packed * sizes.uploaded, ends))
@@ -217,14 +226,14 @@ def _restored_sum(terms: list[Tensor], blank: Tensor) -> Tensor:
 
 
 def based(part: Part, sharing: Sharing) -> frozenset[str]:
-    """The weights that have a base."""
+    """Return the names of the weights that have a base."""
     if part.is_head or not sharing.has_bases:
         return frozenset()
     return frozenset(name for name in part.trainable if _is_matrix(part.blanks[name]))
 
 
 def lacking_bases(parts: Iterable[Part], sharing: Sharing, tensors: Tensors) -> Tensors:
-    """Those that the server's tensors do not hold yet."""
+    """Return the bases that the server's tensors do not hold yet."""
     names = (name for part in parts for name in sorted(based(part, sharing)))
     return {BASE + n: quantised(tensors[n], BASE_BITS) for n in names if BASE + n not in tensors}
 
@@ -254,7 +263,7 @@ class Clip(Transform):
 
 @dataclass
 class Hidden(Transform):
-    """What masking or encryption costs a client. Its collector does the work."""
+    """Says what masking or encryption costs a client. Its collector does the work."""
 
     bytes_a_value: int
     copies: int
@@ -277,7 +286,10 @@ MASKED, ENCRYPTED = Hidden(4, copies=3, is_piecewise=True), Hidden(32, copies=18
 
 
 def transforms_for(sharing: Sharing) -> list[Transform]:
-    """Differential privacy adds its noise to these, on the server."""
+    """Return the transforms that the settings ask for, in the client's order.
+
+    Differential privacy adds its noise to these, on the server.
+    """
     bits = sharing.quantised_bits
     wanted = (
         (Float16(), sharing.compression == "float16"),

@@ -39,7 +39,10 @@ class FederatedData:
         return replace(self, **{name: part.for_model(tensors) for name, part in parts.items()})
 
     def owners_of(self, held_out: Samples) -> splits.Owners:
-        """Unless the data says whose they are, each class is dealt as its training images were."""
+        """Return the client of each held-out example.
+
+        Unless the data says whose they are, each class is dealt as its training images were.
+        """
         if self.row_owners is not None and (self.row_owners[held_out.rows] >= 0).all():
             return self.row_owners[held_out.rows]
         trained_by = np.empty_like(self.train.labels)

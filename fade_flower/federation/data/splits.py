@@ -15,7 +15,7 @@ LEAST_SHARD = 2
 
 
 def hold_out(labels: Labels, owners: Owners, share: float, rng: Generator) -> NDArray[np.bool_]:
-    """Marks an even share of each owner's classes, but no owner's or class's last image."""
+    """Mark an even share of each owner's classes, but no owner's or class's last image."""
     in_order = np.lexsort((rng.random(len(labels)), labels, owners))
     count = max(1, round(share * len(labels)))
     held = np.zeros(len(labels), dtype=bool)
@@ -28,7 +28,11 @@ def iid(labels: Labels, clients: int, rng: Generator) -> Owners:
 
 
 def skew(labels: Labels, clients: int, rng: Generator) -> Owners:
-    """80% of a client's images are of its two major classes (one, if there are only two)."""
+    """Deal the images so that 80% of a client's are of its two major classes.
+
+    If there are only two classes, it has one. The shares hold when classes are equally large, and
+    there are at least half as many clients as classes.
+    """
     by_class = [rng.permutation(rows) for rows in grouped(labels) if len(rows)]
     per_client = 2 if len(by_class) > 2 else 1
     majors = _major_classes(len(by_class), clients, per_client, rng)
@@ -56,7 +60,7 @@ def _major_classes(classes: int, clients: int, per_client: int, rng: Generator) 
 
 
 def dirichlet(labels: Labels, clients: int, rng: Generator, alpha: float) -> Owners:
-    """Each class is shared out in proportions drawn from a Dirichlet distribution."""
+    """Share each class out in proportions drawn from a Dirichlet distribution."""
     owners = np.empty_like(labels)
     for rows in grouped(labels):
         owners[rows] = rng.choice(clients, len(rows), p=rng.dirichlet(np.full(clients, alpha)))
@@ -83,7 +87,7 @@ def check_enough(images: int, clients: int) -> None:
 
 
 def shards(owners: Owners, clients: int) -> list[Rows]:
-    """Each client's rows. One that drew too few takes some from the largest shards."""
+    """Return each client's rows. One that drew too few takes some from the largest shards."""
     by_client = grouped(owners, clients)
     needs = np.array([max(0, LEAST_SHARD - len(rows)) for rows in by_client])
     if not needs.any():

@@ -30,14 +30,14 @@ class Approved:
         self.check_columns(settings.written())
 
     def check_columns(self, config: Mapping[str, object]) -> None:
-        """Before the device reads its table."""
+        """Refuse columns that the bundle does not list, before the device reads its table."""
         if self.config:
             listed = chosen_columns(json.loads(self.config))
             for key, name in chosen_columns(config).items() - listed.items():
                 raise _refusal(key, name)
 
     def _listed(self, key: str) -> object:
-        """As the setting would read it."""
+        """Return the bundle's value for a key, as the setting would read it."""
         config = json.loads(self.config)
         own = {name: config[name] for name in (key, "model") if name in config}
         return Settings.read(own | {"dataset": "folder"}).written()[key]
@@ -51,7 +51,7 @@ def _refusal(key: str, value: object) -> FadeError:
 
 
 def _named_in(jobs: Iterable[Job]) -> Iterator[tuple[str, str]]:
-    """A job's recipe has its own copy of these."""
+    """Yield the outside code that the jobs name, since a recipe has its own copy of the names."""
     for job in jobs:
         named = {"objective": job.recipe.objective.name, "attack": job.recipe.attack.method.name}
         named["optimizer"] = job.recipe.optimiser

@@ -29,7 +29,9 @@ def run_job(
     store: ClientStore | None,
     is_alone: bool,
 ) -> Result:
-    """Empties `tensors`. Raises BadUpdate before anything unsound is stored or sent.
+    """Train one client, and return its report and its terms of the sums.
+
+    This empties `tensors`, and raises BadUpdate before anything unsound is stored or sent.
 
     An update that `is_alone` in its reply stays packed. Any other has to be added up.
     """

@@ -34,7 +34,10 @@ class ClientStore:
             return False
 
     def load(self, client: int, server_round: int) -> Tensors:
-        """Round 0 stands for a client that has not trained yet."""
+        """Return what the client kept in that round.
+
+        Round 0 stands for a client that has not trained yet.
+        """
         try:
             return load(self._path(client, server_round).read_bytes()) if server_round else {}
         except (OSError, SafetensorError) as error:

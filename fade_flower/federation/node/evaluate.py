@@ -76,7 +76,7 @@ def model_under_test(
 
 
 def _room(request: EvalRequest, device: torch.device) -> int:
-    """This node's share, in images."""
+    """Return this node's share of the memory, in images."""
     if not request.image_bytes:
         return sys.maxsize
     return max(1, room_for_images(request.image_bytes, device) // request.nodes_at_once)
@@ -85,7 +85,7 @@ def _room(request: EvalRequest, device: torch.device) -> int:
 def score_batches(
     request: EvalRequest, architecture: Architecture, tensors: Tensors, images: Samples
 ) -> ByGroup:
-    """A share of the run's own images by class, a block to a core."""
+    """Score a share of the run's own images by class, with a block on each core."""
     settings, device = request.settings, pick_device(request.settings.device)
     tested, images = model_under_test(architecture, tensors, device), images.for_model(tensors)
     tested = ModelUnderTest(with_quick_kernels(tested.model))
@@ -120,7 +120,10 @@ def _score_clients(
     tensors: Tensors,
     images: Samples,
 ) -> EvalReply:
-    """Within a budget: the model is read in place, from the message or from the disk."""
+    """Score the model on the clients' held-out images, within a budget.
+
+    The model is read in place, from the message or from the disk.
+    """
     settings, data = request.settings, host.data(request.settings, request.spec)
     data, images = data.for_model(tensors), images.for_model(tensors)
     device, plan = pick_device(settings.device), request.memory_plan

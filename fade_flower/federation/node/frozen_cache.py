@@ -46,14 +46,14 @@ class Cache(ABC):
 
     @abstractmethod
     def keep(self, arrays: Mapping[str, bytes], *, known: Set[str]) -> None:
-        """Those of one message. The `known` ones have just been read."""
+        """Keep the arrays of one message. The `known` ones have just been read."""
 
     def names(self) -> list[str]:
-        """What the node tells the server that it holds."""
+        """Return the names that the node tells the server it holds."""
         return []
 
     def serve(self, content: RecordDict, work: Callable[[Take], RecordDict]) -> RecordDict:
-        """The reply of `work` to the whole message, or one that asks for what is not here."""
+        """Return the reply of `work` to the whole message, or one that asks for what is lacking."""
         if FROZEN not in content:
             return work(partial(take_tensors, content))
         lacking, take = self._complete(content)
@@ -62,7 +62,10 @@ class Cache(ABC):
         return reply
 
     def _complete(self, content: RecordDict) -> tuple[set[str], Take]:
-        """In place. Returns the names of the arrays that it still lacks."""
+        """Complete the message in place.
+
+        Return the names of the arrays that it still lacks, and what takes its tensors.
+        """
         names, arrays = names_in(content), content.array_records[FROZEN]
         sent = {names[key]: array.data for key, array in arrays.items()}
         left_out = {name for name in names.values() if name not in sent}
@@ -74,7 +77,7 @@ class Cache(ABC):
 
 @dataclass(frozen=True)
 class MemoryCache(Cache):
-    """Shared by the simulated nodes that one process serves."""
+    """Keeps arrays in memory, for all the simulated nodes that one process serves."""
 
     arrays: dict[str, bytes] = field(default_factory=dict)
 
@@ -89,13 +92,17 @@ class MemoryCache(Cache):
 
 @lru_cache(maxsize=1)
 def memory_cache(run_id: int) -> MemoryCache:
-    """The latest run's alone."""
+    """Return this run's cache, and drop that of an earlier run."""
     return MemoryCache()
 
 
 @dataclass(frozen=True)
 class DiskCache(Cache):
-    """A file for each array. No fault of the disk is an error: the server sends it again."""
+    """Keeps each array in a file that is named by its SHA-256, and checked when it is read.
+
+    The least recently used go first. A cache that is lost, too small or read-only costs only
+    downloads, since the server sends an array again. Narrowed models travel whole.
+    """
 
     folder: Path
     limit: int
@@ -110,7 +117,7 @@ class DiskCache(Cache):
         return None
 
     def _is_sound(self, name: str) -> bool:
-        """It is read in blocks, and deleted if it is damaged."""
+        """Check a file against its hash, block by block, and delete it if it is damaged."""
         with suppress(OSError):
             with (self.folder / name).open("rb") as file:
                 if f"{hashlib.file_digest(file, 'sha256').hexdigest()}-{file.tell()}" == name:
@@ -147,7 +154,10 @@ class DiskCache(Cache):
                 write_whole(note, "\n".join(sorted(names)).encode(), private=True)
 
     def _write(self, piece: ArrayRecord, names: Mapping[str, str]) -> None:
-        """Empties the piece. The job cannot do without the disk, so here a fault is an error."""
+        """Write a piece to the disk, and empty it.
+
+        The job cannot do without the disk, so here a fault is an error.
+        """
         needed = set(names.values())
         with writing(self.folder):
             private_folder(self.folder)
@@ -164,7 +174,10 @@ class DiskCache(Cache):
         trim_heap()
 
     def _mapped(self, content: RecordDict) -> Tensors:
-        """Matrices stay on the disk. Nothing that is done to a private mapping reaches it."""
+        """Return the frozen tensors, with their matrices left on the disk.
+
+        Nothing that is done to a private mapping reaches the file.
+        """
         names, tensors = names_in(content), Tensors()
         for key, shapes in LAYOUT.validate_json(layout_of(content, FROZEN)).items():
             with (self.folder / names[key]).open("rb") as file:
@@ -186,13 +199,19 @@ class DiskCache(Cache):
         return min(room, sum(map(size_in, here))), min(room, sum(map(size_in, lacking)))
 
     def names(self) -> list[str]:
-        """The most recently used first. A file is only checked against its hash when it is read."""
+        """Return the names of the whole files, the most recently used first.
+
+        A file is only checked against its hash when it is read.
+        """
         files = sorted(self._files().items(), key=lambda each: -each[1].st_mtime_ns)
         whole = (n for n, stat in files if re.match(NAME, n) and stat.st_size == size_in(n))
         return list(whole)[:MOST_CACHED]
 
     def keep(self, arrays: Mapping[str, bytes], *, known: Set[str]) -> None:
-        """In a cache that is too small, the same ones stay. So each round finds at least those."""
+        """Store as many of the arrays as fit.
+
+        In a cache that is too small, the same ones stay. So each round finds at least those.
+        """
         try:
             private_folder(self.folder)
             staying = self._make_room([*arrays, *self.names()], self.room())
@@ -208,7 +227,7 @@ class DiskCache(Cache):
                 log.warning("Frozen weights do not all fit. Raise cache-size, or free the disk")
 
     def _make_room(self, names: list[str], room: int) -> set[str]:
-        """For as many of these as fit, in their order. Returns those."""
+        """Make room for as many of these arrays as fit, in their order, and return those."""
         files, staying = self._files(), set[str]()
         for name in dict.fromkeys(names):
             if size_in(name) <= room:
@@ -219,7 +238,7 @@ class DiskCache(Cache):
         return staying
 
     def _files(self) -> dict[str, stat_result]:
-        """Ours, with the drafts that a kill has left."""
+        """Return the cache's files, with the drafts that a kill has left."""
         files = {}
         with suppress(OSError):
             for path in self.folder.iterdir():

@@ -171,7 +171,10 @@ class Host(ABC):
         return Path(self.state_dir or state_home() / "fade-flower")
 
     def _protect_state(self) -> None:
-        """Also close what earlier runs have left. Other things in a `state-dir` are not ours."""
+        """Make the state that earlier runs have left private.
+
+        Other things in a `state-dir` are not ours.
+        """
         for folder in self._state.glob("*"):
             if re.fullmatch("frozen|[0-9a-f]{32}", folder.name):
                 make_private(folder)

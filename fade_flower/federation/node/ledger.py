@@ -71,7 +71,10 @@ class Ledger:
         return slots
 
     def _change(self, more: Counter[int], less: Counter[int]) -> None:
-        """A disk that cannot take this takes no job either, and that has its own message."""
+        """Add to the ledger and take from it, if the disk allows.
+
+        A disk that cannot take this takes no job either, and that has its own message.
+        """
         with suppress(OSError), FileLock(private_folder(self.path.parent) / "lock", mode=0o600):
             write_whole(self.path, _SLOTS.dump_json(self._read() - less + more), private=True)
 

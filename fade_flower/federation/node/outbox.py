@@ -22,7 +22,7 @@ from fade_flower.federation.wire.outbox import FETCH, LARGEST_PIECE, Manifest, p
 
 @dataclass(frozen=True)
 class Outbox:
-    """One file, in a folder that the nodes of a machine may share."""
+    """Keeps a reply in one file, in a folder that the nodes of a machine may share."""
 
     path: Path
 
@@ -66,7 +66,7 @@ class Outbox:
 
 
 class _Pieces:
-    """It hashes each piece of what it writes."""
+    """Writes to a file, and hashes each piece of what it writes."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         self.file, self.size, self.written = file, size, 0

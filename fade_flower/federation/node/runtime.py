@@ -51,7 +51,7 @@ class NodeRuntime:
     spares: Spares | None = None
 
     def path_names(self, job: Job, settings: ClientOptions) -> set[str]:
-        """The paths by which such jobs have trained."""
+        """Return the paths by which such jobs have trained."""
         if (
             job.calibrates or not settings.traits.is_classifier
         ):  # Another task has a loop of its own.
@@ -64,7 +64,10 @@ class NodeRuntime:
         return {f"{path}+bfloat16" if is_lowered else path for path in paths.copy()}
 
     def in_order(self, jobs: list[Job]) -> list[Job]:
-        """With graphs, each kind is spread over the round. Then few need the same one at once."""
+        """Return the jobs in the order to run them.
+
+        With graphs, each kind is spread over the round. Then few need the same one at once.
+        """
         if not isinstance(self.engine, GraphEngine):
             return jobs
         kinds = defaultdict[Hashable, list[Job]](list)
@@ -106,12 +109,18 @@ def runtime_for(host: Host, request: TrainRequest) -> NodeRuntime:
 
 @lru_cache(maxsize=1)
 def _spares(architecture: Architecture, device: torch.device, bfloat16: bool) -> Spares:
-    """They last as long as the architecture, which is made for one run and its settings."""
+    """Return the pool of spare modules.
+
+    They last as long as the architecture, which is made for one run and its settings.
+    """
     return Spares(partial(quickest, device=device, bfloat16=bfloat16), architecture)
 
 
 def workers_on(device: torch.device, settings: Settings) -> tuple[int, int]:
-    """A simulated node's workers, and the threads of each. With one, all nodes round alike."""
+    """Return how many workers a simulated node has, and the threads of each.
+
+    With one thread each, all nodes round alike.
+    """
     cores = torch.get_num_threads()
     workers = 1 if device.type == "cuda" else settings.clients_at_once or cores
     return workers, max(1, cores // workers)
@@ -149,7 +158,10 @@ def _with_graphs(runtime: NodeRuntime, request: TrainRequest) -> NodeRuntime:
 
 
 def compiles(request: TrainRequest, data: FederatedData) -> bool:
-    """Takes this round for a typical one. Each kind of job is compiled apart."""
+    """Return whether to compile the steps, taking this round for a typical one.
+
+    Each kind of job is compiled apart.
+    """
     settings, jobs = request.settings, request.jobs
     if settings.compile is not None:
         return settings.compile

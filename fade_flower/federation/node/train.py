@@ -166,7 +166,7 @@ def _received(
 
 @interruptible()
 def digest_of_work(request: TrainRequest, sent: Tensors) -> str:
-    """Of all that the members of a group are given alike."""
+    """Return a digest of all that the members of a group are given alike."""
     [job] = request.jobs
     job = replace(job, client=0, memory_plan=PLAIN, budget="", gpu=None, limit=0, steps=0)
     common = request.model_dump_json(include={"settings", "spec", "blueprint"})

@@ -26,7 +26,10 @@ def _in_new_thread(work: Callable[[], None]) -> None:
 
 
 def _in_kept_thread(work: Callable[[], None]) -> None:
-    """Each thread has its own heap and plans of convolutions, and cuDNN never frees the plans."""
+    """Run the work in a thread that is kept for later work.
+
+    Each thread has its own heap and plans of convolutions, and cuDNN never frees the plans.
+    """
 
     def serve() -> None:
         while True:
@@ -63,7 +66,10 @@ class _Worker(Generic[T]):
         self.wake.set()
 
     def seconds_left(self) -> float:
-        """Waiting for a turn is free, unless a client hangs in its own and none comes again."""
+        """Return the time until this worker's deadline.
+
+        Waiting for a turn is free, unless a client hangs in its own and none comes again.
+        """
         worked, stalled = self.stopwatch.read()
         return min(self.timeout - worked, 2 * self.timeout - stalled)
 
@@ -77,7 +83,10 @@ class _Worker(Generic[T]):
 def run_parallel(
     tasks: Sequence[Task[T]], *, workers: int, timeout: float, keep_threads: bool
 ) -> Generator[T | Exception]:
-    """Each task's result or error, in order. `workers` run at once, with the caller's threads."""
+    """Yield each task's result or error, in order.
+
+    `workers` run at once, with the caller's threads.
+    """
     waiting, started = deque(tasks), deque[_Worker[T]]()
     wake = threading.Event()
     try:

@@ -60,7 +60,10 @@ class OwnHost(Host):
         make_model: Callable[[], nn.Module],
         load_data: Callable[[Context], Any],
     ) -> Self:
-        """Of the node's config, only `partition-id` and the limits on memory and disk are read."""
+        """Return the host for this node's context.
+
+        Of the node's config, only `partition-id` and the limits on memory and disk are read.
+        """
         config = context.node_config
         for key in sorted(config.keys() & {FLOOR, "approved"}):
             raise FadeError(
@@ -101,7 +104,10 @@ class OwnHost(Host):
         return self._with_disk(node_info)
 
     def _forget_old_runs(self) -> None:
-        """No run of an own app is resumed, and nothing tells a node that one has ended."""
+        """Delete the state that has not been touched for `DAYS_OF_STATE` days.
+
+        No run of an own app is resumed, and nothing tells a node that one has ended.
+        """
         for folder in self._state.glob(f"{'[0-9a-f]' * 32}/*"):
             with suppress(OSError):
                 if time.time() - folder.stat().st_mtime > DAYS_OF_STATE * DAY:
@@ -123,7 +129,7 @@ class OwnHost(Host):
         return _architecture(self.run_id, self.make_model, spec, settings.head, blueprint)
 
     def tune_memory(self) -> None:
-        """That waits for the job, in `engine`."""
+        """Do nothing, since tuning waits for the job, in `engine`."""
 
     def engine(self, request: TrainRequest, device: torch.device) -> Engine:
         if has_room(parse_budget(request.jobs[0].budget), request.job_bytes):
@@ -189,7 +195,7 @@ class _OneShard(FederatedData):
 
 @dataclass(frozen=True)
 class _InContext(ClientStore):
-    """What a client keeps lies in its context, which Flower holds until the run ends."""
+    """Keeps a client's state in its context, which Flower holds until the run ends."""
 
     context: Context
 
@@ -209,7 +215,7 @@ class _InContext(ClientStore):
 
 
 class _SharedCache(DiskCache):
-    """All nodes of a machine share it, so that a simulation keeps each frozen weight once."""
+    """All nodes of a machine share this cache, so that a simulation keeps a frozen weight once."""
 
     def _complete(self, content: RecordDict) -> tuple[set[str], Take]:
         with FileLock(private_folder(self.folder).with_suffix(".lock"), mode=0o600):

@@ -20,7 +20,10 @@ class Nodes(Roster):
     """A node is the client that its `partition-id` names, if it has one that no other has."""
 
     def __init__(self, grid: Grid, settings: Settings, expected: int | None, least: int) -> None:
-        """Without `expected`, it waits for the nodes' `num-partitions`, and for at `least`."""
+        """Make a roster that waits for `expected` nodes.
+
+        Without that, it waits for the nodes' `num-partitions`, and for at least `least`.
+        """
         super().__init__(grid, settings)
         self._expected, self._least = expected, least
         self._numbers: dict[int, int] = {}
@@ -53,7 +56,7 @@ class Nodes(Roster):
 
 
 class CheckedGrid:
-    """The app's Grid for Flower's loop. A faulty or slow node does not end or hold up training."""
+    """Wraps the app's Grid, so that a faulty or slow node cannot end or hold up Flower's loop."""
 
     def __init__(self, nodes: Nodes) -> None:
         self._nodes = nodes

@@ -62,7 +62,10 @@ def strategy(
 
 
 class FadeFlower(FedAvg):
-    """It keeps the heads and the server's state to itself. Evaluation is `FedAvg`'s."""
+    """Runs one of our strategies in Flower's own loop.
+
+    It keeps the heads and the server's state to itself. Evaluation is `FedAvg`'s.
+    """
 
     def __init__(
         self,

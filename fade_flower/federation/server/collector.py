@@ -78,7 +78,7 @@ class Outcome:
 
 
 class Cost(NamedTuple):
-    """Of a job on a simulated node, as planned."""
+    """Holds the planned cost of a job on a simulated node."""
 
     flops: int
     memory: int
@@ -98,7 +98,10 @@ class Collector:
         store: StorePlace | None = None,
         robust_from: int = 0,
     ) -> None:
-        """`robust_from` is that of the rule which is to combine the sums."""
+        """Share the jobs out among the nodes.
+
+        `robust_from` is that of the rule which is to combine the sums.
+        """
         self.robust_from = robust_from
         self.costs, self.jobs, self.arrays = costs, list(costs), arrays
         self.architecture, self.roster, self.store = architecture, roster, store
@@ -110,23 +113,26 @@ class Collector:
 
     @classmethod
     def connect(cls, roster: Roster, folder: Folder | None) -> Callable[..., "Collector"]:
-        """What makes each round's collector. Raises FadeError if these nodes will not do."""
+        """Return what makes each round's collector, or raise FadeError if the nodes won't do."""
         return cls
 
     @staticmethod
     def arrange(jobs: list[Job], move: Move, least: int, draws: Generator) -> list[Job]:
-        """The jobs, with some clients moved to other modules if a sum needs `least` of them."""
+        """Return the jobs, with clients moved to other modules if a sum needs `least` of them."""
         return jobs
 
     def messages(self) -> list[Message]:
-        """Without the layers that the simulated nodes hold already."""
+        """Return each node's message, without the layers that the simulated nodes hold already."""
         needs = [set.union(*self._needs(n)) for n in self.roster.simulated if n in self.bundles]
         common = set.intersection(*needs) if needs else set()
         self.labels, held = self.roster.sent_layers.renew(self.arrays, common)
         return self._messages(self.bundles, self.labels, held)
 
     def _needs(self, node: int) -> tuple[set[str], set[str]]:
-        """The names of its jobs' modules, and of what they only run. None is in its cache."""
+        """Return the names of the tensors that a node's jobs train, and of those they only run.
+
+        What is in the node's cache is left out.
+        """
         jobs, architecture = self._unlike_jobs(node), self.architecture
         trained = {
             job.sent_as(n) for job in jobs for n in names_of(job.returned_parts(architecture))
@@ -136,7 +142,7 @@ class Collector:
         return trained - cached, received - trained - cached
 
     def _unlike_jobs(self, node: int) -> list[Job]:
-        """One for each set of tensors that the node's jobs need."""
+        """Return one job for each set of tensors that the node's jobs need."""
         return list({(job.kind, job.sent_as("")): job for job in self.bundles[node]}.values())
 
     def _stores(self, node: int) -> bool:
@@ -274,7 +280,7 @@ class Collector:
         return Single(job, steps, parts, sums, starts, changes)
 
     def _reweighed(self, opened: Mapping[int, Opened], outcome: Outcome) -> dict[int, Opened]:
-        """The devices' replies, with weights that the server has worked out itself."""
+        """Return the devices' replies, with weights that the server has worked out itself."""
         claims = {
             node: opened[node].train_reply.trained[job.client].samples
             for node, job in self.devices.items()
@@ -322,7 +328,10 @@ def _asks_again(reply: Message | None) -> bool:
 def deal(
     jobs: Sequence[Job], nodes: Sequence[int], costs: Mapping[Job, Cost]
 ) -> dict[int, list[Job]]:
-    """The longest job first, to the node with the least work. So nodes and workers end together."""
+    """Deal the jobs out, the longest first, each to the node with the least work.
+
+    So nodes and workers end together.
+    """
     bundles, loads = defaultdict[int, list[Job]](list), dict.fromkeys(nodes, 0)
     for job in sorted(jobs, key=lambda job: -costs[job].flops) if nodes else ():
         node = min(loads, key=loads.__getitem__)

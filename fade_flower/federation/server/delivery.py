@@ -23,7 +23,10 @@ LOST = ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE
 
 @dataclass
 class Caches:
-    """What the nodes are thought to hold. A wrong belief costs a message, and never a round."""
+    """Records what the nodes are thought to hold.
+
+    A wrong belief costs a message, and never a round.
+    """
 
     of_device: dict[int, frozenset[str]] = field(default_factory=dict)
     of_simulation: frozenset[str] = frozenset()
@@ -33,7 +36,7 @@ class Caches:
 
 
 class Delivery:
-    """The messages of one exchange."""
+    """Tracks the messages of one exchange, and what each node still lacks of them."""
 
     def __init__(
         self, messages: list[Message], caches: Caches, nodes: Mapping[int, NodeInfo]
@@ -52,7 +55,7 @@ class Delivery:
         ]
 
     def after(self, reply: Message) -> Message | None:
-        """The message to send again, if that is what this reply asks for."""
+        """Return the message to send again, if that is what this reply asks for."""
         node = reply.metadata.src_node_id
         if node not in self._whole:
             return None
@@ -84,7 +87,7 @@ class Delivery:
         return Message(content, node, whole.metadata.message_type, group_id=whole.metadata.group_id)
 
     def _count(self, node: int, content: RecordDict) -> None:
-        """What the job's `traffic` leaves out."""
+        """Count the bytes sent that the job's `traffic` leaves out."""
         is_again = node in self._had_rest
         self.caches.sent_bytes[self.nodes[node].partition_id] += sum(
             math.prod(array.shape) * np.dtype(array.dtype).itemsize
@@ -95,7 +98,7 @@ class Delivery:
 
 
 def next_piece(whole: RecordDict, held: Set[str]) -> tuple[RecordDict, bool]:
-    """What to send a node that holds these arrays, and whether it then has all."""
+    """Return what to send a node that holds these arrays, and whether it then has all."""
     content, (piece, *later) = _copy(whole), _pieces(whole, held)
     for key in names_in(whole).keys() - piece:
         del content.array_records[FROZEN][key]
@@ -105,7 +108,7 @@ def next_piece(whole: RecordDict, held: Set[str]) -> tuple[RecordDict, bool]:
 
 
 def _pieces(content: RecordDict, held: Set[str]) -> list[set[str]]:
-    """The keys of the arrays that a node lacks, for one message or more."""
+    """Return the keys of the arrays that a node lacks, for one message or more."""
     most = content.config_records[PIECES]["bytes"] if PIECES in content else math.inf
     assert isinstance(most, int | float)
     pieces, size = [set[str]()], 0
@@ -119,7 +122,12 @@ def _pieces(content: RecordDict, held: Set[str]) -> list[set[str]]:
 
 
 def _copy(content: RecordDict) -> RecordDict:
-    """A node in this process empties its records. Arrays stay shared: Flower hashes each once."""
+    """Copy the records, since a node in this process empties them.
+
+    The arrays stay shared, because Flower hashes each once.
+
+    A node in this process empties its records. Arrays stay shared: Flower hashes each once.
+    """
     copied = RecordDict()
     for name, arrays in content.array_records.items():
         copied[name] = ArrayRecord(dict(arrays))

@@ -79,7 +79,7 @@ class Evaluator:
         self.test_block = block_size(experiment.costs, where)
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
-        """For the round's line of metrics."""
+        """Validate the model, and return the entries for the round's line of metrics."""
         if not (score := self._scores(arrays, "validation").total).samples:
             return {}
         return {
@@ -89,7 +89,7 @@ class Evaluator:
         }
 
     def test(self, arrays: ArrayRecord) -> dict[str, Any]:
-        """For the summary."""
+        """Test the model, and return the entries for the summary."""
         settings, scores = self.experiment.settings, self._scores(arrays, "test")
         report = scores.total.report(attack_of(settings), TEST) | settings.task.wording(
             settings, TEST
@@ -114,7 +114,7 @@ class Evaluator:
         return report | settings.task.wording(settings, attack.name)
 
     def dependence(self, arrays: ArrayRecord, stop: int | None = None) -> list[Cause]:
-        """Of the layers up to `stop`."""
+        """Return why an output of the layers up to `stop` depends on more than its own input."""
         if not self.experiment.settings.task.checks_model:
             return []
         layers = self.experiment.architecture.layers[:stop]
@@ -147,7 +147,9 @@ class Evaluator:
     def _score_alone(
         self, backbone: Tensors, images: Samples, attack: AttackChoice, block: int = 0
     ) -> Score:
-        """On this thread, while the nodes and their workers may be at the next round."""
+        """Score the model on this thread, while the nodes and their workers may be at the next
+        round.
+        """
         experiment, device = self.experiment, self.experiment.device
         tested = model_under_test(experiment.architecture, backbone, device)
         batch = fitting_batch(self.image_bytes, device)
@@ -185,7 +187,10 @@ class Evaluator:
 
         @cache
         def arrays(planned: int) -> tuple[Named, Flat]:
-            """For a device that reads them from its disk and so takes these bytes, or with 0."""
+            """Return the model's arrays for a node.
+
+            `planned` is the memory of a device that reads them from its disk, and otherwise 0.
+            """
             groups = cached_groups(
                 architecture.layers, matrices_of(architecture.layers if planned else ())
             )
@@ -209,7 +214,10 @@ class Evaluator:
     def _share_out(
         self, backbone: Tensors, images: Samples, request: EvalRequest, starts: range
     ) -> ByGroup:
-        """Simulated nodes take the blocks in turn. The server scores those that none has."""
+        """Score the images on the simulated nodes, which take the blocks in turn.
+
+        The server scores those that none has.
+        """
         most = min(len(starts), room_for_images(self.image_bytes, self.experiment.device))
         nodes = self.roster.simulated[:most] if len(starts) > 1 else []
         shares = {node: list(starts[at :: len(nodes)]) for at, node in enumerate(nodes)}
@@ -324,7 +332,10 @@ class Evaluator:
             self.roster.status.save()
 
     def _hosts(self, part: HeldOut) -> dict[int, list[int]]:
-        """The nodes to ask, and the clients of each. Only the test waits for a busy device."""
+        """Return the nodes to ask, and the clients of each.
+
+        Only the test waits for a busy device.
+        """
         self.roster.refresh()
         gone, simulated = self.experiment.settings.withdrawn_clients, self.roster.simulated
         devices = {client: n for client, n in self.roster.devices.items() if client not in gone}
@@ -336,7 +347,7 @@ class Evaluator:
         }
 
     def _batch_for(self, node: int, clients: list[int]) -> dict[str, Any]:
-        """What a request says of its batch. A device's is within its budget."""
+        """Return what a request says of its batch. A device's is within its budget."""
         if self.roster.nodes[node].simulated_nodes:
             return {"nodes_at_once": len(self.roster.simulated)}
         costs = self.experiment.costs

@@ -23,7 +23,11 @@ TIMEOUTS_IN_ALL = 3
 
 
 def exchange(roster: Roster, messages: Iterable[Message], is_sound: IsSound) -> list[Message]:
-    """All replies, or those by `round-deadline` once enough are sound. With None, all."""
+    """Send the messages, and return the replies.
+
+    The wait ends at `round-deadline` if enough of them are sound by then. If `is_sound` is None,
+    all are awaited.
+    """
     if not (messages := list(messages)):
         return []
     delivery = Delivery(messages, roster.caches, roster.nodes)
@@ -48,7 +52,10 @@ def _all(roster: Roster, delivery: Delivery) -> list[Message]:
 
 
 class _WithDevices:
-    """Each node has one message on its way at most, and the next follows from its answer."""
+    """Runs an exchange with devices.
+
+    Each node has one message on its way at most, and the next follows from its answer.
+    """
 
     def __init__(self, roster: Roster, delivery: Delivery) -> None:
         self.roster, self.delivery = roster, delivery

@@ -24,7 +24,7 @@ LOWERED = "lowered-budgets"
 
 
 class NoMoreRounds(Exception):
-    """Raised by a strategy in place of a round. The run is finished, for this reason."""
+    """A strategy raises this in place of a round, to finish the run for the reason given."""
 
 
 class RoundLost(FadeError):
@@ -32,7 +32,7 @@ class RoundLost(FadeError):
 
 
 class Warnings:
-    """Those that a run gives only once."""
+    """Logs the warnings that a run gives only once."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()
@@ -46,7 +46,10 @@ class Warnings:
 def review(
     server_round: int, outcome: Outcome, experiment: Experiment, roster: Roster, warn: Warnings
 ) -> None:
-    """Raises if too few clients trained: RoundLost if another try may go better."""
+    """Say how the round's clients fared, and raise if too few trained.
+
+    The error is RoundLost if another try may go better.
+    """
     settings, needed = experiment.settings, experiment.settings.least_updates
     on_devices = [job for job in outcome.jobs if job.client in outcome.devices]
     short = [job for job in on_devices if job.client in outcome.out_of_memory]
@@ -164,7 +167,7 @@ def _log_lowered(client: int, budget: int | None, experiment: Experiment, roster
 
 
 def device_metrics(outcome: Outcome) -> MetricRecord:
-    """As the devices measured themselves."""
+    """Return the time and the peak memory that each device measured for itself."""
     reports = {c: outcome.trained[c] for c in sorted(outcome.devices & outcome.trained.keys())}
     metrics = MetricRecord()
     if reports:

@@ -18,7 +18,10 @@ GONE = Error(ErrorCode.NODE_UNAVAILABLE, "it left, or started anew")
 
 
 class PendingReply:
-    """One message that was sent. Its reply, once there, is from the node that it was sent to."""
+    """Awaits the reply to one message.
+
+    Its reply, once there, is from the node that it was sent to.
+    """
 
     def __init__(self, sent: Message, message_id: str, arrival: threading.Event) -> None:
         self.node = sent.metadata.dst_node_id
@@ -62,7 +65,10 @@ class Inbox:
         self._open: list[PendingReply] = []
 
     def send(self, messages: Sequence[Message], seconds_to_live: float) -> list[PendingReply]:
-        """Empties the messages. A reply that nobody waits for any more is fetched and dropped."""
+        """Send the messages, which empties them, and return their pending replies.
+
+        A reply that nobody waits for any more is fetched and dropped.
+        """
         for message in messages:
             message.metadata.ttl = seconds_to_live
         # Flower's simulation keeps the very object that it is given, so that one stays whole.
@@ -82,7 +88,7 @@ class Inbox:
         return awaited
 
     def busy(self) -> set[int]:
-        """The nodes that owe a reply. A node works on one message at a time."""
+        """Return the nodes that owe a reply. A node works on one message at a time."""
         return {pending.node for pending in self._open if pending.reply is None}
 
     def give_up(self, node: int) -> None:

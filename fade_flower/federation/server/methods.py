@@ -18,7 +18,7 @@ from fade_flower.federation.server.collector import Outcome
 
 class ServerHalf:
     def __init__(self, experiment: Experiment) -> None:
-        """Raises FadeError if the method would defeat the run's privacy."""
+        """Set up the method's server half, or raise FadeError if it would defeat privacy."""
         settings, needs = experiment.settings, experiment.costs.needs or Needs()
         self._experiment, self.clients_keep_state = experiment, bool(needs.kept)
         self._objective = objective_for(recipe(settings, 1).objective)

@@ -47,7 +47,10 @@ def train_reply_for(jobs: list[Job], reply: Message | None) -> TrainReply:
 def open_reply(
     reply: Message | None, jobs: list[Job], architecture: Architecture, settings: Settings
 ) -> Opened:
-    """Raises BadUpdate unless it holds what these jobs were to send, and no more."""
+    """Return a reply's sums.
+
+    Raise BadUpdate unless it holds what these jobs were to send, and no more.
+    """
     train_reply = train_reply_for(jobs, reply)
     assert reply is not None
     expected = {
@@ -83,14 +86,20 @@ def most_bytes(job: Job, architecture: Architecture, settings: Settings) -> int:
 
 
 def samples_cap(claims: list[int]) -> int:
-    """A device may count for as many typical ones as there are others, within limits."""
+    """Return the most examples that one device counts for, unless `max-samples` is set.
+
+    That is the round's median times the number of other devices, between `LEAST_CAP` and `MOST_CAP`
+    medians.
+    """
     return median_low(claims) * min(MOST_CAP, max(LEAST_CAP, len(claims) - 1))
 
 
 def reweighed(
     opened: Opened, job: Job, samples: int, architecture: Architecture, settings: Settings
 ) -> Opened:
-    """One client's reply, held to its transforms, and weighted as if it had this many images."""
+    """Return one client's reply, held to its transforms, and weighted as if it had this many
+    images.
+    """
     report = opened.train_reply.trained[job.client].model_copy(update={"samples": samples})
     steps = job.local_steps(settings, samples)
     blanks = job.uploads(architecture, settings.norm_sharing)

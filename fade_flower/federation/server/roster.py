@@ -68,36 +68,42 @@ class Roster:
 
     @property
     def simulated(self) -> list[int]:
-        """The nodes that can host any client, in a fixed order."""
+        """Return the nodes that can host any client, in a fixed order."""
         ids = [node for node, node_info in self.nodes.items() if node_info.simulated_nodes]
         return sorted(ids, key=lambda node: self.nodes[node].partition_id)
 
     @property
     def least_group(self) -> int:
-        """The fewest updates in a hidden sum, by the strictest owner."""
+        """Return the fewest updates in a hidden sum, by the strictest owner."""
         return max([LEAST_GROUP, *(node_info.least_group for node_info in self.nodes.values())])
 
     @property
     def timeout(self) -> float:
-        """For a reply. Simulated nodes may share one process, and so train one after another."""
+        """Return the seconds to wait for a reply.
+
+        Simulated nodes may share one process, and so train one after another.
+        """
         in_a_row = self.settings.clients_per_round if self.simulated else 1
         return in_a_row * self.settings.client_timeout + SECONDS_OF_TRANSPORT
 
     def clients(self) -> range | list[int]:
-        """Those that can be given work. A device that is still at an earlier round's cannot."""
+        """Return the clients that can be given work.
+
+        A device that is still at an earlier round's cannot.
+        """
         if self.simulated:
             return range(self.settings.num_clients)
         busy = self.inbox.busy() | self._resting()
         return sorted(client for client, node in self.devices.items() if node not in busy)
 
     def own_budget(self, client: int) -> int | None:
-        """What the client's device can afford, in bytes, if that is known."""
+        """Return what the client's device can afford, in bytes, if that is known."""
         node = self.devices.get(client)
         said = None if node is None else self.nodes[node].memory_budget
         return min(filter(None, [said, self.lowered.get(client)]), default=None)
 
     def means(self, client: int) -> tuple[int | None, Gpu | None, Disk | None]:
-        """The budget of the client's device, and the GPU and the disk that it says it has."""
+        """Return the budget of the client's device, and the GPU and disk that it reports."""
         if (node := self.devices.get(client)) is None:
             return self.own_budget(client), None, None
         return self.own_budget(client), self.nodes[node].gpu, self.nodes[node].disk
@@ -177,7 +183,7 @@ class Roster:
             self.wait()
 
     def await_enough(self) -> None:
-        """Until the quorum is ready."""
+        """Wait until as many clients are ready as the quorum asks for."""
         self.refresh()
         (setting, needed), began = self.quorum, time.monotonic()
         has_said = False
@@ -206,7 +212,7 @@ class Roster:
         return (reason for reason, _ in self._refused.values())
 
     def wait(self) -> None:
-        """For a moment, or until any reply arrives."""
+        """Wait for a moment, or until any reply arrives."""
         self.inbox.arrival.wait(SECONDS_BETWEEN_LOOKS)
         self.inbox.arrival.clear()
         self.refresh()
@@ -294,7 +300,7 @@ class Roster:
         return node_info
 
     def _check_claim(self, node: int, node_info: NodeInfo) -> None:
-        """Where keys are registered to clients, a node is that one client and no other."""
+        """Check that a node is the client to which its key is registered, and no other."""
         if (client := self._registered.get(node)) is None:
             raise BadUpdate("its key was registered without a client's name, such as client-0")
         if node_info.simulated_nodes:

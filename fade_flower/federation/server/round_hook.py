@@ -16,20 +16,28 @@ class RoundHook:
     """Follows the rounds from outside. This one changes nothing."""
 
     def arrange(self, jobs: list[Job]) -> list[Job]:
-        """The jobs as they are to be sent."""
+        """Return the jobs as they are to be sent."""
         return jobs
 
     def hear(self, replies: Iterable[Message]) -> None:
-        """Any that arrive, before they are checked."""
+        """Take note of any replies that arrive, before they are checked."""
 
     def training(self, line: Line) -> AbstractContextManager[None]:
-        """The line is filled inside this, and may be added to at its end."""
+        """Surround a round's training.
+
+        The line is filled inside this, and may be added to at its end.
+        """
         return nullcontext()
 
     def validating(self, line: Line) -> AbstractContextManager[None]:
-        """Likewise. With `evaluate-beside`, on another thread than the next round's training."""
+        """Surround a validation, as `training` surrounds a round.
+
+        With `evaluate-beside`, this is on another thread than the next round's training.
+
+        With `evaluate-beside`, on another thread than the next round's training.
+        """
         return nullcontext()
 
     def add_up(self, lines: Sequence[Line]) -> Mapping[str, object]:
-        """Given each line once, and in order. What it returns joins the summary."""
+        """Return totals for the summary. Each line is given once, and in order."""
         return {}

@@ -66,7 +66,7 @@ def round_metrics(
 
 
 def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> MetricRecord:
-    """The same keys for a round that has each job this often, and names no client."""
+    """Return the metrics of a round that has each job this often, without naming any client."""
     architecture, settings = experiment.architecture, experiment.settings
     batch, plans = settings.batch_size, experiment.plans_in_use
     budgets = {str(plan.budget): plan.budget_bytes for plan in plans}
@@ -91,7 +91,10 @@ def expected_metrics(counts: Mapping[Job, float], experiment: Experiment) -> Met
 
 
 def _expected_frozen_bytes(counts: Mapping[Job, float], experiment: Experiment) -> float:
-    """If a client needs a layer with chance p, round r is the first with p (1 - p)^(r - 1)."""
+    """Return the bytes of frozen weights that this round is expected to send.
+
+    If a client needs a layer with chance p, round r is the first with p (1 - p)^(r - 1).
+    """
     cohorts, needing = defaultdict[str, float](float), defaultdict[tuple[str, Part], float](float)
     for job, count in counts.items():
         cohorts[job.budget] += count

@@ -17,7 +17,10 @@ LEAST_SPOOLED = 4 * 2**20
 
 
 class Spool:
-    """A file without a name. It is gone with the last of its tensors, or with its process."""
+    """Keeps tensors in a file without a name.
+
+    It is gone with the last of its tensors, or with its process.
+    """
 
     def __init__(self) -> None:
         try:

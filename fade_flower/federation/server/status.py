@@ -28,7 +28,10 @@ class StatusModel(BaseModel):
         return cls()
 
     def write(self, folder: Path) -> None:
-        """A run goes on without. The launcher has warned if the folder cannot be written."""
+        """Write the file if that is possible, since a run can go on without it.
+
+        The launcher has warned if the folder cannot be written.
+        """
         with suppress(OSError):
             write_whole(folder / self.NAME, self.model_dump_json().encode())
 
@@ -43,7 +46,10 @@ class Connections(StatusModel):
     """When each last connected."""
 
     def is_connected(self, client: int) -> bool:
-        """A server that was killed has left its last list behind."""
+        """Return whether a fresh list names the client.
+
+        A server that was killed has left its last list behind.
+        """
         return client in self.connected and time.time() - self.written < SECONDS_UNTIL_STALE
 
     def note(self, connected: set[int], folder: Path) -> None:
@@ -76,7 +82,7 @@ class Devices(StatusModel):
 
 
 class StatusFile:
-    """The ServerApp's end. Outside a fleet of ours, it writes nothing."""
+    """Writes the devices' status for the ServerApp. Outside a fleet of ours, it writes nothing."""
 
     def __init__(self) -> None:
         named = os.environ.get(STATUS_VARIABLE)

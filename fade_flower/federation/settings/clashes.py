@@ -18,7 +18,7 @@ LEAST_GROUP, MOST_LEAST_GROUP = 3, 16
 
 
 def clashes(settings: "Settings") -> Iterator[str]:
-    """Those that hold for any strategy. A strategy's own are in its `prepare`."""
+    """Yield the clashes that hold for any strategy. A strategy's own are in its `prepare`."""
     yield from _count_clashes(settings)
     yield from idle_settings(settings)
     yield from settings.task.clashes(settings)
@@ -64,7 +64,7 @@ def _count_clashes(settings: "Settings") -> Iterator[str]:
 
 
 def _source_clashes(settings: "Settings") -> Iterator[str]:
-    """Of where the images and the first weights come from."""
+    """Yield the clashes about where the images and the first weights come from."""
     if not settings.has_own_images:
         size, channels = settings.image_size, settings.channels
         if settings.split == "by-folder" or size or channels:
@@ -239,7 +239,7 @@ def _withdrawal_clashes(settings: "Settings") -> Iterator[str]:
 
 
 def check_nodes(settings: "Settings", nodes: int) -> None:
-    """For a simulation."""
+    """Refuse a simulation with too few nodes for sums that are hidden."""
     if settings.hidden_by and nodes < (needed := settings.clients_per_round):
         raise FadeError(
             f"{settings.hidden_by} needs one client a node: {needed} nodes, not {nodes}. "

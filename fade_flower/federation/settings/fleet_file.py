@@ -37,7 +37,7 @@ class Table(BaseModel):
 
 
 class Profile(Table):
-    """What one machine can do, and what it draws."""
+    """Says what one machine can do, and what it draws."""
 
     gflops: Positive
     """Sustained in training, at full frequency."""
@@ -79,7 +79,7 @@ class Kind(Profile):
 
 
 def _with_likeness(table: object) -> object:
-    """`like = "orin-nano"` stands for that shipped profile's keys."""
+    """Return the table, with a shipped profile's keys in place of one like `like = "orin-nano"`."""
     if not isinstance(table, dict):
         raise ValueError("it should be a table of keys, such as gflops")
     own = {key.lower().replace("_", "-"): value for key, value in table.items()}
@@ -99,7 +99,10 @@ class Fleet(Table):
 
     @property
     def shares(self) -> list[float]:
-        """Of the clients that no kind lists. If no share is given, kinds without a list tie."""
+        """Return each kind's share of the clients that no kind lists.
+
+        If no share is given, kinds without a list tie.
+        """
         kinds = self.kinds.values()
         if any(kind.share is not None for kind in kinds):
             return [kind.share or 0 for kind in kinds]
@@ -126,7 +129,7 @@ def _tables(name: str) -> dict[str, Any]:
 
 
 def read_fleet(name: str) -> Fleet:
-    """A shipped fleet's name, or a path."""
+    """Read a fleet, given a shipped one's name or a path."""
     try:
         return Fleet.model_validate(_tables(name))
     except FadeError as error:

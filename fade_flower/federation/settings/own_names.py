@@ -10,7 +10,7 @@ from fade_flower.federation.settings.topics import strategy_name
 
 
 def own_settings(written: Mapping[str, object]) -> dict[str, str]:
-    """The settings that name own code. A path is absolute, so it never has this form."""
+    """Return the settings that name own code. A path is absolute, so it never has this form."""
     named = {k: v for k, v in written.items() if not k.endswith("-column")}  # As `dc:creator`.
     named.pop("loggers", None)  # They change no result.
     return {k: v for k, v in named.items() if isinstance(v, str) and OWN_NAME.fullmatch(v)}
@@ -24,12 +24,12 @@ def own_strategy(given: Mapping[str, object]) -> str:
 
 
 def is_outside(name: str) -> bool:
-    """It names a library's model, or a class or function that no preset of ours names."""
+    """Return whether this names a library's model, or code that no preset of ours names."""
     return ":" in name and all(name != preset.get("objective") for preset in PRESETS.values())
 
 
 def outside_settings(written: Mapping[str, object]) -> dict[str, str]:
-    """Those by which a device would run what this package does not hold."""
+    """Return the settings by which a device would run what this package does not hold."""
     keys = "model", "objective", "attack", "optimizer", "augment"
     named = {key: str(written[key]) for key in keys}
     outside = {key: name for key, name in named.items() if is_outside(name)}
@@ -39,13 +39,16 @@ def outside_settings(written: Mapping[str, object]) -> dict[str, str]:
 
 
 def chosen_columns(config: Mapping[str, object]) -> dict[str, str]:
-    """Those of a device's table. Their cells can reach the server, as classes or in an error."""
+    """Return the settings that choose columns of a device's table.
+
+    Their cells can reach the server, as classes or in an error.
+    """
     keys = (key for key in config if key.endswith("-column") and key != "client-column")
     return {key: name for key in keys if (name := str(config[key]).strip())}
 
 
 def with_parent(given: Mapping[str, object]) -> Mapping[str, object]:
-    """The answer goes into the settings, so that a device need not import the user's class."""
+    """Fill in `parent-strategy`, so that a device need not import the user's class."""
     if given.get("parent-strategy") or not (name := own_strategy(given)):
         return given
     return {**given, "parent-strategy": inherited_by(import_own("strategy", name, "class"))}

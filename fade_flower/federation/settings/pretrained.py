@@ -51,7 +51,10 @@ OF_THE_OPTIMISER = ("optimizer", "learning-rate", "classifier-rate", "gradient-c
 
 
 def pretrained_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
-    """Empty unless the model is pretrained. Without what would clash with the user's choices."""
+    """Return a pretrained model's defaults, without what would clash with the user's choices.
+
+    Any other model gets none.
+    """
     if not is_pretrained(given):
         return {}
     chosen = {key: values.plain_name(v) for key, v in given.items() if not values.is_auto(v)}
@@ -83,14 +86,14 @@ def least_rounds_for_one_step(given: Mapping[str, object]) -> int | None:
 
 
 def recipe_in_use(written: Mapping[str, Scalar]) -> dict[str, Scalar]:
-    """The settings of a run that have the recipe's value."""
+    """Return the settings of a run that have the recipe's value."""
     keys = "model", "modality", "pretrained", "trainable", "dataset", "recipe"
     about_the_model = {key: written[key] for key in keys}
     return {k: v for k, v in pretrained_recipe(about_the_model).items() if written[k] == v}
 
 
 def _with_one_step(recipe: dict[str, Scalar], asked_for: str | None) -> dict[str, Scalar]:
-    """The clients' AdamW moves to the server."""
+    """Return the recipe for one step a round, in which the clients' AdamW moves to the server."""
     kind = "relative-adam" if recipe["optimizer"] == "relative-adamw" else "adam"
     rate = TEXT_SERVER_RATE if recipe["optimizer"] == "sgd" else recipe["learning-rate"]
     if "relative-adam" in (kind, asked_for):

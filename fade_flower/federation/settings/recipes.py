@@ -86,7 +86,10 @@ def _rounds(given: Given) -> int:
 
 
 def _recipe_for(given: Given, chosen: set[str]) -> str:
-    """A published method keeps its own step on the server."""
+    """Choose the recipe for settings that name none.
+
+    A published method keeps its own step on the server.
+    """
     if "server-optimizer" in chosen:
         is_adam = values.plain_name(given["server-optimizer"]) in SERVER_RATES
         return ONE_STEP if is_adam else MULTI_STEP
@@ -111,7 +114,7 @@ def _for_the_clients(given: Given) -> Recipe:
 
 
 def _attack(given: Given, chosen: set[str]) -> Recipe:
-    """One step is too few on features, and for TRADES."""
+    """Return the attack's defaults. One step is too few on features, and for TRADES."""
     if values.plain_name(given.get("attack")) == "n-fgsm":
         return PLAIN_ATTACK | {"attack-steps": 1}
     has_steps = not values.is_auto(given.get("attack-steps"))

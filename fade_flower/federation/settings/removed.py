@@ -24,7 +24,10 @@ FORMER_DEFAULTS: dict[str, object] = {
 
 
 def without_removed(given: Mapping[str, object]) -> dict[str, object]:
-    """Drop those that are off, which asks for nothing. One that is on is left to be refused."""
+    """Drop the removed settings that are off, which asks for nothing.
+
+    One that is on is left to be refused.
+    """
     return {k: v for k, v in given.items() if k not in REMOVED or str(v).lower() != "false"}
 
 

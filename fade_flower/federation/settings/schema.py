@@ -57,7 +57,7 @@ class Settings(
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, given: Mapping[str, object]) -> Mapping[str, object]:
-        """Those that depend on the attack, the task, the model, the strategy or the optimiser."""
+        """Fill in the defaults that depend on the attack, task, model, strategy or optimiser."""
         given = without_removed(given)
         if ":" not in str(given.get("strategy")):  # A shipped strategy goes by its own name.
             given = {**given, "parent-strategy": ""}
@@ -72,7 +72,7 @@ class Settings(
 
     @classmethod
     def read(cls, given: Mapping[str, object]) -> Self:
-        """Validate, or raise one FadeError that names every wrong setting."""
+        """Validate the settings, or raise one FadeError that names every wrong one."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -124,17 +124,17 @@ class Settings(
 
     @property
     def has_own_images(self) -> bool:
-        """The user's, as against a published dataset."""
+        """Return whether the data is the user's, as against a published dataset."""
         return self.dataset in OWN_DATASETS or self.loads_dataset
 
     @property
     def loads_dataset(self) -> bool:
-        """A function or Hugging Face's library gives the examples."""
+        """Return whether a function or Hugging Face's library gives the examples."""
         return ":" in self.dataset
 
     @property
     def data_place(self) -> str:
-        """What the cache and messages call the user's data."""
+        """Return what the cache and messages call the user's data."""
         options = self.dataset_options and f" ({self.dataset_options})"
         return self.dataset + options if self.loads_dataset else self.data_dir
 
@@ -148,7 +148,9 @@ class Settings(
 
     @property
     def reads_clients(self) -> bool:
-        """The data says whose each image is, and the split goes by that or may do so."""
+        """Return whether the data says whose each image is, and the split goes by that or may do
+        so.
+        """
         has_column = (self.dataset == "table" or self.loads_dataset) and bool(self.client_column)
         return self.data_gives_split or (has_column and self.has_partitioner)
 
@@ -166,17 +168,17 @@ class Settings(
 
     @property
     def is_personal(self) -> bool:
-        """Each client has a model of its own, and is tested on its own held-out images."""
+        """Return whether each client has a model of its own, tested on its own held-out images."""
         return self.keeps_norms or self.sharing.has_dual_norms
 
     @property
     def keeps_norms(self) -> bool:
-        """BatchNorm's scale and shift stay on each client."""
+        """Return whether BatchNorm's scale and shift stay on each client."""
         return self.norm_sharing in ("local", "local-dual")
 
     @property
     def preset(self) -> str:
-        """The name of the strategy whose defaults and task hold."""
+        """Return the name of the strategy whose defaults and task hold."""
         return self.parent_strategy or self.strategy
 
     @property
@@ -185,7 +187,7 @@ class Settings(
 
     @property
     def keeps_state(self) -> bool:
-        """Each client keeps something between its rounds."""
+        """Return whether each client keeps something between its rounds."""
         return self.keeps_norms or self.task.keeps_state
 
     @property
@@ -198,7 +200,7 @@ class Settings(
 
     @property
     def hidden_by(self) -> str:
-        """The setting by which the server sees only sums of updates. Empty if it sees each."""
+        """Return the setting by which the server sees only sums, or "" if it sees each update."""
         return "encryption" if self.is_encrypted else "secure-aggregation" * self.secure_aggregation
 
     @property
@@ -207,11 +209,14 @@ class Settings(
 
     @property
     def least_updates(self) -> int:
-        """Without these, a round does not count. Under DP no client may decide for another."""
+        """Return how many updates a round needs in order to count.
+
+        Under DP no client may decide for another.
+        """
         return 0 if self.is_private else max(1, self.min_replies)
 
     def replies_awaited(self, asked: int) -> int:
-        """A round of devices goes on past `round-deadline` until it has this many."""
+        """Return how many replies a round of devices waits for, even past `round-deadline`."""
         return 0 if self.is_private else self.min_replies or math.ceil(asked / 2)
 
     def validates(self, server_round: int) -> bool:
@@ -232,7 +237,7 @@ DEFAULTS: dict[str, Scalar] = {key: field.default for key, field in FIELDS.items
 
 
 def edited(config: Mapping[str, object]) -> dict[str, object]:
-    """What an app's `pyproject.toml` has changed from the defaults."""
+    """Return what an app's `pyproject.toml` has changed from the defaults."""
     former = former_defaults(config)
     return {k: v for k, v in config.items() if v not in (DEFAULTS.get(k), former.get(k))}
 

@@ -96,7 +96,7 @@ def modality_of(given: Mapping[str, object]) -> str:
 
 
 def architecture_name(model: str) -> str:
-    """By a library's name for it or, for a folder, by the kind that its config names."""
+    """Return a model's kind, from a library's name for it or from a folder's config."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         model = json.loads(Path(model, "config.json").expanduser().read_bytes())["model_type"]
     # Neither the owner nor the weights' tag says what the model is.
@@ -113,7 +113,7 @@ def has_adapters(given: Mapping[str, object]) -> bool:
 
 
 def task_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
-    """For a pretrained model. Empty if the task goes by the model."""
+    """Return the task's defaults for a pretrained model, or none if the task goes by the model."""
     if modality_of(given) != "text":
         return {}
     if "minilm" in architecture_name(str(given.get("model", "")).partition(":")[2]):
@@ -122,7 +122,7 @@ def task_recipe(given: Mapping[str, object]) -> dict[str, Scalar]:
 
 
 def task_in(given: Mapping[str, object]) -> "Task":
-    """For settings that have not been checked yet."""
+    """Return the task of settings that have not been checked yet."""
     return task_of(presets.preset_name(given), modality_of(given))
 
 

@@ -87,7 +87,7 @@ class FlowersOwn(FedAvg):
             )
 
     def _check_enough(self, clients: int) -> None:
-        """It would wait for ever for more."""
+        """Refuse a strategy that wants more nodes than a round has, as it would wait for ever."""
         for option in ("min_available_nodes", "min_train_nodes"):
             if (wanted := getattr(self.inner, option, 0)) > clients:
                 raise FadeError(
@@ -96,7 +96,7 @@ class FlowersOwn(FedAvg):
                 )
 
     def _check_outvoted(self, cohort: int) -> None:
-        """Flower's robust rules need enough updates to set the faulty ones aside."""
+        """Refuse, or warn of, a robust rule with too few updates to set the faulty ones aside."""
         inner, name = self.inner, type(self.inner).__name__
         sampled = int(cohort * getattr(inner, "fraction_train", 1))
         updates = max(sampled, getattr(inner, "min_train_nodes", 0))
@@ -121,7 +121,7 @@ class FlowersOwn(FedAvg):
 
     @contextmanager
     def _calling(self, server_round: int) -> Iterator[None]:
-        """With `random` seeded, and without its log of nodes that do not exist."""
+        """Wrap a call of Flower's strategy: seed `random`, and hide its log of made-up nodes."""
         state = random.getstate()
         random.seed(draw_seed(self.random("flower", server_round)))
         try:
@@ -154,7 +154,7 @@ class FlowersOwn(FedAvg):
         return sorted(self.asked)
 
     def _check_content(self, content: RecordDict) -> None:
-        """Clients are sent the run's own model, so the strategy's messages may hold no other."""
+        """Refuse a message that holds another model than the run's own, which clients are sent."""
         model = {name: self.arrays[name] for name in self.names}
         for key, record in content.items():
             if not isinstance(record, ConfigRecord) and dict(record) != model:

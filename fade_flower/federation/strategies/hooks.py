@@ -28,14 +28,19 @@ LOGGING = {"prepare", "conclude", "log_round"}
 
 
 def only_logs(kind: type, parent: type) -> bool:
-    """Whether `kind` changes nothing that `parent` does, and extends only what `parent` extends."""
+    """Return whether `kind` changes nothing that `parent` does, and extends only what `parent`
+    extends.
+    """
     others = [each for each in kind.__mro__ if each not in parent.__mro__]
     defined = {name for each in others for name in vars(each) if not name.startswith("_")}
     return not any(map(_is_library, others)) and not (defined - LOGGING) & {*dir(parent)}
 
 
 def supports_privacy(kind: type["ModularStrategy"]) -> bool:
-    """A subclass inherits the declaration only while it overrides none of the hooks that choose."""
+    """Return whether the class declares that it supports privacy.
+
+    A subclass inherits the declaration only while it overrides none of the hooks that choose.
+    """
     last = next(
         vars(each) for each in kind.__mro__ if vars(each).keys() & {*CHOOSING, "supports_privacy"}
     )
@@ -62,7 +67,7 @@ def _is_library(kind: type) -> bool:
 
 
 def _attributes_read(kind: type) -> Iterator[str]:
-    """In the file that defines it, and in its methods where there is no file."""
+    """Yield the attributes that the class's file names, or its methods if there is no file."""
     for method in filter(inspect.isfunction, vars(kind).values()):
         yield from method.__code__.co_names
     with suppress(OSError, TypeError):

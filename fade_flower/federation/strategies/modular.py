@@ -51,7 +51,12 @@ RELEASED = MODEL_ONLY.removeprefix(SERVER_STATE)
 
 
 def _is_state(name: str) -> bool:
-    """A strategy's. Bases stay as they are for the whole run, whatever it does with its own."""
+    """Return whether the name is that of a strategy's state.
+
+    Bases are not: they stay as they are for the whole run, whatever it does with its own.
+
+    A strategy's. Bases stay as they are for the whole run, whatever it does with its own.
+    """
     return name.startswith(SERVER_STATE) and not name.startswith(BASE)
 
 
@@ -95,7 +100,10 @@ class ModularStrategy(Strategy):
         )
 
     def attach(self, experiment: Experiment) -> None:
-        """This is all that `possible_jobs` and `describe` need, so `fade plan` reads no data."""
+        """Give the strategy its experiment.
+
+        This is all that `possible_jobs` and `describe` need, so `fade plan` reads no data.
+        """
         self.experiment, self.settings, self.state = experiment, experiment.settings, {}
 
     def prepare(self, experiment: Experiment) -> None:
@@ -170,7 +178,7 @@ class ModularStrategy(Strategy):
 
     @abstractmethod
     def assign(self, server_round: int, client: int) -> Job:
-        """What a sampled client trains."""
+        """Return the job that a sampled client trains."""
 
     def possible_jobs(self, server_round: int, client: int, plan: Plan) -> list[Job]:
         """Return each job that a client on this plan may be given in the course of a run."""
@@ -234,7 +242,7 @@ class ModularStrategy(Strategy):
         return replace(job, steps=int(steps or job.steps), clipping_norm=norm)
 
     def outgoing(self, arrays: ArrayRecord, jobs: list[Job]) -> Mapping[str, Array]:
-        """All that the jobs need, under the names that `Job.sent_as` gives."""
+        """Return all the arrays that the jobs need, under the names that `Job.sent_as` gives."""
         return arrays
 
     def combine(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
@@ -279,7 +287,7 @@ class ModularStrategy(Strategy):
         )
 
     def last_round_for(self, job: Job) -> int:
-        """The round whose state its client is to load."""
+        """Return the round whose state the job's client is to load."""
         return last_round(self.state[LAST_ROUNDS], job.client)
 
     def aggregate_train(
@@ -374,14 +382,14 @@ class ModularStrategy(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        """Nothing: the round loop evaluates, for every strategy alike."""
+        """Return no messages, since the round loop evaluates for every strategy alike."""
         return []
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
         return None
 
     def describe(self, plan: Plan) -> str:
-        """What the clients on a budget do."""
+        """Say what the clients on a budget do."""
         return " | ".join(map(self.experiment.architecture.label, plan.modules))
 
     def summary(self) -> None:

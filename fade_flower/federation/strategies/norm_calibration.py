@@ -28,14 +28,14 @@ def _memory_plan(plan: Plan, experiment: Experiment) -> MemoryPlan:
 
 
 def check_calibration(experiment: Experiment) -> None:
-    """Some client must be able to run the whole model, if not to train it."""
+    """Check that some client can run the whole model, if not train it."""
     _memory_plan(max(experiment.plans_in_use, key=lambda plan: plan.budget_bytes), experiment)
 
 
 def calibrate_norms(
     strategy: "ModularStrategy", server_round: int, arrays: Mapping[str, Array]
 ) -> Tensors:
-    """Some clients measure their BatchNorm in the whole model, and the server combines those."""
+    """Have some clients measure their BatchNorm in the whole model, and combine the results."""
     experiment, clients = strategy.experiment, strategy.candidates()
     if not any(layer.norms for layer in experiment.architecture.layers):
         return {}

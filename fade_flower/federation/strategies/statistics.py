@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def input_statistics(architecture: Architecture) -> list[str]:
-    """The names of the buffers in which training leaves a trace of the images."""
+    """Return the names of the buffers in which training leaves a trace of the images."""
     layers = architecture.layers
     buffers = [name for layer in layers for name in sorted(layer.buffers)]
     if architecture.model in SHIPPED or architecture.backbone.library or not buffers:
@@ -31,7 +31,7 @@ def input_statistics(architecture: Architecture) -> list[str]:
 
 
 def check_no_statistics(architecture: Architecture) -> None:
-    """For differential privacy."""
+    """Refuse a model with running statistics, which differential privacy would not cover."""
     norms = [name for layer in architecture.layers for name in sorted(layer.norms)]
     for name in norms or input_statistics(architecture):
         raise FadeError(
@@ -43,7 +43,7 @@ def check_no_statistics(architecture: Architecture) -> None:
 
 
 def check_measurable(architecture: Architecture, sharing: str) -> None:
-    """For a `norm-sharing` under which clients measure their own statistics."""
+    """Refuse statistics that clients cannot measure, under a `norm-sharing` that has them do so."""
     known = {name for layer in architecture.layers for name in layer.norms}
     for name in sorted(set(input_statistics(architecture)) - known):
         raise FadeError(

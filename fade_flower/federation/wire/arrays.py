@@ -46,7 +46,10 @@ def encode(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
 
 
 def decode(arrays: Mapping[str, Array]) -> Tensors:
-    """Read-only views of the arrays' bytes. `Array.numpy` would copy, and trust a claimed size."""
+    """Return read-only views of the arrays' bytes.
+
+    `Array.numpy` would copy, and trust a claimed size.
+    """
     return {name: _view(name, array.data) for name, array in arrays.items()}
 
 
@@ -69,7 +72,10 @@ def flatten(tensors: Mapping[str, torch.Tensor]) -> Flat:
 
 
 def unflatten(flat: Flat) -> Tensors:
-    """Read-only views. An array's bytes live as long as any of its tensors."""
+    """Return the tensors as read-only views.
+
+    An array's bytes live as long as any of its tensors.
+    """
     tensors: Tensors = {}
     try:
         for key, shapes in LAYOUT.validate_json(flat.layout).items():
@@ -82,7 +88,7 @@ def unflatten(flat: Flat) -> Tensors:
 def tensors_in(
     data: bytes | memoryview, shapes: Mapping[str, tuple[int, ...]], key: str
 ) -> Tensors:
-    """Views of one flat array. If that lies in a mapped file, they stay on the disk."""
+    """Return views of one flat array. If that lies in a mapped file, they stay on the disk."""
     chunks = torch.split(_view(key, data), [math.prod(shape) for shape in shapes.values()])
     views = {name: chunk.view(shapes[name]) for name, chunk in zip(shapes, chunks, strict=True)}
     return left_on_disk(views, data.obj) if isinstance(data, memoryview) else views
@@ -106,7 +112,10 @@ def _kind(dtype: torch.dtype) -> str:
 
 
 def _joined(tensors: list[torch.Tensor], shape: tuple[int, ...] | None = None) -> Array:
-    """Each tensor is copied once, from any device and layout, into the bytes that are sent."""
+    """Join the tensors into one array.
+
+    Each tensor is copied once, from any device and layout, into the bytes that are sent.
+    """
     count = sum(tensor.numel() for tensor in tensors)
     shape = (count,) if shape is None else shape
     kind, header = _header_for(tensors[0].dtype, shape)

@@ -37,7 +37,7 @@ def size_in(name: str) -> int:
 
 
 def names_in(content: RecordDict) -> dict[str, str]:
-    """Of the frozen arrays that a message needs, by their keys."""
+    """Return the names of the frozen arrays that a message needs, by their keys."""
     return {key: str(name) for key, name in content.config_records.get(NAMES, {}).items()}
 
 
@@ -47,7 +47,10 @@ def changing_in(content: RecordDict) -> set[str]:
 
 
 def cached_in(reply: RecordDict) -> frozenset[str]:
-    """A node that says nothing sound is taken to hold nothing."""
+    """Return the names of the arrays that a node says it holds.
+
+    A node that says nothing sound is taken to hold nothing.
+    """
     names = reply.config_records.get(CACHED, ConfigRecord()).get("names")
     try:
         return _CACHED.validate_python(names)
@@ -69,13 +72,19 @@ class _Layer(NamedTuple):
 
 
 class FrozenArrays:
-    """The server's side. A layer is copied and hashed once, unless a strategy changes it."""
+    """Holds the frozen arrays on the server.
+
+    A layer is copied and hashed once, unless a strategy changes it.
+    """
 
     def __init__(self) -> None:
         self._layers: dict[str, _Layer] = {}
 
     def of(self, groups: Mapping[str, Set[str]], tensors: Tensors, planned: int = 0) -> Named:
-        """For a job that stores them, give the bytes that it is `planned` to take."""
+        """Return the arrays of these groups of tensors, with their names.
+
+        For a job that stores them, give the bytes that it is `planned` to take.
+        """
         arrays: dict[str, Array] = {}
         layout, names = {}, {}
         for group, own in groups.items():

@@ -16,7 +16,7 @@ Labels = dict[str, str]
 
 
 class SentLayers:
-    """The server's side: what every node was last sent."""
+    """Records on the server what every node was last sent."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[str, bytes]] = {}
@@ -31,14 +31,14 @@ class SentLayers:
 
 
 class LayerCache:
-    """The side of a process that serves nodes."""
+    """Keeps the layers in a process that serves nodes."""
 
     def __init__(self) -> None:
         self._labels: Labels = {}
         self._tensors: Tensors = {}
 
     def complete(self, sent: Tensors, labels: Labels) -> Tensors | None:
-        """A message's tensors with those that were left out. None if some are not here."""
+        """Return a message's tensors with those that were left out, or None if some are lacking."""
         left_out = labels.keys() - sent.keys()
         if any(self._labels.get(name) != labels[name] for name in left_out):
             return None

@@ -38,7 +38,7 @@ MAX_HEADER = 2**26
 
 
 def tidy(text: str) -> str:
-    """Text from a node, made safe for a log: one line, without terminal escapes."""
+    """Make text from a node safe for a log: one line, without terminal escapes."""
     printable = "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
     return " ".join(printable.split())
 
@@ -54,7 +54,7 @@ Side = Annotated[int, Field(ge=1, le=MAX_PIXELS)]
 
 
 class Holdings(Header):
-    """A device's own images."""
+    """Describes a device's own images."""
 
     shape: tuple[Annotated[int, Field(ge=1, le=MAX_CHANNELS)], Side, Side]
     classes: tuple[Annotated[Text, Field(max_length=255)], ...] = Field(
@@ -65,7 +65,7 @@ class Holdings(Header):
 
 
 class NodeInfo(Header):
-    """A node's answer to a query."""
+    """Describes a node, in answer to a query."""
 
     partition_id: int = Field(ge=0)
     simulated_nodes: int | None = Field(ge=1)
@@ -94,7 +94,7 @@ class NodeInfo(Header):
 
 
 class StorePlace(Header):
-    """Where clients keep what they do not upload."""
+    """Says where clients keep what they do not upload."""
 
     run: str = Field(pattern="^[0-9a-f]{32}$")
     """Unlike Flower's run id, it lasts across a resume."""
@@ -103,7 +103,7 @@ class StorePlace(Header):
 
 
 class TrainRequest(Header):
-    """A node's work in one round."""
+    """Asks a node for its work in one round."""
 
     settings: Settings
     spec: DataSpec
@@ -120,7 +120,7 @@ class TrainRequest(Header):
 
 
 class Report(Header):
-    """How one client's job went."""
+    """Says how one client's job went."""
 
     samples: int = Field(gt=0, lt=2**32)
     loss: float = Field(gt=-1e39, lt=1e39)
@@ -137,7 +137,7 @@ TrainingPath = Annotated[
 
 
 class TrainReply(Header):
-    """Goes back with a node's sums."""
+    """Says how a node's jobs went, and goes back with its sums."""
 
     server_round: int
     trained: dict[int, Report]
@@ -241,7 +241,10 @@ def read_header(content: RecordDict, kind: type[H]) -> H:
 
 @lru_cache(maxsize=1)
 def _parsed(kind: type[Header], text: str) -> Header:
-    """A header is often read twice in a row: to see where it goes, and then there."""
+    """Parse a header, and remember the result.
+
+    A header is often read twice in a row: to see where it goes, and then there.
+    """
     return kind.model_validate_json(text)
 
 
@@ -271,7 +274,7 @@ def read_tensors(content: RecordDict, group: str) -> Tensors:
 
 
 def take_tensors(content: RecordDict, groups: Iterable[str] = (FROZEN, PREFIX, ARRAYS)) -> Tensors:
-    """Empty the message, so that its bytes live only as long as their tensors do."""
+    """Return the message's tensors and empty it, so that its bytes live only as long as they do."""
     tensors = {name: t for group in groups for name, t in read_tensors(content, group).items()}
     for record in content.array_records.values():
         record.clear()

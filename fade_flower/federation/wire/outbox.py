@@ -30,7 +30,10 @@ class Terms(NamedTuple):
 
 
 def ask_for_pieces(content: RecordDict, planned: int, most_bytes: int) -> None:
-    """Flower holds several copies of a piece, which must fit in the job's `planned` memory."""
+    """Ask in the message for a reply in pieces.
+
+    Flower holds several copies of a piece, which must fit in the job's `planned` memory.
+    """
     piece_bytes = min(max(planned // 4, LEAST_PIECE), LARGEST_PIECE)
     content[OUTBOX] = ConfigRecord(Terms(piece_bytes, most_bytes)._asdict())
 
@@ -43,7 +46,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def of(cls, reply: RecordDict) -> "Manifest":
-        """Raises ValueError."""
+        """Return the manifest of a reply, or raise ValueError."""
         text = reply.config_records.get(OUTBOX, ConfigRecord()).get("json")
         return cls.model_validate_json(text[:MOST_MANIFEST] if isinstance(text, str) else "")
 

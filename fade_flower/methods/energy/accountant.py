@@ -68,7 +68,7 @@ class Accountant(RoundHook):
             self._log("  client %d  %d steps  advice: %s", client, effort.steps, text)
 
     def _log(self, text: str, *values: object) -> None:
-        """A line about a client would show that it was sampled."""
+        """Log a line about a client, unless the run is private: it would show who was sampled."""
         if not self.settings.is_private:
             log.info(text, *values)
 
@@ -114,7 +114,10 @@ class Accountant(RoundHook):
         return clients
 
     def _read(self, flops: Mapping[int, int]) -> dict[int, Figure]:
-        """What sensors say of each client. Simulated ones share their nodes' by their FLOPs."""
+        """Return what sensors say of each client.
+
+        Simulated ones share their nodes' by their FLOPs.
+        """
         devices, figures = self.roster.devices, by_node(self._heard)
         read = {c: total(figures[node]) for c, node in devices.items() if node in figures}
         pool = total([f for node in self.roster.simulated for f in figures.get(node, ())])

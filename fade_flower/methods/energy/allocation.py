@@ -47,7 +47,10 @@ class Aim:
 
 
 def at_price(task: Task, steps: float, price: float) -> Effort:
-    """The least `E + price * T`. Idle power is drawn for all of T, so it adds to the price."""
+    """Return the effort with the least `E + price * T`.
+
+    Idle power is drawn for all of T, so it adds to the price.
+    """
     kind, demand = task
     assert kind.watts is not None
     assert kind.idle_watts is not None
@@ -59,7 +62,10 @@ def at_price(task: Task, steps: float, price: float) -> Effort:
 
 
 def within_limits(task: Task, steps: float, aim: Aim) -> Effort | None:
-    """Time falls as the price rises, and energy grows. None if no price keeps both limits."""
+    """Return the best effort within the deadline and the cap, or None if no price keeps both.
+
+    Time falls as the price rises, and energy grows.
+    """
     from scipy.optimize import brentq  # Most runs need no SciPy.
 
     def at(log_price: float) -> Effort:
@@ -77,7 +83,10 @@ def within_limits(task: Task, steps: float, aim: Aim) -> Effort | None:
 
 
 def allocate(tasks: Mapping[str, Task], aim: Aim, *, shared: bool) -> dict[str, Effort]:
-    """By the names that a refusal gives. With `shared`, all devices have one theta."""
+    """Return the effort for each task, under the name that a refusal gives it.
+
+    With `shared`, all devices have one theta.
+    """
     for name, task in tasks.items():
         _check(name, task, aim)
     if not shared:

@@ -16,7 +16,7 @@ Fate = Literal["trained", "late", "dropped"]
 
 @dataclass(frozen=True)
 class Turn:
-    """How one client's round went."""
+    """Says how one client's round went."""
 
     fate: Fate
     computing_seconds: float
@@ -27,7 +27,10 @@ class Turn:
 def simulate(
     efforts: Mapping[int, Effort], server_round: int, settings: Settings
 ) -> tuple[float, dict[int, Turn]]:
-    """The round's seconds, and each client's turn. It ends as a round of real devices would."""
+    """Return the round's seconds, and each client's turn.
+
+    It ends as a round of real devices would.
+    """
     computing, dropouts = {}, []
     for client, effort in efforts.items():
         slow, gone, when = rng(settings.seed, "clock", server_round, client).random(3).tolist()

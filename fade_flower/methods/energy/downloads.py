@@ -19,7 +19,10 @@ class Downloads:
         return cached_bytes(parts[self._held.get(job.client, 0) :], self.settings.sharing)
 
     def note(self, job: Job) -> dict[str, int]:
-        """The job was sent. What this returns joins its client's entry in the round's line."""
+        """Note that the job was sent.
+
+        What this returns joins its client's entry in the round's line.
+        """
         parts = cached_parts(job, self.architecture, self.settings.sharing)
         if not (held := max(self._held.get(job.client, 0), len(parts))):
             return {}
@@ -27,7 +30,9 @@ class Downloads:
         return {HELD: held}
 
     def recall(self, line: Line) -> None:
-        """So that a resumed run counts on from where it was."""
+        """Read what clients held from a past round's line, so that a resumed run counts on from
+        there.
+        """
         for entry in line.get("energy", {}).get("clients", ()):
             if entry.get(HELD, 0) > self._held.get(entry["client"], 0):
                 self._held[entry["client"]] = entry[HELD]

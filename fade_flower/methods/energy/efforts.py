@@ -19,7 +19,10 @@ def demand_of(job: Job, experiment: Experiment, frozen_bytes: int) -> Demand:
 def efforts_of(
     jobs: Sequence[Job], experiment: Experiment, downloads: Downloads | None = None
 ) -> list[Effort]:
-    """By default in the first round. Raises FadeError if a device cannot keep to a limit."""
+    """Return each job's effort, or raise FadeError if a device cannot keep to a limit.
+
+    Without `downloads`, this is for the first round.
+    """
     downloads = downloads or Downloads(experiment)
     settings, fleet = experiment.settings, experiment.fleet
     assert fleet

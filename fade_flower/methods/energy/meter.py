@@ -31,7 +31,7 @@ class Reading(BaseModel):
 
 @contextmanager
 def measured(sensor: sensors.Sensor | None) -> Iterator[list[Reading]]:
-    """After the block, the list holds its reading, if there is a sensor."""
+    """Measure the block. Afterwards, the list holds the reading if there is a sensor."""
     readings: list[Reading] = []
     if sensor is None:
         yield readings
@@ -59,13 +59,16 @@ def measured(sensor: sensors.Sensor | None) -> Iterator[list[Reading]]:
 
 
 def _identity(sensor: sensors.Sensor) -> str:
-    """Containers on one machine have names of their own, but share the id of its boot."""
+    """Return a name for this machine's sensor.
+
+    Containers on one machine have names of their own, but share the id of its boot.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return hashlib.sha256(f"{boot} {sensor.name} {sensor.part}".encode()).hexdigest()[:16]
 
 
 def metered(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """A ClientApp's mod: it adds the node's reading to each reply."""
+    """Add the node's reading to each reply, as a mod of the ClientApp."""
     if message.metadata.message_type == MessageType.QUERY:
         return call_next(message, context)
     device = pick_device("cpu" if plain_name(context.run_config.get("device")) == "cpu" else "auto")

@@ -29,7 +29,7 @@ def computing_watts(profile: Profile, pace: float = 1) -> float | None:
 
 
 class Demand(NamedTuple):
-    """What a job asks of a device."""
+    """Holds what a job asks of a device."""
 
     step_flops: int
     bytes_down: int
@@ -38,7 +38,7 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Effort:
-    """One device at one job."""
+    """Describes one device at one job."""
 
     kind: Kind
     demand: Demand
@@ -79,6 +79,8 @@ class Effort:
 
     @property
     def joules(self) -> float:
-        """From the job's sending to its reply's arrival. NaN if the profile gives no power."""
+        """Return the joules from the job's sending to its reply, or NaN if the profile gives no
+        power.
+        """
         computing = (computing_watts(self.kind, self.pace) or math.nan) * self.computing_seconds
         return computing + (self.kind.idle_watts or 0) * self.other_seconds + self.radio_joules

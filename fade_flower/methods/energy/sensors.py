@@ -28,7 +28,7 @@ class Sensor(ABC):
 
     @abstractmethod
     def increments(self) -> Iterator[float]:
-        """0, and then the joules since the value before. A failed read raises OSError."""
+        """Yield 0, and then the joules since the value before. A failed read raises OSError."""
 
 
 @dataclass
@@ -90,14 +90,20 @@ def jetson(sys: Path) -> Sensor | None:
 
 
 def rapl(sys: Path) -> Sensor | None:
-    """Each package and its memory. Cores lie inside a package, and `psys` around them all."""
+    """Return a sensor of each package and its memory, if RAPL is there.
+
+    Cores lie inside a package, and `psys` around them all.
+    """
     names = sorted(sys.glob("class/powercap/intel-rapl:*/name"))
     zones = [name.parent for name in names if name.read_text().startswith(("package", "dram"))]
     return Rapl(zones) if zones else None
 
 
 def nvml(device: torch.device) -> Sensor | None:
-    """By its power, since its counter of energy moves too slowly. It covers the whole card."""
+    """Return a sensor of the whole card, if the device is one.
+
+    It goes by the card's power, since the counter of energy moves too slowly.
+    """
     if device.type != "cuda":
         return None
     import pynvml
@@ -130,7 +136,7 @@ def nvml(device: torch.device) -> Sensor | None:
 
 @cache
 def sensor_for(device: torch.device, sys: Path = SYS) -> Sensor | None:
-    """The first that can be read. RAPL would miss most of what a GPU's work takes."""
+    """Return the first sensor that can be read. RAPL would miss most of what a GPU's work takes."""
     for find in (jetson, rapl if device.type == "cpu" else lambda _: nvml(device)):
         with suppress(OSError):
             if sensor := find(sys):

@@ -8,7 +8,10 @@ from fade_flower.methods.energy.totals import Figure
 
 
 def by_node(heard: Sequence[tuple[int, Reading | None]]) -> dict[int, list[Figure]]:
-    """One for each reply. Readings that overlap share what their sensor drew, by their lengths."""
+    """Return a figure for each reply, by node.
+
+    Readings that overlap share what their sensor drew, by their lengths.
+    """
     by_sensor = defaultdict[str, list[Reading]](list)
     for reading in (reading for _, reading in heard if reading):
         by_sensor[reading.sensor].append(reading)
@@ -34,7 +37,7 @@ def _watts_of_each(group: list[Reading]) -> float | None:
 
 
 def total(figures: Sequence[Figure]) -> Figure:
-    """Unknown if any part is."""
+    """Add the figures up. The sum is unknown if any part is."""
     if not (figures and all(figure.joules for figure in figures)):
         return Figure()
     sources = " and ".join(sorted({figure.source for figure in figures}))

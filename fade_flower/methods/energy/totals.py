@@ -25,7 +25,7 @@ class Figure(NamedTuple):
 
 
 class Account:
-    """A sum of entries. What is unknown adds nothing, and marks the sum as incomplete."""
+    """Adds entries up. What is unknown adds nothing, and marks the sum as incomplete."""
 
     def __init__(self, entries: Iterable[Mapping[str, Any]] = ()) -> None:
         self.joules: dict[str, float] = {}
@@ -61,7 +61,7 @@ def entries_of(energy: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 class Totals:
-    """A run's totals so far."""
+    """Holds a run's totals so far."""
 
     def __init__(self) -> None:
         self.account, self.validations = Account(), 0

@@ -24,7 +24,7 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 def network(
     parts: Sequence[Part], tensors: Mapping[str, Tensor], device: torch.device
 ) -> nn.Sequential:
-    """An encoder with its projector, on copies of the tensors."""
+    """Return an encoder with its projector, on copies of the tensors."""
     copies = {name: tensors[name].to(device, copy=True) for name in names_of(parts)}
     return assemble(parts, copies).to(memory_format=torch.channels_last)
 
@@ -46,7 +46,7 @@ def optimiser_for(models: Iterable[nn.Module], recipe: RoundRecipe) -> optimiser
 
 
 def byol_loss(predictions: Tensor, targets: Tensor) -> Tensor:
-    """The squared distance between the two as unit vectors."""
+    """Return the squared distance between the two as unit vectors."""
     return 2 - 2 * F.cosine_similarity(predictions, targets).mean()
 
 
@@ -59,7 +59,10 @@ def train(
     seed: int,
     loss_of: Loss = lambda view, projections, byol: byol,
 ) -> float:
-    """Returns the mean loss. The views take turns, so only one's activations are ever held."""
+    """Train the online network on these pairs of views, and return the mean loss.
+
+    The views take turns, so only one's activations are ever held.
+    """
     optimiser, losses = optimiser_for((online, predictor), recipe), list[Tensor]()
     for first, second in pairs:
         for view, other in ((first, second), (second, first)):

@@ -16,7 +16,11 @@ ONLINE = "online/"
 
 class ByolTrainer(Trainer):
     def train(self, job: Job, shard: Samples, tensors: Tensors, stop: threading.Event) -> Trained:
-        """What was sent is the target. The online network is the client's, and starts as that."""
+        """Train the client's online network by BYOL.
+
+        What was sent is the target. The online network is the client's own, and starts as the
+        target.
+        """
         options, device, parts = self.options, self.device, job.parts(self.architecture)
         draws = rng(options.seed, "views", job.server_round, job.client)
         target = byol.network(parts, tensors, device)

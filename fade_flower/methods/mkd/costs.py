@@ -17,7 +17,7 @@ COPIES_OF_IMAGES, COPIES_OF_HIDDEN = 9, 8
 
 class ByolCosts(Costs):
     def _heads(self, span: Span) -> int:
-        """The weights of the projector and the predictor."""
+        """Return how many weights the projector and the predictor have."""
         projector = projector_part(self.features[span.stop].shape)
         return projector.parameters + projector_part((PROJECTION,)).parameters
 
@@ -33,7 +33,9 @@ class ByolCosts(Costs):
         return self.with_margin(self.with_gpu(peak, weights), span.stop + 4)
 
     def flops(self, span: Span, memory_plan: MemoryPlan, recipe: RoundRecipe | None = None) -> int:
-        """For each view: the target's forward pass, and the online network's update."""
+        """Return a step's arithmetic: for each view, the target's pass and the online network's
+        update.
+        """
         batch = self.options.batch_size
         target = self.passes.forward(range(*span), batch, PLAIN).flops
         heads = 8 * batch * self._heads(span)

@@ -14,7 +14,10 @@ DISTILLATION_SHARE, TEMPERATURE = 0.9, 0.1
 
 
 def integrated(student: Tensor, teachers: Tensor, *, attention: bool) -> Tensor:
-    """One vector for each image. `teachers` is (image, teacher, width). The student asks."""
+    """Combine the teachers into one vector for each image, by the student's attention or the mean.
+
+    `teachers` is (image, teacher, width).
+    """
     if not attention:
         return teachers.mean(dim=1)
     scores = torch.einsum("iw,itw->it", student, teachers) / math.sqrt(student.shape[1])
@@ -22,7 +25,10 @@ def integrated(student: Tensor, teachers: Tensor, *, attention: bool) -> Tensor:
 
 
 def contrastive_loss(own: Tensor, anchors: Tensor) -> Tensor:
-    """Each vector should be nearer to its anchor than to the batch's other images, by cosine."""
+    """Return the contrastive loss.
+
+    Each vector should be nearer to its anchor than to the batch's other images, by cosine.
+    """
     own, anchors = F.normalize(own), F.normalize(anchors)
     similarities = (own @ own.T).diagonal_scatter((own * anchors).sum(dim=1))
     return F.cross_entropy(similarities / TEMPERATURE, torch.arange(len(own), device=own.device))

@@ -21,7 +21,7 @@ def two_layers(inputs: int) -> nn.Sequential:
 
 
 def projector_for(features: tuple[int, ...]) -> nn.Sequential:
-    """With fresh weights. Encoders of any size project to the same width."""
+    """Return a projector with fresh weights. Encoders of any size project to the same width."""
     mlp = two_layers(features[0] if len(features) == 3 else features[-1])
     return nn.Sequential(OrderedDict({PROJECTOR: chain(pool=MeanOverPlaces(), mlp=mlp)}))
 

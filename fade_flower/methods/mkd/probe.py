@@ -23,7 +23,7 @@ MOST_LABELS, BATCH, ITERATIONS = 10_000, 250, 200
 
 
 def fitted(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
-    """The least of the summed cross-entropy plus half the squared weights, from zero."""
+    """Fit a linear layer from zero, by the summed cross-entropy plus half the squared weights."""
     linear: nn.Linear = nn.utils.skip_init(nn.Linear, features.shape[1], classes)  # type: ignore[no-untyped-call]
     for weights in linear.to(features).parameters():
         nn.init.zeros_(weights)
@@ -62,7 +62,10 @@ def probe_hits(
 
 
 class ProbeEvaluator(Evaluator):
-    """The only place where FedMKD reads labels. Without any, its figures are None."""
+    """Scores an encoder by the linear probe.
+
+    This is the only place where FedMKD reads labels. Without any, its figures are None.
+    """
 
     def validation(self, arrays: ArrayRecord) -> dict[str, Any]:
         data, count = self.experiment.data, self.experiment.settings.evaluate_samples
@@ -90,7 +93,7 @@ class ProbeEvaluator(Evaluator):
         return images[np.flatnonzero((images.labels < classes) & (classes > 1))]
 
     def _known(self) -> Samples:
-        """The clients' images and the public ones, which lie in one store."""
+        """Return the clients' images and the public ones, which lie in one store."""
         data = self.experiment.data
         assert data
         assert data.public is not None

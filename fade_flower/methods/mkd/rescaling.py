@@ -15,7 +15,10 @@ from fade_flower.core.models.norms import is_batch_norm
 
 @torch.no_grad()
 def rescale(encoder: nn.Sequential) -> None:
-    """In place, wherever a norm undoes it, and before a last ReLU, which scales all features."""
+    """Rescale the weights in place, wherever that leaves the features as they are.
+
+    That is where a norm undoes it, and before a last ReLU, which scales all features alike.
+    """
     *_, last = encoder.modules()
     chains = (module for module in encoder.modules() if isinstance(module, nn.Sequential))
     for step, after in (pair for chain in chains for pair in pairwise(chain)):

@@ -87,7 +87,10 @@ class FedMKD(ModularStrategy):
         return self.experiment.job_costs_at(width).on(gpu).memory(self.encoder, MemoryPlan())
 
     def own_plan(self, dealt: Plan) -> Plan:
-        """`full` holds the whole encoder, and `2-modules` the same share of that as under FADE."""
+        """Return the plan with an encoder's budget.
+
+        `full` holds the whole encoder, and `2-modules` the same share of that as under FADE.
+        """
         if isinstance(dealt.budget, Bytes):
             return dealt
         whole = self.experiment.whole_plan.budget_bytes
@@ -114,17 +117,23 @@ class FedMKD(ModularStrategy):
         return [self._job(server_round, client, plan)]
 
     def last_round_for(self, job: Job) -> int:
-        """At another width a client starts anew, since its budget may not hold its old encoder."""
+        """Return the round whose state the client is to load.
+
+        At another width a client starts anew, since its budget may not hold its old encoder.
+        """
         return super().last_round_for(job) if under(_place_of(job), self.state) else 0
 
     def _own(self, current: Tensors) -> Tensors:
-        """The server's encoder, with its projector."""
+        """Return the server's encoder, with its projector."""
         with seeded_torch(draw_seed(self.random("projector"))):
             fresh = projector_for(self.experiment.costs.features[self.encoder.stop].shape)
         return byol.tensors_of(fresh) | current | self.state
 
     def outgoing(self, arrays: ArrayRecord, jobs: list[Job]) -> Mapping[str, Array]:
-        """A client's first target is a slice of the server's encoder."""
+        """Return each client's target network.
+
+        A client's first target is a slice of the server's encoder.
+        """
         own, sent = self._own(decode(arrays)), {}
         for job in jobs:
             aligned = under(_place_of(job), self.state)

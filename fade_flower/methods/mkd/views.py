@@ -18,7 +18,7 @@ JITTER, CHANCE_OF_JITTER, CHANCE_OF_GREY = 0.4, 0.8, 0.2
 def view_pairs(
     images: Samples, size: int, rng: Generator, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Two views of each batch, without end."""
+    """Yield two views of each batch, without end."""
     for batch in batches(images, size, rng, augment=False, device=device):
         yield view(batch.inputs, rng), view(batch.inputs, rng)
 
@@ -28,7 +28,7 @@ def view(pixels: Tensor, rng: Generator) -> Tensor:
 
 
 def _cropped(pixels: Tensor, rng: Generator) -> Tensor:
-    """A part of each image, scaled up to the whole, and mirrored for half of them."""
+    """Return a part of each image, scaled up to the whole, and mirrored for half of them."""
     count = len(pixels)
     area, stretch = rng.uniform(LEAST_AREA, 1, count), MOST_STRETCH ** rng.uniform(-1, 1, count)
     sides = np.sqrt(np.stack([area * stretch, area / stretch], axis=1)).clip(max=1)
@@ -40,7 +40,7 @@ def _cropped(pixels: Tensor, rng: Generator) -> Tensor:
 
 
 def _recoloured(pixels: Tensor, rng: Generator) -> Tensor:
-    """Brightness, contrast and saturation, and a tint of each channel in place of a turn of hue."""
+    """Change brightness, contrast and saturation, and tint the channels in place of the hue."""
     count, channels = pixels.shape[:2]
     strength = JITTER * (rng.random((count, 1)) < CHANCE_OF_JITTER)
     brightness, contrast, saturation = 1 + strength * rng.uniform(-1, 1, (3, count, 1))

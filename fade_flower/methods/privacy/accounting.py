@@ -18,7 +18,10 @@ LEAST_MULTIPLIER, MOST_MULTIPLIER = 0.05, 1e4
 
 
 class Spent(BaseModel):
-    """`privacy.json`. It also counts rounds that a kill lost, since clients may have seen them."""
+    """Holds `privacy.json`.
+
+    It also counts rounds that a kill lost, since clients may have seen them.
+    """
 
     rounds: NonNegativeInt = 0
     by_client: dict[int, NonNegativeInt] = {}
@@ -42,7 +45,9 @@ class Spent(BaseModel):
 
 
 class PrivacyAccountant:
-    """Masking and encryption form groups from the whole cohort, so there the cohort is public.
+    """Works out the privacy that rounds spend.
+
+    Masking and encryption form groups from the whole cohort, so there the cohort is public.
 
     Sampling then hides nobody, and what counts is the most rounds that any one client was in.
     """
@@ -71,7 +76,7 @@ class PrivacyAccountant:
         return float(compute_epsilon(orders, divergences, self.delta)[0])
 
     def _divergences(self, multiplier: float) -> tuple[np.ndarray, np.ndarray]:
-        """A round's, at each order. Those of several rounds add up."""
+        """Return a round's divergence at each order. Those of several rounds add up."""
         import dp_accounting
 
         logging.getLogger("absl").setLevel(logging.ERROR)  # It warns of each order that it skips.
@@ -85,7 +90,7 @@ class PrivacyAccountant:
         return accountant.orders, np.nan_to_num(accountant.rdp, posinf=1e100)
 
     def _calibrated(self) -> float:
-        """The least noise with which the whole schedule stays within `dp-epsilon`."""
+        """Return the least noise with which the whole schedule stays within `dp-epsilon`."""
         from scipy.optimize import brentq  # Most runs need no SciPy.
         from scipy.stats import binom
 

@@ -35,12 +35,15 @@ def require_tenseal() -> None:
 
 
 def mask_terms(member: Member, work: str) -> str:
-    """A server that changes either on the way to the key holder gets noise."""
+    """Return the terms from which a member's mask follows.
+
+    A server that changes either on the way to the key holder gets noise.
+    """
     return f"{member.floor} {work}"
 
 
 def new_context() -> tuple[Any, bytes]:
-    """One with a secret key, and its public part."""
+    """Return a new context with a secret key, and its public part."""
     tenseal = _tenseal()
     context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, DEGREE, -1, [*PRIME_BITS], n_threads=1)
     context.global_scale = SCALE
@@ -59,7 +62,7 @@ def encrypted(context: Any, blocks: Iterable[Words]) -> Iterator[bytes]:
 
 
 def parsed(context: Any, texts: list[bytes], length: int) -> list[Any]:
-    """Raises ValueError unless they are a fresh encryption of so many words."""
+    """Parse ciphertexts, or raise ValueError if they are no fresh encryption of so many words."""
     sizes, parse = [min(SLOTS, length - at) for at in range(0, length, SLOTS)], _tenseal()
     if len(texts) != len(sizes) or max(map(len, texts)) > MOST_CIPHERTEXT_BYTES:
         raise ValueError("it has the wrong size")

@@ -34,7 +34,10 @@ class Credentials:
         return self.certificate.public_bytes(Encoding.DER), signature
 
     def author_of(self, statement: bytes, proof: Proof | None) -> str:
-        """The name in its certificate. Empty unless that is this fleet's, and the proof holds."""
+        """Return the name in the proof's certificate, if that is this fleet's and the proof holds.
+
+        Otherwise the name is empty.
+        """
         if proof is None:
             return ""
         try:

@@ -31,7 +31,7 @@ REPEATED = "this round has opened a sum before, and the difference could give an
 
 
 class GroupCollector(Collector, ABC, Generic[U]):
-    """`U` is one client's hidden update."""
+    """Collects one hidden sum for each group. `U` is one client's hidden update."""
 
     def __init__(self, *arguments: Any, opened: OpenedSums) -> None:
         super().__init__(*arguments)
@@ -50,7 +50,7 @@ class GroupCollector(Collector, ABC, Generic[U]):
     arrange = staticmethod(regrouped)
 
     def messages(self) -> list[Message]:
-        """None, since `collect` makes the exchanges."""
+        """Return no messages, since `collect` makes the exchanges."""
         return []
 
     def collect(self, replies: Iterable[Message]) -> Outcome:
@@ -62,10 +62,13 @@ class GroupCollector(Collector, ABC, Generic[U]):
 
     @abstractmethod
     def update_in(self, content: RecordDict, tensors: Tensors, node: int) -> U:
-        """Raises BadUpdate unless it is of the right form and size."""
+        """Return a reply's update, or raise BadUpdate unless it is of the right form and size."""
 
     def groups(self) -> list[list[int]]:
-        """The nodes of each. One that is too small sits the round out, and a large one is split."""
+        """Return the nodes of each group.
+
+        One that is too small sits the round out, and a large one is split.
+        """
         by_module, least = defaultdict[Hashable, list[int]](list), self.roster.least_group
         for node, job in sorted(self.job_at.items(), key=lambda pair: pair[1].client):
             if job.client not in self.outcome.failed:
@@ -86,7 +89,10 @@ class GroupCollector(Collector, ABC, Generic[U]):
     def ask(
         self, messages: list[Message], read: Callable[[int, Message | None], T]
     ) -> dict[int, T]:
-        """What the nodes answer. One for which `read` raises BadUpdate has dropped out."""
+        """Send the messages, and return what the nodes answer.
+
+        One for which `read` raises BadUpdate has dropped out.
+        """
         replies, answers = self.replies_to(messages), {}
         for node in (message.metadata.dst_node_id for message in messages):
             reply = replies.pop(node, None)
@@ -101,7 +107,10 @@ class GroupCollector(Collector, ABC, Generic[U]):
         return {reply.metadata.src_node_id: reply for reply in replies}
 
     def train(self, extended: Mapping[int, Callable[[RecordDict], object]]) -> dict[int, U]:
-        """The nodes' hidden updates. Each node's function adds to its message."""
+        """Have the nodes train, and return their hidden updates.
+
+        Each node's function adds to its message.
+        """
         messages = self._messages(extended, labels={}, held=set())
         for message in messages:
             extended[message.metadata.dst_node_id](message.content)
@@ -148,7 +157,7 @@ class GroupCollector(Collector, ABC, Generic[U]):
         return False
 
     def take(self, total: Words, survivors: list[int], members: int) -> None:
-        """The opened sum of a group that began with so many members."""
+        """Add to the outcome the opened sum of a group that began with so many members."""
         first, blanks = self.job_at[survivors[0]], self.blanks(survivors[0])
         weights = {
             name: sum(self.reports[node].factors[first.returned_as(name)][1] for node in survivors)

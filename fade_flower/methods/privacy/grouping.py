@@ -14,7 +14,9 @@ def group_of(job: Job) -> Hashable:
 
 
 def regrouped(jobs: list[Job], move: Move, least: int, draws: Generator) -> list[Job]:
-    """A group that is too small takes clients that others can spare, or merges with another.
+    """Return the jobs, changed so that groups have `least` clients where that is possible.
+
+    A group that is too small takes clients that others can spare, or merges with another.
 
     The order is drawn, so that no module is always the one to be given up. If budgets allow
     neither, the group stays as it is, and will sit the round out.

@@ -28,7 +28,7 @@ MOST_RECORD_BYTES = 2**21
 
 
 class Opening(Record):
-    """The sum's ciphertexts follow it."""
+    """Asks the key holder to open a sum, whose ciphertexts follow it."""
 
     group: Group
     works: list[str]
@@ -37,11 +37,11 @@ class Opening(Record):
 
 
 class Refused(Exception):
-    """By the key holder."""
+    """This is raised when the key holder refuses to open a sum."""
 
 
 class KeyHolder:
-    """It opens a sum only for three or more of its fleet's devices, each of which has signed."""
+    """Opens a sum only for three or more of its fleet's devices, each of which has signed."""
 
     def __init__(self, credentials: Credentials | None) -> None:
         self.credentials, self._opened = credentials, set[bytes]()
@@ -49,7 +49,7 @@ class KeyHolder:
         self.offer = Offer(encryption_key=key, mask_key=public).signed(credentials)
 
     def open(self, asked: Opening, texts: list[bytes]) -> Words:
-        """Raises FadeError or ValueError."""
+        """Return the opened sum of a group, or raise FadeError or ValueError."""
         group = asked.group
         # Under masking, a dropout's key is handed to the server, which could then pose as it.
         if any(member.box_key for member in group.members):
@@ -68,12 +68,15 @@ class KeyHolder:
         return total
 
     def check_members(self, group: Group) -> None:
-        """The server knows the mask of a member that it has made up, and could take that off."""
+        """Check that the fleet's authority knows each member.
+
+        The server knows the mask of a member that it has made up, and could take that off.
+        """
         group.check(self.credentials)
 
 
 class SimulatedKeyHolder(KeyHolder):
-    """It serves simulated nodes, which have no certificates. No device encrypts for it."""
+    """Serves simulated nodes, which have no certificates. No device encrypts for it."""
 
     def check_members(self, group: Group) -> None:
         pass
@@ -97,7 +100,7 @@ def serve(holder: KeyHolder) -> None:
 
 
 class KeyHolderLink:
-    """The server's end."""
+    """Starts the key holder, and talks to it for the server."""
 
     def __init__(self, command: Sequence[str]) -> None:
         self._command, pipe = command, subprocess.PIPE

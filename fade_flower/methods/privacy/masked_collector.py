@@ -64,7 +64,10 @@ class MaskedCollector(GroupCollector[Tensors]):
                 self.take(total, survivors[nodes], len(nodes))
 
     def _share_keys(self) -> tuple[Groups, dict[int, Parcels]]:
-        """All members mask against all others. So if one leaves before that, they begin again."""
+        """Have the groups exchange their keys and shares.
+
+        All members mask against all others. So if one leaves before that, they begin again.
+        """
         while nodes := [node for group in self.groups() for node in group]:
             members = self.ask(self._stage("keys", dict.fromkeys(nodes, Record())), self._member)
             groups = {(*own,): Group(members=[members[n] for n in own]) for own in self.groups()}
@@ -105,7 +108,7 @@ class MaskedCollector(GroupCollector[Tensors]):
         updates: dict[int, Tensors],
         replies: Mapping[int, Message],
     ) -> Words:
-        """Takes the group's updates out of `updates`."""
+        """Return a group's sum without its masks, and take the group's updates out of `updates`."""
         shares = []
         for node in nodes:
             with suppress(BadUpdate):

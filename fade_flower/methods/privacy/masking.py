@@ -122,7 +122,13 @@ class _Stages:
         return train(self.host, request, self.content, hidden)
 
     def _with_failure(self, reply: TrainReply, reason: str) -> TrainReply:
-        """Under a floor, only its kind leaves: a crafted model can make an error quote the data."""
+        """Return the reply of a job that has failed.
+
+        Under a floor, only the error's kind leaves: a crafted model can make an error quote the
+        data.
+
+        Under a floor, only its kind leaves: a crafted model can make an error quote the data.
+        """
         if not self.floor:
             return reply
         log.error("The job failed: %s", reason)

@@ -15,7 +15,7 @@ SEED_BYTES, WORDS_AT_ONCE = 32, 2**16
 
 
 class Mask:
-    """The stream of AES-256 in counter mode, under a key that follows from the seed and terms."""
+    """Masks by AES-256 in counter mode, under a key that follows from the seed and the terms."""
 
     def __init__(self, seed: bytes, terms: str = "", *, subtracts: bool = False) -> None:
         key = HKDF(hashes.SHA256(), 32, None, f"fade-flower mask {terms}".encode()).derive(seed)
@@ -23,7 +23,7 @@ class Mask:
         self._operation = np.subtract if subtracts else np.add
 
     def apply(self, words: Words) -> None:
-        """In place, to the next words of the vector."""
+        """Apply the mask in place to the next words of the vector."""
         for start in range(0, len(words), WORDS_AT_ONCE):
             piece = words[start : start + WORDS_AT_ONCE]
             mask = np.frombuffer(self._stream.update(bytes(piece.nbytes)), "<u4")
@@ -31,12 +31,12 @@ class Mask:
 
 
 def key_pair() -> tuple[bytes, bytes]:
-    """Private, and public."""
+    """Return a new private key and its public one."""
     private, public = asymmetric.generate_key_pairs()
     return asymmetric.private_key_to_bytes(private), asymmetric.public_key_to_bytes(public)
 
 
 def shared_secret(private: bytes, public: bytes) -> bytes:
-    """The other side finds the same. Raises ValueError for what is no key."""
+    """Return the secret that the other side finds too, or raise ValueError for what is no key."""
     own, other = asymmetric.bytes_to_private_key(private), asymmetric.bytes_to_public_key(public)
     return generate_shared_key(own, other)

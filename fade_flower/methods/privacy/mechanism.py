@@ -16,7 +16,7 @@ ADAPTATION_RATE, NORM_LIMITS = 0.2, (1e-6, 1e6)
 
 
 def _uniform(count: int) -> torch.Tensor:
-    """In float64, strictly between 0 and 1."""
+    """Draw numbers in float64, strictly between 0 and 1."""
     bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
     return torch.from_numpy((bits + 0.5) / 2**52)
 
@@ -35,7 +35,7 @@ def poisson_sample(clients: Sequence[int], rate: float) -> list[int]:
 def noisy_sums(
     changes: Sums, starts: Mapping[str, torch.Tensor], counts: Mapping[str, float], deviation: float
 ) -> Sums:
-    """One for each tensor that has an expected count of clients, whether or not any trained it."""
+    """Return a noisy sum for each tensor with an expected count, whether or not any trained it."""
     noisy = {}
     for name, count in counts.items():
         total = gaussian([starts[name].numel()], deviation).view_as(starts[name])
@@ -44,14 +44,20 @@ def noisy_sums(
 
 
 def count_deviation(multiplier: float, cohort: int) -> float:
-    """Of the noise on the count of unclipped updates. With the floor, it costs 3% more noise."""
+    """Return the deviation of the noise on the count of unclipped updates.
+
+    With the floor, it costs 3% more noise.
+    """
     return max(cohort / 20, 2 * multiplier)
 
 
 def adapted_norm(
     norm: float, unclipped: Sequence[float], quantile: float, cohort: int, deviation: float
 ) -> float:
-    """Each client counts as a half, up or down, so that is how far one can move the count."""
+    """Return the next round's clipping norm.
+
+    Each client counts as a half, up or down, so that is how far one can move the count.
+    """
     count = sum(each - 0.5 for each in unclipped) + gaussian([1], deviation).item()
     share = min(1, max(0, 0.5 + count / cohort))
     least, most = NORM_LIMITS

@@ -15,7 +15,7 @@ from fade_flower.methods.privacy.protocol import Group, Member, Parcels, Record,
 
 
 class Shares(Record):
-    """Of one member's two secrets, for another."""
+    """Holds the shares of one member's two secrets, for another member."""
 
     group: str
     sender: int
@@ -24,7 +24,7 @@ class Shares(Record):
 
 
 class Secrets(Record):
-    """What a client keeps between the four messages of a round."""
+    """Holds what a client keeps between the four messages of a round."""
 
     own: Member
     mask_key: bytes
@@ -58,7 +58,10 @@ class Secrets(Record):
         return self.model_copy(update={"group": group}), Parcels(items=boxes)
 
     def holding(self, boxes: Parcels) -> Self:
-        """Each other member must have seen the same group."""
+        """Return these secrets with the shares that the others have sent.
+
+        Each other member must have seen the same group.
+        """
         _require(self.group is not None and not self.held)
         assert self.group
         held = [

@@ -30,7 +30,9 @@ class OpenedSums:
                 ) from None
 
     def admit(self, jobs: Sequence[Job]) -> bool:
-        """Whether their sum may be opened. If so, that is on the disk before this returns.
+        """Return whether the sum of these jobs may be opened.
+
+        If so, that is on the disk before this returns.
 
         It may if it has been before, or if none of its clients has been in another.
         """

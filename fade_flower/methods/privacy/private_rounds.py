@@ -31,7 +31,7 @@ class PrivateRounds(Noise):
         self.multiplier, self.denominators = self.accountant.multiplier, self._denominators()
 
     def expected_jobs(self, server_round: int) -> dict[Job, float]:
-        """How many of each a round has on average, by the settings alone."""
+        """Return how many of each job a round has on average, by the settings alone."""
         experiment, counts = self.experiment, defaultdict[Job, float](float)
         for client, clients in experiment.typical_clients.items():
             own = experiment.plan_of(client) if self.uses_partitions else experiment.whole_plan
@@ -41,7 +41,10 @@ class PrivateRounds(Noise):
         return counts
 
     def _denominators(self) -> dict[str, float]:
-        """A head that no budget foresees is noised too, since a device may cut there."""
+        """Return how many clients are expected to train each tensor.
+
+        A head that no budget foresees is noised too, since a device may cut there.
+        """
         experiment, expected = self.experiment, defaultdict[str, float](float)
         for job, count in self.expected_jobs(1).items():
             for name in job.trainable(experiment.architecture):
@@ -82,7 +85,7 @@ class PrivateRounds(Noise):
         return cohort
 
     def decode(self, sums: Sums, starts: Mapping[str, Tensor]) -> None:
-        """The spending is on disk before there is anything to see."""
+        """Add the noise to the sums. The spending is on disk before there is anything to see."""
         self.spent = self._then_spent
         self._publish()
         deviation = self.accountant.multiplier * self.clipping_norm
@@ -91,7 +94,10 @@ class PrivateRounds(Noise):
         sums |= noisy
 
     def conclude(self, server_round: int, outcome: Outcome) -> MetricRecord:
-        """Adapts the norm. The metrics hold nothing of who was sampled, or of their images."""
+        """Adapt the clipping norm, and return the round's metrics.
+
+        The metrics hold nothing of who was sampled, or of their images.
+        """
         cohort = self.settings.clients_per_round
         is_well = outcome.trained or outcome.held_back
         self._failures = 0 if is_well else self._failures + len(outcome.failed)

@@ -52,7 +52,7 @@ class Signed(Record):
 
 
 class Member(Signed):
-    """A client's keys for one round."""
+    """Holds a client's keys for one round."""
 
     mask_key: PublicKey
     box_key: PublicKey | None = None
@@ -84,7 +84,8 @@ class Group(Record):
 
     @property
     def threshold(self) -> int:
-        """So many must stay to the end, and so many shares make a secret.
+        """Return how many members must stay to the end, which is also how many shares make a
+        secret.
 
         A server may tell each member of other dropouts. To open the sum of s members it needs t
         shares of each other's key, and each of the n gives at most n - t. So s >= n (2t - n) / t.
@@ -95,7 +96,7 @@ class Group(Record):
 
 
 class Parcels(Record):
-    """One for each member, in the group's order: encrypted shares, or opened ones."""
+    """Holds an item for each member, in the group's order: encrypted shares, or opened ones."""
 
     items: Shorts
 
@@ -105,7 +106,7 @@ class Survivors(Record):
 
 
 class Offer(Signed):
-    """The key holder's keys, which last as long as its process."""
+    """Holds the key holder's keys, which last as long as its process."""
 
     encryption_key: Annotated[bytes, Field(max_length=2**20)]
     mask_key: PublicKey
@@ -121,7 +122,10 @@ class Encrypt(Record):
 
 
 def terms_of(floor: int, digests: Sequence[str]) -> list[str]:
-    """Under a floor, masks cancel only if all members were given the same work."""
+    """Return the terms that go into each member's masks.
+
+    Under a floor, masks cancel only if all members were given the same work.
+    """
     return [digest if floor else "" for digest in digests]
 
 
@@ -134,7 +138,7 @@ def with_record(content: RecordDict, stage: Stage, record: Record) -> RecordDict
 
 
 def record_in(content: RecordDict, kind: type[R]) -> R:
-    """Raises ValueError."""
+    """Return the record in a message, or raise ValueError."""
     return kind.model_validate_json(
         str(content.config_records.get(SECURE, ConfigRecord()).get("json"))
     )

@@ -35,14 +35,17 @@ class Coding:
         return self.settings.secure_range / ((2**31 - 1) // self.members)
 
     def _unit(self, tensor: torch.Tensor) -> float:
-        """`secure-range` counts in these: a change of 1 by a client that has 1,000 images."""
+        """Return the unit of `secure-range`: a change of 1 by a client that has 1,000 images."""
         weight = 1 if self.settings.is_private else 1000
         return weight * (1 if tensor.is_floating_point() else COUNTS_IN_A_UNIT)
 
     def blocks(
         self, changes: Tensors, scales: Mapping[str, float], extras: list[float]
     ) -> Iterator[Words]:
-        """Empties `changes` as it goes. Raises BadUpdate if one is past the range."""
+        """Yield the update as blocks of words, and empty `changes` on the way.
+
+        This raises BadUpdate if a change is past the range.
+        """
         waiting, count = list[Words](), 0
         for piece in self._pieces(changes, scales, extras):
             waiting.append(piece)
@@ -72,7 +75,7 @@ class Coding:
     def opened(
         self, total: Words, blanks: Tensors, weights: Mapping[str, float]
     ) -> tuple[Sums, Iterable[float]]:
-        """The sums of the tensors, and of the extras."""
+        """Return the sums of the tensors, and of the extras."""
         sizes = [blanks[name].numel() for name in sorted(blanks)]
         words = torch.from_numpy(total.view(np.int32))
         *chunks, extras, zeros = torch.split(words, [*sizes, len(EXTRAS), ZEROS])

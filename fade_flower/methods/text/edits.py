@@ -31,7 +31,10 @@ Search = Generator[list[str], list[float], str]
 
 
 def typos(word: str, draws: Random) -> list[str]:
-    """At one place: a letter is lost, doubled, swapped with the next, or its neighbour is hit."""
+    """Return the word with each kind of typo, at one place.
+
+    A letter is lost, doubled or swapped with the next, or its neighbour is hit.
+    """
     if len(word) < 2:
         return []
     at = draws.randrange(len(word) - 1)
@@ -47,14 +50,20 @@ def typos(word: str, draws: Random) -> list[str]:
 
 
 def edits_at(words: list[str], at: int, draws: Random) -> list[list[str]]:
-    """A dropped word is left as an empty one, so that the others keep their places."""
+    """Return the texts that one edit at this word can give.
+
+    A dropped word is left as an empty one, so that the others keep their places.
+    """
     before, word, after = words[:at], words[at], words[at + 1 :]
     found = [[*before, other, *after] for other in ("", *typos(word, draws))]
     return found + ([[*before, after[0], word, *after[1:]]] if after and after[0] else [])
 
 
 def searched(text: str, most_edits: int, queries: int) -> Search:
-    """The text itself is no query. The search ends as soon as the model is wrong."""
+    """Search for edits that fool the model.
+
+    The text itself is no query. The search ends as soon as the model is wrong.
+    """
     words, draws, known = text.split(), Random(zlib.crc32(text.encode())), dict[str, float]()
 
     def margins_of(versions: list[list[str]]) -> Generator[list[str], list[float], list[float]]:
@@ -89,7 +98,10 @@ class Edits:
         return verdicts_of(torch.tensor(found) < 0)
 
     def edited(self, model: nn.Module, batches: Batches) -> list[str]:
-        """All the searches keep in step, so that their questions fill the batches."""
+        """Return each text as its search leaves it.
+
+        All the searches keep in step, so that their questions fill the batches.
+        """
         texts, results = cast(Texts, batches.samples), {}
         searches = [searched(text, self.most_edits, self.queries) for text in texts.texts()]
         asked = dict(enumerate(map(next, searches)))
@@ -108,6 +120,6 @@ class Edits:
 
 @torch.no_grad()
 def _margins(model: nn.Module, like: Batches, texts: list[str], labels: np.ndarray) -> list[float]:
-    """Above 0 where the model is wrong."""
+    """Return each text's margin, which is above 0 where the model is wrong."""
     batches = Batches(cast(Texts, like.samples).like(texts, labels), like.size, like.device)
     return batches.map(lambda inputs, truth: margins(model(inputs), truth)).tolist()

@@ -164,7 +164,7 @@ class Encoder(Backbone):
 
 
 def _fresh_modules(model: Any, pretrained: Mapping[str, Tensor]) -> list[str]:
-    """The last linear layer, and those between the blocks and it that the weights lack."""
+    """Return the last linear layer, and those between the blocks and it that the weights lack."""
     *others, last = (
         path
         for path, module in model.named_modules()
@@ -174,7 +174,10 @@ def _fresh_modules(model: Any, pretrained: Mapping[str, Tensor]) -> list[str]:
 
 
 def _restart_pooler(model: Any) -> None:
-    """As the identity. BERT's was trained for another task, and MiniLM's shrinks all sixfold."""
+    """Make the pooler the identity.
+
+    BERT's was trained for another task, and MiniLM's shrinks all sixfold.
+    """
     if model.config.model_type == "bert":
         nn.init.eye_(model.bert.pooler.dense.weight)
         nn.init.zeros_(model.bert.pooler.dense.bias)

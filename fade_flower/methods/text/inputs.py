@@ -16,7 +16,10 @@ DIGITS, BASE, SPACING = 5, 16, 16
 
 
 def as_inputs(tokens: Tensor, width: int) -> Tensor:
-    """From a row of numbers for each text. It is no longer than the longest of them needs."""
+    """Turn a row of token numbers for each text into the model's input.
+
+    That is no longer than the longest of them needs.
+    """
     tokens = tokens[:, : int((tokens != PADDING).sum(dim=1).max())]
     digits = (tokens[..., None] + 1) // _places(tokens) % BASE
     return F.pad(SPACING * digits.to(torch.get_default_dtype()), (0, width))
@@ -32,7 +35,7 @@ def shifts_in(inputs: Tensor) -> Tensor:
 
 
 def is_token(features: Tensor) -> Tensor:
-    """For each place of each text: whether it is more than padding."""
+    """Return for each place of each text whether it is more than padding."""
     return ~is_padding(features)[..., 0]
 
 

@@ -17,7 +17,7 @@ TEXTS_AT_ONCE = 8
 
 
 class Embeddings(nn.Module):
-    """Its table is in shards, which share their memory with the model's."""
+    """Embeds tokens by a table in shards, which share their memory with the model's."""
 
     def __init__(self, own: Any, tokenizer: Tensor) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ class Texts(Samples):
         return list(self.store[self.rows])
 
     def like(self, texts: Sequence[str], labels: NDArray[np.int64]) -> Self:
-        """Others, for the same model."""
+        """Return other texts, for the same model."""
         return replace(
             self, store=np.array(texts, object), rows=np.arange(len(texts)), labels=labels
         )

@@ -50,7 +50,7 @@ def tokenizer_from(content: bytes, length: int) -> Tokenizer:
 
 
 class _Compiled:
-    """A tokenizer of the library `tokenizers`, as most models have."""
+    """Wraps a tokenizer of the library `tokenizers`, as most models have."""
 
     def __init__(self, content: bytes, length: int) -> None:
         import tokenizers
@@ -78,7 +78,7 @@ class _Compiled:
 
 
 class _InPython:
-    """One of transformers' own classes, such as those of PhoBERT and the Japanese BERTs."""
+    """Wraps one of transformers' own classes, such as those of PhoBERT and the Japanese BERTs."""
 
     def __init__(self, files: Mapping[str, str], config: dict[str, Any], length: int) -> None:
         from transformers import AutoTokenizer

@@ -52,26 +52,30 @@ class Library(ABC):
 
     @abstractmethod
     def image_size(self) -> tuple[int, int]:
-        """The height and width that the model was trained on."""
+        """Return the height and width that the model was trained on."""
 
     @abstractmethod
     def describe(self, spec: DataSpec) -> Description: ...
 
     @abstractmethod
     def create(self, config: Config) -> nn.Module:
-        """With fresh weights."""
+        """Create the model with fresh weights."""
 
     @abstractmethod
     def weights(self, config: Config) -> Weights:
-        """Under the names that `create` gives them."""
+        """Return the pretrained weights, under the names that `create` gives them."""
 
     def created(self, config: Config) -> nn.Module:
-        """As `create`. Wrong options can make a library fail in any way."""
+        """Call `create`, and raise FadeError if it fails, as wrong options can make it do in any
+        way.
+        """
         with failing_as(f"{self.package} cannot make {self.name}", "Check model-options."):
             return self.create(config)
 
     def read_weights(self, config: Config) -> Weights:
-        """As `weights`. So can a damaged file."""
+        """Call `weights`, and raise FadeError if it fails, as a damaged file can make it do in any
+        way.
+        """
         with failing_as(f"cannot read the weights of {self.name}"):
             return self.weights(config)
 
@@ -100,7 +104,10 @@ def downloading(what: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def quiet(package: str) -> Iterator[None]:
-    """The libraries report each request and each fresh classifier, and draw bars in the log."""
+    """Silence a library for the while.
+
+    The libraries report each request and each fresh classifier, and draw bars in the log.
+    """
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()

@@ -109,7 +109,7 @@ class Transformers(Library):
         return config | self.options
 
     def _parsed(self, config: Config) -> Any:
-        """Only transformers' own classes, with none of the options that fetch code."""
+        """Parse the config with transformers' own classes, and no option that fetches code."""
         from transformers import CONFIG_MAPPING
 
         kind = config.get("model_type")

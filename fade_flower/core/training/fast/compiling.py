@@ -23,7 +23,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The same function as `pool`, in a form whose gradient inductor gets right.
+    """Compute the same function as `pool`, in a form whose gradient inductor gets right.
 
     Under `count_include_pad`, its backward pass divides a window that overhangs the edge by the
     whole kernel's size (pytorch/pytorch#198119). So the padding is made part of the input.
@@ -48,7 +48,10 @@ def _stand_in_for(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _compile_graph(compiler: Any, graph: fx.GraphModule, inputs: list[Tensor]) -> Any:
-    """In the traced graph, a user's own call of a pool is found as well as a layer."""
+    """Compile a traced graph, with our stand-ins for its average pools.
+
+    In the traced graph, a user's own call of a pool is found as well as a layer.
+    """
     from torch._dynamo import lookup_backend  # Slow to import.
 
     for node in graph.graph.nodes:
@@ -65,12 +68,15 @@ def _call(model: nn.Module, inputs: Tensor) -> Tensor:
 
 @cache
 def compiled_call(compiler: str) -> Call:
-    """Compiles a function of the model, so that each step's fresh copy finds the same code."""
+    """Compile a function of the model, so that each step's fresh copy finds the same code."""
     return torch.compile(_call, backend=partial(_compile_graph, compiler), dynamic=False)
 
 
 def _many_variants() -> AbstractContextManager[None]:
-    """All kinds of module go through one function, which torch would compile only 8 times."""
+    """Raise torch's limit on recompiling.
+
+    All kinds of module go through one function, which torch would compile only 8 times.
+    """
     from torch._dynamo import config
 
     return cast(AbstractContextManager[None], config.patch(recompile_limit=256))
@@ -78,7 +84,7 @@ def _many_variants() -> AbstractContextManager[None]:
 
 class Compiled(nn.Module):
     def __init__(self, model: nn.Module, compiler: str) -> None:
-        """`compiler` is a backend of `torch.compile`."""
+        """Wrap the model for `compiler`, which is a backend of `torch.compile`."""
         super().__init__()
         self.model, self.call = model, compiled_call(compiler)
 

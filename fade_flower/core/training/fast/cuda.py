@@ -54,13 +54,19 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def prepare() -> None:
-    """Before any convolution, since cuDNN keeps its first choice of algorithm for each shape."""
+    """Have cuDNN time its algorithms.
+
+    Call this before any convolution, since cuDNN keeps its first choice for each shape.
+    """
     torch.backends.cudnn.benchmark = True
 
 
 @contextmanager
 def _own_workspaces() -> Iterator[None]:
-    """Puts cuBLAS's in the graph's pool. torch has 32 streams, and frees theirs with any graph."""
+    """Put cuBLAS's workspaces in the graph's pool.
+
+    torch has 32 streams, and frees theirs with any graph.
+    """
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
@@ -69,7 +75,10 @@ def _own_workspaces() -> Iterator[None]:
 
 
 def record_graph(step: Step, turns: Turns) -> Step:
-    """Only replays leave the default stream, so no tensor is freed while another stream uses it."""
+    """Record the step as a CUDA graph, and return a function that replays it.
+
+    Only replays leave the default stream, so no tensor is freed while another stream uses it.
+    """
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # Also puts the stream back after a recording that fails.
@@ -98,7 +107,10 @@ def free_bytes(device: torch.device) -> int:
 
 
 def own_share() -> float:
-    """Of the card, for this process. Ray counts the shares out, but holds nobody to them."""
+    """Return this process's share of the card.
+
+    Ray counts the shares out, but holds nobody to them.
+    """
     ray = sys.modules.get("ray")
     if not (ray and ray.is_initialized()):
         return 1

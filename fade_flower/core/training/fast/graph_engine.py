@@ -24,7 +24,10 @@ WITHOUT_COMPILER = "Going on without torch.compile"
 
 
 class GraphEngine:
-    """An engine for `Trainer`. Its callers take turns: none runs while another records."""
+    """Trains a `Trainer`'s jobs by recorded steps.
+
+    Its callers take turns: none runs while another records.
+    """
 
     capture_error: ClassVar[str] = ""
     """Why this process records no more. CUDA may not recover from a capture that broke."""
@@ -39,7 +42,11 @@ class GraphEngine:
         batch_size: int,
         wait: Callable[[], None] = lambda: None,
     ) -> None:
-        """`most` is in the unit of `sizes`. `wait` returns when another caller has finished.
+        """Make an engine whose graphs take at most `most`, in the unit of `sizes`.
+
+        `wait` returns when another caller has finished.
+
+        `most` is in the unit of `sizes`. `wait` returns when another caller has finished.
 
         Only batches of `batch_size` repay the compiler. A small shard has a size of its own.
         """

@@ -30,7 +30,7 @@ class Entry:
 
     @cached_property
     def key(self) -> Hashable:
-        """Entries with one key can stand in for each other."""
+        """Return a key that is equal for entries which can stand in for each other."""
         return self.kind, self.shape
 
 
@@ -44,7 +44,7 @@ class GraphPool:
         self._lowered, self._lowered_until, self._rounds_of_caution = 0.0, 0, 1
 
     def take(self, wanted: Entry) -> Entry | None:
-        """An idle entry with its key, if there is one."""
+        """Take an idle entry with the wanted key, if there is one."""
         if found := next((entry for entry in self.idle if entry.key == wanted.key), None):
             found.last_round = wanted.last_round
             self.idle.remove(found)
@@ -67,12 +67,12 @@ class GraphPool:
         return wanted
 
     def is_worth_waiting(self, wanted: Entry) -> bool:
-        """Whether a busy entry could serve it, or make room for it."""
+        """Return whether a busy entry could serve the wanted one, or make room for it."""
         spare = self._giving_way(wanted, self.idle + self.busy)
         return any(entry.key == wanted.key or entry in spare for entry in self.busy)
 
     def release(self, entry: Entry) -> None:
-        """Keeps it if it has a graph."""
+        """Take an entry back, and keep it if it has a graph."""
         self.busy.remove(entry)
         if entry.graph:
             self.idle.append(entry)
@@ -81,7 +81,7 @@ class GraphPool:
         self.idle = [entry for entry in self.idle if not is_unwanted(entry)]
 
     def back_off(self, server_round: int) -> None:
-        """Memory ran out. Hold less for the rest of this round, and twice as long the next time."""
+        """Hold less for this round, since memory ran out, and for twice as long next time."""
         self._lowered = SHARE_AFTER_ERROR * sum(entry.size for entry in self.idle + self.busy)
         self.idle.clear()
         if server_round >= self._lowered_until:
@@ -89,7 +89,7 @@ class GraphPool:
             self._rounds_of_caution = min(MOST_ROUNDS_OF_CAUTION, 2 * self._rounds_of_caution)
 
     def _giving_way(self, wanted: Entry, entries: list[Entry]) -> list[Entry]:
-        """Those that it may replace, the least missed first."""
+        """Return the entries that the wanted one may replace, the least missed first."""
         stale = [e for e in entries if e.last_round <= wanted.last_round - ROUNDS_UNTIL_STALE]
         if wanted.is_rare:
             return stale

@@ -19,7 +19,10 @@ MOST_TOKENS = 1024
 
 @cache
 def onednn_is_quicker() -> bool:
-    """Torch gives products to MKL, which is half as quick on AMD's cores."""
+    """Return whether oneDNN multiplies matrices quicker than torch does here.
+
+    Torch gives products to MKL, which is half as quick on AMD's cores.
+    """
     has_kernels = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_kernels and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
@@ -63,7 +66,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """In bfloat16, the fused kernel takes three to eight times as long as two plain products."""
+    """Compute attention by two plain products, or return None to leave it to torch.
+
+    In bfloat16, the fused kernel takes three to eight times as long.
+
+    In bfloat16, the fused kernel takes three to eight times as long as two plain products.
+    """
     is_plain = not (dropout_p or is_causal or enable_gqa) and key.shape[-2] <= MOST_TOKENS
     if not (is_plain and torch.is_autocast_enabled("cpu")):
         return None
@@ -76,7 +84,10 @@ def _attention(
 
 
 def _grouped_conv(*given: Any, **named: Any) -> Tensor | None:
-    """In bfloat16, oneDNN has only its reference code for the gradient of one with a stride."""
+    """Compute a grouped convolution with a stride in float32, or return None for any other.
+
+    In bfloat16, oneDNN has only its reference code for that gradient.
+    """
     if named or len(given) < 7 or not torch.is_autocast_enabled("cpu"):
         return None
     maps, kernel, bias, *options = given
@@ -100,7 +111,10 @@ QUICKER: dict[object, Callable[..., Tensor | None]] = {
 
 
 def _is_in_checkpoint() -> bool:
-    """The backward pass would run that again on torch's kernels, which save other tensors."""
+    """Return whether this runs inside a checkpoint.
+
+    The backward pass would run that again on torch's kernels, which save other tensors.
+    """
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
@@ -118,7 +132,10 @@ class _Substituting(TorchFunctionMode):
 
 
 class QuickKernels(nn.Module):
-    """Its copies of a matrix, and its scores of attention, are in no budget."""
+    """Runs a model on the quicker kernels.
+
+    Its copies of a matrix, and its scores of attention, are in no budget.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -165,7 +165,9 @@ class RecordedStep:
         self_check.check_update(self.module, expected, before=module)
 
     def train(self, module: nn.Sequential, batches: Iterable[Batch], recipe: RoundRecipe) -> float:
-        """As `Update.run`. The recipe may differ from the recorded one in its `Rates`.
+        """Train the module by replays, as `Update.run` would.
+
+        The recipe may differ from the recorded one in its `Rates`.
 
         If it raises, `module` is as it was.
         """

@@ -66,13 +66,13 @@ def _scale_of(norm: nn.BatchNorm2d) -> Tensor:
 
 
 def _shift_of(norm: nn.BatchNorm2d, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    """What is added after the scale, if the norm's input lacks this `bias`."""
+    """Return what is added after the scale, if the norm's input lacks this `bias`."""
     assert norm.running_mean is not None
     return norm.bias + (-norm.running_mean if bias is None else bias - norm.running_mean) * scale
 
 
 class FoldedConv(nn.Module):
-    """A convolution and the BatchNorm after it, in eval mode, as one convolution."""
+    """Runs a convolution and the BatchNorm after it, in eval mode, as one convolution."""
 
     @torch.no_grad()
     def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype | None) -> None:
@@ -87,7 +87,10 @@ class FoldedConv(nn.Module):
 
 
 class ScaledConv(nn.Module):
-    """The same without a copy of the weights. Unlike BatchNorm, it saves no map for autograd."""
+    """Does what `FoldedConv` does, without a copy of the weights.
+
+    Unlike BatchNorm, it saves no map for autograd.
+    """
 
     @torch.no_grad()
     def __init__(self, conv: nn.Module, norm: nn.BatchNorm2d) -> None:
@@ -110,21 +113,21 @@ def _fold(steps: list[nn.Module], fold: Fold) -> tuple[nn.Module, int] | None:
 
 
 def folded(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """The model as it is now, in eval mode, made quick to attack."""
+    """Return the model as it is now, in eval mode, made quick to attack."""
     return rewritten(model, partial(_fold, fold=partial(FoldedConv, dtype=dtype)))
 
 
 def folded_within(
     model: nn.Module, memory_plan: MemoryPlan, dtype: torch.dtype | None = None
 ) -> nn.Module:
-    """As far as the plan has room for that."""
+    """Return the model with its BatchNorm folded, as far as the plan has room for that."""
     if memory_plan.folds:
         return folded(model, dtype)
     return model if memory_plan.sliced else rewritten(model, partial(_fold, fold=ScaledConv))
 
 
 class Lowered(nn.Module):
-    """Convolutions and products in bfloat16, whose range is float32's: no gradient underflows."""
+    """Runs convolutions and products in bfloat16, whose range lets no gradient underflow."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -138,7 +141,10 @@ class Lowered(nn.Module):
 
 
 def takes_channels_last(model: nn.Module) -> bool:
-    """A user's own class may call `view`, which fails on channels-last tensors."""
+    """Return whether the model is known to take channels-last tensors.
+
+    A user's own class may call `view`, which fails on channels-last tensors.
+    """
     homes = ("torch.nn.", "torchvision.", "timm.", "fade_flower.")
     return all(type(module).__module__.startswith(homes) for module in model.modules())
 
@@ -158,6 +164,6 @@ def to_channels_last(model: nn.Module, *, frozen_too: bool = True) -> bool:
 
 
 def ready_to_attack(model: nn.Module) -> nn.Module:
-    """The quickest form of a model whose weights no longer change."""
+    """Return the quickest form of a model whose weights no longer change."""
     to_channels_last(model)
     return folded(model)

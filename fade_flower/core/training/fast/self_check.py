@@ -24,7 +24,10 @@ class Mismatch(Exception):
 
 
 def norm(tensors: Sequence[Tensor]) -> float:
-    """Of the floating-point ones together. It is not finite if any value is not."""
+    """Return the norm of all the floating-point tensors together.
+
+    It is not finite if any value is not.
+    """
     floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
     return math.hypot(*torch.stack(torch._foreach_norm(floats)).tolist()) if floats else 0
 
@@ -40,14 +43,17 @@ def _require(error: float, limit: float, what: str) -> None:
 
 
 def _input_gradient(model: nn.Module, inputs: Tensor) -> list[Tensor]:
-    """Of a fixed mix of the outputs, so that it holds for any loss."""
+    """Return the input's gradient for a fixed mix of the outputs, so that it holds for any loss."""
     with eval_mode(model):
         outputs = model(inputs := inputs.detach().requires_grad_())
         return list(torch.autograd.grad(outputs, inputs, noise_like(outputs, seed=0) - 0.5))
 
 
 def check_gradient(fast: nn.Module, eager: nn.Module, exact: nn.Module, inputs: Tensor) -> None:
-    """`eager` has the precision of `fast`, and shows how far that alone strays from `exact`."""
+    """Raise Mismatch if the input's gradient in `fast` is too far from that in `exact`.
+
+    `eager` has the precision of `fast`, and shows how far that alone strays from `exact`.
+    """
     got, rounded, expected = (_input_gradient(model, inputs) for model in (fast, eager, exact))
     rounding = TIMES_ROUNDING * distance(rounded, expected)
     limit = math.hypot(GRADIENT_LIMIT * norm(expected), rounding)
@@ -55,14 +61,20 @@ def check_gradient(fast: nn.Module, eager: nn.Module, exact: nn.Module, inputs: 
 
 
 def check_attack(got: Tensor, expected: Tensor, start: Tensor, clean: Tensor) -> None:
-    """By the way from the random start, which alone must not pass for an attack."""
+    """Raise Mismatch if two attacks end too far apart.
+
+    That is measured by the way from the random start, which alone must not pass for an attack.
+    """
     way = distance([expected], [start]) or distance([expected], [clean])
     _require(distance([got], [expected]), ATTACK_LIMIT * way, "attack")
 
 
 @torch.no_grad()
 def check_update(got: nn.Module, expected: nn.Module, before: nn.Module) -> None:
-    """Weights and buffers apart, since BatchNorm's statistics move much further."""
+    """Raise Mismatch if two updates differ too much.
+
+    Weights and buffers are compared apart, since BatchNorm's statistics move much further.
+    """
     for tensors_of in (nn.Module.parameters, nn.Module.buffers):
         new, right, old = (list(tensors_of(module)) for module in (got, expected, before))
         length, rounding = distance(right, old), torch.finfo(torch.float32).eps * norm(old)

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 
 class Stopwatch:
-    """One thread is timed, and any may read it."""
+    """Times one thread, and lets any thread read the time."""
 
     last_turn: ClassVar[float] = 0
     """When a wait last ended, in any thread."""
@@ -18,7 +18,7 @@ class Stopwatch:
         self._state = 0.0, time.monotonic(), True
 
     def read(self) -> tuple[float, float]:
-        """The seconds worked, and those of the present wait since anybody got a turn."""
+        """Return the seconds worked, and those of the present wait since anybody got a turn."""
         (worked, since, is_running), now = self._state, time.monotonic()
         if is_running:
             return worked + now - since, 0
@@ -41,7 +41,7 @@ _timing = ContextVar[Stopwatch | None]("timing", default=None)
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Stops this thread's stopwatch, if it has one."""
+    """Stop this thread's stopwatch for the while, if it has one."""
     stopwatch = _timing.get() or Stopwatch()
     stopwatch.switch(on=False)
     try:

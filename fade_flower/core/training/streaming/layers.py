@@ -51,7 +51,7 @@ def _trainable(layer: nn.Module) -> list[nn.Parameter]:
 
 
 class _Kept(NamedTuple):
-    """What a layer's backward pass needs of its forward pass."""
+    """Holds what a layer's backward pass needs of its forward pass."""
 
     layer: nn.Module
     first_run: FirstRun
@@ -120,7 +120,10 @@ def _back_through(
 
 
 class _Loaded(torch.autograd.Function):
-    """A piece of inputs that its layer may overwrite. A leaf would need a second copy for that."""
+    """Loads a piece of inputs that its layer may overwrite.
+
+    A leaf would need a second copy for that.
+    """
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, load: Load, device: torch.device, take: Any) -> Tensor:

@@ -30,7 +30,7 @@ MOST_WORK = 64
 
 
 class Values(NamedTuple):
-    """What a tensor holds at one moment. It never changes."""
+    """Describes what a tensor holds at one moment. It never changes."""
 
     load: Load
     is_new: bool = False
@@ -42,7 +42,7 @@ class Values(NamedTuple):
 
 
 class Pager:
-    """All the paged tensors of one job."""
+    """Manages all the paged tensors of one job."""
 
     def __init__(self, scratch: Scratch) -> None:
         self.scratch, self.cells = scratch, WeakSet[_Cell]()
@@ -74,7 +74,7 @@ class Pager:
 
 @dataclass(eq=False)
 class _Cell:
-    """What a tensor shares with its views."""
+    """Holds what a tensor shares with its views."""
 
     pager: Pager
     values: Values
@@ -88,7 +88,10 @@ def _own(values: Values, dtype: torch.dtype, device: torch.device | None = None)
 def _converted(
     tensor: Tensor, dtype: torch.dtype, device: torch.device | None, *, copy: bool = False
 ) -> Tensor:
-    """Inside a handler, `to` would reach a stored tensor as if it only made a view."""
+    """Return the tensor in this type and on this device.
+
+    Inside a handler, `to` would reach a stored tensor as if it only made a view.
+    """
     if isinstance(tensor, Stored) and (copy or (tensor.dtype, tensor.device) != (dtype, device)):
         tensor, copy = tensor.clone(), False
     if isinstance(tensor, Stored):
@@ -98,7 +101,10 @@ def _converted(
 
 
 class Paged(Stored):
-    """To torch, an ordinary tensor. Its `source` only says which values this is a view of."""
+    """Looks like an ordinary tensor to torch.
+
+    Its `source` only says which values this is a view of.
+    """
 
     cell: _Cell
     place: torch.device
@@ -217,7 +223,7 @@ def _noted(func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> 
 
 @dataclass(frozen=True)
 class _Seen:
-    """A paged tensor, as it was when an operator was given it."""
+    """Holds a paged tensor as it was when an operator was given it."""
 
     key: int
     values: Values

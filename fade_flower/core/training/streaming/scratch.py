@@ -49,7 +49,10 @@ class Scratch:
         return load
 
     def _written(self, tensor: Tensor) -> Load:
-        """It is written and not mapped, since a full disk would kill a process that maps."""
+        """Write the tensor to the file, and return what loads it.
+
+        It is written and not mapped, since a full disk would kill a process that maps.
+        """
         size = -(-tensor.nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         if not self._free[size]:
             self._free[size].append(self._end)
@@ -75,7 +78,7 @@ class _Pages(mmap.mmap):
 
 
 class _Slot:
-    """A tensor in the file, with its axes in the order that they had in memory."""
+    """Loads a tensor in the file, with its axes in the order that they had in memory."""
 
     def __init__(self, scratch: Scratch, start: int, dense: Tensor, order: list[int]) -> None:
         self.scratch, self.start, self.size = scratch, start, dense.nbytes

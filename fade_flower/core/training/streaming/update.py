@@ -16,7 +16,10 @@ from fade_flower.core.training.update import Update
 
 
 class StreamedUpdate(Update):
-    """The attack takes a few samples through all the layers, so that it writes nothing."""
+    """Trains a module whose matrices are paged.
+
+    The attack takes a few samples through all the layers, so that it writes nothing.
+    """
 
     def __init__(
         self, module: nn.Sequential, recipe: RoundRecipe, memory_plan: MemoryPlan, pager: Pager
@@ -38,7 +41,7 @@ class StreamedUpdate(Update):
         return rewrites.folded_within(nn.Sequential(*steps), self.memory_plan)
 
     def laid_out(self, inputs: Tensor) -> Tensor:
-        """In the batch's own memory, which its loop holds on to."""
+        """Lay the inputs out anew in the batch's own memory, which its loop holds on to."""
         laid = rewrites.channels_last(inputs) if self.relayout else inputs.contiguous()
         if laid is inputs or not inputs.is_contiguous():
             return laid
@@ -52,7 +55,7 @@ class StreamedUpdate(Update):
 
 
 class _ReadAhead(nn.Module):
-    """It stands before a layer, and asks for the next but one in each direction."""
+    """Stands before a layer, and asks for the next but one in each direction."""
 
     def __init__(self, later: Sequence[nn.Module], earlier: Sequence[nn.Module]) -> None:
         super().__init__()

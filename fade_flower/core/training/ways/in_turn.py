@@ -30,7 +30,10 @@ class InTurn(WithHead):
         return self.each
 
     def plan(self, room: Room) -> Plan | None:
-        """Each module shares the budget with the model and the others' heads."""
+        """Return a plan that fits the room, or None.
+
+        Each module shares the budget with the model and the others' heads.
+        """
         room, architecture = room.under(self), room.costs.architecture
         if sum(layer.bytes + layer.changing_bytes for layer in architecture.layers) > room.size:
             return None  # The model and the reply alone are too much, so no module need be traced.
@@ -55,7 +58,9 @@ class InTurn(WithHead):
         largest = max(part.largest for part in parts)
 
         def stepping(span: Span, memory_plan: MemoryPlan) -> int:
-            """As a job of its own, which on a CPU reads the other layers where they lie."""
+            """Return a stage's memory as a job of its own, which on a CPU reads other layers in
+            place.
+            """
             size = costs.module_memory(span, memory_plan, objective)
             if costs.options.attack_on == "pixels" and not costs.gpu:
                 size -= sum(costs.weights(span, memory_plan).others)
@@ -76,7 +81,7 @@ class InTurn(WithHead):
         )
 
     def train(self, job: Job, tensors: Tensors, local: Local) -> tuple[Tensors, float]:
-        """Each stage runs through the layers that those before it have trained."""
+        """Train the stages in turn, each through the layers that those before it have trained."""
         losses = []
         for stage in job.stages:
             given = {name: tensors[name] for name in names_of(stage.parts(local.architecture))}

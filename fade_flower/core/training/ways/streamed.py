@@ -51,7 +51,10 @@ class Streamed(Way):
         return costs.options.traits.is_classifier and not costs.usual_step.is_second_order
 
     def plan(self, room: Room) -> Plan | None:
-        """Memory goes first to what saves arithmetic, and then half of it to what saves writes."""
+        """Return a plan that fits the room, or None.
+
+        Memory goes first to what saves arithmetic, and then half of it to what saves writes.
+        """
         room = room.under(self)
         costs, whole, batch = room.costs, room.costs.whole, room.costs.options.batch_size
         if not self.suits(costs):

@@ -38,7 +38,7 @@ Engine = Callable[[nn.Sequential, Iterable[Batch], "Job"], float]
 
 
 class Local(NamedTuple):
-    """What a client has to train with."""
+    """Holds what a client has to train with."""
 
     architecture: Architecture
     device: torch.device
@@ -50,7 +50,10 @@ class Local(NamedTuple):
 
 
 def may_use_heads(options: ClientOptions) -> bool:
-    """Sums that are noised or masked are laid out for one kind of module."""
+    """Return whether modules may train against heads.
+
+    Sums that are noised or masked are laid out for one kind of module.
+    """
     return options.module_loss == "head" or (
         options.chooses_loss and not options.sharing.sends_changes
     )
@@ -58,7 +61,12 @@ def may_use_heads(options: ClientOptions) -> bool:
 
 @dataclass(frozen=True)
 class Way:
-    """A client trains one module in a round, by the whole model's loss."""
+    """A way says how a client trains within a budget.
+
+    In this base class, it trains one module in a round, by the whole model's loss.
+
+    In this base, a client trains one module in a round, by the whole model's loss.
+    """
 
     name: WayName
     trains: str
@@ -133,7 +141,7 @@ EXACT = Way("fade-exact", "one module, by the whole model's loss")
 
 
 class WithHead(Way):
-    """FADE's own: a head stands in for the layers after the module."""
+    """In FADE's own way, a head stands in for the layers after the module."""
 
     @property
     def has_heads(self) -> bool:
@@ -150,7 +158,7 @@ class WithHead(Way):
 
 
 class Whole(Way):
-    """The cut into one module, which needs no head."""
+    """In this way the model is one module, which needs no head."""
 
     def plan(self, room: Room) -> Plan | None:
         return room.as_whole()
