@@ -1,4 +1,4 @@
-"""What the benchmarks of accuracy share: runs that are made once, and a table."""
+"""These helpers make a run only once, and print a table. They are not run directly."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

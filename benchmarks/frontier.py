@@ -5,7 +5,7 @@
     python benchmarks/frontier.py show
 
 Each result is appended to a file, and a call measures only the rows that the file lacks. It ends by
-printing the tables and drawing the figure. `docs/frontier.md` explains the method.
+printing the tables and drawing the figure. `docs/memory.md` explains the method.
 """
 
 import argparse
@@ -25,8 +25,8 @@ from fade_flower.app.runs.trained import read_spec
 from fade_flower.core.data.samples import Samples
 from fade_flower.core.evaluation.accuracy import attack_of, evaluate
 from frontier_costs import MODELS, Line, step_costs
-from frontier_figure import KINDS, draw, tables
 from memory import read_rows
+from support.frontier_figure import KINDS, draw, tables
 
 ROOT = Path(__file__).resolve().parent.parent
 FEDERATION: Line = {

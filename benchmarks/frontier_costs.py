@@ -1,4 +1,4 @@
-"""The memory and the time of one local step on a device, for `frontier.py`."""
+"""These helpers measure the memory and time of one local step. They are not run directly."""
 
 import tempfile
 import time

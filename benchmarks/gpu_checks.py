@@ -1,4 +1,4 @@
-"""The checks that `scripts/gpu_quick.py` runs, each in a process of its own.
+"""These are the checks that `make gpu-quick` runs, each in a process of its own.
 
     python benchmarks/gpu_checks.py cuda accuracy cuda-graph
 
@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -42,14 +43,26 @@ PATHS: dict[str, dict[str, object]] = {
 }
 TINY_WORK = {"num-server-rounds": 10, "clients-per-round": 2, "local-steps": 5, "batch-size": 32}
 TINY_WORK |= {"attack-steps": 1, "test-samples": 100}
+# The arguments of `memory.py` on each kind of hardware. `--only` fails a job of another kind.
+MODULES = "--set strategy=fade --models"
+STREAMED = "--only streamed --set batch-size=8 --models vit-small --budgets"
+LORA = "--only disk --set batch-size=8 trainable=lora --models vit-small --budgets"
+JOBS = {
+    "modules": {
+        "cuda": f"{MODULES} vgg11 --budgets 110MiB full",
+        "cpu": f"{MODULES} cnn7-small --budgets full",
+    },
+    "streamed": {"cuda": f"{STREAMED} 42MiB", "cpu": f"{STREAMED} 12MiB"},
+    "lora": {"cuda": f"{LORA} 42MiB", "cpu": f"{LORA} 12MiB"},
+}
 
 
 class Skipped(Exception):
-    """With the reason."""
+    """The check cannot run here, for the reason that this gives."""
 
 
 def machine(device: torch.device) -> bool:
-    """Hardware and versions, and whether torch has kernels for this GPU."""
+    """Print the hardware and versions, and check that torch has kernels for this GPU."""
     from fade_flower.app.cli.trial import convolution_error
 
     print(describe(device))
@@ -73,7 +86,7 @@ def machine(device: torch.device) -> bool:
 
 
 def tests(device: torch.device) -> bool:
-    """Those marked `gpu`. A file that needs a missing package is skipped, by name."""
+    """Run the tests marked `gpu`. A file that needs a missing package is skipped, by name."""
     import pytest
 
     results = Path(tempfile.mkdtemp(), "results.xml")
@@ -90,8 +103,8 @@ def tests(device: torch.device) -> bool:
 
 
 def gradients(device: torch.device) -> bool:
-    """Of the attack in each of its forms, and of the weights."""
-    from gradients import errors_of_modules
+    """Compare the gradients of the weights, and of each form of the attack, with float64."""
+    from support.gradients import errors_of_modules
 
     sound = []
     for module, errors in errors_of_modules(device):
@@ -100,25 +113,33 @@ def gradients(device: torch.device) -> bool:
     return bool(sound) and all(sound)
 
 
-def memory(device: torch.device) -> bool:
-    """Each module in a fresh process, as on a device, against its plan."""
-    model, *budgets = (
-        ("vgg11", "110MiB", "full") if device.type == "cuda" else ("cnn7-small", "full")
-    )
-    words = ["--device", device.type, "--models", model, "--budgets", *budgets]
+def update(device: torch.device, kind: str) -> bool:
+    """Compare a round that is streamed, with LoRA or on text with the plain update on the CPU."""
+    from support.agreement import errors_of_round
+
+    if kind == "text" and not find_spec("transformers"):
+        raise Skipped("Text needs transformers, which `gpu_pack.py --text` packs.")
+    way, errors = errors_of_round(device, kind)
+    print(f"Trained {way}. {len(errors)} matrices are off by at most {max(errors.values()):.4f}")
+    is_close = all(error <= MOST_ERROR["weights"] for error in errors.values())
+    return is_close and (way == "streamed") == (kind == "streamed")
+
+
+def memory(device: torch.device, kind: str) -> bool:
+    """Run each job in a fresh process, as on a device, and compare its memory with its plan."""
+    words = ["--device", device.type, *JOBS[kind][device.type].split()]
     script, rows = ROOT / "benchmarks" / "memory.py", Path(tempfile.mkdtemp(), "rows.jsonl")
     return not subprocess.run([sys.executable, script, rows, *words], check=False).returncode
 
 
 def accuracy(device: torch.device, path: str) -> bool:
-    """A run of `parity.py`'s work learns, and has kept to this path."""
+    """Check that a run of `parity.py`'s work learns, and keeps to this path."""
     from parity import WORK
 
     on_cpu = device.type == "cpu"
     if on_cpu and path in ("cuda-graph", "compiled"):
         raise Skipped("Only a GPU takes this path.")
     tiny = TINY_WORK | {"split": "iid", "epsilon": 0.05} if on_cpu else {}
-    logging.disable(logging.INFO)
     given = WORK | tiny | PATHS[path] | {"device": device.type, "report": False}
     run = fade_flower.run(given, out=Path(tempfile.mkdtemp(), "run"), runtime="local")
     summary = json.loads((run / "summary.json").read_text())
@@ -130,7 +151,7 @@ def accuracy(device: torch.device, path: str) -> bool:
 
 
 def speed(device: torch.device) -> bool:
-    """A round of `speed.py`'s work on the default path is quicker than in the plain loop."""
+    """Check that a round of `speed.py`'s work is quicker than in the plain loop."""
     from speed import IN_ONE_PROCESS, PLAIN, SIZES, measure
 
     on_cpu, seconds = device.type == "cpu", {}
@@ -147,6 +168,7 @@ def speed(device: torch.device) -> bool:
 
 def main() -> None:
     device, name, *words = sys.argv[1:]
+    logging.disable(logging.INFO)
     check: Callable[..., bool] = globals()[name]
     try:
         if check(pick_device(device), *words) is not True:

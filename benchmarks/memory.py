@@ -3,7 +3,7 @@
     python benchmarks/memory.py results.jsonl [--models vgg11 ...] [--device cuda]
 
 Linux only. Each module runs in a fresh process, through the ClientApp, as on a device. Results are
-appended to the file, so a second call carries on. `docs/budgets.md` explains the method.
+appended to the file, so a second call carries on. `docs/memory.md` explains the method.
 A GPU is held to each module's planned figure, so a module that needs more ends in an error.
 """
 
@@ -302,19 +302,16 @@ def line_for(row: dict[str, Any]) -> str:
 
 def summarise(rows: list[dict[str, Any]]) -> bool:
     """Print a table for the docs. True if no module took more than was planned."""
-    print("\n| model | modules | measured, MiB | planned / measured | over 1.2 | fixed cost, MiB |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("\n| model | cases | measured, MiB | planned / measured |")
+    print("| --- | --- | --- | --- |")
     for model in dict.fromkeys(row["model"] for row in rows):
         own = [row for row in rows if row["model"] == model]
         ratios = [row["planned"] / row["measured"] for row in own]
-        sizes, fixed = ([row[key] / MIB for row in own] for key in ("measured", "fixed"))
+        sizes = [row["measured"] / MIB for row in own]
         print(
             f"| `{model}` | {len(own)} | {min(sizes):.1f} to {max(sizes):.1f} "
-            f"| {min(ratios):.2f} to {max(ratios):.2f} | {sum(r > TOLERANCE for r in ratios)} "
-            f"| {min(fixed):.0f} to {max(fixed):.0f} |"
+            f"| {min(ratios):.2f} to {max(ratios):.2f} |"
         )
-    beside = max(row["cold_process"] - row["planned"] for row in rows)
-    print(f"\nA whole first run peaked at most {beside / MIB:.0f} MiB above its plan.")
     return all(row["measured"] <= row["planned"] for row in rows)
 
 

@@ -1,4 +1,4 @@
-"""Final accuracy on the plain reference and on the fast paths, over the same seeds.
+"""Compare the accuracy of the fast paths with the plain reference's. `make gpu` runs this.
 
     python benchmarks/parity.py runs/parity [--device cuda]
 

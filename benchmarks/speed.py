@@ -1,9 +1,9 @@
-"""The same training in several simulators, in turn and repeated.
+"""Time the same training in several simulators, which take turns.
 
     python benchmarks/speed.py results.jsonl [--device cuda] [--models cnn7] [--only pfl]
 
 Needs Linux, and `pip install ".[benchmark]"`. Results are appended to the file, so a second call
-carries on. `docs/performance.md` explains the method.
+carries on. `docs/results.md` explains the method.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import torch
 
 from fade_flower.app.launch.runtimes import STAY_LOCAL
 from fade_flower.core.hardware import has_bfloat16
-from stopwatch import time_rounds
+from support.stopwatch import time_rounds
 
 CLIENTS, BATCH, GIB = 100, 50, 2**30
 SHAPES = {"cnn7": (28, 28, 1)} | dict.fromkeys(("vgg11", "resnet18", "vit-small"), (32, 32, 3))

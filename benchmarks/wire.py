@@ -1,4 +1,7 @@
-"""Messages as files, for a fresh process to read with no more memory than Flower would take."""
+"""These helpers write messages as files for `memory.py`. They are not run directly.
+
+A fresh process reads the files with no more memory than Flower would take.
+"""
 
 import json
 import shutil

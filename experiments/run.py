@@ -1,4 +1,4 @@
-"""The paper's experiments, and fade-plus's ablation. The same command carries on after a stop.
+"""Run the paper's experiments, and fade-plus's ablation. A second call carries on.
 
     python experiments/run.py [NAME ...] [--size small|paper] [--jobs 2]
 
@@ -17,17 +17,17 @@ import typer
 from matplotlib.figure import Figure
 from typer import Argument, Option
 
-import figures
 from fade_flower.app.comparison.formats import write_tables
 from fade_flower.app.comparison.record import Record
 from fade_flower.app.comparison.table import Figures, Spread, Table
 from fade_flower.app.report.charts import STYLE
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.errors import FadeError, unknown_choice
-from gradient_gap import Gap, gap_of
-from lab import Lab
-from partition_costs import HEADER, cost_rows
-from rows import FEDDYNAT, LAMBDAS, ROWS, SHARES, Row
+from lab import figures
+from lab.gradient_gap import Gap, gap_of
+from lab.making import Lab
+from lab.partition_costs import HEADER, cost_rows
+from lab.rows import FEDDYNAT, LAMBDAS, ROWS, SHARES, Row
 
 SIZES = ["small", "paper"]
 

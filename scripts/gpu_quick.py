@@ -1,4 +1,4 @@
-"""Check a GPU within 40 minutes, and write what is found to one file.
+"""Check a GPU within 45 minutes, and write what is found to one file.
 
     python3 scripts/gpu_quick.py [--device cpu] [--minutes 90] [--only memory] [--out FILE]
 
@@ -29,9 +29,9 @@ PASSED, FAILED, SKIPPED = "passed", "FAILED", "skipped"
 
 class Check(NamedTuple):
     name: str
-    """A function of `benchmarks/gpu_checks.py`, and its arguments."""
+    """It names a function of `benchmarks/gpu_checks.py`, and its arguments."""
     seconds: float
-    """Of the 40 minutes. It also gets what earlier checks have left over."""
+    """This is its share of the 45 minutes. It also gets what earlier checks have left over."""
 
 
 # The most telling come first. Without the very first, none of the others is run.
@@ -39,7 +39,12 @@ CHECKS = [
     Check("machine", 30),
     Check("tests", 1000),
     Check("gradients", 100),
-    Check("memory", 200),
+    Check("update streamed", 50),
+    Check("update lora", 50),
+    Check("update text", 50),
+    Check("memory modules", 200),
+    Check("memory streamed", 75),
+    Check("memory lora", 75),
     Check("accuracy reference", 120),
     Check("accuracy eager", 200),
     Check("accuracy cuda-graph", 200),
@@ -69,7 +74,7 @@ def this_target() -> tuple[str, str]:
 
 
 def unpack(wheels: Path, site: Path) -> str:
-    """Returns a line for the report."""
+    """Unpack the wheels, and return a line for the report."""
     if not (wheels / TARGET).exists():
         return f"There is no {wheels.name}, so this Python's own packages are used."
     if (packed := tuple((wheels / TARGET).read_text().split())) != this_target():
@@ -162,7 +167,7 @@ def run_all(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--minutes", type=int, default=40, help="in all")
+    parser.add_argument("--minutes", type=int, default=45, help="in all")
     parser.add_argument("--only", default="", help="checks whose name holds this text")
     parser.add_argument("--out", type=Path, default=time.strftime("gpu-report-%Y%m%d-%H%M%S.txt"))
     arguments = parser.parse_args()
@@ -171,7 +176,9 @@ def main() -> None:
     if arguments.minutes < 1:
         parser.error("--minutes: give 1 or more.")
     if sys.version_info.minor < 11:
-        sys.exit("Flower needs Python 3.11. On a Jetson, use an image from docs/deployment.md.")
+        sys.exit(
+            "Flower needs Python 3.11. On a Jetson, use an image from docs/installing-devices.md."
+        )
     for ending in (signal.SIGTERM, signal.SIGHUP):  # So that the running check is ended too.
         signal.signal(ending, signal.default_int_handler)
 

@@ -3,7 +3,11 @@
 Its tensors are CPU tensors whose storage is on a list, and which say that they are on `cuda:0`.
 It refuses what CUDA refuses: tensors of both sides in one operator, a generator of the other side,
 `numpy()`, and any wait for the GPU during a capture. A graph repeats the operators that it
-captured, and none of their Python. `docs/performance.md` says what it cannot see.
+captured, and none of their Python.
+
+It cannot test CUDA's kernels and their rounding, cuDNN's choice of algorithms, workspaces, the
+allocator, a graph that reads freed memory, races between streams, other processes on the GPU, or
+speed. It does not compile, so Inductor is tested on the CPU alone, and Triton not at all.
 """
 
 import sys

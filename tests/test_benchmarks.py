@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(
 
 def test_a_program_that_is_quicker_than_the_first_weighing_is_weighed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import stopwatch
+    from support import stopwatch
 
     monkeypatch.setattr(stopwatch, "SECONDS_BETWEEN_WEIGHINGS", 600)
     program = "import time; held = b'x' * 50_000_000; print(flush=True); time.sleep(60)"

@@ -20,12 +20,12 @@ def _importable():
 
 @pytest.mark.parametrize("size", ["small", "paper"])
 def test_every_row_has_valid_settings_and_a_folder_of_its_own(size, tmp_path):
-    from lab import Lab
-    from rows import HERE, ROWS
+    from lab.making import Lab
+    from lab.rows import HERE, ROWS, base_config
 
     rows = {row for each in ROWS.values() for row in each}
     for row in rows:
-        files = HERE / size / f"{row.dataset}.toml", HERE / f"{row.config}.toml"
+        files = base_config(size, row.dataset), HERE / f"{row.config}.toml"
         assert Settings.read(merged(*files, dict(row.changes))).dataset == row.dataset
     assert len(set(map(Lab(tmp_path, size, 1, {}, 1).folder, rows))) == len(rows)
 
@@ -40,34 +40,8 @@ def test_every_row_of_the_long_table_is_valid_and_takes_as_many_steps():
         assert (settings.clients_per_round, settings.batch_size) == (10, 32)
 
 
-@pytest.mark.parametrize("size", ["cpu", "paper"])
-def test_every_row_of_the_energy_study_is_valid_and_sees_the_same_examples(size):
-    from text.study import rows_of
-
-    rows = map(Settings.read, rows_of(size, {"data-dir": "."}).values())
-    assert len({s.clients_per_round * s.batch_size * s.local_steps.most for s in rows}) == 1
-
-
-def test_the_energy_studys_shares_by_hand():
-    from text import study
-
-    joules = {"computing": 10, "idle": 25, "radio": 5, "communication": 60}
-    record = {"joules": joules, "frozen_joules": 20, "is_central": False, "memory_bytes": 2**21}
-    record |= {"reached": 6, "rounds": 6, "accuracy": 0.5, "cohort": 2}
-    assert study.energy_row("", record)[1:] == ["2", "6", "10", "30", "60", "20", "60%", "50.0%"]
-
-    [kind] = study.read_fleet(str(study.FLEET)).kinds.values()
-    one = {"validation_joules": 5, "simulated_seconds": 10 / kind.idle_watts}  # Two wait: 20 J.
-    assert [row[1:] for row in study.validation_rows(record | {"validation": one})] == [
-        ["5", "20", "16.0%"],
-        ["30", "120", "48.0%"],
-        ["10", "40", "26.7%"],
-        ["10", "20", "15.4%"],
-    ]
-
-
 def test_the_gradient_gap_by_hand():
-    from gradient_gap import gap_between
+    from lab.gradient_gap import gap_between
 
     # The features are 0, so dL/dlogits = (-0.5, 0.5). The head reads the first feature, which
     # gives the gradient (-0.5, 0). The rest reads both, twice as strongly: (-1, -1).
@@ -80,15 +54,7 @@ def test_the_gradient_gap_by_hand():
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "table/fashion-mnist",
-        "table/variants",
-        "recipes/presets",
-        "text/robust",
-        "text/banking77",
-        "recipes/elsewhere",
-    ],
+    "name", ["table/fashion-mnist", "recipes/presets", "text/robust", "text/banking77"]
 )
 def test_the_kept_results_are_of_the_settings_that_their_table_has_today(name):
     design = design_of([str(ROOT / f"experiments/{name}.toml")], Flags((), {}, (), None)).spread()

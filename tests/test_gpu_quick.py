@@ -122,7 +122,10 @@ def test_a_pack_lacks_what_is_large_or_there_and_is_refused_if_too_big(load, tmp
     assert [path.name.split("-")[0] for path in packed] == ["fade_flower", "flwr", "target.txt"]
     assert {"--python-version=3.12", "--platform=manylinux2014_aarch64"} < set(asked)
     assert {"flwr", "pytest", "pydantic"} < set(map(packer.name_in, asked))
-    assert not [word for word in asked if word.startswith(("torch", "scipy", "flwr["))]
+    assert not [
+        word for word in asked if word.startswith(("torch", "scipy", "flwr[", "transformers"))
+    ]
+    assert "transformers" in map(packer.name_in, packer.requirements(text=True))
     monkeypatch.setattr(packer, "MOST_BYTES", 2000)
     with pytest.raises(SystemExit, match="The wheels take over"):
         packer.pack("3.13", "x86_64", folder)
@@ -144,8 +147,26 @@ def test_the_check_of_gradients_finds_a_wrong_one(load, monkeypatch, is_spoilt):
         model.register_forward_pre_hook(lambda _, x: 0.6 * x[0] + 0.4 * x[0].detach())
         return model if is_spoilt else model[0]
 
-    monkeypatch.setattr(load("gradients"), "Compiled", compiled)
+    monkeypatch.setattr(load("support.gradients"), "Compiled", compiled)
     assert load("gpu_checks").gradients(CPU) is not is_spoilt
+
+
+@pytest.fixture(params=["streamed", "lora", "text"])
+def kind(request):
+    if request.param == "text":  # Once the pretend GPU stands in for CUDA, this import fails.
+        pytest.importorskip("transformers.models.bert.modeling_bert")
+    return request.param
+
+
+@pytest.mark.slow
+def test_a_round_on_a_gpu_gives_the_cpus_update(load, kind, any_gpu):
+    assert load("gpu_checks").update(torch.device("cuda"), kind)
+
+
+@pytest.mark.slow
+def test_the_check_of_updates_finds_a_step_that_is_too_short(load, monkeypatch):
+    monkeypatch.setitem(load("support.agreement").PLAIN, "learning-rate", 0.1)
+    assert not load("gpu_checks").update(CPU, "lora")
 
 
 @pytest.mark.slow

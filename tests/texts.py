@@ -41,7 +41,7 @@ def save_encoder(kind="bert", folder="encoder"):
     transformers.PreTrainedTokenizerFast(tokenizer_object=own, **special).save_pretrained(folder)
     shared = {"vocab_size": len(VOCABULARY), "max_position_embeddings": 40, "pad_token_id": 1}
     config = transformers.AutoConfig.for_model(kind, initializer_range=0.2, **shared, **SIZES[kind])
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         transformers.AutoModel.from_config(config).save_pretrained(folder)
     return f"hf:{Path(folder).resolve()}"

@@ -1,0 +1,1 @@
+"""Code that the benchmarks import. Nothing here is run directly."""

@@ -1,0 +1,1 @@
+"""The rows, figures and costs behind `run.py`. Nothing here is run directly."""
