@@ -16,7 +16,7 @@ from fade_flower.core.options.budgets import parse_size, size_text
 from fade_flower.errors import FadeError
 
 # For what only a real job loads: its model's description, further kernels, and their buffers.
-MARGIN, MARGIN_A_THREAD = 32 * MIB, 4 * MIB
+MARGIN, MARGIN_A_THREAD = 24 * MIB, 4 * MIB
 # A budget then stays the same from one measurement to the next, as a rule, and so does the plan.
 STEP = 4 * MIB
 
@@ -60,7 +60,9 @@ def _left_by(limit: int, fixed_cost: int, device: torch.device) -> int:
 
 
 def _load_kernels(device: torch.device) -> None:
-    for dtype in (torch.float32, *[torch.bfloat16] * has_bfloat16(device)):
+    # A CPU takes bfloat16 only where the budget has room to spare.
+    is_lowered = device.type == "cuda" and has_bfloat16(device)
+    for dtype in (torch.float32, *[torch.bfloat16] * is_lowered):
         maps, kernel, weights = (
             torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
             for shape in ((8, 8, 8, 8), (8, 8, 3, 3), (64, 36))

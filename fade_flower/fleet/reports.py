@@ -49,7 +49,7 @@ class Report(BaseModel):
 
 
 class Answer(BaseModel):
-    packages: list[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]] = Field(
+    packages: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]] = Field(
         [], max_length=MOST_PACKAGES
     )
     publication: str = ""
