@@ -14,8 +14,10 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 import fade_flower
@@ -34,7 +36,8 @@ RUN |= {"num-clients": 1, "clients-per-round": 1, "split": "iid", "hold-out": "p
 RUN |= {"bfloat16-attack": False, "bfloat16-update": False}
 # Adam's first steps go by the gradient's sign alone, and so would magnify any rounding.
 RUN |= {"optimizer": "sgd", "learning-rate": 0.01, "gradient-clip": 1}
-SECONDS_BETWEEN_LOOKS = 0.2
+SECONDS_BETWEEN_LOOKS = 0.4
+READ = "read from the disk by one job"
 
 
 def watch(root: Program, peaks: defaultdict[str, float], done: threading.Event) -> None:
@@ -44,6 +47,9 @@ def watch(root: Program, peaks: defaultdict[str, float], done: threading.Event) 
         peaks["at its peak"] = max(peaks["at its peak"], taken)
         if count == len(family_of(root)) == 2:  # `fade join` and the fork server.
             peaks["between jobs"] = taken
+        with suppress(psutil.Error):
+            for job in family_of(root)[2:]:
+                peaks[READ] = max(peaks[READ], job.io_counters().read_bytes / 2**20)
 
 
 def measure(home: Path, images: Path, limit: str, changes: dict[str, object]) -> dict[str, int]:
