@@ -20,13 +20,13 @@ from fade_flower.fleet import certificates
 from fade_flower.fleet.device.check_in import keep_in_touch
 from fade_flower.fleet.device.link import Lost
 from fade_flower.fleet.device.logs import log_with_times
-from fade_flower.fleet.device.node import Node
+from fade_flower.fleet.device.node import KeyInUse, Node
 from fade_flower.fleet.device.reaching import check_registered
 from fade_flower.fleet.folders import DeviceFolder, limit_for
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_TRIES = 2
+SECONDS_BETWEEN_TRIES, SECONDS_UNTIL_FREED = 2, 30
 GPU_FILES = Path("/dev/dri")
 
 
@@ -62,6 +62,9 @@ def _serve(device: DeviceFolder, read: Callable[[], DeviceFolder]) -> None:
                 return
             try:
                 node.serve()
+            except KeyInUse:
+                log.warning("The server has a node with this key. Is the key on two devices?")
+                time.sleep(SECONDS_UNTIL_FREED)
             except Lost as reason:
                 log.info("Disconnected, since %s", reason)
             time.sleep(SECONDS_BETWEEN_TRIES)

@@ -35,6 +35,10 @@ SECONDS_BETWEEN_CALLS, SECONDS_BETWEEN_HEARTBEATS = 1, 10
 MOST_RUNS = 4
 
 
+class KeyInUse(Exception):
+    """The server counts another node with this key as connected."""
+
+
 @dataclass(frozen=True)
 class _Run:
     bundle: Bundle
@@ -87,7 +91,7 @@ class Node:
         try:
             link.activate()
         except httpx.HTTPStatusError:
-            raise Lost("the server has another node with this key. Is it in use twice?") from None
+            raise KeyInUse from None
         except httpx.TransportError as error:
             raise Lost(f"the connection broke ({type(error).__name__})") from None
         if link.node.node_id != known:
