@@ -23,43 +23,37 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/photographs.md
+      - tutorials/own-app.md
       - tutorials/method.md
       - tutorials/devices.md
-  - How-to guides:
+  - Training:
       - running.md
       - library.md
-      - own-app.md
       - own-data.md
       - pretrained.md
       - own-model.md
       - text.md
+      - memory.md
+      - gpu.md
+  - Research:
+      - method.md
       - recipes.md
       - parts.md
-      - cheap-attacks.md
+      - strategies.md
       - evaluation.md
       - comparing.md
-      - using-a-model.md
+      - results.md
+  - Deploying:
       - deployment.md
       - installing-devices.md
       - publishing.md
+      - using-a-model.md
       - privacy.md
       - energy.md
-      - fedmkd.md
-      - gpu.md
-  - Explanation:
-      - method.md
-      - budgets.md
-      - streaming.md
-      - memory.md
-      - frontier.md
-      - results.md
-      - performance.md
-      - text-energy.md
-      - architecture.md
   - Reference:
       - commands.md
       - settings.md
       - api.md
-      - strategies.md
       - run-folder.md
       - glossary.md
+      - architecture.md
