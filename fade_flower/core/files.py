@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock, Timeout
 
@@ -59,6 +60,12 @@ def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
             draft.touch(0o600)
             make_private(draft)
         draft.write_bytes(content)
+
+
+def open_private(path: Path) -> IO[bytes]:
+    """Open a new file to write, in the place of any of this name. Only its owner can read it."""
+    path.unlink(missing_ok=True)
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
 
 
 def make_private(path: Path) -> None:

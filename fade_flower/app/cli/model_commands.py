@@ -2,8 +2,9 @@
 
 import json
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -14,9 +15,13 @@ from fade_flower.app.launch.display import displayed
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.app.runs.kept_rounds import folder_at
 from fade_flower.app.runs.radius_curve import radii_of
+from fade_flower.core.file_names import legible, printable
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings.tasks import TEST_ATTACKS
 from fade_flower.fleet.folders import ServerFolder
+
+if TYPE_CHECKING:
+    from fade_flower.app.runs.prediction import Prediction
 
 AttackName = Annotated[
     str | None,
@@ -136,10 +141,25 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Classify inputs with a model: a line of input, label and probability for each."""
-    from fade_flower.app.cli.predictions_view import show_json, show_lines
     from fade_flower.app.runs.prediction import predictions
 
-    (show_json if as_json else show_lines)(predictions(run_dir, inputs, server_round))
+    (_show_json if as_json else _show_lines)(predictions(run_dir, inputs, server_round))
+
+
+def _show_lines(predictions: Iterable["Prediction"]) -> None:
+    for name, label, probability in predictions:
+        print(printable(name), printable(label), f"{probability:.4f}", sep="\t")
+
+
+def _show_json(predictions: Iterable["Prediction"]) -> None:
+    """Print one array, which is closed even if some inputs fail."""
+    print("[", end="")
+    try:
+        for place, each in enumerate(predictions):
+            row = json.dumps(each._asdict() | {"input": legible(each.input)})
+            print(",\n " if place else "\n ", row, end="")
+    finally:
+        print("\n]")
 
 
 def export(

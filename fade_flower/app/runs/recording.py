@@ -2,7 +2,7 @@
 
 import logging
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -140,4 +140,22 @@ def _facts(experiment: Experiment) -> dict[str, Any]:
         "fleet": _fleet(experiment),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
         "hardware": hardware.describe(experiment.device),
+    }
+
+
+def total_costs(lines: Sequence[Mapping[str, Any]]) -> dict[str, int]:
+    """Return what a run cost its clients. Memory and compute are by the planner's model."""
+    jobs = [
+        job
+        for line in lines
+        for job in zip(line["budget_bytes"], line["memory_bytes"], strict=True)
+    ]
+    least = min(budget for budget, _ in jobs)
+    return {
+        "peak_memory_bytes": max(memory for _, memory in jobs),
+        "least_budget_bytes": least,
+        "least_budget_peak_memory_bytes": max(memory for budget, memory in jobs if budget == least),
+        "jobs": len(jobs),
+        "jobs_over_budget": sum(memory > budget for budget, memory in jobs),
+        **{key: sum(line[key] for line in lines) for key in ("flops", "bytes_down", "bytes_up")},
     }

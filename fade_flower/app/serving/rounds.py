@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 
-from fade_flower.app.runs.costs import total_costs
 from fade_flower.app.runs.data_warnings import data_warnings, duplicate_facts
 from fade_flower.app.runs.folder import RunFolder
-from fade_flower.app.runs.frozen import FrozenFile
 from fade_flower.app.runs.kept_rounds import BEST_ROUND, keep_checkpoint
 from fade_flower.app.runs.loggers import Send, line_of_test, logging_to
 from fade_flower.app.runs.migrations import migrated_checkpoint
@@ -22,9 +20,9 @@ from fade_flower.app.runs.outcome_warnings import (
     untrained_warnings,
     weakness_warnings,
 )
-from fade_flower.app.runs.recording import PATHS
+from fade_flower.app.runs.recording import PATHS, total_costs
 from fade_flower.app.runs.result_lines import LAST_MODEL, kept_lines, privacy_lines, result_lines
-from fade_flower.app.runs.saving import saving_aside
+from fade_flower.app.runs.saving import FrozenFile, saving_aside
 from fade_flower.app.runs.trained import ORIGIN, outputs_record
 from fade_flower.app.serving.collapse_guard import CollapseGuard
 from fade_flower.app.serving.keeping import KEEPERS, Last

@@ -10,10 +10,10 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
 
 from fade_flower.core.hardware import Gpu
+from fade_flower.core.memory import CUBLAS_WORKSPACE_BYTES, MIB
 from fade_flower.core.models.architecture import Architecture, Part, Span
 from fade_flower.core.options.choices import Choice
 from fade_flower.core.options.client import ClientOptions
-from fade_flower.core.partition.gpu_costs import on_gpu
 from fade_flower.core.partition.passes import FLOAT, Passes
 from fade_flower.core.partition.profile import Call, Moment, Profile, optimiser_copies, profile
 from fade_flower.core.training.memory_plan import PLAIN, MemoryPlan
@@ -36,6 +36,13 @@ MARGIN_BYTES_A_GRADIENT = 20_000
 # Of a batch's 8-bit pixels while it is drawn: as read, padded, cropped, and the batch before it.
 COPIES_IN_DRAWING = 5
 RESIDENT_SHARES = {"memory": 1, "rounded": 1, "half": 0.5, "disk": 0}
+
+# What a GPU takes beyond a job's tensors is modelled, and was not measured on one.
+# torch reserves 20 MiB for a tensor of 1 to 10 MiB, and 2 MiB for a smaller one. The last block of
+# each size may be all but empty, and the others have gaps.
+SLACK_BYTES, SLACK_SHARE = 22 * MIB, 0.1
+# cuBLAS and cuBLASLt each keep one for the forward pass's thread, and one for the backward pass's.
+WORKSPACES = 4
 
 _shared_profile = lru_cache(maxsize=256)(profile)
 
@@ -93,7 +100,7 @@ class Costs:
         return math.ceil(size * (1 + MARGIN_SHARE)) + MARGIN_BYTES + MARGIN_BYTES_A_LAYER * layers
 
     def with_gpu(self, tensors: int, message: int) -> int:
-        return on_gpu(self.gpu, tensors, message) if self.gpu else tensors
+        return _on_gpu(self.gpu, tensors, message) if self.gpu else tensors
 
     def parts(self, span: Span) -> tuple[Part, ...]:
         return self.passes.parts(span)
@@ -320,3 +327,10 @@ class Costs:
         forward = self.passes.prefix(self.whole.stop, batch, PLAIN).flops
         attack = self.passes.attack(self.whole, batch, PLAIN).flops
         return (forward + (attack_steps and forward + attack_steps * attack)) / batch
+
+
+def _on_gpu(gpu: Gpu, tensors: int, message: int) -> int:
+    """Return the peak bytes of a job with so many in tensors, whose message stays on the host."""
+    held = tensors + WORKSPACES * CUBLAS_WORKSPACE_BYTES
+    reserved = math.ceil(held * (1 + SLACK_SHARE)) + SLACK_BYTES
+    return reserved + message if gpu.shares_memory else max(reserved, message)

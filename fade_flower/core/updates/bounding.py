@@ -26,10 +26,11 @@ Kind = Literal["weights", "statistics", "counters", "values"]
 Key = tuple[str, Kind]
 """A part's name, and which of its tensors. Each kind has units of its own."""
 
-# What a step is taken to do where the other clients show less. These are generous: the L2 length
-# of a layer's gradient, the share of their size by which statistics move, and a counter's rise.
 BOUNDED = "bounded_clients"
 """In a round's metrics: the clients whose updates were shortened."""
+
+# What a step is taken to do where the other clients show less. These are generous: the L2 length
+# of a layer's gradient, the share of their size by which statistics move, and a counter's rise.
 GRADIENT, STATISTICS_SHARE, COUNTS = 5, 0.03, 100
 # A client that is alone on a layer has nobody to vouch for a steep gradient.
 LEEWAY_ALONE = 100

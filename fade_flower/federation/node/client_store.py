@@ -11,9 +11,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load
 
-from fade_flower.core.files import private_folder, replacing
+from fade_flower.core.files import open_private, private_folder, replacing
 from fade_flower.core.models.architecture import Tensors
-from fade_flower.federation.node.private_files import open_private
 from fade_flower.federation.node.state_file import mapped_tensors, write_tensors
 
 log = logging.getLogger(__name__)

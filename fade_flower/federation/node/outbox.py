@@ -12,9 +12,8 @@ from typing import IO
 from flwr.app import RecordDict
 from torch import Tensor
 
-from fade_flower.core.files import private_folder, writing
+from fade_flower.core.files import open_private, private_folder, writing
 from fade_flower.errors import FadeError
-from fade_flower.federation.node.private_files import open_private
 from fade_flower.federation.wire.arrays import LAYOUT, flatten
 from fade_flower.federation.wire.held_back import DAY
 from fade_flower.federation.wire.outbox import FETCH, LARGEST_PIECE, Manifest, padding, piece_reply

@@ -3,7 +3,6 @@
 from fade_flower.federation.settings import presets
 
 STRATEGIES = tuple(presets.PRESETS)
-THREATS = ("linf", "l2")
 # The guard raises the attack's steps to no more than this.
 GUARD_STEPS = 10
 SERVER_OPTIMIZERS, KEEPS = ("sgd", "adam", "relative-adam"), ("last", "best", "average")
