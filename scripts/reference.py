@@ -23,8 +23,11 @@ from fade_flower.federation.strategies.choice import SHIPPED
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by scripts/reference.py. Edit the code, and run `make docs`. -->"
 
-MOST_USED = "model dataset data-dir image-size epsilon strategy budgets trainable num-clients"
-MOST_USED += " clients-per-round num-server-rounds learning-rate attack-steps seed"
+MOST_USED = """
+    dataset data-dir image-size model trainable budgets strategy epsilon threat num-clients
+    clients-per-round split num-server-rounds recipe batch-size learning-rate attack-steps
+    evaluate-every device seed
+"""
 SETTINGS = """# Settings
 
 Give a setting with `--set KEY=VALUE`, or put it in a config, which is a TOML file with one

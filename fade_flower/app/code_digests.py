@@ -1,6 +1,9 @@
 """Digests of the user's own Python code, which change only when what it says changes.
 
 They are of syntax trees, by module name. So comments, layout and the folder's place do not count.
+
+A change to a data file, or to a module whose name the code computes, is not seen. In a notebook or
+a script, a digest covers functions, classes, numbers and texts, but no lists or other objects.
 """
 
 import ast

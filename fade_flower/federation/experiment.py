@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 
 class Experiment:
+    """Holds a run's settings, model and data, and each client's plan. It makes the jobs."""
+
     def __init__(
         self,
         settings: Settings,
@@ -184,7 +186,11 @@ class Experiment:
         return self._fill * self.costs.evaluation_flops(attack_steps if self.settings.radius else 0)
 
     def survey(self, tensors: Tensors) -> None:
-        """Finish reading the data, some of which can be read only with the model's tensors."""
+        """Finish reading the data, some of which can be read only with the model's tensors.
+
+        A sample's modelled arithmetic goes by the mean size of the server's test samples. Where
+        only devices hold data it goes by the largest size, and so is too high for texts.
+        """
         if self.data:
             self.data = self.data.for_model(tensors)
             self._fill = self.data.test.fill()  # That set is public under differential privacy too.

@@ -1,4 +1,9 @@
-"""What is learnt from the data. Settings name a task, so it imports its parts only when asked."""
+"""What is learnt from the data. Settings name a task, so it imports its parts only when asked.
+
+A task supplies the layers and heads, the trainer, their costs, the strong attack for tests, and the
+wording of the result. A new one is named in `settings/tasks.py`, which also holds its settings, and
+its `Reader` in `app/data/readers.py`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any

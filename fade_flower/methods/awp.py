@@ -2,6 +2,8 @@
 
 Each step takes its gradient at nearby weights with a higher adversarial loss. Every matrix is moved
 up that loss's gradient, by `gamma` times its own length.
+
+Only the weights that the client trains are moved, and each micro-batch has a move of its own.
 """
 
 import torch.nn.functional as F

@@ -18,4 +18,4 @@ class Calibrated(Objective):
 
 
 class CalFAT(Fade):
-    """`Fade` with logits that are calibrated by each client's label shares."""
+    """This is `Fade` with logits that are calibrated by each client's label shares."""

@@ -2,7 +2,8 @@
 
 All clients share one partition, whose modules are trained one after another. A module's features
 are attacked in L2, as far as an attack on the module before can move them, times alpha.
-`docs/strategies.md` says where this follows the authors' code, and where it does not.
+The warm-up of each stage, the steps of alpha and the score of a stage's best model follow the
+authors' code. `docs/strategies.md` lists the differences.
 """
 
 from collections.abc import Mapping

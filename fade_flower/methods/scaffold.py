@@ -5,6 +5,9 @@ all clients' controls. Each step follows the gradient plus c - c_i.
 
 The paper's option II works that mean gradient out from how far the weights have moved. Adding the
 gradients up gives the same under plain SGD, and stays right under momentum, clipping or Adam.
+
+The server's control is the mean of the clients' only while their number stays the same, and no
+update is shortened.
 """
 
 import torch

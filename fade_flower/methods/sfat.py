@@ -15,7 +15,7 @@ from fade_flower.strategies import Fade
 
 @dataclass
 class SFAT(Fade):
-    """`Fade` in which the clients with the least loss count for more."""
+    """This is `Fade` in which the clients with the least loss count for more."""
 
     alpha: Annotated[float, Field(ge=0, lt=1)] = 1 / 6
     top_share: Annotated[float, Field(gt=0, le=0.5)] = 0.2

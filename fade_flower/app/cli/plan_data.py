@@ -31,6 +31,13 @@ def without_data(settings: Settings) -> ModularStrategy:
 
 
 def describe_plans(settings: Settings) -> dict[str, Any]:
+    """Return each budget's plan as plain data.
+
+    A module's `disk_bytes` is its space on a device's disk, and `written_bytes` is what a round
+    writes there. Under a strategy that does not deal out FADE's modules, `modules` are the jobs
+    that clients really get, each with its `width` as a share of the channels, and `in_turn` is
+    true if a client does them all in each round.
+    """
     strategy = without_data(settings)
     experiment = strategy.experiment
     costs, spec = experiment.costs, experiment.architecture.spec
@@ -52,8 +59,6 @@ def _plans(costs: Costs, settings: Settings) -> list[tuple[float, Plan, Device |
     """Return the plans, with their shares of the clients.
 
     Under `round-time`, there are plans for each kind of device.
-
-    Under `round-time`, for each kind of device.
     """
     plan_for = cache(partial(plan, costs=costs))
     dealt = [(share, plan_for(budget)) for share, budget in settings.budgets.shares]

@@ -41,8 +41,6 @@ def _groups(groups: list[dict[str, Any]], key: str) -> list[list[str]]:
     """Return a row for each group or, of many, for the least and most robust and the median.
 
     `--json` has them all.
-
-    Of many, only the least and most robust, and the median. `--json` has them all.
     """
     if len(groups) > MOST_ROWS:
         in_order = sorted(groups, key=lambda group: group["robust_accuracy"])

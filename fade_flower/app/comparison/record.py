@@ -18,7 +18,7 @@ Curve = list[tuple[int, float, float]]
 
 
 class RecordLost(FadeError):
-    """The file is missing, empty or cut short."""
+    """This is raised if the record's file is missing, empty or cut short."""
 
 
 def is_comparison(folder: Path) -> bool:

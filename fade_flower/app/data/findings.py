@@ -1,6 +1,9 @@
 """A device leaves out what it cannot read, where a run's own data would be refused.
 
 Nobody stands by a device to mend a file, and another program may still be writing it.
+
+Under differential privacy the server gets none of these counts, because a count that changed would
+show that the client was sampled. With a `least-group`, it gets only the count of unreadable files.
 """
 
 import logging

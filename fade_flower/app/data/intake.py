@@ -1,4 +1,7 @@
-"""A device's image files, which come and go while it trains. Only new ones are decoded."""
+"""A device's image files, which come and go while it trains. Only new ones are decoded.
+
+An image that arrives during the final test can make that test score another twice, or skip one.
+"""
 
 import os
 import shutil

@@ -1,4 +1,8 @@
-"""A Flower Datasets partitioner as the `split`. It sees labels and numbers, never an image."""
+"""A Flower Datasets partitioner as the `split`. It sees labels and numbers, never an image.
+
+The rows are first shuffled with the run's seed, so that the seed also affects a partitioner that
+takes none.
+"""
 
 import inspect
 import warnings

@@ -1,4 +1,8 @@
-"""Noticing images that decode without an error, but not to what their owner sees."""
+"""Noticing images that decode without an error, but not to what their owner sees.
+
+Cameras often save 10 to 14 bits in a 16-bit file. The pixels do not reveal the right scale, and
+each device would guess its own, so nothing is rescaled.
+"""
 
 from collections import Counter
 from pathlib import Path

@@ -29,7 +29,7 @@ class Record(NamedTuple):
 
 
 class InvalidQuotes(FadeError):
-    """A cell opens with a quote, and does not end with one."""
+    """This is raised if a cell opens with a quote, and does not end with one."""
 
 
 class Sign(Enum):

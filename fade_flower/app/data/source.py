@@ -1,4 +1,7 @@
-"""What a user's own images look like to the rest of the package, be they files or arrays."""
+"""What a user's own images look like to the rest of the package, be they files or arrays.
+
+`tree.py` and `arrays.py` each have a `Source`, and `open_source` in `own.py` chooses one.
+"""
 
 from collections.abc import Container, Iterator
 from pathlib import Path

@@ -53,7 +53,7 @@ class Request:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C has ended a test, which had got as far as its `report` says."""
+    """This is raised when Ctrl-C ends a test, which had got as far as its `report` says."""
 
     def __init__(self, report: dict[str, Any]) -> None:
         self.report = report
@@ -198,8 +198,6 @@ class Assessment(BaseAssessment):
         """Return what makes each client's own model.
 
         It goes by the run's own settings, so that the model does not adapt to another radius.
-
-        By the run's own settings, so that the model does not adapt to another radius.
         """
         settings, store = self.folder.read_settings(), ClientStore(self.folder.clients)
         trainer = Trainer(settings, self.architecture, self.device)

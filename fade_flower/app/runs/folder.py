@@ -1,6 +1,10 @@
 """The run folder. `docs/run-folder.md` describes the format.
 
 The checkpoint is a round's commit: a line of metrics beyond it is dropped on resuming.
+
+A save appends the metrics, and then replaces the model, the checkpoint and the summary, each by a
+flushed hidden file that is renamed. No generator's state is saved, since randomness follows from
+the seed, the round and the client.
 """
 
 import json

@@ -51,7 +51,7 @@ def keep_checkpoint(folder: RunFolder, tensors: "Tensors", server_round: int) ->
 
 
 class AtRound(RunFolder):
-    """A run folder whose model is the one that a given round ended with."""
+    """Shows a run folder with the model that a given round ended with."""
 
     round: int
 

@@ -4,6 +4,9 @@ A folder is migrated in memory as it is read, so reading needs no right to write
 today's format when its settings are next written: config.toml first, and then the format in
 summary.json. A kill between the two leaves a migrated config under the earlier format, so a
 migration must leave what it has already migrated as it is.
+
+A migrated run keeps the behaviour that it began with, even where a default has changed since, and
+so does a new run from its config.toml. Its summary may lack newer keys.
 """
 
 import re

@@ -25,8 +25,6 @@ class Saver(Generic[L, C]):
         """Make a saver that calls `save` in `thread`.
 
         `save` takes the lines of the rounds since it was last called, and their last state.
-
-        `save` takes the lines of the rounds since it was last called, and their last state.
         """
         self._save, self._thread = save, thread
         self._pending: Future[None] | None = None

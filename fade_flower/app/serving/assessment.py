@@ -30,7 +30,7 @@ app = ServerApp()
 
 
 class Order(BaseModel):
-    """The command's request, which reaches the ServerApp as JSON in the environment."""
+    """Carries the command's request to the ServerApp, as JSON in the environment."""
 
     request: Request
     report: Path

@@ -1,4 +1,7 @@
-"""Serving the train message of Flower's own strategies: the whole model in, the whole model out."""
+"""Serving the train message of Flower's own strategies: the whole model in, the whole model out.
+
+Such a message lacks our header, and so the settings, which then come from Flower's run config.
+"""
 
 from threading import Event
 

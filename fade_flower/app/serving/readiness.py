@@ -36,7 +36,7 @@ Package = Literal["timm", "torchvision", "transformers", "tokenizers", "tenseal"
 
 
 class ReadyRequest(Header):
-    """A second query, which asks a device if it has the software for this run."""
+    """Asks a device, in a second query, if it has the software for this run."""
 
     settings: Settings
     spec: DataSpec

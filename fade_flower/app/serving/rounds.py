@@ -59,6 +59,7 @@ class Checkpoint(NamedTuple):
 
 
 def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) -> None:
+    """Run the rounds that are left, test the model, and log the result."""
     settings = evaluator.experiment.settings
     with evaluator.roster.opened, logging_to(folder, settings) as send:
         summary = _test(*_train(strategy, evaluator, folder, send), evaluator, folder)
@@ -210,6 +211,8 @@ def _validate(line: Line, arrays: ArrayRecord, evaluator: Evaluator) -> Exceptio
 def _trained(
     server_round: int, arrays: ArrayRecord, strategy: "ModularStrategy", roster: Roster
 ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    """Run one round, and try it again if it is lost. Return the new arrays and its metrics."""
+
     def attempt() -> tuple[ArrayRecord | None, MetricRecord | None]:
         roster.await_enough()
         messages = strategy.configure_train(server_round, arrays, ConfigRecord(), roster.grid)

@@ -25,10 +25,7 @@ def settings_of(grid: Grid, context: Context) -> Settings:
 
 
 def poll_often(grid: Grid) -> None:
-    """Have a simulation's Grid look for replies more often than its ten times a second.
-
-    A simulation's Grid looks for replies ten times a second, which a quick round notices.
-    """
+    """Have a simulation's Grid look for replies more often than its ten times a second."""
     if type(grid).__name__ == "InMemoryGrid":  # Importing its class would take half a second.
         vars(grid)["pull_interval"] = SECONDS_BETWEEN_POLLS
 

@@ -86,8 +86,6 @@ class AutoAttack:
         """Attack the images, and return their verdicts.
 
         AutoAttack draws for all its images at once, so their number follows from their size alone.
-
-        It draws for all its images at once, so their number follows from their size alone.
         """
         at_once = max(1, NUMBERS_FOR_AUTOATTACK // math.prod(batches.samples.store.shape[1:]))
         attack = partial(self._verdicts, _InChunks(model, batches.size), seed)
@@ -137,8 +135,6 @@ class RandomSearch:
         """Search around one batch, and return its verdicts.
 
         This draws for all `count` images, and uses the rows that are this batch's `own`.
-
-        Draws for all `count` images, and uses the rows that are this batch's `own`.
         """
         generator = torch.Generator().manual_seed(seed)
         _, channels, height, width = pixels.shape

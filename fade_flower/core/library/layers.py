@@ -22,7 +22,7 @@ NORMALISED = WeakSet[nn.Module]()
 
 
 class Layers:
-    """A model that `cut` has divided into layers. It shares the model's weights.
+    """Holds a model that `cut` has divided into layers. It shares the model's weights.
 
     `model` is the model itself, and `names` lists its layers. `rounds` counts the rounds that
     `train` has taken, and `state` holds its other tensors: those of heads, and of a method.

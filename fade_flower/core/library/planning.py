@@ -26,8 +26,8 @@ class TrainingPlan:
     """Says how `train` keeps to a budget. It prints as a table.
 
     `modules` lists the layers of each module, and `memory_bytes` is the modelled peak of a round.
-    `way` names [the way to train](budgets.md), such as `whole`. A `streamed` round takes
-    `disk_bytes` of the disk, and writes `written_bytes` to it.
+    `way` names [the way to train](memory.md#how-fade-auto-chooses), such as `whole`.
+    A `streamed` round takes `disk_bytes` of the disk, and writes `written_bytes` to it.
     """
 
     def __init__(
@@ -112,7 +112,8 @@ def plan(
 
     - `layers` is what `cut` gave.
     - `budget` is the memory that training may take beside the model and the dataset: bytes, a size
-      such as `"128MiB"`, or any other [budget](budgets.md), such as `"full"` or `"2-modules"`.
+      such as `"128MiB"`, or any other [budget](memory.md#budgets), such as `"full"` or
+      `"2-modules"`.
     - `recipe` says how to train. The default is `Recipe()`.
     - `folder` is on the disk from which a model is streamed if it does not fit. The default is
       `~/.cache/fade-flower/scratch`. Nothing is left in it.

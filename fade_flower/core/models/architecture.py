@@ -42,7 +42,11 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """A part is a layer or a head: the unit that is sent, trained and averaged whole."""
+    """A part is a layer or a head: the unit that is sent, trained and averaged whole.
+
+    Each of its tensors is trainable, frozen or a buffer. Only trainable ones are optimised and
+    noised. Frozen ones are never uploaded, and are sent and saved once, under their hash.
+    """
 
     name: str
     skeleton: nn.Sequential

@@ -1,4 +1,7 @@
-"""From the `model` setting to a backbone."""
+"""From the `model` setting to a backbone.
+
+A shipped model is listed in `SHIPPED`, and in `MODELS` of `federation/settings/choices.py`.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress

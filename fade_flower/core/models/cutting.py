@@ -2,6 +2,9 @@
 
 The model is recorded once in each mode. A module that holds several layers is opened: a program
 makes its calls in its place. All other modules run their own code.
+
+Recorded code may use the batch size as a factor, as in `x.view(n * 4, -1)`, but in no other
+arithmetic. Weights that `forward` never uses are kept, and frozen.
 """
 
 from collections import defaultdict
@@ -113,8 +116,6 @@ class _Cutter:
         """Return whether this module stays whole.
 
         An item of a list of modules does, unless it is a stage with such a list.
-
-        An item of a list of modules stays whole, unless it is a stage with such a list.
         """
         parent = module_at(self.model, path.rpartition(".")[0])
         inside = module_at(self.model, path).modules()

@@ -29,7 +29,7 @@ OF_ANY_CLASS = (*CHANGING, "track_running_stats")
 
 
 class _Table(Generic[T]):
-    """A list that holds equal items once."""
+    """Holds a list in which equal items occur once."""
 
     def __init__(self) -> None:
         self._found: dict[str, tuple[int, T]] = {}

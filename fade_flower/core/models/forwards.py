@@ -35,7 +35,10 @@ BATCH = 5
 
 
 class _Size(int):
-    """A number that follows from a tensor's shape. Sums and products of it are noted as steps."""
+    """Stands for a number that follows from a tensor's shape.
+
+    Sums and products of it are noted as steps.
+    """
 
     forward: "_Forward"
 
@@ -56,7 +59,7 @@ for _name in ARITHMETIC:
 
 
 class _Attribute:
-    """A number that is one of a module's `CHANGING` attributes."""
+    """Stands for a number that is one of a module's `CHANGING` attributes."""
 
     module: nn.Module
     name: str

@@ -1,4 +1,9 @@
-"""A blueprint that needs no model library, once it is shown to give the very same bits."""
+"""A blueprint that needs no model library, once it is shown to give the very same bits.
+
+timm's EfficientViT is a model whose description does not. A job then imports the library, which
+takes time and memory beyond its plan. Simulations and run folders always keep the library's own
+modules.
+"""
 
 import logging
 from collections.abc import Iterator

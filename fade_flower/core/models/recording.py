@@ -1,4 +1,9 @@
-"""Running a model on meta tensors, and noting each call of a module or of a torch function."""
+"""Running a model on meta tensors, and noting each call of a module or of a torch function.
+
+`torch.export` would give a flat graph of operators, fixed in one mode. A recording keeps the
+model's own modules, which a client switches between modes, and which the savings and fast paths
+replace.
+"""
 
 import random
 from collections.abc import Callable, Iterator

@@ -24,10 +24,7 @@ class Tokens(nn.Module):
 
 
 class Attention(nn.Module):
-    """Computes self-attention in plain steps, since shapes do not show a fused kernel's memory.
-
-    Spelt out, since torch's fused kernels need memory that shapes alone do not show.
-    """
+    """Computes self-attention in plain steps, since shapes do not show a fused kernel's memory."""
 
     def __init__(self) -> None:
         super().__init__()

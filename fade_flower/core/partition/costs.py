@@ -1,6 +1,11 @@
-"""What a module costs in memory and compute, from shapes alone. `docs/budgets.md` has the method.
+"""What a module costs in memory and compute, from shapes alone.
 
 The local update is traced around a stand-in for the module. `passes.py` puts in the module itself.
+
+A module's memory, with its head, is the peak over four phases: running the prefix, attacking,
+updating and replying. It includes the workspaces of oneDNN and MKL as observed on x86, but not
+Flower's copies of an arriving message, the device's list of files, or what a fused operator uses
+internally.
 """
 
 import copy

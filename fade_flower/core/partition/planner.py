@@ -25,7 +25,12 @@ NO_LIMITS = Limits()
 
 
 def plan(budget: Budget, costs: Costs, limits: Limits = NO_LIMITS) -> Plan:
-    """Return the modules of a budget, which gives either their cut or the memory that they have."""
+    """Return the modules of a budget, which gives either their cut or the memory that they have.
+
+    `full`, `N-modules` and `cuts=` name a cut. Under `fade` and `fade-exact` they take no memory
+    plan. Under `fade-auto` and `fade-plus` a client tries to stay within FADE's memory by a plan
+    that leaves its update unchanged, and `fade-plus` may take another cut into as many modules.
+    """
     if isinstance(budget, Bytes):
         return replace(_within(budget, budget.size, costs, limits), gpu=costs.gpu)
     if costs.gpu:

@@ -11,7 +11,7 @@ from fade_flower.core.partition.costs import Costs
 from fade_flower.core.training.memory_plan import PLAIN, FrozenWeights, MemoryPlan
 
 CHUNKS = (1, 2, 4, 8)
-# The least pieces for BatchNorm, from the most accurate down. `docs/frontier.md` measures them.
+# The least pieces for BatchNorm, from the most accurate down. `docs/memory.md` measures them.
 NORM_BATCHES = (8, 4, 2)
 RECOMPUTED_SHARES = (0, 0.25, 0.5, 0.75, 1)
 
@@ -25,7 +25,7 @@ SLOWER_IN_SLICES = 1.5
 
 @dataclass(frozen=True)
 class Savings:
-    """A set of memory plans, all of which are taken to train an equally good model."""
+    """Holds a set of memory plans, all of which are taken to train an equally good model."""
 
     least_batch: int = 0
     """The smallest micro-batch. 0: only an attack in pieces, and convolutions in slices."""

@@ -56,7 +56,7 @@ def is_padding(sequences: Tensor) -> Tensor:
 
 
 class Ball(ABC):
-    """The valid inputs within `radius` of each sample of `centre`, in the threat's norm."""
+    """Holds the valid inputs within `radius` of each sample of `centre`, in the threat's norm."""
 
     _padding: Tensor | None = None
 
@@ -143,7 +143,7 @@ def ball_around(centre: Tensor, radius: Number, attack: AttackSpec, noise: Tenso
 
 
 class Attack(ABC):
-    """The base of an attack for training. Its constructor is given the `attack-options`."""
+    """This is the base of an attack for training. Its constructor is given the `attack-options`."""
 
     @abstractmethod
     def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
@@ -157,7 +157,7 @@ def _ascend(point: Tensor, ball: Ball, gradient: Gradient, steps: int, step_size
 
 
 class ProjectedGradient(Attack):
-    """PGD (Madry et al., 2018)."""
+    """Attacks with PGD (Madry et al., 2018)."""
 
     def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
         return _ascend(ball.start(), ball, gradient, steps, step_size)
@@ -165,7 +165,7 @@ class ProjectedGradient(Attack):
 
 @checked_dataclass
 class NoisyFgsm(Attack):
-    """N-FGSM (de Jorge et al., 2022, arXiv:2202.01181): noise, then one step of the radius.
+    """N-FGSM (de Jorge et al., 2022, arXiv:2202.01181) adds noise, and then steps by the radius.
 
     The result may lie outside the ball. More steps, which are ours, are PGD around the noisy input.
     """

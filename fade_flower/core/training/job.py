@@ -18,6 +18,8 @@ from fade_flower.core.training.ways.way import Way, WayName
 
 @dataclass(frozen=True)
 class Job:
+    """Says what one client trains in one round, by which recipe and within which memory plan."""
+
     client: int
     server_round: int
     module: Span

@@ -34,6 +34,7 @@ from fade_flower.core.training.ways.way import Engine, Local
 
 
 def eager(module: nn.Sequential, batches: Iterable[Batch], job: Job, **speed: bool) -> float:
+    """Train the module by the fast update, with no recorded graph, and return the mean loss."""
     return FastUpdate(module, job.recipe, job.memory_plan, **speed).run(batches)
 
 
@@ -65,6 +66,8 @@ class _Redrawn:
 
 @dataclass(frozen=True)
 class Trained:
+    """Holds what a client's training has come to."""
+
     tensors: Tensors
     """What the client uploads of its module and head."""
     samples: int
@@ -79,6 +82,8 @@ class Trained:
 
 @dataclass(frozen=True)
 class Trainer:
+    """Trains the jobs of one model on one device."""
+
     options: ClientOptions
     architecture: Architecture
     device: torch.device

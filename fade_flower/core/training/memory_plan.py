@@ -1,4 +1,8 @@
-"""Ways for a client to trade time for memory. `docs/budgets.md` says which change the result."""
+"""Ways for a client to trade time for memory. `docs/memory.md` says which change the result.
+
+A new way is a field of `MemoryPlan`. `local.py` applies it around the update, `passes.py` in
+`core/partition` counts its bytes, and `Savings` there offers it to the planner.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +22,8 @@ class Streaming:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Says how a job trades time for memory. The defaults trade none."""
+
     chunks: int = 1
     """The attack and the prefix take a batch in this many pieces."""
     sliced: bool = False
@@ -76,7 +82,11 @@ class MemoryPlan:
         )
 
     def simulated(self, *, has_batch_norm: bool) -> "MemoryPlan":
-        """Return the quickest plan with the same result."""
+        """Return the quickest plan with the same result.
+
+        One difference remains: on a device, the attack on a micro-batch sees running statistics
+        that earlier micro-batches have already moved.
+        """
         return MemoryPlan(
             norm_batch=self.samples_at_once * has_batch_norm,
             frozen_weights="rounded" if self.frozen_weights == "half" else "memory",

@@ -23,7 +23,7 @@ SHARED, KEPT = f"{SERVER_STATE}shared/", "kept@"
 
 @dataclass
 class Client:
-    """One client's round, as a `Method` sees it.
+    """Holds one client's round, as a `Method` sees it.
 
     `weights` maps the name of each weight that the client trains to that weight itself, which
     you may change only in place.
@@ -41,7 +41,9 @@ class Client:
 
 
 class Method(Adversarial):
-    """An `Objective` with hooks around a client's round. By default its loss is `adversarial`.
+    """A method is an `Objective` with hooks around a client's round.
+
+    By default its loss is `adversarial`.
 
     Three attributes of the class declare what it holds, and the planner counts them:
 
@@ -120,7 +122,10 @@ def _check_hooks(objective: Objective) -> None:
 
 @dataclass(frozen=True)
 class SharedPart(Part):
-    """One kind of shared tensor, for each weight of a layer or a head. It travels like buffers."""
+    """Holds one kind of shared tensor, for each weight of a layer or a head.
+
+    It travels like buffers.
+    """
 
     owner: Part
     kind: str
@@ -232,6 +237,6 @@ def _place_of(tensor: Tensor) -> int:
 
 
 class WithMethod(nn.Sequential):
-    """A module to train, with the method that is under way on it."""
+    """Holds a module to train, with the method that is under way on it."""
 
     running: Running

@@ -1,4 +1,8 @@
-"""The loss of one batch. On a module with a head, the logits are the head's."""
+"""The loss of one batch. On a module with a head, the logits are the head's.
+
+A new loss is listed in `OBJECTIVES`, both here and in `core/options/topics.py`. So are attacks and
+optimisers, in their own files' tables. A `Method` is listed in `METHODS` there.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -16,7 +20,7 @@ from fade_flower.core.training.attacks import Loss, summed_cross_entropy
 
 
 class Trainee(Protocol):
-    """The module that a client trains, as an objective sees it.
+    """This is the module that a client trains, as an objective sees it.
 
     For a `Method`, `weights` maps the name of each weight that the client trains to that weight.
     """
@@ -54,7 +58,7 @@ class Trainee(Protocol):
 
 
 class Objective(ABC):
-    """The base of a training loss. Its constructor is given the `objective-options`."""
+    """This is the base of a training loss. Its constructor is given the `objective-options`."""
 
     @abstractmethod
     def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
@@ -67,14 +71,14 @@ class Clean(Objective):
 
 
 class Adversarial(Objective):
-    """Cross-entropy on attacked inputs (Madry et al., 2018)."""
+    """The loss is cross-entropy on attacked inputs (Madry et al., 2018)."""
 
     def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(model(model.attack(inputs, labels)), labels)
 
 
 class FreeLb(Objective):
-    """FreeLB (Zhu et al., 2020): the mean cross-entropy over every point of the attack's path."""
+    """FreeLB (Zhu et al., 2020) takes the mean cross-entropy over the attack's whole path."""
 
     def loss(self, model: Trainee, inputs: Tensor, labels: Tensor) -> Tensor:
         attacked, weight = model.ascend(inputs, labels)
@@ -90,7 +94,10 @@ def divergences(attacked: Tensor, clean: Tensor) -> Tensor:
 
 @dataclass
 class Trades(Objective):
-    """TRADES (Zhang et al., 2019, arXiv:1901.08573), whose attack raises the divergence."""
+    """This is TRADES (Zhang et al., 2019, arXiv:1901.08573), whose attack raises the divergence.
+
+    The authors start the attack next to the clean input, and we at a random point in the ball.
+    """
 
     beta: float = Field(6, ge=0, allow_inf_nan=False)
 
@@ -102,7 +109,10 @@ class Trades(Objective):
 
 @dataclass
 class Mart(Objective):
-    """MART (Wang et al., 2020), whose lambda is `beta` here, as in its authors' code."""
+    """This is MART (Wang et al., 2020), whose lambda is `beta` here, as in its authors' code.
+
+    The authors start the attack next to the clean input, and we at a random point in the ball.
+    """
 
     beta: float = Field(5, ge=0, allow_inf_nan=False)
 

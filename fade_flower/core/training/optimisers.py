@@ -121,7 +121,7 @@ class RelativeAdamW(AdamW):
 
 
 class Optimizer(ABC):
-    """The base of an optimiser of your own. A new one is made for each client and round."""
+    """This is the base of an optimiser of your own. A new one is made for each client and round."""
 
     def new_state(self, weights: Tensor) -> list[Tensor]:
         """Return the tensors that it keeps for one weight, as zeros. The default is none."""

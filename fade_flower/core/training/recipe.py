@@ -19,6 +19,8 @@ ADVERSARIAL = Choice("adversarial")
 
 @dataclass(frozen=True)
 class RoundRecipe:
+    """Holds the numbers of one local update. Settings reach a training step only as these."""
+
     attack: AttackSpec
     learning_rate: float
     momentum: float

@@ -1,6 +1,8 @@
 """The one local update: an objective, its attack and an optimiser, within a memory plan.
 
-`fast/` runs it in quicker forms of the module, and the planner traces it.
+`fast/` runs it in quicker forms of the module, and the planner traces it. So a new loss, attack or
+optimiser needs no code in either. Tests compare every form with `tests/reference.py`, which is
+written with torch's own optimisers.
 """
 
 import math
@@ -79,6 +81,7 @@ class Update:
         return math.fsum(piece.share * loss for loss, piece in losses) / steps
 
     def take_step(self, batch: Batch) -> Tensor:
+        """Draw the attack's noise, take a step on the batch, and return the loss."""
         inputs, labels, seed, piece = self.laid_out(batch.inputs), *batch[1:]
         if piece.place == 0:  # Later pieces draw on, as the whole batch would.
             self._draws = attacks.generator_for(inputs, seed)

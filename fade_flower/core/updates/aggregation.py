@@ -1,4 +1,7 @@
-"""How updates combine. Each rule has a client half and a server half, both pure functions."""
+"""How updates combine. Each rule has a client half and a server half, both pure functions.
+
+A new `Rule` is named in `rule_for`, and in `AGGREGATIONS` of `federation/settings/choices.py`.
+"""
 
 import math
 from collections import defaultdict

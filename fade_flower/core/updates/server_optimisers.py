@@ -1,6 +1,9 @@
 """The server's step, which takes the change that a round brought for a negative gradient.
 
 Each tensor has state of its own, which only the rounds that train that tensor move.
+
+A new optimiser is named in `server_optimiser_for`, and in `SERVER_OPTIMIZERS` of
+`federation/settings/choices.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -51,6 +51,10 @@ class Transform:
     """A transform changes tensors on their way to a client and back.
 
     Each method leaves things as they are, unless it is overridden.
+
+    `decode` is given weighted sums, so it must be linear. Anything that is not, such as quantising,
+    is undone for each update in `unpack`. `wire_bytes` and `memory` tell the planner the cost.
+    Extend `Delta` to work on changes rather than weights.
     """
 
     loading: float = 1
@@ -153,6 +157,9 @@ class Quantised(Delta):
 
     The server keeps the exact weights, so what a download rounds off is in the next one again.
     Rounding has no bias in either direction, so neither side has a residual to keep.
+
+    Biases and norms stay in float32. Trainable weights that start from pretrained ones travel once
+    in 8 bits, as their base, and after that only their change does.
     """
 
     bits: int

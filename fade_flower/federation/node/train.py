@@ -52,6 +52,10 @@ def _in_the_clear(reply: TrainReply, tensors: Tensors) -> Upload:
 def train(
     host: Host, request: TrainRequest, content: RecordDict, hide: Hide | None = None
 ) -> RecordDict:
+    """Run the jobs of a train message, and return the reply's content.
+
+    Masking and encryption give `hide`, through which the reply then passes.
+    """
     if not hide:
         host.refuse_plain_updates()
     host.approved.check(request.settings, request.jobs)

@@ -30,9 +30,10 @@ def client_app(
     mean: Sequence[float] = (),
     std: Sequence[float] = (),
 ) -> ClientApp:
-    """Return a Flower ClientApp for [your own app](own-app.md). Each node is one client.
+    """Return a Flower ClientApp for [your own app](library.md#your-own-flower-app).
 
-    It keeps to the `memory-budget` in its node's config, or else to the strategy's `budgets`.
+    Each node is one client. It keeps to the `memory-budget` in its config, or else to the
+    strategy's `budgets`.
 
     - `make_model()` returns a model like the one that the server has cut, with any weights.
     - `load_data(context)` returns the node's map-style Dataset of `(image, label)`, with pixels

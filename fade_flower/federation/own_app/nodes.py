@@ -17,7 +17,7 @@ MOST_CLIENTS = 1_000_000
 
 
 class Nodes(Roster):
-    """A node is the client that its `partition-id` names, if it has one that no other has."""
+    """Takes a node for the client that its `partition-id` names, unless another has that too."""
 
     def __init__(self, grid: Grid, settings: Settings, expected: int | None, least: int) -> None:
         """Make a roster that waits for `expected` nodes.

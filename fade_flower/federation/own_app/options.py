@@ -47,6 +47,7 @@ def given_to(
         reason = next(reason for keys, reason in REFUSED if key in keys)
         raise FadeError(f"{key}: {reason}. Leave it out, or use `fade run`.")
     recipe = Recipe(**recipe.given | {key: own.pop(key) for key in own.keys() & OF_THE_RECIPE})
+    # The attack keeps the recipe's steps: a single one would need a run's guard against collapse.
     given = {"budgets": "full", "attack-steps": recipe.attack_steps, **recipe.given, **own, **FIXED}
     for key, name in recipe.given.items():
         given |= _by_name(key, name) if isinstance(name, Held) else {}

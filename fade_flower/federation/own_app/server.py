@@ -42,10 +42,11 @@ def strategy(
     fraction_evaluate: float = 0,
     **settings: Any,
 ) -> Strategy:
-    """Return a Flower strategy for [your own app](own-app.md), whose nodes run `client_app`.
+    """Return a Flower strategy for [your own app](library.md#your-own-flower-app).
 
-    Its `start` takes the model's `state_dict` as `initial_arrays`. The result and `evaluate_fn`
-    get it back under the same names. The model in `layers` is not changed.
+    The nodes run `client_app`. The strategy's `start` takes the model's `state_dict` as
+    `initial_arrays`. The result and `evaluate_fn` get it back under the same names. The model in
+    `layers` is not changed.
 
     - `method` is a [strategy's name](strategies.md), or an instance of your own or of Flower's.
     - `layers` is what `cut` gave.
@@ -53,7 +54,7 @@ def strategy(
     - `fraction_evaluate` is the share of the nodes that get the model after each round, as under
       Flower's `FedAvg`. They need a function of yours under `@app.evaluate()`.
     - `settings` are `budgets`, which is `"full"` by default, `clients_per_round`, and
-      [some others](own-app.md#settings).
+      [some others](library.md#settings).
     """
     given = given_to(method, checked(layers, recipe), settings)
     if not 0 <= fraction_evaluate <= 1:

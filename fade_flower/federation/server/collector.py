@@ -1,4 +1,7 @@
-"""How a round's sums reach the server. This is the plain way: a message to each node, and back."""
+"""How a round's sums reach the server. This is the plain way: a message to each node, and back.
+
+Masking and encryption are subclasses of `Collector`, which `methods/privacy/choice.py` chooses.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -54,6 +57,8 @@ Move = Callable[[Job, Span], Job | None]
 
 @dataclass
 class Outcome:
+    """Holds what became of a round's jobs: the sums, and how each client fared."""
+
     jobs: Sequence[Job]
     devices: Set[int]
     """The clients among them that have a device of their own."""
@@ -89,6 +94,8 @@ class Cost(NamedTuple):
 
 
 class Collector:
+    """Turns one round's jobs into messages, and the replies into an `Outcome`."""
+
     def __init__(
         self,
         costs: Mapping[Job, Cost],

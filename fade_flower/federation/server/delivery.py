@@ -125,8 +125,6 @@ def _copy(content: RecordDict) -> RecordDict:
     """Copy the records, since a node in this process empties them.
 
     The arrays stay shared, because Flower hashes each once.
-
-    A node in this process empties its records. Arrays stay shared: Flower hashes each once.
     """
     copied = RecordDict()
     for name, arrays in content.array_records.items():

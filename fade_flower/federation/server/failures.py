@@ -28,7 +28,7 @@ class NoMoreRounds(Exception):
 
 
 class RoundLost(FadeError):
-    """Too few devices trained, for a reason that may pass."""
+    """This is raised when too few devices have trained, for a reason that may pass."""
 
 
 class Warnings:

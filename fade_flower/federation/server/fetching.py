@@ -1,4 +1,8 @@
-"""Fetching a reply from its device's outbox. It counts whole, or not at all."""
+"""Fetching a reply from its device's outbox. It counts whole, or not at all.
+
+Each piece is checked by its hash, and asked for at most `MOST_TRIES` times. An encrypted update is
+not made in pieces.
+"""
 
 from flwr.app import Error, Message
 

@@ -29,7 +29,7 @@ def store_place(folder: Folder) -> StorePlace:
 
 
 class Noise(Transform):
-    """The server's half of differential privacy. It samples the cohort, and noises the sums."""
+    """Samples the cohort and noises the sums, as the server's half of differential privacy."""
 
     multiplier: float
     clipping_norm: float

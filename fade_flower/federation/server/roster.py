@@ -39,6 +39,8 @@ class Connection(NamedTuple):
 
 
 class Roster:
+    """Knows the run's nodes, and which clients each of them hosts."""
+
     def __init__(self, grid: Grid, settings: Settings, *, trains: bool = True) -> None:
         self.grid, self.settings, self.trains = grid, settings, trains
         self.nodes: dict[int, NodeInfo] = {}

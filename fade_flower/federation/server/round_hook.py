@@ -33,8 +33,6 @@ class RoundHook:
         """Surround a validation, as `training` surrounds a round.
 
         With `evaluate-beside`, this is on another thread than the next round's training.
-
-        With `evaluate-beside`, on another thread than the next round's training.
         """
         return nullcontext()
 

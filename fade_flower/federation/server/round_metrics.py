@@ -1,4 +1,9 @@
-"""The server's account of a round: how far each client went, and what that cost it."""
+"""The server's account of a round: how far each client went, and what that cost it.
+
+`bytes_down` leaves out evaluation. A device's frozen weights count whenever they are sent, a
+simulated client's in the first round that needs them, and under differential privacy as they are
+expected from the sampling rate.
+"""
 
 import math
 from collections import defaultdict

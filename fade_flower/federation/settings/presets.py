@@ -1,4 +1,8 @@
-"""The parts that each strategy comes with."""
+"""The parts that each strategy comes with.
+
+A subclass gets its parent's through the setting `parent-strategy`, so that no device has to import
+it. A new strategy is listed in `CLASSES` and `PRESETS`, and in `fade_flower/strategies.py`.
+"""
 
 from collections.abc import Mapping
 

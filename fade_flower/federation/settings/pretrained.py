@@ -20,6 +20,7 @@ from fade_flower.federation.settings.tasks import (
     task_recipe,
 )
 
+# The rate is relative, since a published ResNet's weights are several times as large as fresh ones.
 CONVOLUTIONAL: dict[str, Scalar] = {
     "server-momentum": 0.0,
     "optimizer": "relative-adamw",

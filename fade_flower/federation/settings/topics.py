@@ -1,4 +1,8 @@
-"""Every setting, by topic. A class is a section of `docs/settings.md`, named by its docstring."""
+"""Every setting, by topic. A class is a section of `docs/settings.md`, named by its docstring.
+
+A setting that the core reads is in `core/options/topics.py` instead, and fixed choices are in
+`choices.py`. Each default is also listed in `pyproject.toml`, which a test checks.
+"""
 
 from typing import Annotated
 
@@ -415,7 +419,7 @@ class Privacy(BaseModel):
 
 
 class Speed(core.Speed):
-    """[Speed](performance.md#fast-paths)"""
+    """[Speed](running.md#fast-paths)"""
 
     skip_tactics: bool = setting(
         True,
@@ -463,7 +467,7 @@ class Devices(BaseModel):
     update_bound: Number = setting(
         20,
         "A device's update that changes a layer by over this many times the usual length "
-        "[is shortened](deployment.md#faulty-devices). With 0, none is.",
+        "[is shortened](deployment.md#when-things-go-wrong). With 0, none is.",
         ge=0,
     )
 

@@ -10,7 +10,7 @@ from fade_flower.federation.strategies.modular import ModularStrategy
 
 
 class Fade(ModularStrategy):
-    """A `ModularStrategy` in which each client trains one module of its own partition."""
+    """In this `ModularStrategy`, each client trains one module of its own partition."""
 
     uses_partitions = supports_privacy = True
 
@@ -26,4 +26,4 @@ class Fade(ModularStrategy):
 
 
 class FadePlus(Fade):
-    """`Fade` with an attack on the pixels, adjusted logits and momentum on the server."""
+    """This is `Fade` with an attack on the pixels, adjusted logits and momentum on the server."""

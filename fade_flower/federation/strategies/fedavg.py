@@ -14,7 +14,7 @@ from fade_flower.federation.strategies.modular import ModularStrategy
 
 
 class FedAvg(ModularStrategy):
-    """A `ModularStrategy` in which each client trains the whole model, whatever its budget.
+    """In this `ModularStrategy`, each client trains the whole model, whatever its budget.
 
     A real device that says that it lacks the memory is never sampled.
     """
@@ -42,7 +42,7 @@ class FedAvg(ModularStrategy):
 
 
 class FedProx(FedAvg):
-    """`FedAvg` with a penalty on the distance from the server's weights."""
+    """This is `FedAvg` with a penalty on the distance from the server's weights."""
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
@@ -51,7 +51,7 @@ class FedProx(FedAvg):
 
 
 class FedNova(FedAvg):
-    """`FedAvg` with a mean that corrects for unequal numbers of steps."""
+    """This is `FedAvg` with a mean that corrects for unequal numbers of steps."""
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
@@ -59,7 +59,7 @@ class FedNova(FedAvg):
 
 
 class Scaffold(FedAvg):
-    """`FedAvg` in which control variates correct each client's drift."""
+    """This is `FedAvg` in which control variates correct each client's drift."""
 
     def prepare(self, experiment: Experiment) -> None:
         super().prepare(experiment)
@@ -71,6 +71,6 @@ class Scaffold(FedAvg):
 
 
 class FedBN(FedAvg):
-    """`FedAvg` in which each client keeps its own BatchNorm."""
+    """This is `FedAvg` in which each client keeps its own BatchNorm."""
 
     norm_sharings = ("local",)

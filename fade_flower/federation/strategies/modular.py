@@ -54,14 +54,12 @@ def _is_state(name: str) -> bool:
     """Return whether the name is that of a strategy's state.
 
     Bases are not: they stay as they are for the whole run, whatever it does with its own.
-
-    A strategy's. Bases stay as they are for the whole run, whatever it does with its own.
     """
     return name.startswith(SERVER_STATE) and not name.startswith(BASE)
 
 
 class ClientReport(NamedTuple):
-    """What a client did in a round. `self.client_reports` has one for each that trained."""
+    """Says what a client did in a round. `self.client_reports` has one for each that trained."""
 
     module: Span
     samples: int
@@ -71,7 +69,9 @@ class ClientReport(NamedTuple):
 
 
 class ModularStrategy(Strategy):
-    """The base of all strategies here, and a Flower `Strategy`. A subclass says who trains what.
+    """This is the base of all strategies here, and a Flower `Strategy`.
+
+    A subclass says who trains what.
 
     Extend `Fade` or `FedAvg`, and override any of the methods below but `random`. Tensors that you
     put in the dict `self.state` are saved with each checkpoint, and are back after a resume.
@@ -136,6 +136,7 @@ class ModularStrategy(Strategy):
             )
 
     def connect(self, roster: Roster, folder: Folder | None = None) -> None:
+        """Give the strategy its nodes, and the folder in which it may keep records."""
         self.roster = roster
         self.store = store_place(folder) if folder and self.keeps_state else None
         self._make_collector = self._collector_kind.connect(roster, folder)
@@ -201,6 +202,7 @@ class ModularStrategy(Strategy):
         """Receive each round's line of `metrics.jsonl` on another thread, once it is saved."""
 
     def jobs(self, server_round: int) -> list[Job]:
+        """Sample the round's cohort, and return a job for each of its clients."""
         experiment, privacy = self.experiment, self._privacy
         if privacy:
             cohort = privacy.cohort(server_round, self.candidates(), public=self.cohort)
@@ -256,6 +258,7 @@ class ModularStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
+        """Begin a round, and return a message for each node with its jobs and their tensors."""
         own = {name: array for name, array in arrays.items() if _is_state(name)}
         self.state = decode(under(SERVER_STATE, own)) or self.state
         if self.settings.sharing.has_bases:
@@ -293,6 +296,7 @@ class ModularStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
+        """End a round, and return the new model with the strategy's state, and the metrics."""
         self.outcome = outcome = self.collector.collect(replies)
         failures.review(server_round, outcome, self.experiment, self.roster, self._warnings)
 
@@ -358,6 +362,7 @@ class ModularStrategy(Strategy):
         return self.settings, server_round
 
     def step(self, server_round: int, current: Tensors, updates: Updates) -> Tensors:
+        """Combine the updates, take the server's step, and return the tensors that change."""
         changed = self.combine(server_round, current, updates)
         self.state |= self._method.take(changed, current, self.outcome, len(self.roster.devices))
         trainable = frozenset().union(*(work.trainable for work in updates.work))

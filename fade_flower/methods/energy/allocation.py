@@ -4,6 +4,10 @@ The cost is `(E + N + time_weight * T) / (1 - theta)`, with `steps = K log(1 / t
 network's energy. For given steps it separates by device, and each device's best choices lie on one
 curve: the closed form's, for every price that a second might have. So one root keeps the limits,
 and one search finds theta.
+
+The model and the shared theta come from "Multi-Resource Allocation for On-Device Distributed
+Federated Learning Systems". We add `per-device`, the network's energy and the idle power, and cap
+the whole job's energy instead of the upload's.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""A device's time and energy, modelled from its profile. `docs/energy.md` has the equations."""
+"""A device's time and energy, modelled from its profile.
+
+The network's nanojoules for a bit are those of Woisetschläger et al. (2024, arXiv:2402.05968).
+"""
 
 import math
 from dataclasses import dataclass

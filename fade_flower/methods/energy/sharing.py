@@ -1,4 +1,8 @@
-"""From nodes' readings to figures, counting once what several have read from one sensor."""
+"""From nodes' readings to figures, counting once what several have read from one sensor.
+
+Under `evaluate-beside`, a sensor that the nodes also read cannot tell validation from training, so
+all its joules count as computing.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

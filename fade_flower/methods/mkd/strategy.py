@@ -2,6 +2,9 @@
 
 Each client trains the widest encoder that its budget holds, with BYOL. On public images, the server
 distils those into its own, and aligns each with that, to be the client's next target.
+
+The paper gives clients different architectures, where ours differ in width. Our alignment uses the
+same contrastive loss as the distillation, and our views have no blur.
 """
 
 import copy

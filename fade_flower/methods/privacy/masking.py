@@ -126,8 +126,6 @@ class _Stages:
 
         Under a floor, only the error's kind leaves: a crafted model can make an error quote the
         data.
-
-        Under a floor, only its kind leaves: a crafted model can make an error quote the data.
         """
         if not self.floor:
             return reply

@@ -14,7 +14,7 @@ WARM_UP_STEPS = 2
 
 
 class Turns:
-    """Only one client's Python runs at a time. It gives way while the card works on its step.
+    """Lets only one client's Python run at a time. It gives way while the card works on its step.
 
     Recording and compiling both need that, and the GIL would allow little more.
     """

@@ -44,11 +44,8 @@ class GraphEngine:
     ) -> None:
         """Make an engine whose graphs take at most `most`, in the unit of `sizes`.
 
-        `wait` returns when another caller has finished.
-
-        `most` is in the unit of `sizes`. `wait` returns when another caller has finished.
-
-        Only batches of `batch_size` repay the compiler. A small shard has a size of its own.
+        `wait` returns when another caller has finished. Only batches of `batch_size` repay the
+        compiler. A small shard has a size of its own.
         """
         self.record, self.bfloat16, self.compiler = record, bfloat16, compiler
         self.pool, self.batch_size, self.wait = GraphPool(most), batch_size, wait

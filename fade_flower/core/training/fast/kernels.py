@@ -69,8 +69,6 @@ def _attention(
     """Compute attention by two plain products, or return None to leave it to torch.
 
     In bfloat16, the fused kernel takes three to eight times as long.
-
-    In bfloat16, the fused kernel takes three to eight times as long as two plain products.
     """
     is_plain = not (dropout_p or is_causal or enable_gqa) and key.shape[-2] <= MOST_TOKENS
     if not (is_plain and torch.is_autocast_enabled("cpu")):

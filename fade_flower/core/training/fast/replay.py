@@ -37,7 +37,7 @@ CHECKED_STEP_SHARE = 1 / 16
 
 
 class NotRecordable(Exception):
-    """A replay would not do what the model does."""
+    """This is raised if a replay would not do what the model does."""
 
 
 class _Rehearsal(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -75,7 +75,10 @@ def state_of(module: nn.Module) -> list[Tensor]:
 
 
 class RecordedStep:
-    """A module, its optimiser and a batch at fixed addresses. It serves one client at a time."""
+    """Holds a module, its optimiser and a batch at fixed addresses.
+
+    It serves one client at a time.
+    """
 
     def __init__(
         self,

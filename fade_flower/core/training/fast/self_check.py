@@ -1,6 +1,9 @@
 """Whether a fast path gives what the eager step gives, up to a GPU's rounding.
 
 Each limit is a share of the effect that is compared, so a path that does nothing is off by 1.
+
+The limits were set with simulated rounding, and not on a GPU. They find a broken path, and not one
+that is a few percent off.
 """
 
 import math
@@ -20,7 +23,7 @@ UPDATE_LIMIT, LENGTH_LIMIT, LOSS_LIMIT = 0.6, 0.15, 0.02
 
 
 class Mismatch(Exception):
-    """A fast path gave another result than the eager step."""
+    """This is raised if a fast path gives another result than the eager step."""
 
 
 def norm(tensors: Sequence[Tensor]) -> float:

@@ -1,4 +1,7 @@
-"""The ways to train. A plan and a job each name theirs, and `fade-auto` chooses among them."""
+"""The ways to train. A plan and a job each name theirs, and `fade-auto` chooses among them.
+
+A new way is listed in `CHOICES`, in `WayName` and in `core/partition/choosing.py`.
+"""
 
 from fade_flower.core.training.ways.in_turn import InTurn
 from fade_flower.core.training.ways.streamed import Streamed

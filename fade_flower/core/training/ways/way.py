@@ -64,8 +64,6 @@ class Way:
     """A way says how a client trains within a budget.
 
     In this base class, it trains one module in a round, by the whole model's loss.
-
-    In this base, a client trains one module in a round, by the whole model's loss.
     """
 
     name: WayName
