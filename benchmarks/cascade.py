@@ -14,7 +14,7 @@ from statistics import fmean
 from fade_flower.app.runs.assessment import Assessment
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.evaluation.attackers import AttackChoice
-from finishing import finished, print_table
+from support.finishing import finished, print_table
 
 ATTACKS = ("pgd", "cascade", "autoattack")
 WORK: dict[str, object] = {

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from fade_flower.app.comparison.table import Spread
 from fade_flower.core.options.sources import read_pairs
-from finishing import SMALL, finished, print_table
+from support.finishing import SMALL, finished, print_table
 
 FRESH = "fade-plus", SMALL, {"budgets": "2-modules", "num-server-rounds": 100, "test-samples": 5000}
 SEEDS = range(3)

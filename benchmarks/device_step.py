@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from fade_flower.app.runs.folder import RunFolder
-from finishing import print_table
-from frontier_costs import STEP, Line, bare_seconds
-from loopback import joined, run_signed, server_in
 from memory import experiment_for
+from support.finishing import print_table
+from support.frontier_costs import STEP, Line, bare_seconds
+from support.loopback import joined, run_signed, server_in
 
 MODELS: dict[str, Line] = {
     "ResNet-18": {"model": "timm:resnet18.a1_in1k", "image-size": 64, "attack-steps": 3},

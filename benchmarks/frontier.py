@@ -24,8 +24,8 @@ from fade_flower.app.runs.folder import RunFolder
 from fade_flower.app.runs.trained import read_spec
 from fade_flower.core.data.samples import Samples
 from fade_flower.core.evaluation.accuracy import attack_of, evaluate
-from frontier_costs import MODELS, Line, step_costs
 from memory import read_rows
+from support.frontier_costs import MODELS, Line, step_costs
 from support.frontier_figure import KINDS, draw, tables
 
 ROOT = Path(__file__).resolve().parent.parent

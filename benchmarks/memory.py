@@ -53,7 +53,7 @@ from fade_flower.federation.wire.messages import (
     TrainRequest,
     read_reply,
 )
-from wire import Request, fetches, read_header, read_messages, write_messages
+from support.wire import Request, fetches, read_header, read_messages, write_messages
 
 MIB = 2**20
 TOLERANCE = 1.2

@@ -13,7 +13,7 @@ from fade_flower.app.comparison.scoring import validation_of
 from fade_flower.app.comparison.table import Spread
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.core.options.sources import read_pairs
-from finishing import SMALL, finished, print_table
+from support.finishing import SMALL, finished, print_table
 
 SHARED: dict[str, object] = {"num-clients": 5000, "clients-per-round": 200, "local-steps": 1}
 SHARED |= {"num-server-rounds": 30, "budgets": "2-modules", "norm": "group"}

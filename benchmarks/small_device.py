@@ -5,7 +5,7 @@
 Needs Linux, nginx and the model's extra. IMAGES is the device's folder of image files, and the size
 its memory-limit. By default it trains ViT-B/16 at 224 pixels for two rounds, each one step of 32
 images. It then simulates the same run in float32, with and without the fast paths, which differ
-only in rounding. Resident memory counts mapped files. `loopback.py` explains DEVICE_PYTHON.
+only in rounding. Resident memory counts mapped files. `support/loopback.py` explains DEVICE_PYTHON.
 """
 
 import json
@@ -27,7 +27,7 @@ from fade_flower.core.models.architecture import Tensors
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.federation.server.status import Devices
 from fade_flower.fleet.device.node import SECONDS_UNTIL_IDLE
-from loopback import Program, family_of, joined, run_signed, sampled, server_in
+from support.loopback import Program, family_of, joined, run_signed, sampled, server_in
 
 RUN: dict[str, object] = {"model": "hf:google/vit-base-patch16-224", "strategy": "fade-auto"}
 RUN |= {"dataset": "folder", "image-size": 224, "epsilon": "4/255", "report": False}

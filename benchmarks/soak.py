@@ -4,7 +4,7 @@
 
 PHOTOGRAPHS has a folder for each of three or more classes. The last class begins to arrive halfway
 through. Afterwards the model is published and rolled back, and a run with that class starts from
-it. Needs Linux and nginx, and exits with 1 if a check fails. `loopback.py` explains DEVICE_PYTHON.
+it. Needs Linux and nginx, and exits with 1 if a check fails. `support/loopback.py` explains DEVICE_PYTHON.
 """
 
 import json
@@ -22,11 +22,11 @@ from statistics import median
 
 import psutil
 
-from bad_link import bad_link
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.app.runs.trained import read_spec
-from finishing import print_table
-from loopback import MIB, Program, device_command, family_of, sampled, server_in, switch_on
+from support.bad_link import bad_link
+from support.finishing import print_table
+from support.loopback import MIB, Program, device_command, family_of, sampled, server_in, switch_on
 
 DEVICES, LIMIT_MIB, HELD = 3, 550, 120
 RUN = {"image-size": 32, "epsilon": "4/255", "local-steps": 2, "batch-size": 16}

@@ -24,8 +24,8 @@ import torch
 
 from fade_flower.app.comparison.table import Spread
 from fade_flower.app.launch.app_folder import Config, merged
-from finishing import print_table
 from speed import PLAIN, contenders, environment_for
+from support.finishing import print_table
 
 HERE = Path(__file__).parent
 OURS = HERE / "time_to_robust.toml"

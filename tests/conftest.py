@@ -121,7 +121,7 @@ def log(caplog, monkeypatch):
 
 @pytest.fixture
 def bad_link():
-    return runpy.run_path(str(ROOT / "benchmarks/bad_link.py"))["bad_link"]
+    return runpy.run_path(str(ROOT / "benchmarks/support/bad_link.py"))["bad_link"]
 
 
 @pytest.fixture

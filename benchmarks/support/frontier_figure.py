@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
 from fade_flower.app.comparison.table import MIB, Spread
 from fade_flower.app.report.charts import GREY, STYLE
-from frontier_costs import BARE, MODELS, PLAIN, Line
+from support.frontier_costs import BARE, MODELS, PLAIN, Line
 
 KINDS = "clean", "robust"
 LABELS = {"lora": "LoRA", "fade": "FADE"}

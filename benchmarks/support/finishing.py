@@ -7,7 +7,7 @@ import fade_flower
 from fade_flower.app.launch.app_folder import Config
 from fade_flower.app.runs.folder import RunFolder
 
-SMALL = Path(__file__).parent.parent / "experiments/small/fashion-mnist.toml"
+SMALL = Path(__file__).parents[2] / "experiments/small/fashion-mnist.toml"
 
 
 def finished(out: Path, *configs: Config) -> RunFolder:
