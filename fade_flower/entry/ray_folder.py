@@ -11,7 +11,7 @@ THIS_PROCESS = Path("/proc/self")
 
 
 def shorten_ray_folder() -> None:
-    """Give it a short name for as long as this process lives. Ray's files stay where they were."""
+    """Give Ray's folder a short name while this process lives. Its files stay where they were."""
     folder = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
     if not SUITS_RAY.fullmatch(str(folder)) and THIS_PROCESS.exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -127,7 +127,7 @@ def agreed_bounds(
 
 
 def earlier_bounds(classes: Sequence[str], settings: Settings) -> Bounds:
-    """Return those of the run that is resumed, or else of the run that gives the start-weights."""
+    """Return the bounds of the resumed run, or else of the run that gives the start-weights."""
     own = stored_bounds(Path(settings.output_dir)) if settings.resume else {}
     stored = own or (stored_bounds(start_folder(settings)) if settings.start_weights else {})
     return in_order(stored, classes)

@@ -75,7 +75,7 @@ def reason_of(error: OSError | Unreadable) -> str:
 
 @contextmanager
 def catalogue_at(path: Path) -> Iterator["Catalogue"]:
-    """Open it. One that the disk has damaged is deleted, and so begins anew."""
+    """Open the catalogue. One that the disk has damaged is deleted, and so begins anew."""
     os.close(os.open(path, os.O_CREAT, 0o600))
     try:
         with closing(sqlite3.connect(path)) as database:

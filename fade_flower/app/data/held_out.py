@@ -136,7 +136,7 @@ class _ByContent:
         return bounds.capped(limits, most, has_any)
 
     def _device_bounds(self) -> Bounds:
-        """Return those that the server has agreed, less the sets that this device brings."""
+        """Return the bounds that the server has agreed, less the sets that this device brings."""
         usual, agreed = self._usual(), self.dataset.spec.held_out
         if not (self.settings.data_is_on_devices and any(test for test, _ in agreed)):
             return usual

@@ -90,7 +90,7 @@ class Sheet:
         return quoting.uses_quotes(self.path, self._separator, self._head, self.notes)
 
     def _records(self) -> Iterator[Record]:
-        """Yield those below the header that are not empty."""
+        """Yield the records below the header that are not empty."""
         quoted = partial(quoting.quoted_records, may_leave_out=True)
         read = quoted if self._is_quoted else quoting.plain_records
         records = read(self.path, self._separator, self._line)

@@ -155,7 +155,7 @@ class LabelledRows(ABC):
 
     @abstractmethod
     def _take(self, rows: list[Row]) -> str:
-        """Sort them, so that sorting a table changes nothing. Return the content's version."""
+        """Sort the rows, so that a table's order changes nothing. Return the content's version."""
 
     def _reject(self, row: Row, problem: str) -> None:
         row.is_left_out = leave_out(f"line {row.line} of {row.table}", problem)

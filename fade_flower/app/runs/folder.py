@@ -226,7 +226,7 @@ class RunFolder:
                 file.write(b"\n")
 
     def write_settings(self, settings: Settings) -> None:
-        """Store them in today's format, which the summary names only once they are in place."""
+        """Store the settings in today's format, which the summary names only afterwards."""
         stored = {key: value for key, value in settings.written().items() if key not in NOT_STORED}
         stored[LAST_STORED] = stored.pop(LAST_STORED)
         write_whole(self.config, tomli_w.dumps(stored).encode())

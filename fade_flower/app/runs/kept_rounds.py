@@ -34,7 +34,7 @@ def link_tree(source: Path, target: Path, *left_out: str) -> None:
 
 
 def keep_checkpoint(folder: RunFolder, tensors: "Tensors", server_round: int) -> None:
-    """Keep it with the clients' state.
+    """Keep a round's checkpoint, with the clients' state.
 
     BatchNorm that any client may have measured lies apart, so that a withdrawal can leave it out.
     """

@@ -27,7 +27,7 @@ Send = Callable[[Mapping[str, Any]], None]
 
 
 def loggers_of(settings: Settings) -> dict[str, Logger]:
-    """Return them, not yet started. Raises FadeError if one cannot be made."""
+    """Return the run's loggers, not yet started, or raise FadeError if one cannot be made."""
     names = [*filter(None, settings.loggers.split(", ")), *["tensorboard"] * settings.tensorboard]
     for name in (name for name in names if name in SHIPPED and find_spec(name) is None):
         raise missing_extra(f"loggers: {name}", name)

@@ -190,7 +190,7 @@ class DiskCache(Cache):
         return min(self.limit, taken + free_space(self.folder))
 
     def bytes_to_write(self, content: RecordDict) -> tuple[int, int]:
-        """Return those of the arrays that it lacks: in this very message, and in all."""
+        """Return the bytes of the arrays that it lacks: in this very message, and in all."""
         if not (names := names_in(content)):
             return 0, 0
         lacking = set(names.values()) - set(self.names())

@@ -26,7 +26,7 @@ class Outbox:
     path: Path
 
     def put(self, tensors: Iterable[tuple[str, Tensor]], piece_bytes: int) -> tuple[str, Manifest]:
-        """Write them one at a time, and return their layout and manifest. A failure leaves none."""
+        """Write the tensors one by one, or none if that fails. Return their layout and manifest."""
         layout, sizes = {}, {}
         try:
             private_folder(self.path.parent)

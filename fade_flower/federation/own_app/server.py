@@ -93,7 +93,7 @@ class FadeFlower(FedAvg):
         return Settings.read(given if "parent-strategy" in given else with_parent(given)).resolved()
 
     def _count_late_nodes(self) -> None:
-        """Let the default cohort grow with them."""
+        """Let the default cohort grow with the nodes that have joined late."""
         if (nodes := len(self._roster.nodes)) > self._roster.settings.num_clients:
             self._method.settings = self._roster.settings = self._settings_for(
                 nodes, self._of_start

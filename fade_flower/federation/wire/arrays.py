@@ -103,7 +103,7 @@ def left_on_disk(views: Tensors, pages: object) -> Tensors:
 
 
 def vectors_loaded(stored: Tensors) -> Tensors:
-    """Return them with only the matrices left on the disk, as a job needs them."""
+    """Return the tensors with only the matrices left on the disk, as a job needs them."""
     return {name: each if each.ndim > 1 else each.clone() for name, each in stored.items()}
 
 

@@ -25,7 +25,7 @@ class Tokenizer(Protocol):
     def tokens(self, text: str) -> Tokens: ...
 
     def save(self, folder: str, special: Mapping[str, str]) -> None:
-        """Write it for transformers. `special` names its special tokens."""
+        """Write the tokenizer for transformers. `special` names its special tokens."""
 
 
 def written(tokenizer: Any, folder: Path) -> bytes:

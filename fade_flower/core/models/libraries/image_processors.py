@@ -62,5 +62,5 @@ def processing_in(folder: Path, config: Any, size: tuple[int, int]) -> Processin
 
 
 def _rounded(values: NDArray[np.float64]) -> tuple[float, ...]:
-    """Return them without the last digits, which are float32's rounding."""
+    """Return the values without the last digits, which are float32's rounding."""
     return tuple(float(f"{value:.6g}") + 0.0 for value in values)

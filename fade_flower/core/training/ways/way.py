@@ -94,7 +94,7 @@ class Way:
         return room.under(self).in_modules()
 
     def cuts(self, even: Iterable[Partition]) -> Iterable[Partition]:
-        """Return those that it could train, of the most even cuts into 1, 2, ... modules."""
+        """Return the cuts that it could train, of the most even ones into 1, 2, ... modules."""
         return islice(even, 1, None)
 
     def least(self, room: Room) -> Plan:
