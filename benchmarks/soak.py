@@ -4,7 +4,8 @@
 
 PHOTOGRAPHS has a folder for each of three or more classes. The last class begins to arrive halfway
 through. Afterwards the model is published and rolled back, and a run with that class starts from
-it. Needs Linux and nginx, and exits with 1 if a check fails. `support/loopback.py` explains DEVICE_PYTHON.
+it. Needs Linux and nginx, and exits with 1 if a check fails.
+`support/loopback.py` explains DEVICE_PYTHON.
 """
 
 import json
