@@ -23,7 +23,7 @@ ALLOCATOR = {
 
 
 class Allowance(NamedTuple):
-    """`fade join` hands this to its jobs in their environment."""
+    """An allowance is a device's limit, which `fade join` hands to its jobs."""
 
     limit: int
     """In bytes. 0 stands for none."""

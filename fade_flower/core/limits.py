@@ -33,7 +33,7 @@ def device_limit(asked: int | None) -> int:
 
 
 def left_in_cgroups(root: Path = CGROUP, membership: Path = MEMBERSHIP) -> Iterator[int]:
-    """Bytes under the limits of this process's group and those above. Past one, it is killed."""
+    """Yield the bytes left in this process's group and each above. Past one, it is killed."""
     return (max(0, limit - held) for limit, held in _cgroups(root, membership))
 
 
@@ -54,7 +54,7 @@ def _cgroups(root: Path, membership: Path) -> Iterator[tuple[int, int]]:
 
 
 def left_by_rlimits() -> int:
-    """Bytes under `ulimit -d` and `ulimit -v`. Past them, an allocation fails with an error."""
+    """Return the bytes left by `ulimit -d` and `ulimit -v`. Past them, an allocation fails."""
     used, left = psutil.Process().memory_info(), sys.maxsize
     for kind, field in ((resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:

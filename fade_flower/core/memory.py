@@ -54,14 +54,14 @@ def auto_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that this process has held, and what torch has held on its GPU."""
+    """Return the most that this process has held, with what torch has held on its GPU."""
     on_card = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + on_card
 
 
 @contextmanager
 def held_to(budget: int, device: torch.device, *, message: int) -> Iterator[None]:
-    """On a GPU, torch reserves no more than the budget leaves. 0 stands for no budget.
+    """Let torch reserve no more of a GPU than the budget leaves. 0 stands for no budget.
 
     Near that limit it frees its cache, and cuDNN takes an algorithm with a smaller workspace.
     """
@@ -80,27 +80,30 @@ def held_to(budget: int, device: torch.device, *, message: int) -> Iterator[None
 
 
 def _shrink_workspaces() -> None:
-    """torch reads these at its first matrix product on a GPU."""
+    """Make cuBLAS's workspaces small. torch reads these sizes at its first product on a GPU."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", f":{CUBLAS_WORKSPACE_BYTES // 1024}:1")
     os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", str(CUBLAS_WORKSPACE_BYTES // 1024))
 
 
 class _Allocator:
-    """There is one for the whole process."""
+    """This records how the process's one allocator has been set."""
 
     returns_memory: bool = False
     spare_threads: int = 0
 
 
 def return_freed_memory() -> None:
-    """For a device. By default glibc keeps freed tensors of up to 32 MiB, which breaks a budget."""
+    """Have freed memory go back to the system at once, as a budget needs.
+
+    By default glibc keeps freed tensors of up to 32 MiB.
+    """
     _tune_malloc(own_pages_from=mmap.PAGESIZE, kept=2**16, ahead=0)
     _Allocator.returns_memory, _Allocator.spare_threads = _is_glibc(), 0
     _shrink_workspaces()
 
 
 def keep_freed_memory() -> None:
-    """For a simulation. Otherwise every pass pays page faults for the same tensors again."""
+    """Keep freed memory, so that a simulation does not fault the same tensors in again."""
     _tune_malloc(own_pages_from=2**25, kept=2**29, ahead=2**26)
     _Allocator.returns_memory = False
 
@@ -127,13 +130,16 @@ def backward_threads() -> int:
 
 
 def trim_heap() -> None:
-    """On a device, also return what was freed in the middle of the heap, such as a message."""
+    """On a device, return what was freed in the middle of the heap too, such as a message."""
     if _Allocator.returns_memory:
         _libc().malloc_trim(0)
 
 
 def read_rows(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-    """On a device, one at a time from a mapped file: the kernel may map 2 MiB for each."""
+    """Return these rows of an array.
+
+    A device reads them from a mapped file one at a time, since the kernel may map 2 MiB for each.
+    """
     file: object = array
     while file is not None and not isinstance(file, mmap.mmap):
         file = getattr(file, "base", None)

@@ -26,9 +26,9 @@ def own_bytes() -> int:
 
 @contextmanager
 def reusing_memory(room: int) -> Iterator[None]:
-    """Meanwhile, hold at most `room` bytes more than now, or only what is in use if that is more.
+    """Keep freed memory, while the process holds at most `room` bytes more than it does now.
 
-    It is for a process with one heap, as `ALLOCATOR` gives a device's.
+    This is for a process with one heap, as `ALLOCATOR` gives a device's.
     """
     if not memory.keeps_to_a_budget():  # Without glibc, there is nothing to set.
         yield

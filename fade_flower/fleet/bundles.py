@@ -34,7 +34,7 @@ PURPOSE = "fade-flower bundle "
 
 @dataclass(frozen=True)
 class Bundle:
-    """All of Flower's bundle that a device uses. So it installs no dependency."""
+    """This is all of Flower's bundle that a device uses, so it installs no dependency."""
 
     files: dict[str, bytes]
     client_app: str

@@ -33,7 +33,7 @@ def tls_form(key: Key) -> bytes:
 
 
 def ssh_form(key: Key) -> bytes:
-    """As a SuperNode reads it."""
+    """Return a private key in the form that a SuperNode reads."""
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
 
 
@@ -69,7 +69,7 @@ def read_certificate(path: Path) -> x509.Certificate:
 
 
 def read_credentials(key: Path) -> Credentials:
-    """The two certificates lie beside the key."""
+    """Read a key, and the two certificates that lie beside it."""
     files = key.with_suffix(".crt"), key.with_name("ca.crt")
     return Credentials(read_key(key, ssh=True), *map(read_certificate, files))
 
@@ -99,7 +99,10 @@ def server_certificate(
 def member_certificate(
     name: str, key: Key, authority: x509.Certificate, authority_key: Key
 ) -> bytes:
-    """For a device or the key holder. It names no host, so it cannot stand in for the server's."""
+    """Return a certificate for a device or the key holder.
+
+    It names no host, so it cannot stand in for the server's.
+    """
     draft = _draft(_named(name), key, issuer=authority.subject, uses={"digital_signature"})
     draft = draft.add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
     return draft.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)

@@ -85,7 +85,7 @@ def _floor(value: object) -> int:
 
 
 def _read(file: Path) -> dict[str, object]:
-    """A list becomes its lines."""
+    """Return a TOML file's values, with each list turned into its lines."""
     pairs = read_toml(file).items()
     lines = {k: "\n".join(map(str, v)) if isinstance(v, list) else v for k, v in pairs}
     return with_plain_keys(lines, file)
@@ -96,7 +96,7 @@ Port = Annotated[Count, Field(ge=1, le=65_535)]
 
 
 class _Folder(BaseModel):
-    """Its fields, but for `path`, are the keys of its TOML file."""
+    """A folder's fields, but for `path`, are the keys of its TOML file."""
 
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"), extra="forbid", frozen=True
@@ -145,12 +145,12 @@ class ServerFolder(_Folder):
 
     @classmethod
     def find(cls, path: Path) -> Self:
-        """Given itself, or the fleet's folder that holds it."""
+        """Read the server's folder, given that or the fleet's folder that holds it."""
         path = path.expanduser()
         return cls.read(path / "server" if (path / "server").is_dir() else path)
 
     def defaults(self) -> dict[str, object]:
-        """For a new run: the devices hold the images, and they are the clients."""
+        """Return a new run's defaults: the devices hold the images, and are the clients."""
         if not (clients := self.clients()):
             raise FadeError(f"{self.path} lets no device in. Run `fade fleet add`.")
         return {"dataset": "folder", "num-clients": max(clients) + 1}
@@ -164,7 +164,7 @@ class ServerFolder(_Folder):
         return self.path / "server.crt"
 
     def check_key_holder(self) -> None:
-        """For a run with encryption."""
+        """Raise FadeError if no key holder is set, which a run with encryption needs."""
         if not self.key_holder:
             raise FadeError(
                 "encryption: it needs a key holder on another machine, since beside the server it "
@@ -184,7 +184,7 @@ class ServerFolder(_Folder):
         return self.path / "devices" / f"{client}.pub"
 
     def clients(self) -> list[int]:
-        """Those whose keys are let in."""
+        """Return the clients whose keys are let in."""
         stems = (file.stem for file in (self.path / "devices").glob("*.pub"))
         return sorted(int(stem) for stem in stems if re.fullmatch(r"0|[1-9][0-9]{0,5}", stem))
 

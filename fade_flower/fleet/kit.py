@@ -59,7 +59,7 @@ SIGNING_KEY = Path(AUTHORITY, "signing.key")
 
 
 def create(target: Path, names: list[str], port: int, devices: int) -> None:
-    """All of it appears, or nothing."""
+    """Make a fleet's folders. All of them appear, or none."""
     hosts = _hosts(names)
     check_unused(target)
     with _drafting(target) as draft:
@@ -85,7 +85,7 @@ def create(target: Path, names: list[str], port: int, devices: int) -> None:
 
 
 def certify(fleet: Path, names: list[str]) -> None:
-    """A new certificate for the server's key. Devices trust it as they did the old one."""
+    """Make a new certificate for the server's key, which devices trust as they did the old."""
     server = ServerFolder.find(fleet)
     # The server's own processes reach the SuperLink on loopback.
     hosts = list(dict.fromkeys([*_hosts(names), server.server, LOOPBACK]))
@@ -116,7 +116,7 @@ def sign(fleet: Path, digest: str, key: Path | None = None) -> str:
 
 
 def add(fleet: Path, client: int | None = None) -> Path:
-    """By default under a number that no device has had."""
+    """Make a device's folder, by default under a number that no device has had."""
     server = ServerFolder.find(fleet)
     with FileLock(server.path / ".lock"):
         if client is None:
@@ -132,7 +132,7 @@ def add(fleet: Path, client: int | None = None) -> Path:
 
 
 def revoke(fleet: Path, client: int) -> None:
-    """The key, and the device's folder if it is still here, are set aside and not deleted."""
+    """Set a device's key aside, and its folder if that is still here. Nothing is deleted."""
     server = ServerFolder.find(fleet)
     with FileLock(server.path / ".lock"):
         if client not in server.clients():
@@ -163,7 +163,7 @@ def _issue(server: ServerFolder, client: int) -> Path:
 
 
 def _write_member(path: Path, key: certificates.Key, name: str, server: ServerFolder) -> None:
-    """With a certificate, if the authority is here to give one."""
+    """Write a key, with a certificate if the authority is here to give one."""
     _write_private(path, certificates.ssh_form(key))
     path.with_name("ca.crt").write_bytes(server.authority.read_bytes())
     if _authority_key(server).exists():
@@ -189,7 +189,7 @@ def _hosts(names: list[str]) -> list[str]:
 
 
 def _listen_on(hosts: list[str]) -> str:
-    """Beyond this machine only if one of its names is."""
+    """Return an address that reaches beyond this machine only if one of its names does."""
     if all(map(_is_loopback, hosts)):
         return LOOPBACK if hosts[0] == "localhost" else hosts[0]
     return "::" if ":" in hosts[0] else "0.0.0.0"
@@ -213,7 +213,7 @@ def _drafting(target: Path) -> Iterator[Path]:
 
 
 def _private_folder(path: Path) -> Path:
-    """Wherever it is copied to, git leaves it out."""
+    """Make a folder for its owner alone, which git leaves out wherever it is copied to."""
     path.mkdir(mode=0o700)
     (path / ".gitignore").write_text("*\n")
     return path

@@ -10,7 +10,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def ending_with_parent() -> Callable[[], object] | None:
-    """For `preexec_fn`. Otherwise a killed parent would leave a child that holds the port."""
+    """Return a `preexec_fn` that ends the child when its parent dies, even by a kill."""
     if sys.platform != "linux":
         return None
     return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM))

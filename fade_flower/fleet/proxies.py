@@ -14,7 +14,7 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def proxy_variables(environment: Mapping[str, str], *also: str) -> dict[str, str]:
-    """What to set so that loopback, and `also` these hosts, are reached directly."""
+    """Return what to set so that loopback, and `also` these hosts, are reached directly."""
     # As in Python and curl, the lower-case name counts if both are set.
     given = environment.get("no_proxy") or environment.get("NO_PROXY", "")
     # httpx fails on an IPv6 address in brackets, and on a range of them.
@@ -31,13 +31,16 @@ def proxy_variables(environment: Mapping[str, str], *also: str) -> dict[str, str
 
 
 def exempt_loopback(server: str = "") -> None:
-    """For this process and those it starts. `server` may be another name for loopback."""
+    """Keep loopback from any proxy, in this process and its children.
+
+    `server` may be another name for loopback.
+    """
     also = [server] if server and is_proxied(server) and _is_loopback(server) else []
     os.environ.update(proxy_variables(os.environ, *also))
 
 
 def is_proxied(server: str) -> bool:
-    """Whether a call to it over TLS goes to a proxy."""
+    """Return whether a call to the server over TLS goes to a proxy."""
     return bool(getproxies().keys() & {"https", "all"}) and not proxy_bypass(server)
 
 

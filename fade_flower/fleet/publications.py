@@ -98,7 +98,7 @@ def remove_models(folder: Path, *, but: Iterable[str]) -> None:
 
 
 class Published:
-    """The part of the server's folder that holds the publication, and at most two models."""
+    """This is the part of the server's folder that holds the publication and its two models."""
 
     def __init__(self, server: ServerFolder) -> None:
         self.server, self.path = server, server.path / FOLDER

@@ -29,7 +29,7 @@ SECONDS_BETWEEN_LOOKS = 0.5
 
 @contextmanager
 def keys_registered(server: ServerFolder, superlink: str) -> Iterator[None]:
-    """Meanwhile, the SuperLink lets in exactly the keys that lie in the server's folder.
+    """Have the SuperLink let in exactly the keys that lie in the server's folder.
 
     The folder also learns which of them are connected.
     """

@@ -27,7 +27,7 @@ Number = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Report(BaseModel):
-    """What a device says of itself. Fields that a later version adds are dropped."""
+    """A report is what a device says of itself. Fields that a later version adds are dropped."""
 
     version: Word
     level: Number

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -27,6 +28,8 @@ from fade_flower.fleet.folders import DeviceFolder, limit_for
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_TRIES, SECONDS_UNTIL_FREED = 2, 30
+# A server that is starting knows no key for a moment.
+TRIES_UNTIL_SAID = 3
 GPU_FILES = Path("/dev/dri")
 
 
@@ -117,13 +120,13 @@ def _warn_of_closed_gpu() -> None:
 
 
 def _await_server(node: Node) -> None:
-    said = set[str]()
+    tries = Counter[str]()
     while True:
         try:
             return check_registered(node.device)
         except FadeError as error:
-            if str(error) not in said:
-                said.add(str(error))
+            tries[str(error)] += 1
+            if tries[str(error)] == TRIES_UNTIL_SAID:
                 log.info("Waiting, since %s", error)
         node.rest()
         time.sleep(SECONDS_BETWEEN_TRIES)

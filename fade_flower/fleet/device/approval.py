@@ -21,7 +21,7 @@ def check_approved(bundle: Bundle, device: DeviceFolder) -> None:
 
 
 def _signatures(digest: str, device: DeviceFolder) -> bytes:
-    """The server passes them on, and cannot make one."""
+    """Fetch a bundle's signatures from the server, which cannot make one."""
     trust = ssl.create_default_context(cafile=device.authority)
     try:
         with httpx.stream(

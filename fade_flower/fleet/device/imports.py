@@ -35,7 +35,7 @@ def import_library(model: str) -> None:
 
 @contextmanager
 def without_extras(model: str) -> Iterator[None]:
-    """Around each use of the model's library that may import, unless it has seen them already."""
+    """Hide the unused packages from a model's library, unless it has seen them already."""
     library, extras = UNUSED.get(model.partition(":")[0], ("", ()))
     if library not in sys.modules:
         _imported_without.add(library)

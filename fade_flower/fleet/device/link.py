@@ -36,7 +36,7 @@ class RunEnded(Exception):
 
 
 class Address(NamedTuple):
-    """All that a process needs to call the SuperLink as this device."""
+    """An address is all that a process needs to call the SuperLink as this device."""
 
     server: str
     authority: str
@@ -61,7 +61,7 @@ class _Signer:
 
 
 class Link:
-    """Its calls raise Lost or RunEnded, but for those that join and leave."""
+    """A link makes a node's calls. All but those that join and leave raise Lost or RunEnded."""
 
     def __init__(self, address: Address, node_id: int = 0) -> None:
         self.address, self.node = address, flower.Node(node_id=node_id)

@@ -48,7 +48,7 @@ class _Run:
 
 
 class Node:
-    """It lasts from one connection to the next, and so does the state of its latest runs."""
+    """A node outlasts each connection, and so does the state of its latest runs."""
 
     def __init__(self, device: DeviceFolder) -> None:
         self.device = device
