@@ -2,12 +2,17 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
 from fade_flower.app.cli import joining
 from fade_flower.fleet import kit
+from fade_flower.fleet.device.jobs import Died
+from fade_flower.fleet.device.link import Lost
+from fade_flower.fleet.device.node import Node
 from fade_flower.fleet.folders import DeviceFolder
 
 
@@ -34,3 +39,17 @@ def test_the_processes_that_stay_on_a_device_do_not_load_torch():
     )
     assert b"flwr" in loaded.split()
     assert b"torch" not in loaded.split()
+
+
+@pytest.mark.parametrize("ending", [Died("it thrashed"), Lost("the connection broke")])
+def test_no_part_of_a_reply_outlasts_its_killed_job(tmp_path, monkeypatch, ending):
+    kit.create(tmp_path / "fleet", ["localhost"], 8443, devices=1)
+    node = Node(device := DeviceFolder.read(tmp_path / "fleet/device-0"))
+    (reply := device.state / "outbox/0").parent.mkdir(parents=True)
+    reply.write_bytes(b"half of a masked update")
+    monkeypatch.setattr(node, "_run", MagicMock())
+    monkeypatch.setattr(node, "_jobs_for", lambda run: MagicMock(**{"serve.side_effect": ending}))
+    with suppress(Lost):
+        node._take(link := MagicMock(), MagicMock())
+    assert not reply.exists()
+    assert link.refuse.called == isinstance(ending, Died)

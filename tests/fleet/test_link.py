@@ -26,7 +26,7 @@ def outcome(monkeypatch, errors, **how):
         return "answered"
 
     try:
-        return link._patiently(call, **how)
+        return link.patiently(call, **how)
     except (Lost, RunEnded) as error:
         return type(error)
 

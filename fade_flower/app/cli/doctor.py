@@ -58,7 +58,7 @@ class Doctor:
     device: DeviceFolder | None
     data_dir: Path | None
     memory_budget: str
-    limit: int
+    limit: int = 0
     """For all of the device's processes. 0 stands for none."""
     profile_file: Path | None = None
     spec: "DataSpec | None" = None

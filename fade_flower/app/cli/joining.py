@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +15,6 @@ from fade_flower.app.cli.doctor import JETSON_MARK
 from fade_flower.core.file_names import check_utf8
 from fade_flower.core.options.budgets import size_text
 from fade_flower.errors import FadeError
-from fade_flower.federation.settings.device_disk import OUTBOX_FOLDER
 from fade_flower.fleet import certificates
 from fade_flower.fleet.device.check_in import keep_in_touch
 from fade_flower.fleet.device.link import Lost
@@ -57,8 +55,8 @@ def _follow(read: Callable[[], DeviceFolder]) -> None:
 
 def _serve(device: DeviceFolder, read: Callable[[], DeviceFolder]) -> None:
     """Serve until device.toml has changed: its owner may have asked for more protection."""
-    shutil.rmtree(device.state / OUTBOX_FOLDER, ignore_errors=True)  # What a kill has left.
     with closing(Node(device)) as node, _in_touch(device):
+        node.clear_away()
         while True:
             _await_server(node)
             if read() != device:

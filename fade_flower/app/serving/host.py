@@ -1,7 +1,9 @@
 """A node of a run, which has its model from the settings and its examples from files."""
 
-from contextlib import nullcontext
+import json
+from contextlib import nullcontext, suppress
 from functools import cached_property, lru_cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Self
 
@@ -22,8 +24,9 @@ from fade_flower.federation.node.approved import Approved
 from fade_flower.federation.node.hosting import FLOOR, Host
 from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.device_disk import CACHE_SIZE, DAILY_WRITES
+from fade_flower.federation.settings.own_names import RUN_IN_JOBS, own_settings
 from fade_flower.federation.settings.tasks import modality_of
-from fade_flower.federation.wire.messages import Holdings
+from fade_flower.federation.wire.messages import Holdings, NodeInfo
 from fade_flower.fleet.device.imports import without_extras
 
 NODE_KEYS = (
@@ -65,6 +68,21 @@ class RunHost(Host):
             credentials=values.path(config.get("credentials", "")),
             approved=Approved(str(config.get("approved", ""))),
         )
+
+    def node_info(self) -> NodeInfo:
+        if self.approved.config:
+            self._import_as_a_job()
+        return super().node_info()
+
+    def _import_as_a_job(self) -> None:
+        """Import what each job will, so that it counts as fixed cost. Others report any fault."""
+        listed = own_settings(json.loads(self.approved.config)).items()
+        modules = [name.partition(":")[0] for key, name in listed if key in RUN_IN_JOBS]
+        modules += ["tokenizers"] * (modality_of(self.run_config) == "text")
+        modules += ["tenseal"] * (values.plain_name(self.run_config.get("encryption")) == "ckks")
+        for module in modules:
+            with suppress(Exception):
+                import_module(module)
 
     def data(self, settings: Settings, spec: DataSpec) -> FederatedData:
         data_dir, client = self.data_dir, self.partition_id

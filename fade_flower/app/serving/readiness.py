@@ -15,7 +15,7 @@ from fade_flower.core.models.architecture import Architecture, blanks_of
 from fade_flower.core.options.own_code import import_own
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
-from fade_flower.federation.settings.own_names import own_settings
+from fade_flower.federation.settings.own_names import RUN_IN_JOBS, own_settings
 from fade_flower.federation.wire.messages import Header
 from fade_flower.fleet.device.imports import without_extras
 
@@ -28,7 +28,6 @@ EXTRAS = {
     "tenseal": "encryption",
     "pyautoattack": "autoattack",
 }
-RUN_IN_JOBS = ("model", "objective", "attack", "optimizer", "augment")
 PIP = "/opt/fade/bin/pip"
 
 

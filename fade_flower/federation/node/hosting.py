@@ -181,4 +181,5 @@ class Host(ABC):
 
     def budget_bytes(self, device: torch.device, fixed_bytes: int = 0) -> int | None:
         limit = allowance.limit if (allowance := Allowance.given()) else 0
+        fixed_bytes = fixed_bytes or (limit and measure_fixed_cost(device))
         return job_budget(self.memory_budget, limit, fixed_bytes, device)

@@ -134,7 +134,7 @@ class Roster:
     def await_any_held_back(self) -> bool:
         """Wait until one of the devices that are held back is free. Return whether any was."""
         if resting := self._resting():
-            log.info("Waiting for devices that are held back by daily-writes")
+            log.info("Waiting for devices that are held back, by daily-writes or after a failure")
         while resting and resting <= self._resting():
             self.wait()
         return bool(resting)

@@ -8,6 +8,8 @@ from fade_flower.core.options.own_code import OWN_NAME, import_own
 from fade_flower.federation.settings.presets import PRESETS, inherited_by
 from fade_flower.federation.settings.topics import strategy_name
 
+RUN_IN_JOBS = ("model", "objective", "attack", "optimizer", "augment")
+
 
 def own_settings(written: Mapping[str, object]) -> dict[str, str]:
     """Return the settings that name own code. A path is absolute, so it never has this form."""
@@ -30,8 +32,7 @@ def is_outside(name: str) -> bool:
 
 def outside_settings(written: Mapping[str, object]) -> dict[str, str]:
     """Return the settings by which a device would run what this package does not hold."""
-    keys = "model", "objective", "attack", "optimizer", "augment"
-    named = {key: str(written[key]) for key in keys}
+    named = {key: str(written[key]) for key in RUN_IN_JOBS}
     outside = {key: name for key, name in named.items() if is_outside(name)}
     return outside | (
         {"model-options": str(written["model-options"])} if "model" in outside else {}

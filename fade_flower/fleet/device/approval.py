@@ -6,6 +6,7 @@ import httpx
 
 from fade_flower.errors import FadeError
 from fade_flower.fleet.bundles import MOST_SIGNATURE_BYTES, Bundle, is_signed
+from fade_flower.fleet.device.link import patiently
 from fade_flower.fleet.folders import DeviceFolder
 
 
@@ -13,7 +14,8 @@ def check_approved(bundle: Bundle, device: DeviceFolder) -> None:
     digest = bundle.digest
     if digest in device.bundles:
         return
-    if not (device.signers and is_signed(digest, _signatures(digest, device), device.signers)):
+    signatures = patiently(_signatures, digest, device) if device.signers else b""
+    if not is_signed(digest, signatures, device.signers):
         raise FadeError(
             f"its owner has not approved this code, whose hash is {digest}. It has to be signed "
             "by one of the signers in device.toml (`fade fleet sign`), or be among its bundles."
@@ -23,10 +25,7 @@ def check_approved(bundle: Bundle, device: DeviceFolder) -> None:
 def _signatures(digest: str, device: DeviceFolder) -> bytes:
     """Fetch a bundle's signatures from the server, which cannot make one."""
     trust = ssl.create_default_context(cafile=device.authority)
-    try:
-        with httpx.stream(
-            "GET", f"https://{device.address}/signatures/{digest}", verify=trust
-        ) as got:
-            return next(got.iter_raw(MOST_SIGNATURE_BYTES), b"")
-    except httpx.HTTPError as error:
-        raise FadeError(f"the code's signatures cannot be fetched: {error!r}") from None
+    with httpx.stream("GET", f"https://{device.address}/signatures/{digest}", verify=trust) as got:
+        if got.is_server_error:
+            got.raise_for_status()
+        return next(got.iter_raw(MOST_SIGNATURE_BYTES), b"")

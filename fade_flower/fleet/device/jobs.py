@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from multiprocessing import Pipe
 
@@ -17,23 +18,22 @@ from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.device import fork_server
 from fade_flower.fleet.device.link import UNKNOWN, Link, Lost
 from fade_flower.fleet.device.watchdog import SECONDS_BETWEEN_LOOKS, Overrun, Watchdog
-from fade_flower.fleet.folders import DeviceFolder, limit_for
+from fade_flower.fleet.folders import DeviceFolder
 from fade_flower.fleet.processes import ending_with_parent
 
 SECONDS_TO_END = 10
 
 
 class Died(Exception):
-    """A job ended before it had begun to answer. The text says why."""
+    """A job ended before its reply was complete. The text says why."""
 
 
 class Jobs:
-    def __init__(self, bundle: Bundle, model: str, device: DeviceFolder) -> None:
+    def __init__(self, bundle: Bundle, model: str, device: DeviceFolder, limit: int) -> None:
         # Each time anew, so that no earlier bundle has left a file there.
         shutil.rmtree(folder := device.state / "bundle", ignore_errors=True)
         with writing(folder):
             bundle.unpack(folder)
-        limit = limit_for(device.memory_limit, device.memory_budget)
         self.allowance = Allowance(limit, os.getpid())
         environment = ALLOCATOR | dict(os.environ) | self.allowance.as_variables()
         environment["XDG_CACHE_HOME"] = str(device.state / "cache")
@@ -47,11 +47,15 @@ class Jobs:
                 preexec_fn=ending_with_parent(),
             )
 
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def serve(
         self, link: Link, context: flower.ContextProto, listed: flower.PullMessagesResponse
     ) -> None:
         """Have a job answer the message and update the context, or raise Died or Lost."""
-        watchdog, is_answering = Watchdog(self.allowance), False
+        watchdog = Watchdog(self.allowance)
+        deadline = time.monotonic() + listed.messages_list[0].metadata.ttl
         try:
             self._socket.send_bytes(json.dumps(link.address).encode())
             for record in (context, listed):
@@ -61,14 +65,15 @@ class Jobs:
                     watchdog.look()
                     if link.is_unknown:
                         raise Lost(UNKNOWN)
+                    if time.monotonic() > deadline:
+                        raise Lost("a job has outlasted the time that the server waits for it")
                 said = self._socket.recv_bytes()
                 if not said.startswith(fork_server.ANSWERING):
                     break
-                is_answering = True
                 context.ParseFromString(said[1:])
         except (EOFError, OSError, Overrun) as error:
             reason = error if isinstance(error, Overrun) else "its ClientApp was killed"
-            raise (Lost if is_answering else Died)(str(reason)) from None
+            raise Died(str(reason)) from None
         if said.startswith(fork_server.LOST):
             raise Lost(said[1:].decode())
 

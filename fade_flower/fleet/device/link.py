@@ -100,15 +100,15 @@ class Link:
     def next_message(self) -> flower.PullMessagesResponse | None:
         """Return a message without its content. The SuperLink gives each out only once."""
         asked = flower.PullMessagesRequest(node=self.node)
-        listed = _patiently(self._fleet.PullMessages, asked, is_repeatable=False)
+        listed = patiently(self._fleet.PullMessages, asked, is_repeatable=False)
         return listed if listed.messages_list else None
 
     def run(self, run_id: int) -> tuple[flower.Run, bytes]:
         """Return a run and its bundle."""
         asked = flower.GetRunRequest(node=self.node, run_id=run_id)
-        run = flower.run_from_proto(_patiently(self._fleet.GetRun, asked).run)
+        run = flower.run_from_proto(patiently(self._fleet.GetRun, asked).run)
         bundle = flower.GetFabRequest(node=self.node, hash_str=run.fab_hash, run_id=run_id)
-        return run, _patiently(self._fleet.GetFab, bundle).fab.content
+        return run, patiently(self._fleet.GetFab, bundle).fab.content
 
     def download(self, listed: flower.PullMessagesResponse) -> Message:
         """Return the whole message. Each array is put together as soon as it has come."""
@@ -130,11 +130,11 @@ class Link:
         pull = flower.make_pull_object_fn_protobuf(self._fleet.PullObject, self.node, run_id)
         ids = [each.object_id for each in flower.iterate_object_tree(tree)]
         with ThreadPoolExecutor(OBJECTS_AT_ONCE) as threads:
-            yield threads.map(partial(_patiently, pull), ids)
+            yield threads.map(partial(patiently, pull), ids)
         receipt = flower.ConfirmMessageReceivedRequest(
             node=self.node, run_id=run_id, message_object_id=tree.object_id
         )
-        _patiently(self._fleet.ConfirmMessageReceived, receipt)
+        patiently(self._fleet.ConfirmMessageReceived, receipt)
 
     def upload(self, reply: Message) -> None:
         run_id = _known_as(reply, reply.object_id).metadata.run_id
@@ -144,14 +144,14 @@ class Link:
         asked = flower.PushMessagesRequest(
             node=self.node, messages_list=[head], message_object_trees=[tree]
         )
-        if not (wanted := _patiently(self._fleet.PushMessages, asked)).objects_to_push:
+        if not (wanted := patiently(self._fleet.PushMessages, asked)).objects_to_push:
             raise Lost("the server did not take a reply")
         push = flower.make_push_object_fn_protobuf(
             self._fleet.PushObject, self.node, run_id, wanted.session_id
         )
         names = [name for name in objects if name in wanted.objects_to_push]
         with ThreadPoolExecutor(OBJECTS_AT_ONCE) as threads:
-            list(threads.map(lambda name: _patiently(push, name, objects[name].deflate()), names))
+            list(threads.map(lambda name: patiently(push, name, objects[name].deflate()), names))
 
     def refuse(self, listed: flower.PullMessagesResponse, error: Error) -> None:
         """Answer with an error. Only a message that has been downloaded is freed on the server."""
@@ -166,7 +166,7 @@ def _known_as(message: Message, object_id: str) -> Message:
     return message
 
 
-def _patiently(call: Callable[..., T], *given: Any, is_repeatable: bool = True) -> T:
+def patiently(call: Callable[..., T], *given: Any, is_repeatable: bool = True) -> T:
     """Make a call, and try again while its failure may pass."""
     deadline, pause = time.monotonic() + SECONDS_OF_PATIENCE, FIRST_PAUSE
     while True:

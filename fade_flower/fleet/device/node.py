@@ -5,6 +5,7 @@ Of any other bundle, nothing is written to the disk or imported.
 
 import json
 import logging
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,13 +19,14 @@ from flwr.app import Context, Error, RecordDict
 from fade_flower.core.files import write_whole
 from fade_flower.errors import FadeError
 from fade_flower.federation.internals import node as flower
+from fade_flower.federation.settings.device_disk import OUTBOX_FOLDER
 from fade_flower.federation.wire.error_codes import ErrorCode
 from fade_flower.fleet.bundles import Bundle
 from fade_flower.fleet.device.approval import check_approved
 from fade_flower.fleet.device.jobs import Died, Jobs
 from fade_flower.fleet.device.link import Link, Lost, RunEnded
 from fade_flower.fleet.device.reaching import address_for
-from fade_flower.fleet.folders import DeviceFolder
+from fade_flower.fleet.folders import DeviceFolder, limit_for
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class _Run:
     context: flower.ContextProto
     library: str
     """Such as `timm:`. The fork server may import that ahead of the jobs."""
+    limit: int
+    """It is fixed for the run, as the budget that the server plans for is."""
 
 
 class Node:
@@ -80,6 +84,15 @@ class Node:
             self._jobs[1].close()
         self._jobs = None
 
+    def clear_away(self) -> None:
+        """End any job, and delete its reply.
+
+        A job that is killed has not noted that its masks are spent. Were a part of its reply left
+        to be fetched, a server could have them used again, and subtract the two.
+        """
+        self.close()
+        shutil.rmtree(self.device.state / OUTBOX_FOLDER, ignore_errors=True)
+
     @contextmanager
     def _joined(self, link: Link) -> Iterator[None]:
         # A node that could not sign off counts as connected for a minute, and cannot join. So
@@ -90,8 +103,10 @@ class Node:
         known = link.node.node_id
         try:
             link.activate()
-        except httpx.HTTPStatusError:
-            raise KeyInUse from None
+        except httpx.HTTPStatusError as error:
+            if (status := error.response.status_code) == httpx.codes.PRECONDITION_FAILED:
+                raise KeyInUse from None
+            raise Lost(f"HTTP {status}") from None
         except httpx.TransportError as error:
             raise Lost(f"the connection broke ({type(error).__name__})") from None
         if link.node.node_id != known:
@@ -123,11 +138,11 @@ class Node:
         try:
             jobs.serve(link, run.context, listed)
         except Died as reason:
-            self.close()
+            self.clear_away()
             log.warning("A job has ended early, since %s", reason)
             link.refuse(listed, Error(ErrorCode.CLIENT_APP_CRASHED, str(reason)))
         except Lost:
-            self.close()
+            self.clear_away()
             raise
 
     def _run(self, link: Link, run_id: int) -> _Run:
@@ -141,15 +156,16 @@ class Node:
             context = Context(run_id, link.node.node_id, dict(own), RecordDict(), config)
             library = str(config.get("model")).partition(":")[0][:20]
             library = f"{library}:" if library.isalpha() else ""
-            self._runs[run_id] = _Run(bundle, flower.context_to_proto(context), library)
+            self.close()  # So that its memory counts as free.
+            limit = limit_for(self.device.memory_limit, self.device.memory_budget)
+            self._runs[run_id] = _Run(bundle, flower.context_to_proto(context), library, limit)
             self._runs = dict(list(self._runs.items())[-MOST_RUNS:])
         return self._runs[run_id]
 
     def _jobs_for(self, run: _Run) -> Jobs:
-        last = self._jobs and self._jobs[0]
-        if not (last and (last.bundle, last.library) == (run.bundle, run.library)):
+        if self._jobs and not (self._jobs[0] is run and self._jobs[1].is_running()):
             self.close()
-        self._jobs = self._jobs or (run, Jobs(run.bundle, run.library, self.device))
+        self._jobs = self._jobs or (run, Jobs(run.bundle, run.library, self.device, run.limit))
         return self._jobs[1]
 
 
