@@ -93,6 +93,9 @@ class Passes:
         self._head = cache(lambda stop: architecture.head(stop, self.features[stop].shape))
         self.of_call = cache(self._of_call)
         self._layer = cache(self._under_plan)
+        # Many modules have these passes in common.
+        self.forward, self.attack = cache(self._forward), cache(self._attack)
+        self._loading = max((each.loading for each in transforms_for(options.sharing)), default=1)
 
     @cached_property
     def with_heads(self) -> "Passes":
@@ -132,7 +135,7 @@ class Passes:
         passes += [self._layer(at, False, "suffix", batch, plan) for at in range(span.stop, stop)]
         return reduce(Pass.then, passes)
 
-    def forward(
+    def _forward(
         self, places: range, batch: int, plan: MemoryPlan, *, with_head: bool = False
     ) -> Pass:
         """Return the cost of a pass without a gradient, which frees each layer's input after it."""
@@ -157,7 +160,7 @@ class Passes:
         peak = max(2 * size, size - self.bytes(stop, chunk) + one.peak)
         return replace(one, peak=peak, kept=size, flops=one.flops * batch // chunk)
 
-    def attack(self, span: Span, batch: int, plan: MemoryPlan) -> Pass:
+    def _attack(self, span: Span, batch: int, plan: MemoryPlan) -> Pass:
         before = range(self.attacked(span).start, span.start)
         passes = [self._layer(at, False, "attack prefix", batch, plan) for at in before]
         passes += [
@@ -193,7 +196,7 @@ class Passes:
         self, place: int, with_head: bool, use: Use, batch: int, plan: MemoryPlan
     ) -> Pass:
         attacks, trains = use.startswith("attack"), use.startswith("train")
-        with_head &= len(self.parts(Span(place, place + 1))) > 1
+        with_head = with_head and len(self.parts(Span(place, place + 1))) > 1
         form = Form(
             *(use, batch, with_head),
             folding=(PLAIN if plan.folds else IN_PIECES) if attacks and not plan.sliced else None,
@@ -212,8 +215,7 @@ class Passes:
                 else layer.matrices
             )
             loaded = max((layer.blanks[name].nbytes for name in stored), default=0)
-            copies = max((each.loading for each in transforms_for(self.options.sharing)), default=1)
-            found = found.beside(int(copies * loaded))
+            found = found.beside(int(self._loading * loaded))
         in_eval = attacks or use == "examine"
         is_again = place < plan.recomputed and (plan.recomputes_attack or not in_eval)
         if (is_again and use != "frozen") or (trains and plan.streaming):
