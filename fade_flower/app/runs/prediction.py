@@ -92,7 +92,8 @@ def predictions(
         log.warning("%s", note)
     architecture, tensors = read_trained(folder)
     inputs = given_to(architecture, tensors, settings, given)
-    return _classified(inputs, assembled(architecture, tensors), architecture.spec.classes, BATCH)
+    model = assembled(architecture, tensors, shared=tensors)  # No second copy of the weights.
+    return _classified(inputs, model, architecture.spec.classes, BATCH)
 
 
 def classifier_settings(folder: RunFolder) -> Settings:
