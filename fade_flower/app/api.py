@@ -8,6 +8,7 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from fade_flower.app.code_digests import start_afresh
+from fade_flower.app.garbage import few_full_collections
 from fade_flower.app.launch.app_folder import Config, current_app, merged
 from fade_flower.app.launch.display import Display, displayed
 from fade_flower.app.runs.folder import RunFolder
@@ -63,8 +64,9 @@ def run(
     with displayed() as display:
         if chosen.resume and RunFolder(chosen.output_dir).is_empty():
             display.show(f"Nothing to resume in {chosen.output_dir}: starting a new run.")
-        start = _runner(chosen, runtime, nodes, server, display)
-        folder = _claimed(chosen, is_on_fleet=bool(server))
+        with few_full_collections():
+            start = _runner(chosen, runtime, nodes, server, display)
+            folder = _claimed(chosen, is_on_fleet=bool(server))
         try:
             start(chosen.model_copy(update={"output_dir": str(folder.path), "resume": True}))
         except KeyboardInterrupt:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fade_flower.app.code_digests import start_afresh
+from fade_flower.app.garbage import few_full_collections
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.app.runs.kept_rounds import folder_at
 from fade_flower.app.runs.radius_curve import radii_of, save_curve
@@ -148,7 +149,9 @@ def report_of(folder: RunFolder, settings: Settings, request: "Request") -> dict
     if any(folder.clients.glob("*/*")):  # With none, the result says that it is their average.
         check_client_states(folder, settings)
     start_afresh()
-    return Assessment(folder, settings).report(request)
+    with few_full_collections():
+        assessment = Assessment(folder, settings)
+    return assessment.report(request)
 
 
 def keep_curve(folder: RunFolder, report: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """The `fade` command. Each verb imports what it needs, so that `--help` and errors are quick."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -49,6 +51,7 @@ app.add_typer(fleet.app, name="fleet", rich_help_panel=ON_DEVICES)
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python would spend a second or two on taking torch apart.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path is printed as the bytes that it has.
         sys.stdout.reconfigure(errors="surrogateescape")

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from fade_flower.app.cli.options import AsJson, RunDir
 from fade_flower.app.comparison.record import is_comparison
 from fade_flower.app.evaluating import chosen_attack, keep_curve, report_of, settings_of_test
+from fade_flower.app.garbage import few_full_collections
 from fade_flower.app.launch.display import displayed
 from fade_flower.app.runs.folder import RunFolder
 from fade_flower.app.runs.kept_rounds import folder_at
@@ -105,6 +106,7 @@ def evaluate(
         raise KeyboardInterrupt
 
 
+@few_full_collections()
 def report(
     directory: Annotated[Path, Argument(metavar="DIR", help="A run's or a comparison's folder.")],
 ) -> None:
@@ -125,6 +127,7 @@ def report(
                 print(f"Wrote {write_model_card(folder)}")
 
 
+@few_full_collections()
 def predict(
     run_dir: Annotated[
         Path,
@@ -162,6 +165,7 @@ def _show_json(predictions: Iterable["Prediction"]) -> None:
         print("\n]")
 
 
+@few_full_collections()
 def export(
     run_dir: RunDir,
     out: Annotated[

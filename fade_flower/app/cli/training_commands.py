@@ -13,6 +13,7 @@ from fade_flower.app.cli.comparing import compared
 from fade_flower.app.cli.options import AsJson, Configs, Pairs, RunDir
 from fade_flower.app.comparison.design import MAX_SEEDS, Axis
 from fade_flower.app.data.readers import reader_for
+from fade_flower.app.garbage import few_full_collections
 from fade_flower.app.launch.app_folder import lay_out, merged, shipped_app
 from fade_flower.app.launch.display import displayed
 from fade_flower.app.runs.folder import RunFolder
@@ -39,6 +40,7 @@ def new(directory: Annotated[Path, Argument(metavar="DIR", help="A new or empty 
     print(f"  cd {shlex.quote(str(directory))} && fade run")
 
 
+@few_full_collections()
 def plan(configs: Configs = None, pairs: Pairs = None, as_json: AsJson = False) -> None:
     """Show each budget's cuts, memory and compute, and a fleet's allocation."""
     settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
