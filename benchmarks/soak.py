@@ -27,7 +27,16 @@ from fade_flower.app.runs.folder import RunFolder
 from fade_flower.app.runs.trained import read_spec
 from support.bad_link import bad_link
 from support.finishing import print_table
-from support.loopback import MIB, Program, device_command, family_of, sampled, server_in, switch_on
+from support.loopback import (
+    MIB,
+    Program,
+    device_command,
+    family_of,
+    kibibytes,
+    sampled,
+    server_in,
+    switch_on,
+)
 
 DEVICES, LIMIT_MIB, HELD = 3, 550, 120
 RUN = {"image-size": 32, "epsilon": "4/255", "local-steps": 2, "batch-size": 16}
@@ -99,6 +108,10 @@ class Soak:
         found = {"the server, MiB": sampled(server)}
         for client, device in self.devices.items():
             found[f"device {client}, MiB"] = sampled(device)
+            with suppress(psutil.Error, OSError):  # The whole depends much on the moment.
+                found[f"its fade join {client}, MiB"] = (
+                    kibibytes(family_of(device)[0], "RssAnon") / 1024
+                )
             found[f"its disk {client}, MiB"] = size_of(self.home / f"fleet/device-{client}/state")
         for name, value in found.items():
             self.looks[name] += [(done, value)] if value else []

@@ -13,6 +13,7 @@ from flwr.cli.config_utils import load_and_validate
 from flwr.cli.utils import collect_files
 from flwr.common import constant
 from flwr.common.config import fuse_dicts, parse_config_args
+from flwr.supercore import error
 from helpers import ROOT, train
 
 from fade_flower.app.launch.app_folder import lay_out, merged, named_configs
@@ -20,7 +21,7 @@ from fade_flower.app.launch.superlink import flowers_environment
 from fade_flower.app.runs.resuming import new_settings
 from fade_flower.app.serving.runtime import settings_of
 from fade_flower.federation.settings.presets import PRESETS
-from fade_flower.federation.wire.error_codes import ErrorCode
+from fade_flower.federation.wire.error_codes import ApiErrorCode, ErrorCode
 
 
 def test_a_new_folder_passes_flowers_checks_for_publishing(fade):
@@ -71,9 +72,12 @@ def test_flowers_command_gives_the_upgrade_step_for_an_earlier_app_file():
     assert "Run `fade new` for a fresh folder" in done.stderr
 
 
-def test_our_error_codes_are_flowers():
-    ours = {name: code for name, code in vars(ErrorCode).items() if name.isupper()}
-    assert ours == {name: getattr(constant.ErrorCode, name) for name in ours}
+@pytest.mark.parametrize(
+    ("codes", "flowers"), [(ErrorCode, constant.ErrorCode), (ApiErrorCode, error.ApiErrorCode)]
+)
+def test_our_error_codes_are_flowers(codes, flowers):
+    ours = {name: code for name, code in vars(codes).items() if name.isupper()}
+    assert ours == {name: getattr(flowers, name) for name in ours}
 
 
 def test_flowers_private_names_are_in_one_place():

@@ -50,16 +50,13 @@ class Jobs:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def serve(
-        self, link: Link, context: flower.ContextProto, listed: flower.PullMessagesResponse
-    ) -> None:
+    def serve(self, link: Link, context: bytearray, listed: flower.PullMessagesResponse) -> None:
         """Have a job answer the message and update the context, or raise Died or Lost."""
         watchdog = Watchdog(self.allowance)
         deadline = time.monotonic() + listed.messages_list[0].metadata.ttl
         try:
-            self._socket.send_bytes(json.dumps(link.address).encode())
-            for record in (context, listed):
-                self._socket.send_bytes(record.SerializeToString())
+            for frame in (json.dumps(link.address).encode(), context, listed.SerializeToString()):
+                self._socket.send_bytes(frame)
             while True:
                 while not self._socket.poll(SECONDS_BETWEEN_LOOKS):
                     watchdog.look()
@@ -70,7 +67,7 @@ class Jobs:
                 said = self._socket.recv_bytes()
                 if not said.startswith(fork_server.ANSWERING):
                     break
-                context.ParseFromString(said[1:])
+                context[:] = said[1:]
         except (EOFError, OSError, Overrun) as error:
             reason = error if isinstance(error, Overrun) else "its ClientApp was killed"
             raise Died(str(reason)) from None

@@ -44,7 +44,8 @@ class KeyInUse(Exception):
 @dataclass(frozen=True)
 class _Run:
     bundle: Bundle
-    context: flower.ContextProto
+    context: bytearray
+    """It stays serialised, since a protobuf message keeps all that it has ever held."""
     library: str
     """Such as `timm:`. The fork server may import that ahead of the jobs."""
     limit: int
@@ -158,7 +159,8 @@ class Node:
             library = f"{library}:" if library.isalpha() else ""
             self.close()  # So that its memory counts as free.
             limit = limit_for(self.device.memory_limit, self.device.memory_budget)
-            self._runs[run_id] = _Run(bundle, flower.context_to_proto(context), library, limit)
+            stored = bytearray(flower.context_to_proto(context).SerializeToString())
+            self._runs[run_id] = _Run(bundle, stored, library, limit)
             self._runs = dict(list(self._runs.items())[-MOST_RUNS:])
         return self._runs[run_id]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 
 from fade_flower.errors import FadeError
-from fade_flower.federation.wire.error_codes import ErrorCode
+from fade_flower.federation.wire.error_codes import ApiErrorCode
 from fade_flower.fleet import certificates
 from fade_flower.fleet.device.link import Address, Link
 from fade_flower.fleet.folders import DeviceFolder
@@ -41,9 +41,9 @@ def _check_answer(response: httpx.Response, device: DeviceFolder) -> None:
     code = None
     with suppress(ValueError, LookupError, TypeError):
         code = response.json()["code"]
-    if code == ErrorCode.INVALID_HEARTBEAT_INTERVAL:
+    if code == ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
         return
-    if code == ErrorCode.NODE_ACTIVATION_FAILED:
+    if code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
         raise FadeError(
             f"{device.address} does not know this key. It was revoked, or the server's copy of "
             f"the fleet lacks devices/{device.client}.pub. `fade fleet add` makes a new one."
