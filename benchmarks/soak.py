@@ -203,7 +203,7 @@ def report(soak: Soak, run: RunFolder) -> None:
         check(took_part[-1] == rounds, f"{words} row, and is in the last")
         most = max(size for _, size in soak.looks[f"device {client}, MiB"])
         check(most <= LIMIT_MIB, f"device {client} keeps to its limit")
-    check(max(growth.values()) < 1.1, "memory and disk grow by under a tenth")
+    check(max(growth.values()) < 1.04, "memory and disk grow by under 4%")
 
 
 def main(folder: str, photographs: str, rounds: str = "1000") -> None:
