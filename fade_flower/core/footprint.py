@@ -14,12 +14,11 @@ VARIABLE = "FADE_ALLOWANCE"
 # Give a large block back once it is freed, use huge pages, which are quick to fault in, and keep
 # one heap for all threads, so that each finds what another has freed.
 TUNABLES = "mmap_threshold=131072", "hugetlb=1", "arena_max=1"
-# For a device's jobs. On arm64, torch 2.10 and later take their tensors from mimalloc, whose idle
-# memory we cannot give back. So that is to keep none.
-ALLOCATOR = {
-    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in TUNABLES),
-    "MIMALLOC_PURGE_DELAY": "0",
-}
+# On arm64, torch 2.10 and later take their tensors from mimalloc, whose idle memory we cannot give
+# back. So that is to keep none.
+MIMALLOC = {"MIMALLOC_PURGE_DELAY": "0"}
+ALLOCATOR = MIMALLOC | {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in TUNABLES)}
+"""For the environment of a device's jobs."""
 
 
 class Allowance(NamedTuple):

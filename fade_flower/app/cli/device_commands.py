@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from fade_flower.app.cli.options import AsJson, Pairs
 from fade_flower.app.launch.app_folder import merged
-from fade_flower.core.footprint import ALLOCATOR
+from fade_flower.core.footprint import MIMALLOC
 from fade_flower.core.options import values
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
@@ -78,7 +78,7 @@ def doctor(
     device = _device(directory, data_dir, state_dir, *sizes) if directory else None
     limit, budget = _size("limit", memory_limit), _size("budget", memory_budget)
     limit, budget = (device.memory_limit, device.memory_budget) if device else (limit, budget)
-    os.environ.update(ALLOCATOR | os.environ)  # As for a job. Torch's allocator reads it at import.
+    os.environ.update(MIMALLOC | os.environ)  # As for a job. Torch's allocator reads it at import.
     images = device.data if device else data_dir
     settings = Settings.read(({"dataset": "folder"} if images else {}) | given)
     findings = []
