@@ -2,6 +2,8 @@ import runpy
 import shutil
 import signal
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +15,8 @@ from pretend_gpu import pretend_gpu
 
 from fade_flower import FadeError
 from fade_flower.app.cli.main import main
+from fade_flower.app.launch.guard import free_port
+from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
 from fade_flower.core import memory
 from fade_flower.core.hardware import threads_limited_to
 from fade_flower.core.training.job import Job
@@ -146,6 +150,20 @@ def family():
     yield started
     started.kill()
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture
+def private_flower(family):
+    """The family's `flwr run` has a home and ports of its own, and calls nobody. Gives the home.
+
+    That is not among pytest's folders, whose paths can be too long for Ray's sockets.
+    """
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        family.environment |= private_environment(Path(home)) | STAY_LOCAL
+        for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
+            family.environment[name] = str(free_port())
+        yield Path(home)
+        family.kill()
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from helpers import ROOT, summary, write_tree
 
 from fade_flower import evaluate, predict
 from fade_flower.app.launch.guard import free_port
-from fade_flower.app.launch.runtimes import private_environment
 
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 SMALL = {"num-server-rounds": 1, "local-steps": 1, "batch-size": 4, "attack-steps": 1}
@@ -102,10 +101,7 @@ def test_the_tutorial_on_an_own_app_writes_the_example():
 
 @pytest.mark.slow
 @pytest.mark.lengthy
-def test_the_tutorial_on_an_own_app_ends_with_a_robust_model(family, tmp_path_factory):
-    family.environment |= private_environment(tmp_path_factory.mktemp("h"))
-    for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
-        family.environment[name] = str(free_port())
+def test_the_tutorial_on_an_own_app_ends_with_a_robust_model(family, private_flower):
     script = script_of("own-app").replace("rounds = 20", "rounds = 10")
     printed, _ = family.run("bash", "-ec", script)
     assert Path("final_model.pt").exists(), printed

@@ -18,14 +18,14 @@ TUNABLES = "mmap_threshold=131072", "hugetlb=1", "arena_max=1"
 # back. So that is to keep none.
 MIMALLOC = {"MIMALLOC_PURGE_DELAY": "0"}
 ALLOCATOR = MIMALLOC | {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in TUNABLES)}
-"""For the environment of a device's jobs."""
+"""A device's jobs get these environment variables."""
 
 
 class Allowance(NamedTuple):
     """An allowance is a device's limit, which `fade join` hands to its jobs."""
 
     limit: int
-    """In bytes. 0 stands for none."""
+    """This is in bytes, and 0 stands for no limit."""
     root: int
     """The id of the process from which all the device's others descend."""
 

@@ -19,7 +19,7 @@ class Gpu:
     """Holds what a plan needs to know of a device's GPU."""
 
     shares_memory: bool
-    """With the CPU, as on a Jetson."""
+    """The GPU shares the CPU's memory, as on a Jetson."""
     bfloat16: bool
 
 

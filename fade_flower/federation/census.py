@@ -17,7 +17,7 @@ class Census(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     examples: Tally | None = None
-    """Those that the run can use. None if privacy withholds the count."""
+    """This counts the examples that the run can use, and is None if privacy withholds that."""
     unreadable: Tally = 0
     """Files that are left out as half written or damaged."""
     other_class: Tally = 0

@@ -55,7 +55,7 @@ class Experiment:
         self.settings, self.architecture, self.data = settings, architecture, data
         self.device = pick_device(settings.device)
         self.least_attack_steps = 0
-        """As the guard against collapse has raised them."""
+        """The guard against collapse has raised the attack's steps to this."""
         self._fill: float = 1
         self._memory, self._flops = dict[Hashable, int](), dict[Hashable, int]()
         self.costs_at = cache(lambda width: Costs(self.architecture.narrowed(width), settings))
@@ -69,7 +69,7 @@ class Experiment:
         self._kind_names = list(self.fleet.kinds) if self.fleet else []
         self._kind_of_client = deal_kinds(self.fleet, settings) if self.fleet else None
         self.device_budgets = self._workable(ask_budgets())
-        """In bytes, by client, as they were when the run began."""
+        """These are the devices' budgets in bytes, by client, as they were when the run began."""
         dealt = () if self.device_budgets else settings.budgets.shares
         self.plans = [self._plan(budget) for _, budget in dealt]
         check_cut_names(self.costs, [*self.plans, *self.plans_in_use])
@@ -81,11 +81,11 @@ class Experiment:
 
     @property
     def fingerprint(self) -> str:
-        """Return that of the user's data on the server, if there is any."""
+        """Return the fingerprint of the user's data on the server, if there is any."""
         return self.data.fingerprint if self.data else ""
 
     def _workable(self, budgets: dict[int, int]) -> dict[int, int]:
-        """Return those that have a plan. The other devices are refused as they are checked."""
+        """Return the budgets that have a plan. The other devices are refused when checked."""
         workable, refusal = {}, ""
         for client, budget in budgets.items():
             try:

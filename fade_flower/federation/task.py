@@ -34,7 +34,7 @@ class Task:
     """Each client keeps something between its rounds."""
     traits = Traits()
     result_title = why_no_attack = ""
-    """For one that is no classifier."""
+    """A task that is no classifier shows its result under this title."""
     noun = "images"
     strong_attack, strong_attack_has_radius = "autoattack", True
     checks_model = True

@@ -33,7 +33,7 @@ def tls_form(key: Key) -> bytes:
 
 
 def ssh_form(key: Key) -> bytes:
-    """Return a private key in the form that a SuperNode reads."""
+    """Return a private key in the form that Flower reads."""
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
 
 

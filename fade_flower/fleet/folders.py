@@ -234,8 +234,11 @@ class DeviceFolder(_Folder):
         return self.path / Path(self.state_dir).expanduser()
 
     def limit_bytes(self) -> int:
-        """Return the memory that all of this device's processes may take together."""
-        return limit_for(self.memory_limit, values.AUTO)
+        """Return the memory that all of this device's processes may take together.
+
+        It is 0 if a budget is all that anyone has set.
+        """
+        return limit_for(self.memory_limit, self.memory_budget)
 
     def node_config(self) -> dict[str, int | str]:
         config: dict[str, int | str] = {

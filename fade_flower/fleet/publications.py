@@ -42,9 +42,9 @@ class File(BaseModel):
 
 class Model(BaseModel):
     name: str = Field(pattern=f"^{MODEL_NAME}$")
-    """Its number, and the beginning of its hash. Its folder has this name."""
+    """The name is its number and the beginning of its hash. Its folder has the same."""
     level: int
-    """Of the `fade predict` that can read it."""
+    """A `fade predict` of this level can read it."""
     imports: list[str] = []
     """The packages that it needs beside a device's usual ones."""
     files: dict[Annotated[str, Field(pattern=f"^{FILE}$")], File]
@@ -60,7 +60,7 @@ class Publication(BaseModel):
     sequence: int
     """A device never goes back to a lower one."""
     count: int
-    """Of the models that have been published."""
+    """So many models have been published."""
     model: Model
     before: Model | None
 

@@ -34,7 +34,7 @@ class Report(BaseModel):
     packages: dict[Word, Word] = Field({}, max_length=MOST_PACKAGES)
     """The versions of those that the server has asked about. Empty for one that it lacks."""
     sequence: Number = 0
-    """Of the last publication that it has accepted."""
+    """This is the number of the last publication that it has accepted."""
     model: Word = ""
     """The one that is in place."""
     refusal: str = Field("", max_length=MOST_REASON)

@@ -47,7 +47,7 @@ class Stage:
     shift: float = 0
     """d: the mean displacement that an attack can cause in this module's input."""
     ratio: float = 0
-    """Of clean to robust accuracy, in the best model of the stage before."""
+    """This is clean over robust accuracy, in the best model of the stage before."""
     best: float = 0
     stale_rounds: int = 0
     best_ratio: float = 1

@@ -19,7 +19,7 @@ class SFAT(Fade):
 
     alpha: Annotated[float, Field(ge=0, lt=1)] = 1 / 6
     top_share: Annotated[float, Field(gt=0, le=0.5)] = 0.2
-    """Of a module's clients, rounded up."""
+    """This is a share of a module's clients, rounded up."""
 
     def choose_weight(self, server_round: int, client: int) -> float:
         own = self.client_reports[client]

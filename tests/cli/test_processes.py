@@ -14,24 +14,17 @@ import tomli_w
 from family import read_until
 from helpers import ANY_STRATEGY, FADE, ROOT, TINY, as_pairs, checkpoint, metrics, summary, train
 
-from fade_flower.app.launch.guard import free_port
-from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
-
 pytestmark = pytest.mark.slow
 
 LONG = TINY | {"num-server-rounds": 25}
 ON_RAY = "--runtime", "ray"
 
 
-def test_flwr_run_from_the_clone(family, tmp_path_factory):
-    home = tmp_path_factory.mktemp("h")
-    family.environment |= private_environment(home) | STAY_LOCAL
+def test_flwr_run_from_the_clone(family, private_flower):
     for name in ("RAY_TMPDIR", "no_proxy", "NO_PROXY"):  # The app must see to these itself.
         del family.environment[name]
-    (scratch := home / "a batch job's scratch".ljust(110, "x")).mkdir()
+    (scratch := private_flower / "a batch job's scratch".ljust(110, "x")).mkdir()
     family.environment["TMPDIR"] = str(scratch)
-    for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
-        family.environment[name] = str(free_port())
     hundred = TINY | {"num-clients": 100}
     Path("run.toml").write_text(tomli_w.dumps(hundred | {"output-dir": "a"}))
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*"))
@@ -87,8 +80,7 @@ signal.pause()
 
 
 @pytest.mark.lengthy
-def test_a_cluster_of_two_machines_gives_the_same_run(family, tmp_path_factory):
-    family.environment |= private_environment(tmp_path_factory.mktemp("h")) | STAY_LOCAL
+def test_a_cluster_of_two_machines_gives_the_same_run(family, private_flower):
     Path("mine.py").write_text(
         "import os, pathlib\n"
         "from torch import nn\n"

@@ -22,7 +22,7 @@ from fade_flower.core.evaluation.accuracy import (
 )
 from fade_flower.core.evaluation.cascade import Cascade
 from fade_flower.federation import progress
-from fade_flower.federation.server import evaluator
+from fade_flower.federation.server import evaluator, score_requests
 from fade_flower.federation.wire.messages import EvalReply, EvalRequest, pack, read_header
 
 RADII = {"linf": 0.02, "l2": 0.06}
@@ -101,7 +101,7 @@ def test_a_set_that_is_sorted_by_class_starts_with_a_fair_sample():
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(sizing, "FLOPS_A_BLOCK", 1)
-    monkeypatch.setattr(evaluator, "LEAST_FLOPS_A_PART", 1)
+    monkeypatch.setattr(score_requests, "LEAST_FLOPS_A_PART", 1)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_TEST_LINES", 0)
 
 
@@ -176,7 +176,7 @@ def test_a_device_is_tested_in_parts_which_add_up_and_hide_its_labels(small_bloc
     in_parts = on_a_device("a", spy)
     assert [reply.score.samples for reply in replies[1:]] == [6, 6, 3]
     assert not any(reply.by_class for reply in replies)
-    monkeypatch.setattr(evaluator, "LEAST_FLOPS_A_PART", 1e12)
+    monkeypatch.setattr(score_requests, "LEAST_FLOPS_A_PART", 1e12)
     at_once = on_a_device("b", None)
     for key in ("samples", "clean_accuracy", "robust_accuracy", "pgd_accuracy", "warnings"):
         assert in_parts[key] == at_once[key]

@@ -7,17 +7,11 @@ import pytest
 import torch
 from helpers import ROOT, write_tree
 
-from fade_flower.app.launch.guard import free_port
-from fade_flower.app.launch.runtimes import STAY_LOCAL, private_environment
-
 
 @pytest.mark.slow
-def test_the_quickstart_trains_under_flwr_run(family, tmp_path_factory):
+def test_the_quickstart_trains_under_flwr_run(family, private_flower):
     for part in ("client-0/train", "client-0/test", "client-1/train"):
         write_tree(f"images/{part}", shape=(28, 28))
-    family.environment |= private_environment(tmp_path_factory.mktemp("h")) | STAY_LOCAL
-    for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT"):
-        family.environment[name] = str(free_port())
     shutil.copytree(ROOT / "examples/quickstart", "app")
 
     config = f"num-server-rounds=2 budgets='2-modules' folder='{Path.cwd()}'"

@@ -43,9 +43,9 @@ class Comparison:
         """The rows' seeds that need no more work."""
         self._kept, self._lock = Kept(design.results), threading.Lock()
         self._codes: dict[str, Code] = {}
-        """As they were when the comparison began, by the settings that name them."""
+        """This is each piece of own code as the comparison began, by the settings that name it."""
         self._fingerprints: dict[tuple[str, str], str] = {}
-        """Of the images, by the row and its tuned value."""
+        """These are the images' fingerprints, by the row and its tuned value."""
         self._run_bytes, self._gpus, self._maker = 1, 0, InTurn()
 
     def run_all(self) -> Record:

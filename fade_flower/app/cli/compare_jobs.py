@@ -44,7 +44,7 @@ class Run(BaseModel):
     name: str
     given: dict[str, Any]
     attack: str | None
-    """None for a trial."""
+    """A trial has no attack."""
     runtime: str
     curve: bool = False
 

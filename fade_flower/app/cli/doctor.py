@@ -54,12 +54,12 @@ class Lacking(Exception):
 @dataclass
 class Doctor:
     settings: Settings
-    """Of the run whose step is timed."""
+    """These describe the run whose step is timed."""
     device: DeviceFolder | None
     data_dir: Path | None
     memory_budget: str
     limit: int = 0
-    """For all of the device's processes. 0 stands for none."""
+    """This limit covers all of the device's processes. 0 stands for none."""
     profile_file: Path | None = None
     spec: "DataSpec | None" = None
     fixed_bytes: int = 0

@@ -21,7 +21,7 @@ from fade_flower.fleet.device.link import Lost
 from fade_flower.fleet.device.logs import log_with_times
 from fade_flower.fleet.device.node import KeyInUse, Node
 from fade_flower.fleet.device.reaching import check_registered
-from fade_flower.fleet.folders import DeviceFolder, limit_for
+from fade_flower.fleet.folders import DeviceFolder
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _protection(device: DeviceFolder) -> str:
 
 
 def _memory(device: DeviceFolder) -> str:
-    if limit := limit_for(device.memory_limit, device.memory_budget):
+    if limit := device.limit_bytes():
         return f"Its memory-limit is {size_text(limit)}."
     return f"Its memory-budget is {device.memory_budget}."
 

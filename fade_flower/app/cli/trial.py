@@ -15,7 +15,7 @@ from fade_flower.core import memory
 from fade_flower.core.data.samples import DataSpec
 from fade_flower.core.hardware import gpu_of
 from fade_flower.core.reuse import own_bytes, reusing_memory
-from fade_flower.core.training.engines import engine_within, spare_threads
+from fade_flower.core.training.engines import engine_within
 from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import Trainer
 from fade_flower.federation.settings import Settings
@@ -100,9 +100,7 @@ def trial_steps(settings: Settings, spec: DataSpec, budget: int) -> list[Step]:
 
     def seconds(job: Job) -> float:
         message, began = job.message_bytes(architecture), time.perf_counter()
-        planned = experiment.memory_of(job)
-        engine = engine_within(job, planned, architecture, settings, device)
-        memory.allow_spare_threads(spare_threads(job, planned, architecture))
+        engine = engine_within(job, experiment.memory_of(job), architecture, settings, device)
         with memory.held_to(job.limit, device, message=message), reusing_memory(budget - message):
             Trainer(settings, architecture, device, engine).train(
                 job, images, dict(tensors), Event()

@@ -57,7 +57,7 @@ class Outcome(BaseModel):
     validation: tuple[float, float] | None = None
     """Robust and clean accuracy in its last round, in a row that is tuned."""
     result: Result | None = None
-    """None for a trial that was not tested in full."""
+    """A trial that was not tested in full has no result."""
 
     def under(self, attack: str | None) -> Self | None:
         """Return the outcome with the figures of a test under this attack, if it has them.

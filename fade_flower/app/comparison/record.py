@@ -42,10 +42,10 @@ class Result(BaseModel):
     clean_accuracy: float
     robust_accuracy: float
     pgd_accuracy: float | None = None
-    """On the same images, where `attack` is a stronger one."""
+    """It is measured on the same images, where `attack` is a stronger one."""
     trusted: bool | None
     depends_on: list[Cause] | None = None
-    """None if that was not looked into."""
+    """This is None if nobody looked into it."""
     caveat: str = ""
     costs: dict[str, int]
     curve: Curve = []
@@ -56,7 +56,7 @@ class Result(BaseModel):
 class Tuning(BaseModel):
     key: str
     validation: dict[str, tuple[float, float] | None] = {}
-    """For each value: robust and clean accuracy, or None if its run failed."""
+    """Each value has its robust and clean accuracy, or None if its run failed."""
 
     @property
     def best(self) -> str | None:

@@ -25,7 +25,7 @@ from fade_flower.federation.settings import Settings
 
 TEST_BUCKETS = 100
 HELD_OUT = "held_out"
-"""In a run's summary: the two bounds of each class."""
+"""A run's summary has the two bounds of each class under this key."""
 # One in 38,000 classes of this size has nothing in the usual test buckets.
 LARGEST_SMALL_CLASS = 100
 # A device tells of buckets only in steps of this, which are too coarse to single an example out.
@@ -145,7 +145,7 @@ def start_folder(settings: Settings) -> Path:
 
 
 def stored_bounds(folder: Path) -> dict[str, tuple[int, int]]:
-    """Return none for a folder that is no run's, or whose run did not go by content."""
+    """Return a run's bounds. There are none if it is no run, or did not go by content."""
     try:
         stored = json.loads((folder / "summary.json").read_bytes())[HELD_OUT]
         return TypeAdapter(dict[str, tuple[Bucket, Bucket]]).validate_python(stored)

@@ -29,7 +29,7 @@ class Findings:
     """
 
     examples: int = 0
-    """Those that can be used."""
+    """This counts the examples that can be used."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """The reason for each file or row that is left out."""
     other_classes: Counter[str] = field(default_factory=Counter)

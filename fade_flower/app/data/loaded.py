@@ -29,7 +29,8 @@ class Scan(NamedTuple):
     items: list[Item]
     classes: tuple[str, ...]
     version: str
-    """Of the content, since nothing else tells whether a function gives what it gave before."""
+    """This is a digest of the content, since nothing else tells whether a function gives what it
+    gave before."""
     notes: list[str]
 
 

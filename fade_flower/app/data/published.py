@@ -36,7 +36,7 @@ def numbered(count: int) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class Published:
     spec: DataSpec
-    """Known without the data. CIFAR's class names arrive with its files."""
+    """It is known without the data. CIFAR's class names arrive with its files."""
     torchvision_class: str
     folder: str
     """What torchvision makes inside `data-dir`."""

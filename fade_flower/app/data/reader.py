@@ -39,7 +39,7 @@ class Holdings(NamedTuple):
     shape: Shape
     classes: tuple[str, ...]
     ranges: Pairs
-    """For each class, the lowest and the highest bucket that its examples reach."""
+    """Each class has the lowest and the highest bucket that its examples reach."""
 
 
 class Reader:

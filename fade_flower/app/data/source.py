@@ -33,9 +33,9 @@ class Decoded(NamedTuple):
     pixels: NDArray[np.uint8]
     """Fitted to a shape: height, width, channel."""
     name: str
-    """By which the user can find it."""
+    """The user can find the image by this name."""
     brightest: int
-    """Before it was fitted."""
+    """This is the highest value before the image was fitted."""
     has_16_bits: bool = False
     has_frames: bool = False
 
@@ -46,7 +46,7 @@ class Listing(Protocol):
     path: Path
     items: list[Item]
     roles: set[Role]
-    """Those that the user set aside, even if they hold no image."""
+    """These are the sets that the user set aside, even if they hold no image."""
     version: str
     """Changes when any file does."""
     notes: list[str]

@@ -1,7 +1,7 @@
 """The devices' routes that nginx passes here: for a message, for signatures, and to check in.
 
-A SuperNode that is told of no message sleeps for 3 seconds, and has no setting for that. So the
-relay asks the SuperLink again in its place, and answers as soon as there is one.
+The SuperLink answers at once that it has no message, so a device would have to ask again and again
+over its own network. The relay does that in its place, and answers as soon as there is one.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from fade_flower.fleet.bundles import DIGEST
 from fade_flower.fleet.folders import LOOPBACK, ServerFolder
 
 PULL = "/v1/fleet/pull-messages"
-# A SuperNode gives up on a call after 5 seconds, and the network needs its share of those.
+# Flower's client gives up on a call after 5 seconds, and the network needs its share of those.
 SECONDS_TO_HOLD = 2.5
 # However many devices wait, the SuperLink is asked again at most so often in all.
 LEAST_PAUSE, MOST_TRIES_A_SECOND = 0.1, 50

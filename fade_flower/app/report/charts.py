@@ -210,7 +210,7 @@ def robustness_against_memory(lines: Sequence[Line]) -> Figure:
 
 
 Points = Sequence[Sequence[tuple[float, float]]]
-"""For each validation and each seed: what was spent until then, and the robust accuracy."""
+"""Each validation and seed has a point: what was spent until then, and the robust accuracy."""
 
 
 @chart

@@ -28,9 +28,9 @@ CHECKPOINT = "checkpoint.safetensors"
 @dataclass(frozen=True)
 class StartWeights:
     tensors: Tensors
-    """Those to start from, under our names."""
+    """The run starts from these tensors, which have our names."""
     left_out: list[str]
-    """For the user: what became of the classes, and all that starts fresh."""
+    """These lines tell the user what became of the classes, and what starts fresh."""
 
 
 def read_start_weights(

@@ -20,11 +20,11 @@ FOLDER = "a folder"
 
 class Exported(NamedTuple):
     files: dict[str, bytes]
-    """By their names in a folder. A lone file has the empty name."""
+    """The keys are the files' names in a folder. A lone file has the empty name."""
     code: str
     """Python that loads it."""
     takes: str
-    """Its inputs, in words."""
+    """This describes the model's inputs in words."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Exportable:
     architecture: Architecture
     tensors: Tensors
     model: nn.Module
-    """From pixels in [0, 1] to logits."""
+    """It maps pixels in [0, 1] to logits."""
     classes: tuple[str, ...]
     preprocessing: Preprocessing
 

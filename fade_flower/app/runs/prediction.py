@@ -46,7 +46,7 @@ class Given(ABC):
     """Holds the inputs that a user names."""
 
     problems: list[str]
-    """With those that cannot be read."""
+    """These say what is wrong with the files that cannot be read."""
 
     @abstractmethod
     def batches(self, most: int) -> Iterator[tuple[list[str], Tensor]]:

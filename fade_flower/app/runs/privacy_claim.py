@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 START = "start_weights"
-"""In the summary of a run that has them: what they had to do with the run's data."""
+"""Under this key, a summary says what the starting weights had to do with the run's data."""
 UNKNOWN_START: Mapping[str, Any] = {
     "may_know_test": False,
     "spared": 0,

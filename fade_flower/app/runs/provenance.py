@@ -12,7 +12,7 @@ from fade_flower.federation.settings import Settings
 from fade_flower.federation.settings.own_names import own_settings
 
 Code = dict[str, Digests]
-"""For each setting that names own code, and each edited app file: its modules' digests."""
+"""Each setting that names own code, and each edited app file, has its modules' digests."""
 
 CODE = "own_code"
 SERVER_APP, CLIENT_APP = "server_app.py", "client_app.py"

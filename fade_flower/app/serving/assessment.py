@@ -52,7 +52,9 @@ class FleetAssessment(BaseAssessment):
         self.protocol = protocol(settings) if settings.is_personal else {"comparable": True}
 
     def scores(self, attack: AttackChoice, samples: int) -> Scores:
-        return self.evaluator.ask_nodes(self.arrays, "test", samples, attack, by_class=True)
+        return self.evaluator.requests.ask_clients(
+            self.arrays, "test", samples, attack, by_class=True
+        )
 
 
 @app.main()

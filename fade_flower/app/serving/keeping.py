@@ -25,7 +25,7 @@ class Last:
         self.state: Mapping[str, Array] = {
             name: checkpoint.pop(name) for name in list(checkpoint) if name.startswith(KEPT)
         }
-        """For the checkpoint, in which it takes the place of the last model."""
+        """This goes into the checkpoint, where it takes the place of the last model."""
 
     def review(self, line: Line, arrays: ArrayRecord) -> None:
         """Take note of a round's model, and of its validation if it had one."""

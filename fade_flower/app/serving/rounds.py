@@ -53,9 +53,9 @@ class Finished(NamedTuple):
 class Checkpoint(NamedTuple):
     arrays: Mapping[str, Array]
     facts: Mapping[str, Any]
-    """For the summary."""
+    """These go into the summary."""
     failure: Exception | None
-    """Of its round's validation."""
+    """This is what its round's validation raised."""
 
 
 def train(strategy: "ModularStrategy", evaluator: Evaluator, folder: RunFolder) -> None:
@@ -175,7 +175,8 @@ def _test(
     if bounded := bounding_warnings(history):
         report["warnings"] = [*report.get("warnings", ()), *bounded]
     if experiment.data is None:
-        report |= duplicate_facts(sum(evaluator.duplicates.values(), Duplicates()), settings)
+        told = evaluator.requests.duplicates.values()
+        report |= duplicate_facts(sum(told, Duplicates()), settings)
     report["warnings"] += data_warnings(folder.read_summary() | report, settings)
     if settings.traits.is_classifier:
         report["warnings"] += collapse_warnings(history)

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     inputs: torch.Tensor
     labels: torch.Tensor
     seed: int
-    """For all that is random in this step: the attack's start, and dropout."""
+    """It seeds all that is random in this step: the attack's start, and dropout."""
     piece: Piece = ALL
 
 

@@ -23,12 +23,13 @@ def grouped(numbers: NDArray[np.int64], groups: int = 0) -> list[Rows]:
 @dataclass(frozen=True)
 class DataSpec:
     shape: tuple[int, ...]
-    """Of one sample. For images: channels, height, width."""
+    """This is one sample's shape. An image's is channels, height and width."""
     classes: tuple[str, ...]
     held_out: Pairs = field(default=(), compare=False)
     """Each class's bounds, as `app/data/bounds.py` explains them, once a run has settled them."""
     version: str = field(default="", compare=False)
-    """Of examples that code gives, so that a node can tell whether it has got the same."""
+    """Examples that code gives have a version, so that a node can tell whether it has got the
+    same."""
 
 
 @dataclass(frozen=True)
@@ -99,17 +100,18 @@ class Dataset:
     train: Samples
     test: Samples | None
     validation: Samples | None = None
-    """None, as for `test`: to be held out from the training samples."""
+    """If this or `test` is None, it is held out from the training samples."""
     owners: NDArray[np.int64] | None = None
     """The client of each training sample, where the data itself says so."""
     row_owners: NDArray[np.int64] | None = None
     """The same for every row of the store, held-out ones too. -1 for nobody's."""
     fingerprint: str = ""
-    """Of a user's own data: changes with its content and labels, not with its place."""
+    """A user's own data has a fingerprint, which changes with its content and labels, not with its
+    place."""
     clients: tuple[str, ...] = ()
     """The names of the owners."""
     keys: NDArray[np.uint64] | None = None
-    """Of a user's own data: a hash of the content of every row of the store."""
+    """A user's own data has a hash of the content of every row of the store."""
 
 
 Withheld = Callable[[Dataset], Rows]

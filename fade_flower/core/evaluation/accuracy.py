@@ -33,7 +33,8 @@ Verdicts = NDArray[np.bool_]
 """A row for each image, with these columns, which `Score` explains."""
 CLEAN, ROBUST, SATURATED, MASKED, FOOLED_LATER = COLUMNS = range(5)
 Attacker = Callable[[nn.Module, Batches, int], Tensor]
-"""From a model, images that it gets right and a seed, to verdicts that no size of batch changes."""
+"""An attacker takes a model, images that it gets right and a seed. No size of batch changes its
+verdicts."""
 
 
 class ModelUnderTest(NamedTuple):
@@ -116,7 +117,7 @@ class Score:
 
 
 ByGroup = dict[int, Score]
-"""By the number of a class or of a client."""
+"""The key is the number of a class or of a client."""
 
 
 class Scores(NamedTuple):

@@ -249,7 +249,7 @@ class Architecture:
         self._heads: dict[tuple[int, tuple[int, ...]], Part] = {}
         skeleton = self.backbone.skeleton()
         self.cells = {} if width == WHOLE else narrow(skeleton, width)
-        """For each narrowed weight, how many of its inputs belong to one channel."""
+        """This says how many of each narrowed weight's inputs belong to one channel."""
         self.layers = self._with_choices(skeleton)
         if len(self.layers) > MAX_LAYERS:
             raise FadeError(

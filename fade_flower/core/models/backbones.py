@@ -63,7 +63,7 @@ class Choices:
     """Makes the model, where a program has given one in place of a name."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    """By these two, that model's pixels are normalised."""
+    """That model's pixels are normalised by this and the mean."""
 
 
 PLAIN = Choices()
@@ -89,7 +89,7 @@ class Backbone:
     """
 
     library: Library | None = None
-    """None also if the blueprint describes the library's modules."""
+    """This is also None if the blueprint describes the library's modules."""
     own_classes: tuple[type[nn.Module], ...] = ()
     """The modules of this package that its layers hold beside a library's."""
 
@@ -124,7 +124,7 @@ class Backbone:
         is_cut = is_cut or not (model in SHIPPED or self._is_sequential())
         self.blueprint = (blueprint or self._whole.blueprint()) if is_cut else None
         self.origin: Origin | None = None
-        """Known once the pretrained weights have been read."""
+        """This is known once the pretrained weights have been read."""
 
     def _is_sequential(self) -> bool:
         # After an error, it may only need values. Any other fault will show again.

@@ -46,7 +46,7 @@ class Blueprint:
     unused: tuple[str, ...]
     """Tensors that no step reads. The last layer keeps them, frozen."""
     tree: Tree | None = None
-    """For a device: the model's modules, so that it need not have their library."""
+    """This describes the model's modules, so that a device need not have their library."""
 
     def written(self) -> str:
         return _adapter().dump_json(self, exclude=None if self.tree else {"tree"}).decode()

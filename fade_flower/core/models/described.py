@@ -50,7 +50,7 @@ class Recorded(nn.Module):
     """
 
     programs: ClassVar[tuple[Program, ...]]
-    """For eval mode, and last for training."""
+    """The first program is for eval mode, and the last for training."""
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         are_plain = not keywords and all(isinstance(each, Tensor) for each in arguments)

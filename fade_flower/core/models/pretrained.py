@@ -19,7 +19,7 @@ class Origin:
 
     source: str
     sha256: str
-    """Of the file, or of its shards one after the other."""
+    """This is the hash of the file, or of its shards one after the other."""
 
     @classmethod
     def of(cls, weights: Weights) -> Self:

@@ -227,7 +227,7 @@ class Layer:
     """The paths of the modules and tensors that it takes from the model."""
     in_eval: Program
     in_training: Program | None = None
-    """None if that is the same."""
+    """This is None if the layer does the same in training."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

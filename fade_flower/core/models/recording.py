@@ -40,7 +40,7 @@ class Call:
     """Why a program could not make this call."""
     output: Any = None
     changed: list[Tensor] = field(default_factory=list)
-    """Those of its inputs that it overwrote."""
+    """These are the inputs that the call overwrote."""
     inner: list["Call"] = field(default_factory=list)
 
     def __post_init__(self) -> None:

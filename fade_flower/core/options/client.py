@@ -55,7 +55,7 @@ class Traits(NamedTuple):
     is_padded: bool = False
     """Inputs and features are sequences of any length, padded with zeros, and have no bounds."""
     feature_radius_share: float = 0.4
-    """Of the radius on the inputs."""
+    """This is a share of the radius on the inputs."""
     size_setting: str = "image-size"
 
 

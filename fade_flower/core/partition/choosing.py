@@ -96,7 +96,7 @@ def _first_layers(room: Room, limits: Limits) -> Plan | None:
 class Option(NamedTuple):
     way: Way
     plan: Plan
-    """Within the budget if it `fits`, and else at its least memory."""
+    """The plan is within the budget if it `fits`, and otherwise has its least memory."""
     fits: bool
 
 

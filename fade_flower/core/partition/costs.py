@@ -56,11 +56,12 @@ class Weights(NamedTuple):
     """Holds the bytes of weights that a job has in memory."""
 
     own: int
-    """Of its module and head."""
+    """These are the bytes of its module and head."""
     others: list[int]
-    """Of each layer that it only runs."""
+    """These are the bytes of each layer that it only runs."""
     frozen: int
-    """Of the matrices among both that do not train, at full precision and wherever they lie."""
+    """These are the bytes of the matrices among both that do not train, at full precision and
+    wherever they lie."""
 
 
 class Costs:

@@ -18,10 +18,11 @@ from fade_flower.errors import FadeError
 @dataclass(frozen=True)
 class Features:
     shape: tuple[int, ...]
-    """Of one sample."""
+    """This is one sample's shape."""
     bounds: Bounds
     work: Hashable = field(default=None, compare=False)
-    """Of the layer that gives them. Layers with equal work, such as a ViT's, cost the same."""
+    """This stands for the work of the layer that gives them. Layers with equal work, such as a
+    ViT's, cost the same."""
 
 
 class _Listing(Trace):  # type: ignore[no-untyped-call]

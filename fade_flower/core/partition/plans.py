@@ -26,9 +26,9 @@ class Plan:
     way: Way
     savings: Savings = BASIC
     gpu: Gpu | None = None
-    """That of the device which it is for."""
+    """This is the GPU of the device that the plan is for."""
     kind: str = ""
-    """That device's kind, if it was planned to keep to a time."""
+    """This is that device's kind, if the plan is to keep to a time."""
     stops_short: bool = False
     """The time leaves no room for the model's last layers."""
 

@@ -34,7 +34,7 @@ class Call(NamedTuple):
     trains: bool
     """Its weights get a gradient."""
     to_inputs: bool
-    """Its inputs do."""
+    """Its inputs get a gradient."""
     batch: int
 
 
@@ -49,7 +49,7 @@ class Moment(NamedTuple):
 @dataclass
 class Profile:
     moments: dict[Moment, int] = field(default_factory=dict)
-    """With the most bytes that the update's own tensors take at each."""
+    """Each moment has the most bytes that the update's own tensors then take."""
     calls: Counter[Call] = field(default_factory=Counter)
     flops: int = 0
     """Outside the module."""

@@ -133,7 +133,7 @@ class Pass:
     copies: int = 0
     """Bytes of weights that were copied beforehand. They are not in the peak."""
     forward_flops: int = 0
-    """Of one layer alone."""
+    """These are the FLOPs of one layer alone."""
 
     def beside(self, size: int) -> "Pass":
         """Return this pass with so many more bytes held while it runs."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fade_flower.core.options.choices import Choice
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""Of logits and targets: one for each sample, or their sum."""
+"""A loss takes logits and targets, and gives a number for each sample, or their sum."""
 Gradient = Callable[[Tensor], Tensor]
 Bounds = tuple[float, float]
 Number = float | Tensor
@@ -171,7 +171,7 @@ class NoisyFgsm(Attack):
     """
 
     noise: float = Field(2, ge=0, le=10)
-    """In radii."""
+    """The noise is measured in radii."""
 
     def perturb(self, ball: Ball, gradient: Gradient, steps: int, step_size: Number) -> Tensor:
         ball = ball.moved(self.noise)

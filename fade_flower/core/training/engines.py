@@ -18,9 +18,10 @@ from fade_flower.core.training.job import Job
 from fade_flower.core.training.local import eager, unbudgeted
 from fade_flower.core.training.ways.way import Engine
 
-# The quickest paths copy weights, and keep freed memory. So they need this many times the plan.
+# The quickest paths copy weights, and keep freed memory. In a user's own process, nothing holds
+# that to the budget, so they need this many times the plan.
 ROOM = 5
-# Where freed memory is held to the budget, this is left for weights in bfloat16 and for attention.
+# A device does hold it to the budget, and leaves this for weights in bfloat16 and for attention.
 ROOM_FOR_KERNELS = 1.25
 # For rounds with and without an attack, and with its final steps.
 MOST_GRAPHS = 3
@@ -34,13 +35,17 @@ def has_room(budget: Budget, planned: int) -> bool:
 def engine_within(
     job: Job, planned: int, architecture: Architecture, options: ClientOptions, device: torch.device
 ) -> Engine:
-    """Return a device's engine, which is a simulation's if the job's budget has room for that."""
+    """Return a device's engine, which is a simulation's if the job's budget has room for that.
+
+    The job's backward passes may from now on take the threads that there is room for, too.
+    """
+    memory.allow_spare_threads(_spare_threads(job, planned, architecture))
     copied = sum(part.blanks[n].nbytes for part in job.parts(architecture) for n in part.frozen)
     fits = planned and ROOM_FOR_KERNELS * planned + copied <= budget_of(job)
     return quick_engine(options, device) if fits and job.memory_plan.folds else eager
 
 
-def spare_threads(job: Job, planned: int, architecture: Architecture) -> int:
+def _spare_threads(job: Job, planned: int, architecture: Architecture) -> int:
     """Return how many more copies of the job's largest kernel fit beside its plan.
 
     A small one always does, since the fixed cost has a margin for each thread.

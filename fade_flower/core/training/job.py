@@ -27,7 +27,7 @@ class Job:
     recipe: RoundRecipe
     memory_plan: MemoryPlan
     budget: str
-    """As the user wrote it, for messages."""
+    """Messages quote the budget as the user wrote it."""
     width: Width = WHOLE
     group: str = ""
     """A node adds up only the updates of one group."""
@@ -36,14 +36,14 @@ class Job:
     calibrates: bool = False
     """Train nothing. Send BatchNorm as this client would use it in a test."""
     steps: int = 0
-    """As an allocation chose them. 0: as the settings say."""
+    """An allocation has chosen so many steps. With 0, the settings decide."""
     clipping_norm: float = 0
-    """Under differential privacy."""
+    """Differential privacy clips the update to this length."""
     has_own_model: bool = False
     """The tensors that it is sent are for this client alone."""
     way_name: WayName = HEADS.name
     gpu: Gpu | None = None
-    """That of the device for which it was planned."""
+    """This is the GPU of the device for which the job was planned."""
     limit: int = 0
     """The budget in bytes to which that device holds its GPU, if it has one."""
     stages: tuple["Job", ...] = ()

@@ -21,7 +21,8 @@ class Stored(Tensor):
     source: Tensor
     release: Callable[[], None]
     make: Callable[[], Tensor] | None
-    """Or this computes them, and `source` only says which of them this is a view of."""
+    """If this is given, it computes them, and `source` only says which of them this is a view
+    of."""
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(

@@ -163,7 +163,7 @@ class _Trainee:
     noise: list[Tensor]
     pause: Pause
     share: float
-    """Of the step's gradient, that this loss gives."""
+    """This loss gives such a share of the step's gradient."""
 
     def __call__(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.update.trainee(inputs)

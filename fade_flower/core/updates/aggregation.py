@@ -30,7 +30,7 @@ class Work:
 
     trainable: frozenset[str]
     samples: float
-    """Or the weight that the strategy chose."""
+    """This is the number of samples, or the weight that the strategy chose."""
     effective_steps: float
     """FedNova's a."""
 
@@ -131,12 +131,12 @@ def _trimmed(singles: list[Sum], share: float, dtype: torch.dtype) -> Tensor:
 @dataclass(frozen=True)
 class Rule:
     contribute: Callable[[Trained], Sums]
-    """On the node: one client's terms of the sums."""
+    """A node calls this for one client's terms of the sums."""
     combine: Callable[[Tensors, Updates], Tensors]
-    """On the server: the tensors that change."""
+    """The server calls this for the tensors that change."""
     needs_singles: bool = False
     robust_from: int = 0
-    """From this many updates of a layer on, it sets a faulty one aside. 0: never."""
+    """From this many updates of a layer on, it sets a faulty one aside. With 0, it never does."""
 
 
 def rule_for(sharing: Sharing) -> Rule:

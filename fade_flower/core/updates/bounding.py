@@ -30,7 +30,7 @@ Key = tuple[str, Kind]
 """A part's name, and which of its tensors. Each kind has units of its own."""
 
 BOUNDED = "bounded_clients"
-"""In a round's metrics: the clients whose updates were shortened."""
+"""Under this key, a round's metrics list the clients whose updates were shortened."""
 
 # What a step is taken to do where the other clients show less. These are generous: the L2 length
 # of a layer's gradient, the share of their size by which statistics move, and a counter's rise.

@@ -21,7 +21,7 @@ class Traffic(NamedTuple):
     """Holds the bytes of tensors that a client would move as a device of its own."""
 
     down: int
-    """In every round, and so without `cached_bytes`."""
+    """These bytes are sent in every round, so they leave out `cached_bytes`."""
     up: int
 
 

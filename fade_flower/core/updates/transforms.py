@@ -34,7 +34,7 @@ class Upload:
     job: Job
     tensors: Tensors
     starts: Tensors
-    """As they arrived: those that some transform `needs_start` of."""
+    """These are the tensors as they arrived, where some transform `needs_start`."""
     unclipped: bool = True
 
 
@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
     """Holds the sizes of a job's tensors, in bytes."""
 
     received: int
-    """Beside those that it uploads."""
+    """This counts what it receives beside the tensors that it uploads."""
     uploaded: int
     largest: int
 

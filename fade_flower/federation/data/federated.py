@@ -23,13 +23,13 @@ class FederatedData:
     fingerprint: str
     row_owners: splits.Owners | None = None
     public: Samples | None = None
-    """For the server, if the task asks: training images that no client has."""
+    """If the task asks, the server gets these training images, which no client has."""
     client_names: tuple[str, ...] = ()
     """Where the data names them."""
     duplicates: Duplicates = field(default_factory=Duplicates)
     spared: int = 0
     test_fingerprint: str = ""
-    """Of the content of a test set that the user has set aside."""
+    """This is a digest of the content of a test set that the user has set aside."""
 
     def shard(self, client: int) -> Samples:
         return self.train[self.shard_rows[client]]

@@ -20,7 +20,7 @@ from fade_flower.core.models.architecture import Architecture
 from fade_flower.core.options.budgets import parse_limit
 from fade_flower.core.reuse import reusing_memory
 from fade_flower.core.runtime_cost import job_budget, measure_fixed_cost
-from fade_flower.core.training.engines import engine_within, spare_threads
+from fade_flower.core.training.engines import engine_within
 from fade_flower.core.training.ways.way import Engine
 from fade_flower.errors import FadeError
 from fade_flower.federation.data.federated import FederatedData
@@ -130,11 +130,10 @@ class Host(ABC):
         return reusing_memory(room) if Allowance.given() else nullcontext()
 
     def engine(self, request: TrainRequest, device: torch.device) -> Engine:
-        """Return a device's engine, and let it take the threads that its budget has room for."""
+        """Return the engine for a device's job."""
         architecture = self.architecture(request.settings, request.spec, request.blueprint)
-        [job], planned = request.jobs, request.job_bytes
-        memory.allow_spare_threads(spare_threads(job, planned, architecture))
-        return engine_within(job, planned, architecture, request.settings, device)
+        [job] = request.jobs
+        return engine_within(job, request.job_bytes, architecture, request.settings, device)
 
     def store(self, place: StorePlace, *, streams: bool = False) -> ClientStore:
         if self.simulated_nodes:

@@ -45,7 +45,7 @@ class NodeRuntime:
     turn: Callable[[], AbstractContextManager[None]] = nullcontext
     """A client works inside this."""
     notes: set[str] = field(default_factory=set)
-    """For the server's log."""
+    """These go into the server's log."""
     bfloat16: bool = False
     prefix_values: int = 0
     spares: Spares | None = None

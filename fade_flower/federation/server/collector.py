@@ -32,7 +32,7 @@ from fade_flower.federation.server.replies import (
 )
 from fade_flower.federation.server.roster import Roster
 from fade_flower.federation.wire.arrays import Flat, decode, flatten
-from fade_flower.federation.wire.error_codes import ErrorCode
+from fade_flower.federation.wire.error_codes import ErrorCode, was_killed
 from fade_flower.federation.wire.frozen import Named
 from fade_flower.federation.wire.held_back import HELD_BACK
 from fade_flower.federation.wire.layer_cache import Labels
@@ -63,12 +63,12 @@ class Outcome:
     devices: Set[int]
     """The clients among them that have a device of their own."""
     sums: defaultdict[str, Sums] = field(default_factory=lambda: defaultdict(dict))
-    """By the jobs' group."""
+    """The key is the jobs' group."""
     trained: dict[int, Report] = field(default_factory=dict)
     failed: dict[int, str] = field(default_factory=dict)
     silent: set[int] = field(default_factory=set)
     held_back: set[int] = field(default_factory=set)
-    """Those that have declined, by their `daily-writes`."""
+    """These clients have declined, because of their `daily-writes`."""
     out_of_memory: set[int] = field(default_factory=set)
     claimed: dict[int, int] = field(default_factory=dict)
     """The counts of images that were cut down to a cap."""
@@ -90,7 +90,7 @@ class Cost(NamedTuple):
     on_device: int = 0
     """The memory where no part of its plan is skipped."""
     disk: DiskUse = DiskUse()
-    """On a device."""
+    """The job takes this of a device's disk."""
 
 
 class Collector:
@@ -320,7 +320,7 @@ def note_loss(outcome: Outcome, clients: set[int], reply: Message | None, reason
         outcome.silent |= clients
     if reply and reply.has_content() and HELD_BACK in reply.content:
         outcome.held_back |= clients
-    if code == ErrorCode.CLIENT_APP_CRASHED:  # All that is seen when the kernel ends a process.
+    if was_killed(reply):
         outcome.out_of_memory |= clients
 
 

@@ -32,7 +32,7 @@ class Caches:
     of_simulation: frozenset[str] = frozenset()
     """One for all its nodes, since Flower may serve a node from any process."""
     sent_bytes: Counter[int] = field(default_factory=Counter)
-    """By the devices' clients: of frozen tensors, and of any that had to be sent again."""
+    """This counts, by client, the bytes of frozen tensors, and of any that had to be sent again."""
 
 
 class Delivery:

@@ -25,7 +25,7 @@ LEAST_CAP, MOST_CAP = 2, 10
 class Opened(NamedTuple):
     train_reply: TrainReply
     sums: dict[str, Sums]
-    """By the jobs' group."""
+    """The key is the jobs' group."""
 
 
 def has_update(reply: Message) -> bool:

@@ -35,7 +35,7 @@ SECONDS_BETWEEN_LOOKS, SECONDS_PASSED_OVER = 0.5, 60
 class Connection(NamedTuple):
     since: str = ""
     name: str = ""
-    """Under which the node's key was registered, if it has one."""
+    """The node's key was registered under this name, if it has one."""
 
 
 class Roster:
@@ -56,14 +56,14 @@ class Roster:
         self.quorum = "min-replies", max(1, settings.min_replies)
         """The clients that a round waits for, and the setting that asks for so many."""
         self.paths: set[str] = set()
-        """Those by which the nodes say that they have trained."""
+        """The nodes say that they have trained by these paths."""
         self._passed_on: set[str] = set()
         self._since: dict[int, str] = {}
         """When each node connected. One with a key keeps its id when it starts anew."""
         self._registered: dict[int, int] = {}
         """The client for which a node's key was registered with the SuperLink."""
         self._held_back: dict[int, float] = {}
-        """Until when each node gets no job, as a rule for its `daily-writes`."""
+        """Each node gets no job until this time, as a rule because of its `daily-writes`."""
         self._asked: dict[int, PendingReply] = {}
         self._refused: dict[int, tuple[str, float]] = {}
         self._check: Callable[[NodeInfo], object] = lambda node_info: None

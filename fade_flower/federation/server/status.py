@@ -72,7 +72,7 @@ class Device(BaseModel):
     error: str = ""
     error_time: float | None = None
     held_back_until: float | None = None
-    """By its `daily-writes`."""
+    """Its `daily-writes` keeps it from training until this time."""
 
 
 class Devices(StatusModel):

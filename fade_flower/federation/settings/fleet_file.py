@@ -42,9 +42,9 @@ class Profile(Table):
     gflops: Positive
     """Sustained in training, at full frequency."""
     start_seconds: Annotated[Number, Field(ge=0, le=1e6)] = 0
-    """From a job's arrival to its first step."""
+    """So long passes from a job's arrival to its first step."""
     watts: Positive | None = None
-    """In training, at full frequency."""
+    """The device draws this in training, at full frequency."""
     idle_watts: Annotated[Number, Field(ge=0)] | None = None
     mhz: Positive | None = None
     least_mhz: Positive | None = None
@@ -53,7 +53,7 @@ class Profile(Table):
     memory: Memory | None = None
     down_mbps: Positive | None = None
     up_mbps: Positive | None = None
-    """At full transmit power."""
+    """This is the rate at full transmit power."""
     radio_watts: Positive | None = None
     """The most transmit power. None for a cable."""
 

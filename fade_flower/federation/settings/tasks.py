@@ -26,7 +26,7 @@ BY_MODALITY = {
 BY_STRATEGY = {"fedmkd": "fade_flower.methods.mkd.task:Byol"}
 MODALITIES = tuple(BY_MODALITY)
 STRONG_ATTACKS = ("autoattack", "edits")
-"""For tests, beside those with PGD. Each task has one."""
+"""Tests use these beside PGD. Each task has one."""
 
 TEST_ATTACKS = (*WITH_PGD, *STRONG_ATTACKS)
 ENCODER_NAMES = re.compile("bert|minilm")

@@ -88,7 +88,8 @@ class ModularStrategy(Strategy):
     """What one client trains never depends on another. See `hooks.supports_privacy`."""
     evaluator: type[Evaluator] = Evaluator
     client_reports: Mapping[int, ClientReport] = MappingProxyType({})
-    """Of the round that is being combined. Empty under differential privacy."""
+    """These are from the round that is being combined. Under differential privacy, there are
+    none."""
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run Flower's own loop, once a run or `fade_flower.strategy` has named the model."""

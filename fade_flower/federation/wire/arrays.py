@@ -38,7 +38,7 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable", modul
 class Flat(NamedTuple):
     arrays: Mapping[str, Array]
     layout: str
-    """As JSON: for each array, the names and shapes of its tensors, in order."""
+    """This JSON gives the names and shapes of each array's tensors, in order."""
 
 
 def encode(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:

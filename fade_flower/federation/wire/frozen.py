@@ -17,7 +17,8 @@ from fade_flower.federation.wire.arrays import LAYOUT, Flat, flatten
 
 FROZEN, NAMES = "frozen", "frozen-names"
 CACHED, LACKING = "cached", "lacking"
-"""In a reply: what a device's cache holds, and the mark of a node that could not do the work."""
+"""Under these keys, a reply says what a device's cache holds, and that a node could not do the
+work."""
 PIECES = "frozen-pieces"
 """With this record, they come so many bytes at a time, and stay on the device's disk."""
 # Flower holds several copies of a message, so larger pieces would set a device's peak.
@@ -61,7 +62,7 @@ def cached_in(reply: RecordDict) -> frozenset[str]:
 class Named(NamedTuple):
     flat: Flat
     names: dict[str, str]
-    """Of its arrays, by their keys."""
+    """These are the names of its arrays, by their keys."""
     piece_bytes: int = 0
 
 

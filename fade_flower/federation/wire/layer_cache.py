@@ -12,7 +12,7 @@ from flwr.app import Array
 from fade_flower.core.models.architecture import Tensors
 
 Labels = dict[str, str]
-"""For each tensor to keep, a word that changes when its values do."""
+"""Each tensor to keep has a word that changes when its values do."""
 
 
 class SentLayers:

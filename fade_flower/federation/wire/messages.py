@@ -61,7 +61,7 @@ class Holdings(Header):
         min_length=1, max_length=MAX_CLASSES
     )
     ranges: tuple[tuple[Bucket, Bucket], ...] = Field((), max_length=MAX_CLASSES)
-    """For each class, the lowest and the highest bucket that its examples reach."""
+    """Each class has the lowest and the highest bucket that its examples reach."""
 
 
 class NodeInfo(Header):
@@ -84,7 +84,8 @@ class NodeInfo(Header):
     has_idle_gpu: bool = False
     """It trains on its CPU, although the machine has a GPU."""
     least_group: int = Field(0, ge=0, le=MOST_LEAST_GROUP)
-    """Its owner lets an update leave only hidden in a sum of so many. 0: also in the clear."""
+    """Its owner lets an update leave only hidden in a sum of so many. With 0, it may leave in the
+    clear."""
     software: str = Field(default="", max_length=64)
     """A digest of a device's installed packages."""
 
@@ -99,7 +100,7 @@ class StorePlace(Header):
     run: str = Field(pattern="^[0-9a-f]{32}$")
     """Unlike Flower's run id, it lasts across a resume."""
     folder: str
-    """For simulated nodes. A device goes by its own `state-dir`."""
+    """Simulated nodes use this folder. A device goes by its own `state-dir`."""
 
 
 class TrainRequest(Header):
@@ -113,10 +114,10 @@ class TrainRequest(Header):
     job_bytes: int = 0
     """The memory that a device's job is planned to take, or the most of any simulated one."""
     planned_bytes: dict[int, int] = {}
-    """For a simulated node: the same of each of its clients' jobs."""
+    """A simulated node gets the planned bytes of each of its clients' jobs."""
     cached: Labels = {}
     disk: DiskUse = DiskUse()
-    """For a device: what its job is planned to take there."""
+    """A device's job is planned to take this of its disk."""
 
 
 class Report(Header):
@@ -126,7 +127,7 @@ class Report(Header):
     loss: float = Field(gt=-1e39, lt=1e39)
     seconds: float = Field(0, ge=0, lt=1e9)
     peak_bytes: int = Field(0, ge=0, lt=2**50)
-    """Of the whole process, and on its GPU."""
+    """This is the peak of the whole process, with what it held on its GPU."""
     unclipped: float = Field(1, ge=0, le=1)
     """1 if its update was within the clipping norm."""
 
@@ -147,9 +148,9 @@ class TrainReply(Header):
     """Each sum's scale and weight."""
     notes: list[Text] = Field([], max_length=MAX_NOTES)
     paths: set[TrainingPath] = set()
-    """Those by which the node has trained."""
+    """The node has trained by these paths."""
     work: str = Field("", max_length=64)
-    """From a device that hides its update: a digest of what it was asked to do."""
+    """A device that hides its update sends a digest of what it was asked to do."""
 
 
 HeldOut = Literal["validation", "test"]
@@ -171,7 +172,7 @@ class EvalRequest(Header):
     nodes_at_once: int = 1
     """How many may be using the same machine's memory."""
     limit: int = 0
-    """As a job's."""
+    """A device holds its GPU to this budget, as it does for a job."""
     starts: list[int] | None = None
     """Where simulated nodes share out the run's images: the first of each of this one's blocks."""
     clients: dict[int, int] = {}
@@ -192,7 +193,7 @@ class EvalReply(Header):
     held: Annotated[int, Field(ge=0, le=MAX_IMAGES)] = 0
     """How many images a device has for the whole test."""
     duplicates: Duplicates = Duplicates()
-    """Those in a device's own data."""
+    """These are the duplicates in a device's own data."""
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

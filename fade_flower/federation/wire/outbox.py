@@ -20,7 +20,7 @@ ALIGNMENT = 64
 class Terms(NamedTuple):
     piece_bytes: int
     most_bytes: int
-    """Of the whole reply."""
+    """The whole reply may have so many bytes."""
 
     @classmethod
     def of(cls, content: RecordDict) -> "Terms | None":
@@ -40,7 +40,7 @@ def ask_for_pieces(content: RecordDict, planned: int, most_bytes: int) -> None:
 
 class Manifest(BaseModel):
     sizes: dict[str, Annotated[int, Field(gt=0, lt=2**50)]] = Field(max_length=MOST_ARRAYS)
-    """Of the arrays, in order, before each is padded."""
+    """These are the arrays' sizes, in order, before each is padded."""
     pieces: list[Annotated[str, Field(pattern=NAME)]] = Field(min_length=1)
     """The hash and size of each."""
 

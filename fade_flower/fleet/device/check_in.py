@@ -142,7 +142,7 @@ class Contact:
             model=self.models.in_place()[: reports.MOST_WORD],
             refusal=(self.of_publication or self.of_model)[: reports.MOST_REASON],
             census=Census.read(self.device.state),
-            memory_limit_bytes=self.models.memory_limit,
+            memory_limit_bytes=self.models.memory_limit or None,
             free_disk_bytes=free and free + SPARE_BYTES,
             celsius=temperature(),
         )

@@ -98,11 +98,11 @@ def published_at(path: Path) -> tuple[Path, int] | None:
                 f"{link} is not there: no model has reached this device. `fade fleet status` "
                 "says why. If `fade join` has a --state-dir, name the folder `model` in that."
             )
-        return link, device.limit_bytes()
+        return link, device.limit_bytes() or device_limit(None)
     if not (path / DESCRIPTION).is_file():
         return None
     with suppress(OSError, ValueError):  # As `fade join` has it, whatever set it.
-        return path, device_limit(int((path.resolve().parent / LIMIT).read_bytes()))
+        return path, device_limit(int((path.resolve().parent / LIMIT).read_bytes()) or None)
     return path, device_limit(None)
 
 

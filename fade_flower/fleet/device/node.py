@@ -26,7 +26,7 @@ from fade_flower.fleet.device.approval import check_approved
 from fade_flower.fleet.device.jobs import Died, Jobs
 from fade_flower.fleet.device.link import Link, Lost, RunEnded
 from fade_flower.fleet.device.reaching import address_for
-from fade_flower.fleet.folders import DeviceFolder, limit_for
+from fade_flower.fleet.folders import DeviceFolder
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _Run:
     context: bytearray
     """It stays serialised, since a protobuf message keeps all that it has ever held."""
     library: str
-    """Such as `timm:`. The fork server may import that ahead of the jobs."""
+    """The fork server may import this library, such as `timm:`, ahead of the jobs."""
     limit: int
     """It is fixed for the run, as the budget that the server plans for is."""
 
@@ -158,9 +158,8 @@ class Node:
             library = str(config.get("model")).partition(":")[0][:20]
             library = f"{library}:" if library.isalpha() else ""
             self.close()  # So that its memory counts as free.
-            limit = limit_for(self.device.memory_limit, self.device.memory_budget)
             stored = bytearray(flower.context_to_proto(context).SerializeToString())
-            self._runs[run_id] = _Run(bundle, stored, library, limit)
+            self._runs[run_id] = _Run(bundle, stored, library, self.device.limit_bytes())
             self._runs = dict(list(self._runs.items())[-MOST_RUNS:])
         return self._runs[run_id]
 

@@ -21,7 +21,7 @@ class Turn:
     fate: Fate
     computing_seconds: float
     present_seconds: float
-    """For how long it was at this round, working or waiting."""
+    """It spent so long on this round, working or waiting."""
 
 
 def simulate(

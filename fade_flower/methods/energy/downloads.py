@@ -6,7 +6,8 @@ from fade_flower.federation.experiment import Experiment
 from fade_flower.federation.server.round_hook import Line
 
 HELD = "frozen_layers"
-"""Of the layers with frozen weights or bases, how many. A job always gets the first ones."""
+"""This says how many of the layers with frozen weights or bases are held. A job always gets the
+first ones."""
 
 
 class Downloads:

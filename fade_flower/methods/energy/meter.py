@@ -26,7 +26,7 @@ class Reading(BaseModel):
     began: float = Field(ge=0, lt=1e11)
     seconds: float = Field(ge=1e-9, lt=1e7)
     joules: float | None = Field(gt=0, lt=1e12)
-    """None if the window was too short, or a read failed."""
+    """This is None if the window was too short, or a read failed."""
 
 
 @contextmanager

@@ -47,9 +47,9 @@ class Effort:
     demand: Demand
     steps: float
     pace: float = 1
-    """Its frequency, as a share of the highest."""
+    """This is its frequency, as a share of the highest."""
     signal: float = 1
-    """Its transmit power, as a share of the highest."""
+    """This is its transmit power, as a share of the highest."""
 
     @property
     def mhz(self) -> float | None:

@@ -18,7 +18,7 @@ TARGET_DECAY = 0.99
 PREDICTOR = "predictor/"
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Of a view, its projections, and BYOL's loss on those."""
+"""It takes a view, its projections, and BYOL's loss on those."""
 
 
 def network(

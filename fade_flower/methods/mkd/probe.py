@@ -111,4 +111,4 @@ class ProbeEvaluator(Evaluator):
         encoder = network(architecture.layers[:-1], tensors, device).eval()
         classes = len(architecture.spec.classes)
         hits = partial(probe_hits, encoder, known, tested, classes, device)
-        return shrinking(hits, fitting_batch(self.image_bytes, device, BATCH)), len(tested)
+        return shrinking(hits, fitting_batch(self.requests.image_bytes, device, BATCH)), len(tested)

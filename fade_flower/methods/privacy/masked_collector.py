@@ -28,7 +28,7 @@ from fade_flower.methods.privacy.protocol import (
 from fade_flower.methods.privacy.vector import length_of
 
 Groups = dict[tuple[int, ...], Group]
-"""By their nodes."""
+"""The groups are keyed by their nodes."""
 
 
 class MaskedCollector(GroupCollector[Tensors]):

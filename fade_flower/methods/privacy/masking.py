@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 
 Numbered = Iterator[tuple[str, torch.Tensor]]
 Hide = Callable[[Iterator[Words], str], Numbered]
-"""From the vector's blocks, and the digest of the work that was given, to what is sent."""
+"""It takes the vector's blocks and the digest of the work that was given, and returns what is
+sent."""
 
 
 def is_secure(message: Message) -> bool:

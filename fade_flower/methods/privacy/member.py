@@ -32,7 +32,7 @@ class Secrets(Record):
     seed: bytes
     group: Group | None = None
     held: tuple[Shares, ...] = ()
-    """From the third message on: those that each member has sent it."""
+    """From the third message on, these are the shares that each member has sent it."""
 
     @classmethod
     def fresh(cls, floor: int, credentials: Credentials | None) -> Self:

@@ -14,7 +14,7 @@ from fade_flower.errors import FadeError
 class _Round(BaseModel):
     round: int = 0
     groups: list[dict[int, str]] = []
-    """Of each sum: its clients, and a digest of the job of each."""
+    """Each sum has its clients, and a digest of the job of each."""
 
 
 class OpenedSums:

@@ -56,9 +56,9 @@ class Member(Signed):
 
     mask_key: PublicKey
     box_key: PublicKey | None = None
-    """For the shares that others send it."""
+    """Others encrypt the shares that they send it with this key."""
     floor: int = Field(0, ge=0, le=MOST_LEAST_GROUP)
-    """Its owner's `least-group`."""
+    """This is its owner's `least-group`."""
 
 
 class Group(Record):

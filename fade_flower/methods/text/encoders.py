@@ -36,9 +36,9 @@ WITH_EMBEDDINGS = "from=embeddings"
 
 class Family(NamedTuple):
     blocks: str
-    """Their path within the encoder."""
+    """This is the blocks' path within the encoder."""
     top: Callable[[Any], nn.Module]
-    """From the last block's outputs to the logits, as the model's own forward does it."""
+    """It leads from the last block's outputs to the logits, as the model's own forward does."""
     unused_positions: int = 0
 
 

@@ -26,7 +26,7 @@ class Texts(Samples):
     """The most tokens."""
     tokenizer: Tokenizer | None = None
     width: int = 0
-    """Of an embedding."""
+    """This is the width of an embedding."""
 
     @classmethod
     def of(cls, texts: Sequence[str], labels: NDArray[np.integer], length: int) -> Self:

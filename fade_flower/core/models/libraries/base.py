@@ -24,7 +24,7 @@ class Description:
     config: dict[str, JsonValue]
     """What the library makes the model from."""
     mean: tuple[float, ...] = ()
-    """Of the pixels that it expects. Empty if it takes them as they are."""
+    """This is the mean of the pixels that it expects, and is empty if it takes them as they are."""
     std: tuple[float, ...] = ()
     is_bgr: bool = False
     """It takes the channels in reverse, and `mean` and `std` are in that order."""

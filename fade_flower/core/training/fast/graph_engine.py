@@ -50,13 +50,13 @@ class GraphEngine:
         self.record, self.bfloat16, self.compiler = record, bfloat16, compiler
         self.pool, self.batch_size, self.wait = GraphPool(most), batch_size, wait
         self.sizes: Mapping[int, int] = {}
-        """Of the graph for each client's job, where that is not 1."""
+        """This is the size of the graph for each client's job, where that is not 1."""
         self.failed: set[tuple[Hashable, str]] = set()
         """Kinds of job, and the paths that they no longer take."""
         self.paths = defaultdict[Hashable, set[str]](set)
-        """For each kind of job, those by which a client has trained."""
+        """Each kind of job has the paths by which a client has trained."""
         self.notes: set[str] = set()
-        """For the server's log."""
+        """These go into the server's log."""
 
     def __call__(self, module: nn.Sequential, batches: Iterable[Batch], job: Job) -> float:
         batches = list(batches) if isinstance(batches, Iterator) else batches

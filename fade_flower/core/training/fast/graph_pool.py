@@ -20,13 +20,13 @@ SHARE_AFTER_ERROR, MOST_ROUNDS_OF_CAUTION = 0.75, 32
 class Entry:
     kind: Hashable
     shape: tuple[int, ...]
-    """Of a batch."""
+    """This is the shape of a batch."""
     size: int
     is_rare: bool
     """It gets only room that no other wants."""
     last_round: int
     graph: RecordedStep | None = None
-    """None until it is recorded."""
+    """This is None until the graph is recorded."""
 
     @cached_property
     def key(self) -> Hashable:

@@ -59,7 +59,7 @@ class _Rehearsal(TorchDispatchMode):  # type: ignore[no-untyped-call]
 class _CompilingUpdate(FastUpdate):
     compiler: str | None = None
     last_attack: tuple[Tensor, Tensor] | None = None
-    """Its inputs and its result."""
+    """These are the last attack's inputs and its result."""
 
     def for_attack(self) -> nn.Module:
         model = super().for_attack()

@@ -18,7 +18,8 @@ from fade_flower.core.training.memory_plan import MemoryPlan
 from fade_flower.core.training.recomputing import Recomputed
 
 Rule = Callable[[list[nn.Module]], tuple[nn.Module, int] | None]
-"""Given the steps still to come: what replaces the first few, and how many those are."""
+"""A rule takes the steps still to come, and gives what replaces the first few, and how many those
+are."""
 
 Fold = Callable[[nn.Conv2d, nn.BatchNorm2d], nn.Module]
 

@@ -15,5 +15,5 @@ STREAMED = Streamed("streamed", "the whole model, streamed from its disk", subje
 HEADS_IN_TURN = InTurn("fedepth", "all the modules, one at a time, each against a head", each=HEADS)
 
 CHOICES = WHOLE_MODEL, STREAMED, EXACT, HEADS
-"""Those of `fade-auto`, in the order in which it tries them."""
+"""`fade-auto` tries these ways, in this order."""
 WAYS = {way.name: way for way in (*CHOICES, HEADS_IN_TURN)}

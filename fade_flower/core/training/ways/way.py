@@ -43,7 +43,7 @@ class Local(NamedTuple):
     architecture: Architecture
     device: torch.device
     folder: Path
-    """For what does not fit in memory."""
+    """What does not fit in memory goes here."""
     engine: Engine
     fit: Callable[[Job, Tensors, Engine], tuple[Tensors, float]]
     """Takes the local steps of one module, and returns its tensors and the mean loss."""
