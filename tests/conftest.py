@@ -84,13 +84,23 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _quick_allocator():
+    """A test that acts as a device spares the page faults. Memory is measured in new processes."""
+    memory.keep_freed_memory()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "_tune_malloc", lambda **options: None)
+        patch.setattr(memory, "trim_heap", lambda: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     """Each test works in a folder of its own, and forgets the models imported from there."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    memory.keep_freed_memory()  # A test that acts as a device would slow down those after it.
+    memory.keep_freed_memory()  # The test may have left this process marked as a device's.
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
             del sys.modules[name]

@@ -133,6 +133,7 @@ def test_the_reference_is_that_of_todays_code():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_librarys_page_runs_and_its_model_learns(capsys):
     program, *_ = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL

@@ -47,6 +47,8 @@ def taken_by(family: list[psutil.Process]) -> int:
     """Return their resident bytes, with code and mapped files. What they share counts once."""
     if sys.platform != "linux":
         return sum(process.memory_info().rss for process in family)
+    if len(family) == 1:
+        return least_taken_by(family)
     files = Counter[str]()
     for process in family:
         with suppress(psutil.NoSuchProcess):

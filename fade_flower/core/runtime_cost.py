@@ -25,12 +25,13 @@ def measure_fixed_cost(device: torch.device) -> int:
     """Load the kernels that training needs, and return the bytes that the device then takes."""
     allowance = Allowance.given()
     family = allowance.family() if allowance else [psutil.Process()]
-    before, available = taken_by(family), psutil.virtual_memory().available
+    is_shared = shares_memory(device)  # Then what the driver takes need not show as any process's.
+    before, available = taken_by(family) if is_shared else 0, psutil.virtual_memory().available
     with ThreadPoolExecutor(1) as thread:  # Its handles pass to a job's thread when it ends.
         thread.submit(_load_kernels, device).result()
     memory.trim_heap()
     taken = taken_by(family)
-    if shares_memory(device):  # What the driver takes need not show as any process's.
+    if is_shared:
         taken = max(taken, before + available - psutil.virtual_memory().available)
     return taken + MARGIN + MARGIN_A_THREAD * torch.get_num_threads()
 

@@ -141,6 +141,7 @@ def test_when_all_clients_fail_so_does_the_command(family):
     assert family.dies_out()
 
 
+@pytest.mark.lengthy
 def test_a_wheel_trains_outside_the_checkout(family, tmp_path):
     install = ["install", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site"]
     subprocess.run([sys.executable, "-m", "pip", *install, ROOT], check=True, capture_output=True)

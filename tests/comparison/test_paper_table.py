@@ -153,6 +153,7 @@ def test_clean_pgd_and_autoattack_stand_side_by_side(fade, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_result_files_stand_in_for_run_folders_on_another_machine(fade, monkeypatch):
     top, flags = "results = 'kept'\nseeds = 2\ntune.momentum = [0, 0.5]", ("--jobs", 1)
     assert fade("compare", write(top), "--out", "c", *flags)[0] == 0
@@ -179,6 +180,7 @@ def test_result_files_stand_in_for_run_folders_on_another_machine(fade, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_runs_side_by_side_equal_runs_in_turn_and_one_may_fail(fade):
     rows = "[rows.fade]\n[rows.fedavg]\nlearning-rate = 1e38"
     status, printed = fade("compare", write("", rows), "--out", "c", "--jobs", 2)
@@ -191,6 +193,7 @@ def test_runs_side_by_side_equal_runs_in_turn_and_one_may_fail(fade):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_an_interruption_ends_the_runs_side_by_side(family):
     words = "compare", write(**{"num-server-rounds": 10**5}), "--out", "c", "--jobs", "2"
     command = family.start(*FADE, *words)

@@ -153,6 +153,7 @@ print(importlib.util.find_spec("scipy").name)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.lengthy
 def test_the_resident_memory_of_its_process_grows_by_less_than_the_weights():
     Path("wide.py").write_text(SOURCE.replace("400", "1200"))
     command = [

@@ -134,6 +134,8 @@ def test_an_encoded_update_goes_in_pieces_too(kind, monkeypatch):
     assert Path("a-0", "outbox").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.lengthy
 def test_scaffold_keeps_its_state_on_the_disk():
     given = {"objective": "scaffold", "num-server-rounds": 3}
     seen = watcher()

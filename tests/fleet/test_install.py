@@ -37,6 +37,7 @@ def installed(prefix):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_torch", [False, True])
+@pytest.mark.lengthy
 def test_an_extra_keeps_the_torch_and_gets_the_torchvision_that_goes_with_it(tmp_path, has_torch):
     # Left alone, pip would take the newest torchvision, and with it CUDA.
     wheel("pypi/torch", "torch", "3.0", "nvidia-cublas")

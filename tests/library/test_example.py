@@ -9,6 +9,7 @@ from helpers import ROOT, write_tree
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_quickstart_trains_under_flwr_run(family, private_flower):
     for part in ("client-0/train", "client-0/test", "client-1/train"):
         write_tree(f"images/{part}", shape=(28, 28))

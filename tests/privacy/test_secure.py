@@ -306,6 +306,7 @@ def test_too_few_nodes_are_refused_with_the_flag(fade):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("hidden", "copies"), [(SECURE, 3), (ENCRYPTED, 18)])
+@pytest.mark.lengthy
 def test_hiding_an_update_takes_no_more_memory_than_is_planned(script, hidden, copies):
     peaks = []
 
