@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -70,3 +71,15 @@ def test_a_run_reads_and_predicts_by_its_own_decoder():
         each[1:] for each in predict(run, "scans/0/0.tif", "stored.png", "seen.png")
     )
     assert scan == pytest.approx(stored) != seen
+
+
+def test_threads_decode_in_order_and_leave_the_warnings_filters_alone(monkeypatch):
+    monkeypatch.setattr(pictures, "FILES_A_THREAD", 2)
+    for shade in range(20):
+        Image.new("L", (90, 70), shade).save(f"{shade}.png")
+    Path("7.png").write_bytes(b"not a picture")
+    files, filters = [f"{shade}.png" for shade in range(20)], list(warnings.filters)
+    results = list(pictures.decoded_together(files, (1, 64, 64), pictures.STANDARD, threads=4))
+    assert isinstance(results.pop(7).exception(), pictures.Unreadable)
+    assert [each.result().pixels.mean() for each in results] == [*range(7), *range(8, 20)]
+    assert warnings.filters == filters

@@ -89,6 +89,7 @@ def test_a_published_sets_images_get_its_classes_a_batch_at_a_time(run, monkeypa
     assert_are_the_models(predict(run, "a"), run, pixels)
 
     read, decoded = [], pictures.decoded
+    monkeypatch.setattr(pictures, "FILES_A_THREAD", 3)
     monkeypatch.setattr(pictures, "decoded", lambda *given: read.append(0) or decoded(*given))
     counts = [len(read) for _ in prediction.predictions(run, ["a"])]
     assert counts == [3, 3, 3, 6, 6, 6, 7]

@@ -96,7 +96,7 @@ def test_the_steps_give_the_pixels_of_predict(kind, shape):
     steps = Preprocessing(channels=channels, height=height, width=width, mean=(0,), std=(1,))
     for orientation in TURNS:
         expected = followed(steps.steps(), **saved(kind, orientation))
-        [(_, found)] = GivenImages(["a"], shape, "standard").batches(100)
+        [(_, found)] = GivenImages(["a"], shape, "standard", threads=2).batches(100)
         # Pillow rounds between the two axes, and may take either first.
         np.testing.assert_allclose(found, expected, rtol=0, atol=2.01 / 255)
         assert abs(found.numpy() - expected).mean() < 0.4 / 255

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from statistics import median_low
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fade_flower.app.data import names, pictures
@@ -39,8 +40,11 @@ class ImageFiles:
 
     def images(self, shape: Shape) -> Iterator[Decoded]:
         check_channels(shape)
+        results = pictures.decoded_together(
+            self.files, shape, self._decoder, torch.get_num_threads()
+        )
         with self._naming_all_unreadable():
-            yield from (pictures.decoded(file, shape, self._decoder) for file in self.files)
+            yield from (each.result() for each in results)
 
     def originals(self, rows: Container[int]) -> Iterator[NDArray[np.uint8]]:
         with self._naming_all_unreadable():

@@ -3,6 +3,7 @@
 import logging
 import zipfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from itertools import islice
 from pathlib import Path
 
@@ -21,13 +22,13 @@ log = logging.getLogger(__name__)
 class Inputs:
     """Reads files, folders and arrays.
 
-    Iterating reads one image at a time, and passes over bad ones.
+    Iterating reads a few images at a time, on so many `threads`, and passes over bad ones.
     """
 
     def __init__(
-        self, given: Iterable[str], shape: Shape, decoder: str = pictures.STANDARD
+        self, given: Iterable[str], shape: Shape, decoder: str = pictures.STANDARD, threads: int = 1
     ) -> None:
-        self.shape, self.decoder = shape, decoder
+        self.shape, self.decoder, self.threads = shape, decoder, threads
         self.problems: list[str] = []
         self.files = [file for each in given for file in self._listed(each)]
 
@@ -39,28 +40,38 @@ class Inputs:
             return []
 
     def __iter__(self) -> Iterator[Decoded]:
+        plain = [file for file in self.files if not _holds_arrays(file)]
+        results = pictures.decoded_together(plain, self.shape, self.decoder, self.threads)
         for file in self.files:
             try:
-                yield from self._read(file)
+                if _holds_arrays(file):
+                    yield from self._arrays(file)
+                else:
+                    yield self._picture(file, next(results))
             except pictures.Unreadable as error:
                 self.problems.append(error.problem)
             except (OSError, FadeError) as error:
                 self.problems.append(f"{file}: {getattr(error, 'strerror', None) or error}")
 
-    def _read(self, file: str) -> Iterator[Decoded]:
+    def _arrays(self, file: str) -> Iterator[Decoded]:
         Path(file).stat()
-        if file.lower().endswith(".npz"):
-            for image in _Unlabelled(Path(file)).images(self.shape):
-                yield image._replace(name=f"{file}:{image.name}")
-            return
+        for image in _Unlabelled(Path(file)).images(self.shape):
+            yield image._replace(name=f"{file}:{image.name}")
+
+    def _picture(self, file: str, result: Future[Decoded]) -> Decoded:
+        Path(file).stat()
         if (channels := self.shape[0]) not in (1, 3):
             raise FadeError(f"the model takes {channels} channels, which only a .npz file can hold")
-        image = pictures.decoded(file, self.shape, self.decoder)
+        image = result.result()
         if image.has_frames:
             log.warning("Only the first frame of %s is read", printable(file))
         if image.has_16_bits and image.brightest <= NEARLY_BLACK:
             log.warning("The pixels of %s are nearly black. %s", printable(file), RESCALE)
-        yield image._replace(name=file)
+        return image._replace(name=file)
+
+
+def _holds_arrays(file: str) -> bool:
+    return file.lower().endswith(".npz")
 
 
 def _images_in(folder: str) -> list[str]:

@@ -4,7 +4,8 @@ import errno
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,10 @@ STANDARD = "standard"
 """The decoder that mends what Pillow gets wrong."""
 # Pillow's raw modes of 16 bits a channel. It opens such a colour image as plain RGB.
 SIXTEEN_BITS = re.compile(";16[BLN]")
+# A thread may hold a whole photograph.
+MOST_THREADS, FILES_A_THREAD = 8, 32
+# Smaller images spend their time in Python, where threads only hinder each other.
+LEAST_SIDE_FOR_THREADS = 64
 
 
 class InMemory(NamedTuple):
@@ -213,3 +218,16 @@ def decoded(path: File, shape: Shape, decoder: str = STANDARD) -> Decoded:
     return Decoded(
         pixels.reshape(height, width, channels), name, brightest, has_16_bits, has_frames
     )
+
+
+def decoded_together(
+    paths: Sequence[File], shape: Shape, decoder: str, threads: int
+) -> Iterator[Future[Decoded]]:
+    """Yield each file's finished result in order. Pillow's decoders let other threads run."""
+    threads = min(threads, MOST_THREADS) if max(shape[1:]) >= LEAST_SIDE_FOR_THREADS else 1
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(paths), count := FILES_A_THREAD * threads):
+            some = paths[first : first + count]
+            with warnings.catch_warnings():  # Threads restore the filters in any order.
+                wait(results := [pool.submit(decoded, path, shape, decoder) for path in some])
+            yield from results

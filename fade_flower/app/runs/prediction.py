@@ -25,6 +25,8 @@ from fade_flower.core.evaluation.sizing import BATCH, SHARE, halved_to, shrinkin
 from fade_flower.core.file_names import printable
 from fade_flower.core.models.architecture import Architecture, Tensors
 from fade_flower.core.options.budgets import size_text
+from fade_flower.core.training.fast.kernels import with_quick_kernels
+from fade_flower.core.training.fast.rewrites import ready_to_attack
 from fade_flower.errors import FadeError
 from fade_flower.federation.settings import Settings
 from fade_flower.fleet.device.models import published_at
@@ -54,8 +56,8 @@ class Given(ABC):
 
 
 class GivenImages(Given):
-    def __init__(self, given: Sequence[str], shape: Shape, decoder: str) -> None:
-        self._inputs = Inputs(given, shape, decoder)
+    def __init__(self, given: Sequence[str], shape: Shape, decoder: str, threads: int) -> None:
+        self._inputs = Inputs(given, shape, decoder, threads)
         self.problems = self._inputs.problems
 
     def batches(self, most: int) -> Iterator[tuple[list[str], Tensor]]:
@@ -91,8 +93,9 @@ def predictions(
     if note := folder.read_summary().get("model_note"):
         log.warning("%s", note)
     architecture, tensors = read_trained(folder)
-    inputs = given_to(architecture, tensors, settings, given)
+    inputs = given_to(architecture, tensors, settings, given, torch.get_num_threads())
     model = assembled(architecture, tensors, shared=tensors)  # No second copy of the weights.
+    model = with_quick_kernels(ready_to_attack(model))
     return _classified(inputs, model, architecture.spec.classes, BATCH)
 
 
@@ -106,13 +109,17 @@ def classifier_settings(folder: RunFolder) -> Settings:
 
 
 def given_to(
-    architecture: Architecture, tensors: Tensors, settings: Settings, given: Sequence[str]
+    architecture: Architecture,
+    tensors: Tensors,
+    settings: Settings,
+    given: Sequence[str],
+    threads: int = 1,
 ) -> Given:
     if settings.modality == "text":
         from fade_flower.app.runs.text_prediction import GivenTexts
 
         return GivenTexts(given, settings, architecture, tensors)
-    return GivenImages(given, architecture.spec.shape, settings.decoder)
+    return GivenImages(given, architecture.spec.shape, settings.decoder, threads)
 
 
 def _with_published(folder: Path, limit: int, given: Sequence[str]) -> Iterator[Prediction]:
