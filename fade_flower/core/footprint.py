@@ -63,6 +63,12 @@ def least_taken_by(family: list[psutil.Process]) -> int:
     return sum(_sizes(family, "smaps_rollup", "Pss_Anon:")) + files
 
 
+def roughly_taken_by(family: list[psutil.Process]) -> int:
+    """Return at least what `least_taken_by` does, at once: what a fork shares counts for each."""
+    files = max(_sizes(family, "status", "RssFile:"), default=0)
+    return sum(_sizes(family, "status", "RssAnon:")) + files
+
+
 def major_faults(family: list[psutil.Process]) -> int:
     """Return how often they have had to wait for a page from the disk."""
     return sum(int(text.rpartition(")")[2].split()[9]) for text in _texts(family, "stat"))

@@ -14,8 +14,8 @@ from pathlib import Path
 from fade_flower.core import memory
 
 STATM = Path("/proc/self/statm")
-# In so many seconds, a few cores can fill a few MiB.
-SECONDS_BETWEEN_LOOKS = 0.002
+# Each look takes a core from the job, so the next comes when the room could be full.
+BYTES_FILLED_A_SECOND, LEAST_PAUSE, LONGEST_PAUSE = 8e9, 0.002, 0.25
 
 
 def own_bytes() -> int:
@@ -37,11 +37,12 @@ def reusing_memory(room: int) -> Iterator[None]:
     is_over = threading.Event()
 
     def watch(most: int) -> None:
-        trimmed = 0
-        while not is_over.wait(SECONDS_BETWEEN_LOOKS):
+        trimmed, pause = 0, LEAST_PAUSE
+        while not is_over.wait(pause):
             if (now := own_bytes()) > most and now != trimmed:
                 memory.trim_heap()
                 trimmed = own_bytes()
+            pause = min(max((most - now) / BYTES_FILLED_A_SECOND, LEAST_PAUSE), LONGEST_PAUSE)
 
     (watcher := threading.Thread(target=watch, args=[own_bytes() + room], daemon=True)).start()
     memory.keep_all_in_the_heap()

@@ -87,11 +87,12 @@ def test_memory_that_a_fork_shares_counts_once(measure):
     assert (sizes[1] - sizes[0]) / MIB == pytest.approx(64 + 32, abs=3)
 
 
-def watched(monkeypatch, *, taken=lambda look: 500, room=500, faults_a_second=0):
+def watched(monkeypatch, *, taken=lambda look: 500, rough=None, room=500, faults_a_second=0):
     """Return the number of the look at which a job is stopped, and why."""
-    look = 0
+    look, rough = 0, rough or (lambda look: taken(look) + 100)
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: look / 4))
     monkeypatch.setattr(footprint, "least_taken_by", lambda _: taken(look) * MIB)
+    monkeypatch.setattr(footprint, "roughly_taken_by", lambda _: rough(look) * MIB)
     monkeypatch.setattr(footprint, "major_faults", lambda _: look * faults_a_second / 4)
     monkeypatch.setattr(limits, "left_in_cgroups", lambda: [room * MIB])
     dog = Watchdog(Allowance(550 * MIB, os.getpid()))
@@ -107,6 +108,11 @@ def test_a_job_is_stopped_if_it_stays_over_the_limit(monkeypatch):
     assert not watched(monkeypatch, taken=lambda look: 560 if look % 2 else 540)
     stopped = watched(monkeypatch, taken=lambda look: 560 if look > 4 else 540)
     assert stopped == (6, "it took 560MiB of its memory-limit, 550MiB")
+
+
+def test_shared_pages_that_a_job_copies_are_noticed_within_two_seconds(monkeypatch):
+    copying = {"taken": lambda look: 560 if look else 500, "rough": lambda look: 600}
+    assert watched(monkeypatch, **copying) == (9, "it took 560MiB of its memory-limit, 550MiB")
 
 
 def test_a_job_thrashes_only_if_it_waits_for_pages_and_has_no_room(monkeypatch):
