@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import CPU, all_in, save_image, tiny, train
 from picture_files import write_grey_tiff, write_png
+from PIL import Image
 
 from fade_flower import predict
 from fade_flower.app.data import pictures

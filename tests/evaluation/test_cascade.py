@@ -71,14 +71,23 @@ def test_it_fools_more_than_pgd_from_within_the_ball_in_any_batch(norm):
     assert (verdicts(model, images, attacker, batch=7) == found).all()
 
 
-def test_on_a_device_the_model_meets_only_four_sizes_of_batch():
+def test_on_a_device_the_model_meets_only_a_few_sizes_of_batch():
     model, images, _ = linear_case(0, 10)
     sizes, attacker = set(), Cascade(standard_attack(0.02))
     unpadded = verdicts(model, images, attacker)
     model.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
     memory.return_freed_memory()
     assert (verdicts(model, images, attacker, batch=20) == unpadded).all()
-    assert sizes <= {5, 10, 15, 20}
+    assert sizes <= {1, 2, 5, 10, 15, 20}
+
+
+def test_on_a_device_one_image_does_not_cost_a_quarter_of_a_batch():
+    model, images, _ = linear_case(0, 10)
+    sizes = set()
+    model.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+    memory.return_freed_memory()
+    verdicts(model, images[:1], Pgd(standard_attack(0.02)), batch=100)
+    assert max(sizes) == 2
 
 
 def test_an_image_that_pgd_has_fooled_gets_no_more_steps():

@@ -18,7 +18,8 @@ from fade_flower.core.training.attacks import (
     summed_cross_entropy,
 )
 
-PADDED_SIZES = 4
+# A batch is padded to one of these shares of the largest. An attack ends on only a few images.
+PADDED_SHARES = 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 1
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,11 @@ class SeededAttack:
 class _Padded(nn.Module):
     def __init__(self, model: nn.Module, batch: int) -> None:
         super().__init__()
-        self.model, self.batch, self.step = model, batch, math.ceil(batch / PADDED_SIZES)
+        self.model, self.sizes = model, [math.ceil(share * batch) for share in PADDED_SHARES]
 
     def forward(self, inputs: Tensor) -> Tensor:
         count = len(inputs)
-        missing = min(-count % self.step, self.batch - count)
+        missing = next((size for size in self.sizes if size >= count), count) - count
         filler = [inputs[:1].detach()] * missing
         outputs: Tensor = self.model(torch.cat([inputs, *filler]) if filler else inputs)
         return outputs[:count]
