@@ -15,6 +15,7 @@ from playwright.sync_api import sync_playwright
 
 from fade_flower import predict
 from fade_flower.app.comparison import scoring
+from fade_flower.app.report import run as run_report
 from fade_flower.app.report.data_sections import data_sections
 from fade_flower.app.report.page import write_page
 from fade_flower.app.runs.folder import RunFolder
@@ -69,7 +70,7 @@ def test_a_run_writes_its_report(opened, own_images):
     assert page.locator("img.chart").count() == 5
     titles = page.locator("h2").all_inner_texts()
     assert [title.split()[0] for title in titles[:3]] == ["Test", "Accuracy", "Images"]
-    assert page.get_by_text("energy").all_inner_texts()[0].startswith("The clients' energy was not")
+    assert page.get_by_text("energy").all_inner_texts()[0].startswith("The energy that the")
     assert not any("energy" in title.lower() for title in titles)
     assert set(page.locator("figcaption").all_inner_texts()) == set(CLASSES)
     clean, attacked = (page.get_by_alt_text(kind).first for kind in ("Clean", "Attacked"))
@@ -147,3 +148,10 @@ def test_a_device_imports_nothing_of_the_report():
     names = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "torch" in names
     assert not {"matplotlib", "jinja2", "pyautoattack", "tensorboard"} & set(names)
+
+
+def test_layers_that_all_train_alike_get_a_sentence_in_place_of_a_chart():
+    alike = run_report._layers(["a", "b"], [{"layer_clients": [3, 3]}] * 2, "")
+    assert alike.text == "Every layer was trained in every round, by 3 of the clients."
+    assert not alike.chart
+    assert run_report._layers(["a", "b"], [{"layer_clients": [3, 0]}], "").chart

@@ -133,11 +133,11 @@ def layers_trained(runs: Mapping[str, tuple[Sequence[str], Metrics]]) -> Figure:
 
 @chart
 def accuracy_of_classes(rows: Metrics) -> Figure:
-    figure = Figure(figsize=(WIDTH, 0.9 + 0.22 * len(rows)))
+    figure = Figure(figsize=(WIDTH, 0.9 + 0.3 * len(rows)))
     axes, places = figure.add_subplot(xlim=(0, 1), ylim=(-0.6, len(rows) - 0.4)), range(len(rows))
-    # What is robust is also right when clean, so its bar lies over the other.
-    for kind, colour in (("clean", ORANGE), ("robust", BLUE)):
-        axes.barh(places, [row[f"{kind}_accuracy"] for row in rows], 0.7, color=colour, label=kind)
+    for kind, colour, shift in (("clean", ORANGE, 0.18), ("robust", BLUE, -0.18)):
+        shares = [row[f"{kind}_accuracy"] for row in rows]
+        axes.barh([place + shift for place in places], shares, 0.36, color=colour, label=kind)
     axes.set_yticks(places, [f"{_label(row['class'])} ({row['samples']:,})" for row in rows])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="x", alpha=0.3)
@@ -158,14 +158,17 @@ def data_split(counts: NDArray[np.int64], classes: Sequence[str], noun: str) -> 
 
 @chart
 def memory_of_budgets(needs: Mapping[int, int]) -> Figure:
-    figure = Figure(figsize=(WIDTH, 1.1 + 0.35 * min(MOST_TICKS, len(needs))))
-    axes, places = figure.add_subplot(xlabel="MiB"), range(len(needs))
-    axes.barh(places, [need / MIB for need in needs.values()], 0.6, color=BLUE, label="need")
-    axes.plot(
-        [size / MIB for size in needs], places, "|", color=ORANGE, ms=22, mew=3, label="budget"
-    )
+    """Draw each need as a share of its budget, since budgets may differ a hundredfold."""
+    figure = Figure(figsize=(WIDTH, 0.7 + 0.35 * min(MOST_TICKS, len(needs))))
+    axes = figure.add_subplot(xlabel="share of the budget")
+    shares = [need / size for size, need in needs.items()]
+    bars = axes.barh(range(len(needs)), shares, 0.6, color=BLUE)
+    if len(needs) <= MOST_TICKS:
+        axes.bar_label(bars, [f" {need / MIB:,.1f} MiB" for need in needs.values()])
+    axes.axvline(1, color=ORANGE, zorder=0)
+    axes.set(xlim=(0, 1.15 * max(1, *shares)))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
     _name_rows(axes, [f"{size / MIB:,.1f} MiB budget" for size in needs])
-    figure.legend(loc="outside right upper", markerscale=0.5)
     return figure
 
 
@@ -190,7 +193,8 @@ def robustness_against_memory(lines: Sequence[Line]) -> Figure:
                 "mfc": face,
                 "label": kind if place == len(rows) - 1 else None,
             }
-            accuracy.errorbar(spread.mean, place, xerr=spread.deviation, fmt="o", **style)
+            at = place + (0.12 if kind == "clean" else -0.12)  # Equal ones would hide each other.
+            accuracy.errorbar(spread.mean, at, xerr=spread.deviation, fmt="o", **style)
         is_over = any(result.costs["jobs_over_budget"] for result in line.row.results)
         label = "over budget" if is_over else "within budget"
         label = "" if label in memory.get_legend_handles_labels()[1] else label

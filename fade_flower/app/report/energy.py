@@ -12,7 +12,10 @@ from fade_flower.app.report.wording import energy_rows, quantity
 from fade_flower.federation.settings import Settings
 from fade_flower.methods.energy.totals import NOT_MEASURED, PARTS, Totals
 
-UNKNOWN = "The clients' energy was not measured, and no fleet-file models it."
+UNKNOWN = (
+    "The energy that the clients used is unknown, since no sensor measured it, and the setting "
+    "fleet-file does not describe their hardware."
+)
 
 
 def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
@@ -20,7 +23,7 @@ def run_sections(lines: Metrics, settings: Settings) -> list[Section]:
     energy = totals.summary(settings)
     if not _is_known(totals):
         network = quantity(energy["communication_joules"], "J")
-        return [Section("", f"{UNKNOWN} The network's is modelled at {network}.")]
+        return [Section("", f"{UNKNOWN} Moving the run's bytes took {network}, as modelled.")]
     seconds = energy["simulated_seconds"]
     text = f"On the simulated clock, the run took {quantity(seconds, 's')}." if seconds else ""
     sections = [Section("Energy", text, table=energy_rows(energy))]

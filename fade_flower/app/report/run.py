@@ -53,7 +53,6 @@ def write_run_report(folder: RunFolder) -> Path:
     sections += radius_sections({"": [folder]})
     sections += [_by_class(summary)] if summary.get("by_class") else []
     if lines:
-        layers = {"": (summary["layers"], lines)}
         unsaid = [] if sections else warning_lines(summary)
         validated = "Validation is under PGD-20 alone." * settings.traits.is_classifier
         examples, split = data_sections(folder, "this run")
@@ -61,7 +60,7 @@ def write_run_report(folder: RunFolder) -> Path:
             *examples,
             Section("Learning curves", validated, charts.learning(lines), notes=unsaid),
             _memory(lines),
-            Section(LAYERS_TITLE, EXPECTED * settings.is_private, charts.layers_trained(layers)),
+            _layers(summary["layers"], lines, EXPECTED * settings.is_private),
             *split,
             *energy.run_sections(lines, settings),
         ]
@@ -120,6 +119,13 @@ def _by_class(summary: Mapping[str, Any]) -> Section:
         f"{noun_of(summary)}. Robust accuracy is under {attack_name(summary)}.",
         chart=charts.accuracy_of_classes(rows[:MOST_CLASSES]),
     )
+
+
+def _layers(names: Sequence[str], lines: Sequence[Mapping[str, Any]], caveat: str) -> Section:
+    if len(counts := {count for line in lines for count in line["layer_clients"]}) > 1:
+        return Section(LAYERS_TITLE, caveat, charts.layers_trained({"": (names, lines)}))
+    text = f"Every layer was trained in every round, by {counts.pop():g} of the clients. {caveat}"
+    return Section(LAYERS_TITLE, text.strip())
 
 
 def _memory(lines: Sequence[Mapping[str, Any]]) -> Section:
