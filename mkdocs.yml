@@ -11,7 +11,8 @@ theme:
 extra_css: [tables.css]
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
 
 validation:

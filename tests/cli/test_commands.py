@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -116,10 +117,19 @@ def test_a_narrow_terminal_loses_a_plans_bars_before_a_word_is_broken(fade, monk
 
 @pytest.mark.slow
 def test_split_writes_a_folder_for_each_device(fade):
-    given = ["--set", "num-clients=3", "--set", "clients-per-round=3", "--out", "devices"]
-    assert "fade join device-0" in fade("split", *given)[1]
+    given = ["--set", "num-clients=3", "--out", "devices"]
+    assert "Wrote 3 folders to devices." in fade("split", *given)[1]
     assert sorted(path.name for path in Path("devices").iterdir()) == [
         f"client-{n}" for n in range(3)
     ]
     assert len(list(Path("devices").glob("*/train/T-shirt_top/*.png"))) == 540
     assert "never overwritten" in fade("split", *given)[0]
+
+
+def test_the_version_is_the_installed_one(fade):
+    status, printed = fade("--version")
+    assert (status, printed.partition("+")[0]) == (0, f"fade-flower {version('fade-flower')}")
+
+
+def test_the_last_word_of_a_setting_leads_to_its_whole_name(fade):
+    assert "'num-server-rounds'" in fade("plan", "--set", "rounds=3")[0]

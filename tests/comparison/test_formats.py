@@ -79,6 +79,16 @@ def test_the_best_of_the_comparable_rows_is_bold_and_so_are_its_equals():
     assert as_latex(table).count(r"\textbf") == 4
 
 
+def test_a_robust_accuracy_that_is_in_doubt_is_not_bold():
+    record = paper_table().record
+    record.rows += table_of(
+        "d", clean_accuracy=0.95, attack="autoattack", trusted=False
+    ).record.rows
+    lines = as_markdown(Table(record)).splitlines()[2:6]
+    bold = [re.findall(r"\*\*([\d.]+) ", line) for line in lines]
+    assert bold == [["50.0"], ["50.0", "40.0"], [], ["95.0"]]
+
+
 @pytest.mark.parametrize("written", [as_csv, as_markdown, as_latex])
 def test_doubts_are_in_every_format(written):
     text = written(table_of("a", caveat="an oracle helps", trusted=False))

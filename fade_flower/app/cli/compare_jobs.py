@@ -79,6 +79,8 @@ class Run(BaseModel):
 
     def make(self) -> None:
         if not self.is_trained():
+            if not self.attack:
+                print("This is a trial, judged by validation alone. Its short test does not count.")
             resume = {"resume": not self.folder.is_empty()}
             api.run(self.given, self._shortened, resume, runtime=self.runtime)
         if self.attack:

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Annotated, Any
 
 import click
 import typer
@@ -19,6 +19,7 @@ from fade_flower.app.cli import model_commands as models
 from fade_flower.app.cli import training_commands as training
 from fade_flower.errors import FadeError
 from fade_flower.escapes import EscapedStream, escaped
+from fade_flower.fleet.versions import own_version
 
 ON_DEVICES = "Run on real devices"
 JOBS: dict[str, list[Callable[..., None]]] = {
@@ -44,6 +45,24 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print("fade-flower", own_version())
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 for job, commands in JOBS.items():
     for command in commands:
         app.command(rich_help_panel=job)(command)

@@ -17,7 +17,7 @@ from fade_flower.app.garbage import few_full_collections
 from fade_flower.app.launch.app_folder import lay_out, merged, shipped_app
 from fade_flower.app.launch.display import displayed
 from fade_flower.app.runs.folder import RunFolder
-from fade_flower.app.runs.resuming import new_settings
+from fade_flower.app.runs.resuming import ONE_A_ROUND, new_settings
 from fade_flower.core.files import check_unused
 from fade_flower.core.options.sources import read_pairs
 from fade_flower.errors import FadeError
@@ -148,7 +148,8 @@ def split(
     pairs: Pairs = None,
 ) -> None:
     """Write a folder of data for each device, as the simulation would deal it."""
-    settings = new_settings(merged(*(configs or ()), read_pairs(pairs or ())))
+    given = merged(*(configs or ()), read_pairs(pairs or ()))
+    settings = new_settings({**ONE_A_ROUND, **given})  # The usual cohort may exceed num-clients.
     check_unused(out)
     if settings.split == "by-folder" and settings.dataset != "table":
         raise FadeError("split: with 'by-folder', each client's folder is already its device's.")
@@ -164,5 +165,4 @@ def split(
     names = (name for client, name in enumerate(data.client_names) if client not in gone)
     for folder, name in zip(folders, names, strict=False):
         print(f"{folder.name}: {name}")
-    print(f"Wrote {len(folders)} folders to {out}. Give each to its device, as in:")
-    print(f"  fade join device-0 --data-dir {shlex.quote(str(folders[0]))}")
+    print(f"Wrote {len(folders)} folders to {out}. Each can be a device's --data-dir.")

@@ -84,6 +84,11 @@ class Line:
     def is_comparable(self) -> bool:
         return not any(result.caveat for result in self.row.results)
 
+    def can_win(self, kind: str) -> bool:
+        """Return whether this accuracy may be marked as the best. One that is in doubt may not."""
+        is_doubted = any(result.trusted is False for result in self.row.results)
+        return self.is_comparable and (kind == "clean" or not is_doubted)
+
     def accuracy(self, kind: str) -> Spread | None:
         return getattr(self.figures, kind) if self.figures else None
 
@@ -108,7 +113,7 @@ class Table:
 
     def _highest_of(self, kind: str) -> float | None:
         """Return the highest accuracy as it is shown, if several rows can be compared."""
-        spreads = (line.accuracy(kind) for line in self.lines if line.is_comparable)
+        spreads = (line.accuracy(kind) for line in self.lines if line.can_win(kind))
         means = [spread.shown for spread in spreads if spread]
         return max(means) if len(means) > 1 else None
 
@@ -160,7 +165,7 @@ class Table:
     def _accuracy(self, line: Line, kind: str) -> str:
         if not (spread := line.accuracy(kind)):
             return "-"
-        is_best = line.is_comparable and spread.shown == self._highest[kind]
+        is_best = line.can_win(kind) and spread.shown == self._highest[kind]
         return Best(spread) if is_best else str(spread)
 
     @property

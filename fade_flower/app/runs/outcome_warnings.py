@@ -68,7 +68,7 @@ def weakness_warnings(report: Mapping[str, Any], settings: Settings, classes: in
         and report["robust_interval"][1] < SHARE_OF_CLEAN * report["clean_accuracy"]
     ):
         return [
-            f"The model has almost no robustness at this radius. Try a higher {rate}, a "
-            "shorter epsilon-delay and epsilon-ramp, more attack-steps or more rounds."
+            f"The model has almost no robustness at this radius. Try more rounds, a higher {rate}, "
+            "a shorter epsilon-delay and epsilon-ramp, or more attack-steps."
         ]
     return []

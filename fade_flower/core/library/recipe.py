@@ -85,7 +85,7 @@ class Recipe(ClientOptions):
             super().__init__(**fields)
         except ValidationError as error:
             keys = [str(field.alias) for field in type(self).model_fields.values()]
-            otherwise = " docs/api.md says which Recipe takes."
+            otherwise = " The manual's Python API says which Recipe takes."
             texts = (error_text(each, keys, otherwise) for each in error.errors())
             raise FadeError("\n".join(texts)) from None
         for clash in training_clashes(self):

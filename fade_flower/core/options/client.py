@@ -116,7 +116,9 @@ def error_text(error: ErrorDetails, keys: Iterable[str], otherwise: str) -> str:
     """Return what is wrong with one of these options, and how to mend it."""
     key = str(error["loc"][0]) if error["loc"] else ""
     if error["type"] == "extra_forbidden":
-        hint = did_you_mean(key, keys) or otherwise
+        known = list(keys)
+        longer = " or ".join([repr(each) for each in known if each.endswith(f"-{key}")][:3])
+        hint = did_you_mean(key, known) or (f" Did you mean {longer}?" if longer else otherwise)
         return f"{key}: no such setting.{hint}"
     reason = explained(error)
     return f"{key}: {reason}" if key else reason

@@ -121,7 +121,7 @@ def _log_device(job: Job, outcome: Outcome, experiment: Experiment) -> None:
         return
     planned = experiment.memory_of(job)
     line += f"{report.seconds:.1f} s  {size_text(planned)} planned, "
-    line += f"{size_text(report.peak_bytes)} with the runtime"
+    line += f"{size_text(report.peak_bytes)} in the job's whole process"
     if claimed := outcome.claimed.get(job.client):
         line += f"  its {claimed:,} samples count as {report.samples:,} (max-samples)"
     log.info("%s", line)

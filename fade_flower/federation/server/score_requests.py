@@ -48,7 +48,7 @@ from fade_flower.federation.wire.messages import (
 log = logging.getLogger(__name__)
 
 # A test is asked for in parts, to show its progress. Each part's messages carry the model again.
-MOST_PARTS, LEAST_FLOPS_A_PART, USUAL_STEPS = 10, 1e11, 60
+MOST_PARTS, LEAST_FLOPS_A_PART, USUAL_STEPS = 10, 2e10, 60
 
 
 class ScoreRequests:

@@ -246,4 +246,4 @@ def _explain(error: ErrorDetails) -> str:
     key = str(error["loc"][0]) if error["loc"] else ""
     if key in REMOVED:
         return f"{key}: this setting was removed. {REMOVED[key]}."
-    return error_text(error, FIELDS, " docs/settings.md lists them all.")
+    return error_text(error, FIELDS, " The manual's page Settings lists them all.")

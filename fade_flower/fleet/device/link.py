@@ -178,7 +178,7 @@ def patiently(call: Callable[..., T], *given: Any, is_repeatable: bool = True) -
             may_pass, reason = False, "the server has given a message up"
         except httpx.TransportError as error:
             may_pass = is_repeatable or isinstance(error, NOT_SENT)
-            reason = f"the connection broke ({type(error).__name__})"
+            reason = f"the server has stopped, or the connection broke ({type(error).__name__})"
         except httpx.HTTPStatusError as error:
             if (status := error.response.status_code) == httpx.codes.FORBIDDEN and is_repeatable:
                 raise RunEnded from None
