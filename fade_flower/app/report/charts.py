@@ -162,13 +162,13 @@ def memory_of_budgets(needs: Mapping[int, int]) -> Figure:
     figure = Figure(figsize=(WIDTH, 0.7 + 0.35 * min(MOST_TICKS, len(needs))))
     axes = figure.add_subplot(xlabel="share of the budget")
     shares = [need / size for size, need in needs.items()]
-    bars = axes.barh(range(len(needs)), shares, 0.6, color=BLUE)
-    if len(needs) <= MOST_TICKS:
-        axes.bar_label(bars, [f" {need / MIB:,.1f} MiB" for need in needs.values()])
+    axes.barh(range(len(needs)), shares, 0.6, color=BLUE)
     axes.axvline(1, color=ORANGE, zorder=0)
-    axes.set(xlim=(0, 1.15 * max(1, *shares)))
+    axes.set(xlim=(0, 1.05 * max(1, *shares)))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    _name_rows(axes, [f"{size / MIB:,.1f} MiB budget" for size in needs])
+    _name_rows(
+        axes, [f"{need / MIB:,.1f} of {size / MIB:,.1f} MiB" for size, need in needs.items()]
+    )
     return figure
 
 
