@@ -44,6 +44,7 @@ RUN |= {"round-deadline": 15, "evaluate-every": 50, "evaluate-samples": 16, "tes
 SECONDS_BETWEEN_FAULTS, SECONDS_BETWEEN_LOOKS, MOST_SECONDS_A_ROUND = 25, 2, 10
 FAULTS = ("delay", "stall", "cut", "long cut", "kill")
 WEIGHTS = (5, 1, 5, 0.5, 5)
+WHOLE, LASTING = "all memory", ("fade join", "the fork server")
 
 
 class Soak:
@@ -105,14 +106,19 @@ class Soak:
             link.cut_until = time.monotonic() + (5 if fault == "cut" else 90)
 
     def look(self, server: Program, done: int) -> None:
-        found = {"the server, MiB": sampled(server)}
+        """Sample each device's whole memory, and the heaps of the processes that last.
+
+        Only a heap shows a leak: each job is a new process, and the system evicts code at will.
+        """
+        found: dict[str, float | None] = {}
+        with suppress(psutil.Error, OSError):
+            found["the server's heaps"] = heaps_of(family_of(server))
         for client, device in self.devices.items():
-            found[f"device {client}, MiB"] = sampled(device)
-            with suppress(psutil.Error, OSError):  # The whole depends much on the moment.
-                found[f"its fade join {client}, MiB"] = (
-                    kibibytes(family_of(device)[0], "RssAnon") / 1024
-                )
-            found[f"its disk {client}, MiB"] = size_of(self.home / f"fleet/device-{client}/state")
+            found[f"device {client}, {WHOLE}"] = sampled(device)
+            with suppress(psutil.Error, OSError):
+                for name, process in zip(LASTING, family_of(device), strict=False):
+                    found[f"device {client}, heap of {name}"] = heaps_of([process])
+            found[f"device {client}, disk"] = size_of(self.home / f"fleet/device-{client}/state")
         for name, value in found.items():
             self.looks[name] += [(done, value)] if value else []
 
@@ -168,6 +174,10 @@ def fade(*words: object) -> list[str]:
     return [sys.executable, "-m", "fade_flower", *map(str, words)]
 
 
+def heaps_of(processes: list[psutil.Process]) -> float:
+    return sum(kibibytes(process, "RssAnon") for process in processes) / 1024
+
+
 def size_of(folder: Path) -> float | None:
     with suppress(OSError):
         return sum(each.lstat().st_blocks * 512 for each in folder.rglob("*")) / MIB
@@ -191,19 +201,20 @@ def report(soak: Soak, run: RunFolder) -> None:
     for name, looks in sorted(soak.looks.items()):
         early = [size for done, size in looks if tenth <= done < 2 * tenth]
         late = [size for done, size in looks if done >= rounds - tenth]
-        figures = min(early), min(late), max(early), max(late), max(size for _, size in looks)
+        figures = median(early), median(late), max(size for _, size in looks)
         rows.append([name, *(f"{each:.1f}" for each in figures)])
-        growth[name] = max(late) / max(early)
-    print_table(["", "least, early", "least, late", "most, early", "most, late", "most"], rows)
+        if not name.endswith(WHOLE):
+            growth[name] = median(late) / median(early)
+    print_table(["MiB", "median, second tenth", "median, last tenth", "most"], rows)
     (soak.home / "looks.json").write_text(json.dumps(soak.looks))
     for client in range(DEVICES):
         took_part = [0, *(line["round"] for line in lines if client in line["clients"])]
         away = max(b - a - 1 for a, b in pairwise(took_part))
         words = f"device {client} trains in {len(took_part) - 1} rounds, misses at most {away} in a"
         check(took_part[-1] == rounds, f"{words} row, and is in the last")
-        most = max(size for _, size in soak.looks[f"device {client}, MiB"])
+        most = max(size for _, size in soak.looks[f"device {client}, {WHOLE}"])
         check(most <= LIMIT_MIB, f"device {client} keeps to its limit")
-    check(max(growth.values()) < 1.04, "memory and disk grow by under 4%")
+    check(max(growth.values()) < 1.04, "heaps and disks grow by under 4%")
 
 
 def main(folder: str, photographs: str, rounds: str = "1000") -> None:

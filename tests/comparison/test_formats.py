@@ -81,9 +81,8 @@ def test_the_best_of_the_comparable_rows_is_bold_and_so_are_its_equals():
 
 def test_a_robust_accuracy_that_is_in_doubt_is_not_bold():
     record = paper_table().record
-    record.rows += table_of(
-        "d", clean_accuracy=0.95, attack="autoattack", trusted=False
-    ).record.rows
+    doubted = table_of("d", clean_accuracy=0.95, attack="autoattack", trusted=False)
+    record.rows += doubted.record.rows
     lines = as_markdown(Table(record)).splitlines()[2:6]
     bold = [re.findall(r"\*\*([\d.]+) ", line) for line in lines]
     assert bold == [["50.0"], ["50.0", "40.0"], [], ["95.0"]]
