@@ -117,7 +117,7 @@ def test_the_result_matches_the_simulation(story):
 @pytest.mark.lengthy
 def test_the_output_shows_each_device(story):
     for client in range(3):
-        line = rf"client {client}  \S+  [\d.]+ s  [\d.]+MiB planned, \d{{3}}[\d.]*MiB with the"
+        line = rf"client {client}  \S+  [\d.]+ s  [\d.]+MiB planned, \d{{3}}[\d.]*MiB in the"
         assert re.search(line, story.after), story.after
 
 
