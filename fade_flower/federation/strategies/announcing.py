@@ -43,11 +43,12 @@ def announce(strategy: "ModularStrategy") -> None:
             *(settings.hidden_by, roster.least_group, groups, most),
         )
     if settings.traits.is_classifier:
+        step = f"{settings.server_optimizer} at {settings.server_learning_rate:g}"
+        is_mean = step == "sgd at 1" and not settings.server_momentum
         log.info(
-            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d, and %s at %g on the "
-            "server",
+            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d%s",
             *(settings.recipe, settings.num_server_rounds, settings.local_steps.written()),
-            *(settings.batch_size, settings.server_optimizer, settings.server_learning_rate),
+            *(settings.batch_size, "" if is_mean else f", and {step} on the server"),
         )
     if recipe := recipe_in_use(settings.written()):
         listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
