@@ -84,14 +84,12 @@ def _own_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _quick_allocator():
+@pytest.fixture(autouse=True)
+def _quick_allocator(monkeypatch):
     """A test that acts as a device spares the page faults. Memory is measured in new processes."""
-    memory.keep_freed_memory()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "_tune_malloc", lambda **options: None)
-        patch.setattr(memory, "trim_heap", lambda: None)
-        yield
+    memory.keep_freed_memory()  # The test before may have left this process set up as a device's.
+    monkeypatch.setattr(memory, "_tune_malloc", lambda **options: None)
+    monkeypatch.setattr(memory, "trim_heap", lambda: None)
 
 
 @pytest.fixture(autouse=True)

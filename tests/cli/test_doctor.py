@@ -15,6 +15,11 @@ from fade_flower.fleet import kit
 QUICK = "--set", "attack-steps=1", "--set", "device=cpu", "--set", "strategy=fade"
 
 
+@pytest.fixture
+def _quick_allocator():
+    """The doctor examines the real one."""
+
+
 def failures(fade, *words):
     status, printed = fade("doctor", *QUICK, *words, "--json")
     failed = {each["check"]: each["text"] for each in json.loads(printed) if not each["ok"]}

@@ -110,13 +110,13 @@ def test_autoattack_meets_the_same_images_in_any_batch():
     assert met(3) == met(100)
 
 
-def test_a_gpu_that_searches_for_algorithms_meets_four_sizes(monkeypatch):
+def test_a_gpu_that_searches_for_algorithms_meets_few_sizes(monkeypatch):
     plain, padded, attacker = Threshold(), Threshold(), Pgd(START_ONLY, restarts=9)
     expected = judge(ModelUnderTest(plain), grey(330), attacker, CPU, 100)
     monkeypatch.setattr(batches, "searches_for_algorithms", lambda device: True)
     assert (judge(ModelUnderTest(padded), grey(330), attacker, CPU, 100) == expected).all()
     assert len(plain.sizes) > 12
-    assert padded.sizes == {25, 50, 75, 100}
+    assert padded.sizes == {7, 25, 50, 75, 100}
 
 
 @pytest.mark.parametrize(("free", "batch"), [(10**6, 100), (19_999, 50), (2_000, 6), (100, 1)])

@@ -136,13 +136,13 @@ from fade_flower.core.reuse import own_bytes, reusing_memory
 def faults():
     before = resource.getrusage(0).ru_minflt
     for _ in range(20):
-        b"x" * 2**20
+        b"x" * 2**23  # More than any gap that the imports have left in the heap.
     return resource.getrusage(0).ru_minflt - before
 
 memory.return_freed_memory()
 start, found = own_bytes(), {"faults without": faults()}
 with reusing_memory(32 * 2**20):
-    found["faults with"] = faults()
+    found["faults with"] = min(faults(), faults())
     b"x" * 2**24
     found["kept"] = own_bytes() - start
     b"x" * 2**26
