@@ -6,18 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
-from helpers import write_tree
+from helpers import FADE, write_tree
 
 from fade_flower.app.cli import doctor, trial
 from fade_flower.app.launch.guard import free_port
 from fade_flower.fleet import kit
 
 QUICK = "--set", "attack-steps=1", "--set", "device=cpu", "--set", "strategy=fade"
-
-
-@pytest.fixture
-def _quick_allocator():
-    """The doctor examines the real one."""
 
 
 def failures(fade, *words):
@@ -28,8 +23,9 @@ def failures(fade, *words):
 
 
 @pytest.mark.slow
-def test_a_sound_machine_passes_and_each_module_is_timed(fade):
-    status, printed = fade("doctor", *QUICK, "--memory-budget", "5MiB")
+def test_a_sound_machine_passes_and_each_module_is_timed(family):
+    """It has a process of its own, since earlier tests have left gaps in this one's heap."""
+    printed, status = family.run(*FADE, "doctor", *QUICK, "--memory-budget", "5MiB")
     assert status == 0
     assert [line.split()[:2] for line in printed.splitlines()] == [
         ["ok", check]
