@@ -44,11 +44,13 @@ def announce(strategy: "ModularStrategy") -> None:
         )
     if settings.traits.is_classifier:
         step = f"{settings.server_optimizer} at {settings.server_learning_rate:g}"
-        is_mean = step == "sgd at 1" and not settings.server_momentum
+        if step == "sgd at 1":
+            momentum = settings.server_momentum
+            step = f"a momentum of {momentum:g}" if momentum else "a plain step"
         log.info(
-            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d%s",
+            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d, and %s on the server",
             *(settings.recipe, settings.num_server_rounds, settings.local_steps.written()),
-            *(settings.batch_size, "" if is_mean else f", and {step} on the server"),
+            *(settings.batch_size, step),
         )
     if recipe := recipe_in_use(settings.written()):
         listed = ", ".join(f"{key} = {str(value).lower()}" for key, value in recipe.items())
