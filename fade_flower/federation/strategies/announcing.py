@@ -48,7 +48,8 @@ def announce(strategy: "ModularStrategy") -> None:
             momentum = settings.server_momentum
             step = f"a momentum of {momentum:g}" if momentum else "a plain step"
         log.info(
-            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d, and %s on the server",
+            "  by the recipe %s: %d rounds, local-steps = %s, batch-size = %d, and %s on the "
+            "server",
             *(settings.recipe, settings.num_server_rounds, settings.local_steps.written()),
             *(settings.batch_size, step),
         )
