@@ -94,8 +94,8 @@ def predictions(
         log.warning("%s", note)
     architecture, tensors = read_trained(folder)
     inputs = given_to(architecture, tensors, settings, given, torch.get_num_threads())
-    model = assembled(architecture, tensors, shared=tensors)  # No second copy of the weights.
-    model = with_quick_kernels(ready_to_attack(model))
+    model = assembled(architecture, tensors, shared=tensors)
+    model = with_quick_kernels(ready_to_attack(model))  # It copies only convolutions' weights.
     return _classified(inputs, model, architecture.spec.classes, BATCH)
 
 

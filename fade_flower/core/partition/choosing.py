@@ -132,7 +132,7 @@ def reason(chosen: Plan, options: list[Option], costs: Costs, limits: Limits) ->
             least = plan.savings.least_batch
             words.append(f"{subject} fits only if BatchNorm takes {least} images at a time.")
     if (way := chosen.shown_way) is WHOLE_MODEL:
-        verb = "fits" + " with savings" * (set(chosen.memory_plan.values()) != {PLAIN})
+        verb = "fits" + " with savings" * chosen.saves
         words.append(f"The whole model {verb}, and training it whole is the most accurate.")
         return " ".join(words)
     return " ".join([*words, f"So each client trains {way.trains}."])

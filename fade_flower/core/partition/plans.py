@@ -83,6 +83,11 @@ class Plan:
         """Return how this budget would hold a module that is not of its own partition."""
         return Room(self.budget, self.budget_bytes, self.own(costs), self.savings).fitting(module)
 
+    @property
+    def saves(self) -> bool:
+        """Return whether any module trades time for memory."""
+        return set(self.memory_plan.values()) != {PLAIN}
+
     def evaluation(self, costs: Costs) -> tuple[int, MemoryPlan]:
         return plan_evaluation(self.budget_bytes, costs.on(self.sized_for))
 

@@ -4,7 +4,6 @@ The preset has the planner choose the way. Modules are dealt as in `fade-exact`.
 """
 
 from fade_flower.core.partition.plans import Plan
-from fade_flower.core.training.memory_plan import PLAIN
 from fade_flower.core.training.ways import STREAMED
 from fade_flower.errors import FadeError
 from fade_flower.federation.experiment import Experiment
@@ -31,7 +30,6 @@ class FadeAuto(FadeExact):
         if plan.way is STREAMED:
             return "the whole model, streamed from the disk"
         if plan.is_whole:
-            saves = set(plan.memory_plan.values()) != {PLAIN}
-            return "the whole model" + ", which fits with savings" * saves
+            return "the whole model" + ", which fits with savings" * plan.saves
         loss = "with heads" if plan.way.has_heads else "by the whole model's loss"
         return f"{super().describe(plan)}, {loss}"
